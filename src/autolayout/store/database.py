@@ -229,7 +229,7 @@ class Database:
         # "rw" creates nothing, reads a write-protected file, and can undo a killed writer's work.
         wait = min(WAIT_SECONDS, 0.02) if self.impatient else WAIT_SECONDS
         connection = sqlite3.connect(
-            f"{path.absolute().as_uri()}?mode=rw", wait, uri=True, isolation_level=None
+            f"{path.absolute().as_uri()}?mode=rw", timeout=wait, uri=True, isolation_level=None
         )
         connection.text_factory = lambda data: data.decode(errors="replace")
         try:
