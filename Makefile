@@ -21,9 +21,25 @@ bench: .venv/.dev
 bench-gpu: .venv/.base
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-.venv/.base: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -c constraints.txt torch
+# A venv is kept only if its set-up ended, its Python still runs, and PYTHON= names no other.
+version_of = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null)
+KEPT := $(if $(wildcard .venv/.base),$(call version_of,$(BIN)/python))
+ifneq ($(origin PYTHON),file)
+KEPT := $(filter $(call version_of,$(PYTHON)),$(KEPT))
+endif
+# Those for which the torch of constraints.txt has wheels.
+PYTHONS := 3.10 3.11 3.12 3.13 3.14
+
+.PHONY: new-venv
+new-venv:
+	$(if $(filter $(PYTHONS),$(call version_of,$(PYTHON))),,$(error \
+	  $(PYTHON) is $(or $(addprefix Python ,$(call version_of,$(PYTHON))),not found), \
+	  and one of $(PYTHONS) is needed. Name it: make $(MAKECMDGOALS) PYTHON=python3.11))
+	$(PYTHON) -m venv --clear .venv
+
+# Torch is installed aloud, since on Linux it can be a download of several GB.
+.venv/.base: pyproject.toml constraints.txt $(if $(KEPT),,new-venv)
+	$(BIN)/python -m pip install -c constraints.txt torch
 	$(BIN)/python -m pip install -q -c constraints.txt -e .
 	touch $@
 
