@@ -1,9 +1,11 @@
 """Bundles at URLs, against servers that the tests start on loopback."""
 
+import contextlib
 import functools
 import http.server
 import socket
 import threading
+from urllib.parse import urlsplit
 
 import boto3
 import fsspec
@@ -31,19 +33,43 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+class Proxy(Handler):
+    """Answers for any server from a folder of its own."""
+
+    def translate_path(self, path):
+        return super().translate_path(urlsplit(path).path)
+
+
 @pytest.fixture(autouse=True)
 def no_proxy(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-@pytest.fixture
-def web(tmp_path):
-    handler = functools.partial(Handler, directory=tmp_path)
+@contextlib.contextmanager
+def serving(kind, folder):
+    handler = functools.partial(kind, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@pytest.fixture
+def web(tmp_path):
+    with serving(Handler, tmp_path) as url:
+        yield url
+
+
+@pytest.fixture
+def proxied(tmp_path, monkeypatch):
+    """The folder that `http_proxy` serves."""
+    (folder := tmp_path / "proxied").mkdir()
+    monkeypatch.delenv("NO_PROXY")
+    monkeypatch.delenv("no_proxy")
+    with serving(Proxy, folder) as url:
+        monkeypatch.setenv("http_proxy", url)
+        yield folder
 
 
 @pytest.fixture
@@ -73,6 +99,37 @@ def test_an_export_over_http_merges(web, tmp_path):
         autolayout.configure(cache_dir=tmp_path / f"cache{number}")
         store().put(plan(spec(number)))
         assert autolayout.export_plans(f"{web}/new.json").plans == number + 1
+
+
+@pytest.mark.parametrize("layer", ["", "simplecache::"])
+def test_an_import_goes_through_the_proxy(web, proxied, layer):
+    write_bundle(proxied / "plans.json", [plan()])
+    assert autolayout.import_plans(f"{layer}{web}/plans.json").added == 1
+
+
+def test_an_export_goes_through_the_proxy_unless_the_host_is_exempt(
+    web, proxied, tmp_path, monkeypatch
+):
+    store().put(plan())
+    autolayout.export_plans(f"{web}/far.json")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    autolayout.export_plans(f"{web}/near.json")
+    assert set(tmp_path.rglob("*.json")) == {proxied / "far.json", tmp_path / "near.json"}
+
+
+def test_the_client_options_of_fsspec_still_hold(web, proxied, tmp_path, monkeypatch):
+    write_bundle(tmp_path / "plans.json", [plan()])
+    monkeypatch.setitem(fsspec.config.conf, "http", {"client_kwargs": {"trust_env": False}})
+    assert autolayout.import_plans(f"{web}/plans.json").added == 1
+
+
+@pytest.mark.parametrize("layer", ["filecache", "simplecache"])
+def test_an_export_through_a_cache_is_refused_and_leaves_nothing(web, tmp_path, monkeypatch, layer):
+    monkeypatch.chdir(tmp_path)
+    store().put(plan())
+    with pytest.raises(ValueError, match=f'without "{layer}::"'):
+        autolayout.export_plans(f"{layer}::{web}/plans.json")
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
 def test_a_server_error_is_not_taken_for_a_missing_bundle(web, tmp_path):

@@ -26,6 +26,7 @@ _BLOCK_BYTES = 2**20
 _WEB = ("http://", "https://")
 # These show an object only once it is complete, and have no cheap rename.
 _OBJECT_STORES = (*_WEB, "s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://", "hf://")
+_CACHES = ("filecache", "simplecache", "blockcache", "cached")
 
 
 class MissingFileError(FileError, FileNotFoundError):
@@ -93,8 +94,13 @@ def write_bytes(location: Location, data: bytes) -> None:
         if not is_url(text):
             _write_path(Path(text).expanduser().resolve(), data)
             return
+        from fsspec.implementations.local import LocalFileSystem
+
+        if layer := next((name for name in text.split("::")[:-1] if name in _CACHES), None):
+            # A merge would start from the cached copy, and drop the plans added since.
+            raise OSError(f'a cached copy may be out of date; give the URL without "{layer}::"')
         system, path = _file_system(text)
-        if "file" in system.protocol:
+        if isinstance(system, LocalFileSystem):
             _write_path(Path(path).resolve(), data)
         elif text.startswith(_OBJECT_STORES):
             system.pipe_file(path, data)
@@ -124,7 +130,14 @@ def _write_path(path: Path, data: bytes) -> None:
 def _file_system(url: str) -> tuple[Any, str]:
     import fsspec
 
-    system, path = fsspec.core.url_to_fs(url)
+    options = {}
+    if web := next((part for part in url.split("::") if part.startswith(_WEB)), None):
+        # Unasked, aiohttp ignores the proxy variables. An option hides fsspec's configured one.
+        protocol = web.partition(":")[0]
+        configured = fsspec.config.apply_config(fsspec.get_filesystem_class(protocol), {})
+        client = {"trust_env": True, **(configured.get("client_kwargs") or {})}
+        options[protocol] = {"client_kwargs": client}
+    system, path = fsspec.core.url_to_fs(url, **options)
     system.invalidate_cache()
     return system, path
 
