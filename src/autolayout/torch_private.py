@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -224,9 +225,10 @@ def keeping_backward_repeatable() -> contextlib.AbstractContextManager[Any]:
 
 def is_compiler_failure(error: BaseException) -> bool:
     """Whether `torch.compile` itself failed, as opposed to the code that it compiled."""
-    from torch._dynamo.exc import BackendCompilerFailed
+    # The base of `BackendCompilerFailed`, `TritonMissing` and `GPUTooOldForTriton`.
+    from torch._dynamo.exc import ShortenTraceback
 
-    return isinstance(error, BackendCompilerFailed)
+    return isinstance(error, ShortenTraceback)
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
@@ -267,3 +269,47 @@ def einsum_path_search() -> str | None:
     if _einsum_overrides.get("enabled", _einsum_flags["enabled"]):
         return _einsum_overrides.get("strategy", _einsum_flags["strategy"])
     return None
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that autograd knows this one as a view of, if any."""
+    return tensor._base
+
+
+def negative_view(tensor: Tensor) -> Tensor:
+    """The negated tensor in the same memory: its negative bit is flipped."""
+    return torch._neg_view(tensor)
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """The tensors that an autograd node saved, and whose versions it will check."""
+    found = []
+    for name in _saved_names(type(node)):
+        saved = getattr(node, name)
+        for entry in saved if isinstance(saved, tuple | list) else (saved,):
+            if entry is not None and entry.unpack_hook is None and entry.data is not None:
+                found.append(entry.data)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def compiling_floats_as_constants() -> contextlib.AbstractContextManager[Any]:
+    """Have Dynamo guard each float by its value. A symbolic float can go stale unguarded."""
+    from torch._dynamo import config
+
+    return config.patch(specialize_float=True)
+
+
+def compiler_is_locked() -> bool:
+    """Whether another thread is inside `torch.compile`. This never imports Dynamo."""
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    if lock is None:
+        return False
+    if not lock.acquire(blocking=False):
+        return True
+    lock.release()
+    return False
