@@ -7,8 +7,9 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from autolayout.functions.modules import dispatch_module, origin_of, with_forward
+from autolayout.functions.modules import BoundForward, dispatch_module, origin_of, with_forward
 from autolayout.functions.options import Options
+from autolayout.functions.portable import portable
 from autolayout.functions.wrapper import dispatched_behind, wrap
 from autolayout.report import Report
 from autolayout.torch_private import module_parts
@@ -89,16 +90,20 @@ def _dispatch(fn: Any, options: Options) -> Any:
         )
     inner = dispatched_behind(fn.__func__ if isinstance(fn, MethodType) else fn)
     if inner is None:
-        return wrap(fn, options)
+        return portable(wrap(fn, options), fn, options, _dispatch)
     if plain or options == inner.target.options:
         return fn
     wrapper = wrap(inner.target.function, options, inner.target.name)
-    return MethodType(wrapper, fn.__self__) if isinstance(fn, MethodType) else wrapper
+    if isinstance(fn, MethodType):
+        return MethodType(wrapper, fn.__self__)
+    return portable(wrapper, fn, options, _dispatch)
 
 
 def explain_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
     """Make a call of a dispatched callable, and return its report."""
     function = target.forward if isinstance(target, nn.Module) else target
+    if isinstance(function, BoundForward):
+        function = MethodType(function.wrapper, function.module)
     if isinstance(function, MethodType):
         args = (function.__self__, *args)
         function = function.__func__

@@ -13,9 +13,17 @@ from autolayout.errors import UnfitPlanError
 from autolayout.functions import rescue
 from autolayout.functions.invocation import Invocation, Made
 from autolayout.functions.options import Function
-from autolayout.functions.recipe import Recipe
-from autolayout.functions.running import GuardedRun, Route, copy_steps
+from autolayout.functions.recipe import Output, Recipe
+from autolayout.functions.running import (
+    CopyStep,
+    GuardedRun,
+    Objection,
+    Route,
+    copy_objection,
+    copy_steps,
+)
 from autolayout.functions.strategies import LAYOUT_STRATEGIES, compiled
+from autolayout.functions.study import Study, learn_wiring, study_of
 from autolayout.functions.target import Described, Target
 from autolayout.plan import Choice, Decision
 from autolayout.settings import Settings
@@ -77,19 +85,70 @@ class FunctionCall:
             return function
         if recipe.outputs is None:
             raise UnfitPlanError("it does not describe the result")
-        route = Route(function, steps, recipe.outputs, choice.strategy == "compiled")
+        route = self._route(choice.strategy, function, steps, recipe, recipe.outputs)
         plain = target.function
         if self.allowed is not None:
             plain = _within_limit(target, self._backend, self.allowed)
         bindings = target.survey.bindings
         return GuardedRun(route, plain, self._drop, bindings, self._backend, recipe.branches)
 
+    def _route(
+        self,
+        strategy: str,
+        function: Function,
+        steps: tuple[CopyStep, ...],
+        recipe: Recipe,
+        outputs: tuple[Output, ...],
+    ) -> Route:
+        """Add the guards that no recipe holds, so that they cover the plans of any release."""
+        target, described = self._target, self._described
+        study = study_of(target, self._call, described)
+        objection: Objection | None = None
+        if steps:
+            objection = copy_objection(
+                study.telling, steps, target.survey.bindings, recipe.branches
+            )
+        elif isinstance(function, compiled.Compiled) and strategy == "compiled":
+            checked = compiled.names_values(recipe.static_for)
+            if not (checked or self._plain_fits()):
+                function = compiled.for_any_values(target, study, described, recipe.static_for)
+            elif not (checked or self.names_compiled) and (unsafe := self._unsafe(study)):
+                return Route(function, steps, outputs, True, lambda call: unsafe)
+            else:
+                objection = compiled.objection(target, study, function, recipe.static_for)
+        needs_grad = any(output.grad for output in outputs)
+        if needs_grad and study.wiring is None and self._plain_fits():
+            self.made = learn_wiring(study, target, self._call, self._backend)
+        wiring = study.wiring if needs_grad else None
+        return Route(function, steps, outputs, strategy == "compiled", objection, wiring)
+
+    def _unsafe(self, study: Study) -> str | None:
+        """Why the function would not be compiled unasked today. It is rehearsed to find out."""
+        from autolayout.functions.probe import Probe
+
+        if not study.probed:
+            probe = Probe(self._target.function, self._call, self._backend, rehearsal=True)
+            try:
+                probe.run(self._target.function)
+            finally:
+                probe.undo()
+            study.unsafe, study.probed = compiled.may_drop_errors(probe.findings), True
+        return study.unsafe
+
+    def _plain_fits(self) -> bool:
+        if self.allowed is None:
+            return True
+        from autolayout.functions.shrunken import plain_need
+
+        need = plain_need(self._target, self._call, self._backend, self.allowed)
+        return need is None or need <= self.allowed
+
     def _function(self, strategy: str, recipe: Recipe) -> Function:
         target, options = self._target, self._target.options
         if strategy == "native":
             return target.function
         if strategy in options.implementations:
-            return options.implementations[strategy]
+            return target.implementations[strategy]
         if not options.allows(strategy) or strategy not in (*LAYOUT_STRATEGIES, "compiled"):
             raise UnfitPlanError(f"its strategy {strategy!r} is not one of this call's")
         if strategy != "compiled":

@@ -12,8 +12,10 @@ from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import Order
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output
-from autolayout.functions.running import Copies, CopyStep, Route
+from autolayout.functions.running import Copies, CopyStep, Objection, Route
+from autolayout.functions.wiring import Wiring
 from autolayout.spec.trees import tensors_in
+from autolayout.torch_private import next_node_number
 
 
 @dataclass
@@ -24,21 +26,27 @@ class Contender:
     copies: dict[str, Order] = field(default_factory=dict)
     steps: tuple[CopyStep, ...] = ()
     static_for: str | None = None
+    objection: Objection | None = None
     # Learnt by running it.
     outputs: tuple[Output, ...] | None = None
     copied_bytes: int = 0
     peak_bytes: int | None = None
     checked: bool = False
 
-    def route(self) -> Route:
+    def route(self, wiring: Wiring | None) -> Route:
         compiled = self.strategy == "compiled"
-        return Route(self.function, self.steps, self.outputs or (), compiled)
+        return Route(
+            self.function, self.steps, self.outputs or (), compiled, self.objection, wiring
+        )
 
-    def learning(self, plain: list[Tensor], layout: str) -> Callable[..., Any]:
+    def learning(
+        self, plain: list[Tensor], layout: str, wiring: Wiring | None
+    ) -> Callable[..., Any]:
         """The function for a first run, which sets `outputs` and `copied_bytes`."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             call = Invocation(args, kwargs)
+            first_node = next_node_number()
             copies = Copies(call, self.steps)
             result = copies.call.apply(self.function)
             if copies.written():
@@ -46,9 +54,12 @@ class Contender:
             outputs = tensors_in(result)
             shares = results.sharing(outputs, call.tensors, copies.tensors)
             self.outputs = results.describe(outputs, shares, plain, layout)
-            result = results.restore_strides(result, outputs, self.outputs)
-            pairs = zip(tensors_in(result), outputs, strict=True)
-            restored = [new for new, old in pairs if new.data_ptr() != old.data_ptr()]
+            if misfit := results.misfit(outputs, shares, self.outputs, any_order=True):
+                raise UnfitPlanError(misfit)
+            addresses = [tensor.data_ptr() for tensor in outputs]
+            result = self.route(wiring).finish(call, copies, result, outputs, first_node)
+            pairs = zip(tensors_in(result), addresses, strict=True)
+            restored = [new for new, old in pairs if new.data_ptr() != old]
             self.copied_bytes = sum(tensor.nbytes for tensor in (*copies.tensors, *restored))
             return result
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import statistics
 import weakref
 from collections.abc import Iterator
@@ -60,7 +61,8 @@ class Contest:
         plain = tensors_in(self.reference.outcome.result)
         self._judge.probe.rewind()
         self.contenders[contender.name] = contender
-        outcome = self._warm_up(contender, contender.learning(plain, self._target.options.layout))
+        first = contender.learning(plain, self._target.options.layout, self._judge.wiring)
+        outcome = self._warm_up(contender, first)
         if outcome is None:
             return False
         if check_later and result_bytes(plain) > _CHECKED_AT_ONCE_BYTES:
@@ -89,7 +91,7 @@ class Contest:
                 self._judge.step(contender.function)
         except Exception as error:
             reason = summary(error)
-            if is_compiler_failure(error) and "compiler" in str(error).lower():
+            if is_compiler_failure(error) and re.search("compiler|triton", str(error), re.I):
                 self._target.compile_failure = reason
             self.race.exclude(contender.name, contender.strategy, reason, "rejected")
             return False
@@ -136,7 +138,7 @@ class Contest:
         if contender.strategy == "native":
             return contender.function
         return GuardedRun(
-            contender.route(),
+            contender.route(self._judge.wiring),
             self._target.function,
             _refuse,
             self._target.survey.bindings,
@@ -188,7 +190,7 @@ class Contest:
         def run() -> Any:
             outcome = judge.step(pending.pop() if pending else later())
             if contiguous:
-                results.make_contiguous(outcome.result)
+                results.make_contiguous(outcome.result, first_node=None)
             return outcome
 
         choice = Choice(contender.strategy, {"candidate": contender.name})
@@ -211,7 +213,7 @@ class Contest:
                 fault = judge.difference(outcome, self.reference)
             if fault is None and (noise := judge.on_noise) is not None:
                 first = replace(contender).learning(
-                    tensors_in(noise.outcome.result), self._target.options.layout
+                    tensors_in(noise.outcome.result), self._target.options.layout, None
                 )
                 fault = judge.recheck(first, noise)
                 fault = fault and f"on noise, {fault}"

@@ -8,19 +8,22 @@ from autolayout import settings
 from autolayout.dispatcher import BoundedTable, Resolution, replace_plan, resolve
 from autolayout.functions.call import FunctionCall
 from autolayout.functions.invocation import Invocation, Made
-from autolayout.functions.options import Function
+from autolayout.functions.options import Function, Options
 from autolayout.functions.rescue import Unplanned
 from autolayout.functions.results import make_contiguous
+from autolayout.functions.running import GuardedRun
 from autolayout.functions.target import Described, Target
 from autolayout.plan import NATIVE, Decision
 from autolayout.profiling import named_range
 from autolayout.report import Report
 from autolayout.settings import Settings
 from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.spec.arguments import extras_of
 from autolayout.torch_private import (
     in_backward,
     interception,
     is_compiler_failure,
+    next_node_number,
     operators_are_watched,
     profiler_enabled,
     saved_tensor_hooks_active,
@@ -50,6 +53,15 @@ def _recomputation() -> str | None:
     return "it is called inside backward" if in_backward() else None
 
 
+def _for_extras(call: FunctionCall, described: Described) -> Resolution[Function] | None:
+    """No plan was checked on what an argument may carry beside its values."""
+    for name, tensor in described.arguments.tensors.items():
+        if extras := extras_of(tensor):
+            decision = Decision(call.default(), f"left alone: {name} has {extras}")
+            return Resolution(call.bind(decision.choice), described.spec, "untuned", decision)
+    return None
+
+
 class Dispatched:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -59,9 +71,14 @@ class Dispatched:
         self._contiguous = target.options.layout == "contiguous"
         self._last_drop: Decision | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle copies a wrapper with its closure. What this process has bound stays here."""
+        return _afresh, (self.target.function, self.target.options, self.target.name)
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        first_node = next_node_number() if self._contiguous else None
         if interception():
-            result = self._without_plan(args, kwargs)
+            result, first_node = self._without_plan(args, kwargs), None
         else:
             key = _current(), self._signature(args, kwargs)
             known = self._table.get(key)
@@ -72,7 +89,7 @@ class Dispatched:
                 result = self._run(self._find(key, args, kwargs), args, kwargs)
             else:
                 result = known.bound(*args, **kwargs)
-        return make_contiguous(result) if self._contiguous else result
+        return make_contiguous(result, first_node) if self._contiguous else result
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explained:
         if reason := interception() or _recomputation():
@@ -86,6 +103,9 @@ class Dispatched:
         resolution = found.resolution
         if self._last_drop is not None and self._last_drop is not earlier:
             resolution = replace(resolution, decision=self._last_drop)
+        elif isinstance(resolution.bound, GuardedRun) and (why := resolution.bound.stood_down):
+            reason = f"{resolution.decision.choice.strategy} stands down for this call, since {why}"
+            resolution = replace(resolution, decision=Decision(NATIVE, reason))
         return Explained(resolution.report(), result)
 
     def _without_plan(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,7 +123,7 @@ class Dispatched:
             return _Found(self._for_meta(described), plans_only=True)
         drop = functools.partial(self._drop, described.spec, current)
         call = FunctionCall(self.target, invocation, described, current, drop)
-        resolution = resolve(call, current)
+        resolution = _for_extras(call, described) or resolve(call, current)
         # A signature has only the bucket of a large int, which may be a size to allocate.
         unsized = call.allowed is not None and described.arguments.has_large_ints
         if resolution.lasting and not unsized:
@@ -130,3 +150,7 @@ class Dispatched:
         else:
             replace_plan(spec, current, decision)
         self._table.clear()
+
+
+def _afresh(function: Function, options: Options, name: str) -> Dispatched:
+    return Dispatched(Target(function, options, name))

@@ -12,8 +12,9 @@ from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import Order
 from autolayout.functions.probe import Findings
 from autolayout.functions.recipe import Recipe
-from autolayout.functions.running import copy_steps
+from autolayout.functions.running import copy_objection, copy_steps
 from autolayout.functions.strategies import LAYOUT_STRATEGIES, compiled
+from autolayout.functions.study import study_of
 from autolayout.functions.target import Described, Target
 from autolayout.plan import Choice
 from autolayout.tuning.inputs import span
@@ -51,6 +52,7 @@ class Entrants:
 
     def __post_init__(self) -> None:
         self._tensors = self.described.arguments.tensors
+        self._study = study_of(self.target, self.call, self.described)
         self._tried: list[dict[str, Order]] = []
         # Where the plain call may not win, a candidate need not be able to beat it.
         self._forced = not self.target.options.allows("native")
@@ -84,7 +86,7 @@ class Entrants:
         self.contest.race.time_newcomers()  # A lead is timed once more before it counts.
 
     def _implementation(self, name: str) -> None:
-        function = self.target.options.implementations[name]
+        function = self.target.implementations[name]
         need = self.room and limits.predict(function, self.call)
         if reason := self._over_limit(need or 0):
             self.contest.race.exclude(name, name, reason)
@@ -116,13 +118,18 @@ class Entrants:
         self._tried.append(copies)
         name = label(strategy, copies)
         nbytes = sum(self._tensors[argument].nbytes for argument in copies)
-        reason = self._over_limit(nbytes + (self.room.plain if self.room else 0))
+        bindings, branches = self.target.survey.bindings, self.findings.branches
+        objection = copy_objection(self._study.telling, steps, bindings, branches)
+        reason = objection(self.call)
+        reason = reason or self._over_limit(nbytes + (self.room.plain if self.room else 0))
         if not promising and (not self._forced or len(self.contest.race.standings()) > 1):
             reason = reason or self._hopeless(nbytes)
         if reason:
             self.contest.race.exclude(name, strategy, reason)
         else:
-            contender = Contender(name, strategy, self.target.function, copies, steps)
+            contender = Contender(
+                name, strategy, self.target.function, copies, steps, objection=objection
+            )
             self.contest.enter(contender, check_later=True)
 
     def _hopeless(self, nbytes: int) -> str | None:
@@ -159,14 +166,15 @@ class Entrants:
         if reason:
             race.exclude("compiled", "compiled", reason)
             return
-        static_for = compiled.exact_layouts(self.described)
+        static_for = compiled.checked_on(target, self.call, self.described)
         function = compiled.variant(target, self.described, static_for)
+        objection = compiled.objection(target, self._study, function, static_for)
         # It must get a fair timing, however much of the budget the others took.
         self.budget.seconds = max(
             self.budget.seconds, self.budget.spent() + 6 * race.best_seconds()
         )
         self.contest.enter_compiled(
-            Contender("compiled", "compiled", function, static_for=static_for)
+            Contender("compiled", "compiled", function, static_for=static_for, objection=objection)
         )
 
     def _over_limit(self, need: int) -> str | None:

@@ -1,11 +1,11 @@
 """The arguments of one call."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function
 from autolayout.spec.trees import distinct_tensors, swap_tensors
 
@@ -18,7 +18,7 @@ class Invocation:
     def apply(self, function: Function) -> Any:
         return function(*self.args, **self.kwargs)
 
-    @functools.cached_property
+    @lazy
     def tensors(self) -> list[Tensor]:
         """Each tensor among the arguments, once."""
         return distinct_tensors((*self.args, *self.kwargs.values()))

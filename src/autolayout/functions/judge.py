@@ -1,7 +1,6 @@
 """Runs ways of making a call on trial inputs, and compares them with the plain call."""
 
 import cmath
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,10 @@ from autolayout.devices import Backend
 from autolayout.functions.gradients import Backward, detached
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import memory_of
+from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function
 from autolayout.functions.probe import Probe
+from autolayout.functions.wiring import Wiring
 from autolayout.spec.trees import leaves, outline, tensors_in
 from autolayout.tuning.check import mismatch, tolerance
 from autolayout.tuning.inputs import noise_like
@@ -45,7 +46,9 @@ class Judge:
         probe: Probe,
         backward: Backward | None,
         backend: Backend,
+        wiring: Wiring | None = None,
     ) -> None:
+        self.wiring = wiring
         self.call = detached(call)
         self.probe = probe
         self.backward = backward
@@ -130,13 +133,13 @@ class Judge:
                 got, want = got.to(coarsest), want.to(coarsest)
         return mismatch(got, want, self.probe.findings.terms, scale)
 
-    @functools.cached_property
+    @lazy
     def _coarsest(self) -> torch.dtype | None:
         # Float32 steps in float64 work are mostly masks and constants, which excuse nothing.
         halves = {torch.float16, torch.bfloat16} & self.probe.findings.dtypes
         return max(halves, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
-    @functools.cached_property
+    @lazy
     def on_noise(self) -> Reference | None:
         """The plain call with noise for its constant arguments, on which any code may agree."""
         constant = [tensor for tensor in self.call.tensors if _is_constant(tensor)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autolayout import allocation
 from autolayout.profiling import logger, named_range
+from autolayout.torch_private import negative_view
 from autolayout.tuning.inputs import span
 
 Order = tuple[int, ...]  # Dimensions, outermost first.
@@ -45,8 +46,17 @@ def is_inflated(tensor: Tensor) -> bool:
     )
 
 
+def is_pinned(tensor: Tensor) -> bool:
+    """Asks without starting CUDA."""
+    return tensor.is_cpu and torch.cuda.is_initialized() and tensor.is_pinned()
+
+
 def copy_into(tensor: Tensor, order: Order, what: str) -> Tensor:
-    """A dense copy in `order`. It shows in the log and in the profiler."""
+    """A dense copy in `order`, with the same lazy bits. It shows in the log and the profiler."""
+    if tensor.is_conj():
+        return copy_into(tensor.conj(), order, what).conj()
+    if tensor.is_neg():
+        return negative_view(copy_into(negative_view(tensor), order, what))
     logger.debug("copying %s: %d bytes", what, tensor.numel() * tensor.element_size())
     with named_range("copy"):
         return allocation.copy_strided(tensor, dense_strides(tensor.shape, order))

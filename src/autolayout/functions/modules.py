@@ -6,6 +6,7 @@ hooks, attributes or training mode, and the original's class and `forward` stay 
 
 import copy
 import functools
+import weakref
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from autolayout.functions.options import Function, Options
+from autolayout.functions.portable import picklable
 from autolayout.functions.wrapper import dispatched_behind, wrap
 
 
@@ -20,6 +22,9 @@ from autolayout.functions.wrapper import dispatched_behind, wrap
 class _Origin:
     base: type[nn.Module]
     options: Options
+
+
+_originals: dict[int, weakref.ref[nn.Module]] = {}  # By the `id` of the dispatched twin.
 
 
 def origin_of(module: nn.Module) -> _Origin | None:
@@ -30,9 +35,12 @@ def origin_of(module: nn.Module) -> _Origin | None:
 def dispatch_module(module: nn.Module, options: Options) -> nn.Module:
     module = _plain_twin(module)
     base: Any = type(module)
-    if module.forward is vars(module).get("forward"):
-        return _twin(module, _subclass(base, options, _instance_forward(module, options)))
-    return _twin(module, _shared_subclass(base, options))
+    if "forward" in vars(module):
+        twin = _twin(module, _subclass(base, options, _OwnForward(base, options)))
+    else:
+        twin = _twin(module, _shared_subclass(base, options))
+    _remember(twin, module)
+    return twin
 
 
 def with_forward(module: nn.Module, forward: Function) -> nn.Module:
@@ -48,8 +56,24 @@ def _twin(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
 
 
 def _plain_twin(module: nn.Module) -> nn.Module:
+    """The original of a dispatched module or, if that is gone, one like it.
+
+    Copying and pickling must meet the same object each time, since a module may refer to itself.
+    """
     origin = origin_of(module)
-    return module if origin is None else _twin(module, origin.base)
+    if origin is None:
+        return module
+    plain = _originals[id(module)]() if id(module) in _originals else None
+    if plain is None or type(plain) is not origin.base or vars(plain) is not vars(module):
+        plain = _twin(module, origin.base)
+        _remember(module, plain)
+    return plain
+
+
+def _remember(twin: nn.Module, plain: nn.Module) -> None:
+    if id(twin) not in _originals:
+        weakref.finalize(twin, _originals.pop, id(twin), None)
+    _originals[id(twin)] = weakref.ref(plain)
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,15 +83,63 @@ def _shared_subclass(base: type[nn.Module], options: Options) -> type[nn.Module]
     return _subclass(base, options, wrap(forward, options, f"{base.__name__}.forward"))
 
 
-def _instance_forward(module: nn.Module, options: Options) -> property:
-    """For a module whose `forward` is its own attribute, which would hide a method."""
-    inner = module.forward
-
+def _instance_forward(inner: Function, options: Options, name: str) -> Function:
+    # The qualified name of this function is in the keys of stored plans.
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
 
-    wrapper: Function = wrap(forward, options, f"{type(module).__name__}.forward")
-    return property(lambda self: MethodType(wrapper, self))
+    return wrap(forward, options, name)
+
+
+class BoundForward:
+    """The dispatched form of a `forward` that is a module's own attribute."""
+
+    def __init__(self, module: nn.Module, inner: Function, wrapper: Function) -> None:
+        self.module = module
+        self.wrapper = wrapper
+        self.__wrapped__ = inner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Once it is replaced, the module's spec and plans are those of its successor.
+        if self.module.__dict__.get("forward") is not self.__wrapped__:
+            return self.__wrapped__(*args, **kwargs)
+        return self.wrapper(self.module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name, "forward")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.__wrapped__,)
+
+
+class _OwnForward:
+    """For a module whose `forward` is its own attribute, which would hide a method."""
+
+    def __init__(self, base: type[nn.Module], options: Options) -> None:
+        self._base = base
+        self._options = options
+        self._last: tuple[Function, Function] | None = None
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        inner = None if module is None else module.__dict__.get("forward")
+        if module is None or inner is None:
+            method = _shared_subclass(self._base, self._options).forward
+            return method if module is None else MethodType(method, module)
+        last = self._last
+        if last is None or last[0] is not inner:
+            name = f"{self._base.__name__}.forward"
+            last = self._last = inner, _instance_forward(inner, self._options, name)
+        return BoundForward(module, *last)
+
+    def __set__(self, module: nn.Module, forward: Function) -> None:
+        restored = isinstance(forward, BoundForward) and vars(forward.module) is vars(module)
+        vars(module)["forward"] = forward.__wrapped__ if restored else forward  # type: ignore[attr-defined]
+
+    def __delete__(self, module: nn.Module) -> None:
+        if vars(module).pop("forward", None) is None:
+            raise AttributeError("forward")
 
 
 def _subclass(base: type[nn.Module], options: Options, forward: Any) -> type[nn.Module]:
@@ -77,6 +149,7 @@ def _subclass(base: type[nn.Module], options: Options, forward: Any) -> type[nn.
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__reduce_ex__": _reduce,
+        "__copy__": _copy,
         "__deepcopy__": _deepcopy,
         "__prepare_scriptable__": _plain_twin,
         "_autolayout_origin": _Origin(base, options),
@@ -91,8 +164,14 @@ def _options_of(module: nn.Module) -> Options:
 
 
 def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-    return dispatch_module, (_plain_twin(self), _options_of(self))
+    return dispatch_module, (_plain_twin(self), picklable(_options_of(self)))
+
+
+def _copy(self: nn.Module) -> nn.Module:
+    return dispatch_module(copy.copy(_plain_twin(self)), _options_of(self))
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    return dispatch_module(copy.deepcopy(_plain_twin(self), memo), _options_of(self))
+    plain = copy.deepcopy(_plain_twin(self), memo)
+    # A module that refers to itself has been copied on the way.
+    return memo[id(self)] if id(self) in memo else dispatch_module(plain, _options_of(self))

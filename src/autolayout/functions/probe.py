@@ -12,8 +12,9 @@ from autolayout.devices import Backend
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import checksum, memory_of, overwrite
 from autolayout.functions.options import Function
+from autolayout.functions.safe_operators import is_safe
 from autolayout.functions.snapshot import Snapshot, rng_states
-from autolayout.spec.arguments import is_plain_value
+from autolayout.spec.arguments import extras_of, is_plain_value
 from autolayout.spec.reach import reach_of
 from autolayout.spec.trees import leaves, tensors_in
 from autolayout.torch_private import (
@@ -46,6 +47,7 @@ class Findings:
     draws: bool = False
     branches: bool = False  # Python code read a tensor's values.
     operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
+    unsafe: str | None = None  # Something in it that may raise for some values.
     terms: int = 1  # About how many roundings a result has been through.
     dtypes: set[torch.dtype] = field(default_factory=set)
 
@@ -92,7 +94,9 @@ class Probe:
                 result = self._call.apply(function)
         finally:
             self.findings.effect = self.findings.effect or self._lasting_effect(sums)
-        self.findings.branches |= not _READS_VALUES_UNSEEN.isdisjoint(self._names)
+        if unseen := _READS_VALUES_UNSEEN & self._names:
+            self.findings.branches = True
+            self.findings.unsafe = self.findings.unsafe or min(unseen)
         if "grad" in self._names and any(tensor.requires_grad for tensor in self._call.tensors):
             self.findings.layout_matters = "it may read an argument's .grad, which a copy lacks"
         self.findings.terms = min(self.findings.terms, _MAX_TERMS)
@@ -140,6 +144,8 @@ class Probe:
                     return f"it returns a {type(leaf).__name__}, which cannot be checked"
             elif type(leaf) not in (Tensor, torch.nn.Parameter) or not _is_strided(leaf):
                 return "it returns a sparse, nested, quantized or subclassed tensor"
+            elif extras := extras_of(leaf):
+                return f"it returns a tensor with {extras}, which cannot be checked"
             elif storage_id(leaf) in self._arguments:
                 return "it returns a view of an argument"
             elif storage_id(leaf) not in self._fresh and storage_id(leaf) in self.snapshot.storages:
@@ -167,7 +173,13 @@ class Probe:
         inputs = tensors_in((args, kwargs))
         with self._noticing_draws(operator, (*args, *kwargs.values())):
             result = operator(*args, **kwargs)
-        self._on_result(operator, name, inputs, tensors_in(result))
+        outputs = tensors_in(result)
+        self._on_result(operator, name, inputs, outputs)
+        if self.findings.unsafe is None and not (
+            namespace == "profiler"
+            or (namespace == "aten" and is_safe(operator, name, args, outputs))
+        ):
+            self.findings.unsafe = "item" if name == "_local_scalar_dense" else name
         return result
 
     def _on_write(self, tensor: Tensor) -> None:

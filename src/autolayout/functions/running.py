@@ -1,5 +1,6 @@
 """A plan other than the plain call, as it runs: copy, call, guard, restore the strides."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +10,21 @@ from torch import Tensor
 
 from autolayout.devices import Backend
 from autolayout.errors import UnfitPlanError, summary
-from autolayout.functions import layouts, results
+from autolayout.functions import layouts, results, wiring
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import Order
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output
 from autolayout.functions.snapshot import Snapshot, is_only_worker, rng_states
+from autolayout.functions.telling import Telling
+from autolayout.functions.wiring import Wiring
 from autolayout.memory import is_out_of_memory
+from autolayout.spec.arguments import extras_of
 from autolayout.spec.reach import Binding
 from autolayout.spec.trees import swap_tensors, tensors_in
-from autolayout.torch_private import write_count
+from autolayout.torch_private import next_node_number, write_count
+
+Objection = Callable[[Invocation], str | None]  # Why a route must not make this call, if so.
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Copies:
             with layouts.counting_writes():
                 for original, step in zip(self.originals, steps, strict=True):
                     self.tensors.append(layouts.copy_into(original, step.order, step.name))
+                    self.tensors[-1].__dict__.update(original.__dict__)
         self.call = call.swapped(dict(zip(map(id, self.originals), self.tensors, strict=True)))
         self._before = [(write_count(copy), copy.grad_fn) for copy in self.tensors]
 
@@ -46,8 +53,19 @@ class Copies:
         pairs = enumerate(zip(self.tensors, self._before, strict=True))
         return [index for index, (copy, (writes, _)) in pairs if write_count(copy) != writes]
 
+    def marked(self) -> str | None:
+        """What the function has put on a copy, and meant for the argument."""
+        for copy in self.tensors:
+            if copy.requires_grad and wiring.is_hooked(copy):
+                return "it puts a hook or retain_grad on an argument"
+            if copy.__dict__ and extras_of(copy):
+                return "it sets an attribute of an argument"
+        return None
+
     def write_back(self, result: Any, indices: list[int]) -> Any:
         """Make the writes to copies in the caller's tensors, and return those in their place."""
+        for original, copy in zip(self.originals, self.tensors, strict=True):
+            original.__dict__.update(copy.__dict__)
         for index in indices:
             copy = self.tensors[index]
             with torch.set_grad_enabled(copy.grad_fn is not self._before[index][1]):
@@ -63,6 +81,22 @@ class Route:
     steps: tuple[CopyStep, ...]
     outputs: tuple[Output, ...]
     any_order: bool  # Compiled code may choose other strides at other sizes.
+    objection: Objection | None = None
+    wiring: Wiring | None = None  # The plain call's, where gradients are needed.
+
+    def finish(
+        self, call: Invocation, copies: Copies, result: Any, outputs: list[Tensor], first_node: int
+    ) -> Any:
+        """Give a result the plain call's strides and graph, or raise `UnfitPlanError`."""
+        fault = copies.marked()
+        if self.wiring is not None and not self.steps:  # With copies, the code is the plain call's.
+            fault = self.wiring.difference(outputs, first_node)
+        if fault is not None:
+            raise UnfitPlanError(fault)
+        result = results.restore_strides(result, outputs, self.outputs, first_node)
+        if self.wiring is not None:
+            self.wiring.watch(tensors_in(result), call.tensors)
+        return result
 
 
 class GuardedRun:
@@ -82,6 +116,7 @@ class GuardedRun:
         branches: bool,
         has_run: bool = False,
     ) -> None:
+        self.stood_down: str | None = None  # Why the last call was the plain one, if it was.
         self._route = route
         self._plain = plain
         self._drop = drop
@@ -93,6 +128,10 @@ class GuardedRun:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         route, call = self._route, Invocation(args, kwargs)
+        self.stood_down = objection = route.objection and route.objection(call)
+        if objection:
+            return call.apply(self._plain)
+        first_node = next_node_number()
         copies = Copies(call, route.steps)
         writes = [write_count(tensor) for tensor in call.tensors]
         rng = rng_states(self._backend)
@@ -111,11 +150,17 @@ class GuardedRun:
             shares = results.sharing(outputs, call.tensors, copies.tensors)
             misfit = results.misfit(outputs, shares, route.outputs, route.any_order)
             written = copies.written()
-            fault = "it writes to an argument for some inputs" if written else misfit
+            wrote = written or (route.steps and writes != [write_count(t) for t in call.tensors])
+            fault = "it writes to an argument for some inputs" if wrote else misfit
             fault = fault or (self._strayed(snapshot, rng) if route.steps else None)
             if fault is None:
-                self._may_stray = self._branches
-                return results.restore_strides(result, outputs, route.outputs)
+                try:
+                    result = route.finish(call, copies, result, outputs, first_node)
+                except UnfitPlanError as error:
+                    fault = misfit = str(error)
+                else:
+                    self._may_stray = self._branches
+                    return result
             self._drop(fault, None)
             # Where other effects could have gone unseen, only a result from copies that has the
             # wrong form is worth the risk of running again.
@@ -123,7 +168,8 @@ class GuardedRun:
             if (sees_all or (misfit and route.steps)) and self._undo(call, writes, snapshot, rng):
                 return call.apply(self._plain)
             if misfit is None:
-                result = results.restore_strides(result, outputs, route.outputs)
+                with contextlib.suppress(UnfitPlanError):
+                    result = results.restore_strides(result, outputs, route.outputs, first_node)
             return copies.write_back(result, written)
         del copies, snapshot
         try:
@@ -153,6 +199,20 @@ class GuardedRun:
             for backend, state in rng.items():
                 backend.set_rng_state(state)
         return undone
+
+
+def copy_objection(
+    telling: Telling, steps: tuple[CopyStep, ...], bindings: tuple[Binding, ...], branches: bool
+) -> Objection:
+    """Objects to a call in which the function could tell the copies from the arguments."""
+
+    def objection(call: Invocation) -> str | None:
+        copied = [call.tensors[step.position] for step in steps]
+        if torch.is_grad_enabled() and any(tensor.is_inference() for tensor in copied):
+            return "backward could save the copy of an inference tensor, but not the tensor"
+        return telling.objection(call, copied, bindings, branches)
+
+    return objection
 
 
 def copy_steps(

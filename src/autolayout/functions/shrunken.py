@@ -20,8 +20,10 @@ from autolayout.functions.probe import Probe
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.strategies import compiled
 from autolayout.functions.target import Described, Target
+from autolayout.functions.wiring import Wiring
 from autolayout.plan import Decision
 from autolayout.spec.context import autocast_dtype
+from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import next_node_number, recording_allocations
 from autolayout.tuning.race import Budget
 from autolayout.units import format_bytes
@@ -84,13 +86,16 @@ class ShrunkenTuning:
             probe = Probe(self.target.function, small, self.backend, rehearsal=True)
             first_node = next_node_number()
             try:
-                backward = Backward.of(probe.run(self.target.function), small, first_node)
+                result = probe.run(self.target.function)
+                backward = Backward.of(result, small, first_node)
+                wiring = backward and Wiring.of(tensors_in(result), small.tensors, first_node)
+                del result
             except Exception as error:
                 why = f"it fails on shrunken arguments ({summary(error)})"
                 continue
             finally:
                 probe.undo()
-            judge = Judge(self.target.function, small, probe, backward, self.backend)
+            judge = Judge(self.target.function, small, probe, backward, self.backend, wiring)
             try:
                 if effect := probe.findings.effect or judge.backward_effect():
                     raise self._error(f"no other candidate can be checked, since {effect}")
@@ -109,7 +114,7 @@ class ShrunkenTuning:
             raise self._error("it fails on shrunken arguments")
         contest.contenders["native"].peak_bytes = self.need
         contest.race.reject("native", f"it needs about {format_bytes(self.need)} at full size")
-        for name, function in target.options.implementations.items():
+        for name, function in target.implementations.items():
             contender = Contender(name, name, function)
             if contest.enter_implementation(contender):
                 predicted = limits.predict(function, self.call)

@@ -180,11 +180,14 @@ class Snapshot:
             self.iterator = label
         elif not issubclass(kind, tuple) and package_of(kind) != "autolayout":
             return self._add_object(value, label)
-        return list(value) if issubclass(kind, tuple | list) and len(value) <= _MAX_ENTRIES else ()
+        holds = issubclass(kind, tuple | list | set | frozenset | deque)
+        return list(value) if holds and len(value) <= _MAX_ENTRIES else ()
 
     def _add_dict(self, value: dict[Any, Any], label: str) -> Iterable[Any]:
         self._watch(label, lambda: [*value, *dict.values(value)], functools.partial(_reset, value))
-        return list(dict.values(value)) if len(value) <= _MAX_ENTRIES else ()
+        if len(value) > _MAX_ENTRIES:
+            return ()
+        return [*dict.values(value), *(key for key in value if isinstance(key, Tensor))]
 
     def _add_object(self, value: Any, label: str) -> Iterable[Any]:
         if issubclass(type(value), type):
@@ -233,6 +236,11 @@ class Snapshot:
             self._watch(label, lambda: [type(tensor)], None)
             return
         self._watch(f"the autograd state of {label}", functools.partial(_state, tensor), None)
+        self._watch(
+            f"an attribute of {label}",
+            functools.partial(_attributes, tensor),
+            functools.partial(_reset, tensor.__dict__),
+        )
         self.storages.add(storage_id(tensor))
         saved = None
         if self._save_values and _is_small(tensor):
@@ -247,7 +255,13 @@ def _state(tensor: Tensor) -> list[Any]:
     except RuntimeError:
         node = None
     grad = tensor.grad if tensor.is_leaf else None
-    return [tensor.requires_grad, node, grad, len(gradient_hooks(tensor)), storage_id(tensor)]
+    hooks = len(gradient_hooks(tensor))
+    return [tensor.requires_grad, node, grad, hooks, tensor.retains_grad, storage_id(tensor)]
+
+
+def _attributes(tensor: Tensor) -> list[Any]:
+    own = {name: v for name, v in tensor.__dict__.items() if not name.startswith("_dynamo")}
+    return [*own, *own.values()]
 
 
 def _is_small(tensor: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """A dispatched function, and what can be known of it without running it."""
 
-import functools
 import inspect
 import weakref
 from collections.abc import Hashable
@@ -12,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from autolayout.dispatcher import BoundedTable
+from autolayout.functions.implicit_self import accepting_self
 from autolayout.functions.invocation import Invocation
+from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function, Options
 from autolayout.spec import identity
 from autolayout.spec.argument_spec import ArgumentSpec
@@ -27,6 +28,7 @@ from autolayout.spec.walks import walks, write_walk
 _ASKS_FOR_STRIDES = frozenset({"stride", "is_contiguous", "storage_offset"})
 _TOUCHES_MEMORY = frozenset({"data_ptr", "numpy", "untyped_storage", "to_dlpack", "ops"})
 _MAX_COMPILED_VARIANTS = 64
+_MAX_STUDIES = 256
 _grad_enabled = torch.is_grad_enabled
 
 
@@ -59,15 +61,23 @@ class Target:
         self.options = options
         self.name = name or identity.short_name(function)
         self.compiled: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
+        self.studies: BoundedTable[Any] = BoundedTable(_MAX_STUDIES)
         self.compile_failure: str | None = None
         self._parameters, self._positional = _parameter_names(function)
         self._takes_self = self._parameters[:1] in (["self"], ["cls"])
         self._owner = function.__self__ if isinstance(function, MethodType) else None
         self._key = options.key
+        self.implementations = options.implementations
+        # A decorator may hide the `self` of a module's `forward`.
+        if self._takes_self or (name is not None and name.endswith(".forward")):
+            self._key = None if options.key is None else accepting_self(options.key, function)
+            self.implementations = {
+                label: accepting_self(own, function) for label, own in self.implementations.items()
+            }
         self._has_surroundings: bool | None = None  # Known once the function is surveyed.
         self._sources: BoundedTable[str] = BoundedTable(64)
 
-    @functools.cached_property
+    @lazy
     def survey(self) -> Survey:
         reach = reach_of(self.function)
         values = [binding.get() for binding in reach.bindings]
@@ -173,9 +183,7 @@ class Target:
             found.add_owner("self", owner)
         for index, value in args:
             found.add(self._parameters[index] if index < self._positional else f"#{index}", value)
-        # Keywords go in the order of the parameters, so that it does not matter how they came.
-        order = {name: index for index, name in enumerate(self._parameters)}
-        for name in sorted(call.kwargs, key=lambda name: order.get(name, len(order))):
+        for name in self._keywords(call):
             found.add(name, call.kwargs[name])
         survey = self.survey
         for index, module in enumerate(_alive(survey.modules)):
@@ -184,6 +192,16 @@ class Target:
         needs_grad = survey.captures_grad and _grad_enabled()
         found.fields["captured"] = survey.captured[:8] + (" grad" if needs_grad else "")
         return owner
+
+    def in_order(self, call: Invocation) -> list[Any]:
+        """The arguments of a call, the same whether they came by position or by keyword."""
+        return [*call.args, *(call.kwargs[name] for name in self._keywords(call))]
+
+    def _keywords(self, call: Invocation) -> list[str]:
+        if len(call.kwargs) < 2:
+            return list(call.kwargs)
+        order = {name: index for index, name in enumerate(self._parameters)}
+        return sorted(call.kwargs, key=lambda name: order.get(name, len(order)))
 
     def _source(self, owner: Any, found: Description) -> str:
         """The function's hash, with the code that it reaches through `self`."""

@@ -16,8 +16,11 @@ from autolayout.functions.probe import Probe
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.running import Copies
 from autolayout.functions.shrunken import ShrunkenTuning, plain_need
+from autolayout.functions.study import study_of
 from autolayout.functions.target import Described, Target
+from autolayout.functions.wiring import Wiring
 from autolayout.plan import NATIVE, Choice, Decision
+from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import next_node_number
 from autolayout.tuning.inputs import span
 from autolayout.tuning.race import Budget
@@ -85,9 +88,11 @@ class Tuner:
             return _left_alone(effect)
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
         probe.findings.branches |= self._described.arguments.has_varying_numbers
-        judge = Judge(
-            target.function, call, probe, Backward.of(result, call, first_node), self._backend
-        )
+        study = study_of(target, call, self._described)
+        if any(tensor.requires_grad for tensor in tensors_in(result)):
+            study.wiring = Wiring.of(tensors_in(result), call.tensors, first_node)
+        backward = Backward.of(result, call, first_node)
+        judge = Judge(target.function, call, probe, backward, self._backend, study.wiring)
         held = limits.result_bytes(result)
         del result
         try:

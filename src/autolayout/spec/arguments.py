@@ -23,6 +23,7 @@ from autolayout.spec.trees import children, is_container
 SMALL_INT = 16  # Larger ints are sizes or counters, and go by their bucket.
 _MAX_TYPES = 2048
 _STRIDED = torch.strided
+HAS_NAMES = hasattr(Tensor, "has_names")  # Named dimensions are gone from later versions of torch.
 
 Key = Any  # Anything hashable.
 Seen = dict[int, int]
@@ -31,6 +32,10 @@ Signer = Callable[[Any, Seen], Key]
 
 class OpaqueError(Exception):
     """An argument is something that a spec cannot see into. The message names its type."""
+
+
+class FunctionLike:
+    """The base of objects that stand for a Python function, and have its `__code__`."""
 
 
 def sign(values: Iterable[Any], seen: Seen) -> tuple[Key, ...]:
@@ -48,12 +53,22 @@ def sign(values: Iterable[Any], seen: Seen) -> tuple[Key, ...]:
                     value.dtype,
                     value.device,
                     value.requires_grad,
+                    *value.__dict__,
+                    HAS_NAMES and value.names,
                     seen.setdefault(id(value), len(seen)),
                 )
             )
         else:
             parts.append((_signers.get(kind) or _classify(kind))(value, seen))
     return tuple(parts)
+
+
+def extras_of(tensor: Tensor) -> str | None:
+    """What a tensor carries that no spec describes and no check compares, if anything."""
+    # Dynamo leaves notes on the tensors that it has seen.
+    if names := [name for name in tensor.__dict__ if not name.startswith("_dynamo")]:
+        return f"the Python attribute {names[0]!r}"
+    return "named dimensions" if HAS_NAMES and any(tensor.names) else None
 
 
 def sign_owner(owner: Any) -> Key:
@@ -126,7 +141,7 @@ _KINDS: tuple[tuple[Any, Signer], ...] = (
     (numbers.Complex, _type_only),
     ((slice, range), _interval),
     ((tuple, list), _sequence),
-    (FunctionType, _function),
+    ((FunctionType, FunctionLike), _function),
     (BuiltinFunctionType, _builtin),
     (nn.Module, _module),
 )

@@ -17,12 +17,12 @@ _numbers: dict[int, int] = {}
 _structures: dict[int, tuple[Hashable, str]] = {}
 
 
-def serial_number(module: nn.Module) -> int:
-    """Tells modules apart without keeping them alive. Unlike an `id`, it is never reused."""
+def serial_number(module: object) -> int:
+    """Tells objects apart without keeping them alive. Unlike an `id`, it is never reused."""
     number = _numbers.get(id(module))
     if number is None:
-        number = _numbers[id(module)] = next(_serial_numbers)
         weakref.finalize(module, _forget, id(module))
+        number = _numbers[id(module)] = next(_serial_numbers)
     return number
 
 
@@ -32,12 +32,14 @@ def _forget(address: int) -> None:
 
 
 def module_signature(root: nn.Module) -> Hashable:
-    """All that `train`, `to`, `requires_grad_`, a new hook or a new layer can change."""
+    """All that `train`, `to`, `requires_grad_`, a new hook, layer or `forward` can change."""
     parts: list[Any] = [serial_number(root)]
     pending, seen = [root], {id(root)}
     for module in pending:
         submodules, parameters, buffers, hooks = module_parts(module)
         parts += (type(module), module.training, hooks)
+        if "forward" in module.__dict__:
+            parts.append(own_forward(module))
         for tensor in parameters:
             if tensor is not None:
                 parts += (tensor.dtype, tensor.device, tensor.requires_grad, _layout(tensor))
@@ -49,6 +51,14 @@ def module_signature(root: nn.Module) -> Hashable:
                 seen.add(id(child))
                 pending.append(child)
     return tuple(parts)
+
+
+def own_forward(module: nn.Module) -> int | None:
+    """Tells apart the functions that were set as the `forward` of this one module."""
+    forward = module.__dict__.get("forward")
+    if forward is None:
+        return None
+    return serial_number(forward) if type(forward).__weakrefoffset__ else id(forward)
 
 
 def _layout(parameter: torch.Tensor) -> Hashable:

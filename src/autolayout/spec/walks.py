@@ -10,14 +10,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autolayout.spec.arguments import sign, sign_integer
+from autolayout.spec.arguments import HAS_NAMES, sign, sign_integer
 
 Walk = Callable[..., Any]
 
 _MAX_WALKS = 1024
 _MAX_TENSORS = 6  # Each pair is compared, to notice a tensor that is given twice.
 _TENSOR = (
-    "{0}.shape, {0}.stride(), {0}.dtype, {0}.is_cpu or {0}.device, {0}.requires_grad, {0}.layout"
+    "{0}.shape, {0}.stride(), {0}.dtype, {0}.is_cpu or {0}.device, {0}.requires_grad, {0}.layout, "
+    "(*{0}.__dict__,)" + (", {0}.names" if HAS_NAMES else "")
 )
 _READS = {
     Tensor: _TENSOR,

@@ -1,11 +1,11 @@
 """The function through `torch.compile`.
 
 The sizes that were tuned get a static compilation, and all other sizes of the bucket share one
-dynamic compilation. So which code runs depends on the plan and the call alone, not on history.
+dynamic compilation. Both hold the Python values that were checked as constants, and a call with
+other values is the plain one. So which code runs depends on the plan and the call alone.
 """
 
 import contextlib
-import functools
 import inspect
 import os
 import shutil
@@ -16,10 +16,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autolayout.dispatcher import BoundedTable
+from autolayout.functions.invocation import Invocation
+from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function
+from autolayout.functions.running import Objection
+from autolayout.functions.study import Study, study_of
 from autolayout.functions.target import Described, Target
 from autolayout.spec.identity import digest
+from autolayout.spec.modules import own_forward
 from autolayout.torch_private import (
+    compiler_is_locked,
+    compiling_floats_as_constants,
     compiling_for_any_size,
     keeping_backward_repeatable,
     module_parts,
@@ -28,16 +36,32 @@ from autolayout.torch_private import (
 if TYPE_CHECKING:
     from autolayout.functions.probe import Findings
 
-# Without these, seeded random numbers and half-precision rounding differ from the plain call's.
-_OPTIONS: dict[str, Any] = {"fallback_random": True, "emulate_precision_casts": True}
+_OPTIONS: dict[str, Any] = {
+    # Without these, seeded random numbers and half-precision rounding differ from the plain call's.
+    "fallback_random": True,
+    "emulate_precision_casts": True,
+    # A forked child inherits Inductor's pool without its threads, and would wait on it for ever.
+    "compile_threads": 1,
+}
 _MAX_UNASKED_COMPILES = 8  # Per function and process.
 _WORTH_SECONDS = {"normal": 3e-4, "full": 5e-5}
 # Compiled code calls the same library kernels for these, so there is nothing to fuse.
 _LIBRARY_CALLS = frozenset(
     {"mm", "bmm", "addmm", "matmul", "linear", "convolution", "conv2d", "_unsafe_view"}
 )
-# For a bad index, compiled CPU code wraps around or aborts the process where torch raises.
-_CHECKS_VALUES = ("index", "gather", "scatter", "embedding", "take", "nll_loss", "cross_entropy")
+_VALUES_FOLLOW = " with values "  # In a recipe's `static_for`, after the layouts.
+
+_lost_in_fork: str | None = None
+
+
+def _after_fork() -> None:
+    global _lost_in_fork
+    if compiler_is_locked():
+        _lost_in_fork = "this process was forked while another thread was compiling"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -50,7 +74,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def unavailable(target: Target, device: torch.device) -> str | None:
-    return target.compile_failure or missing_compiler(device)
+    return target.compile_failure or _lost_in_fork or missing_compiler(device)
 
 
 def unwanted(
@@ -61,8 +85,8 @@ def unwanted(
         return 'the effort is "quick"'
     if needs_grad:
         return "gradients are needed, and compiled code has no double backward"
-    if any(name.startswith(_CHECKS_VALUES) for name in findings.operators):
-        return "it indexes by tensor, and compiled code would not raise for a bad index"
+    if reason := may_drop_errors(findings):
+        return reason
     source = _source(described)
     if (
         sum(entry.source == source for entry in list(target.compiled.values()))
@@ -70,6 +94,15 @@ def unwanted(
     ):
         return f"the function was compiled {_MAX_UNASKED_COMPILES} times already"
     return None
+
+
+def may_drop_errors(findings: "Findings") -> str | None:
+    if findings.unsafe is None:
+        return None
+    return (
+        f"it calls {findings.unsafe}, which may raise for a bad index or value "
+        "where compiled code would not"
+    )
 
 
 def cannot_win(findings: "Findings", effort: str, best_seconds: float) -> str | None:
@@ -80,25 +113,80 @@ def cannot_win(findings: "Findings", effort: str, best_seconds: float) -> str | 
     return None
 
 
-def exact_layouts(described: Described) -> str | None:
-    """What a static compilation of this call is good for. None if a number may change."""
-    arguments = described.arguments
-    if arguments.has_varying_numbers:
-        return None
-    return digest([(tuple(t.shape), t.stride()) for t in arguments.tensors.values()])
+def exact_layouts(described: Described) -> str:
+    """What a static compilation of this call is good for."""
+    return digest([(tuple(t.shape), t.stride()) for t in described.arguments.tensors.values()])
 
 
-def variant(target: Target, described: Described, static_for: str | None) -> Function:
+def checked_on(target: Target, call: Invocation, described: Described) -> str:
+    """The `static_for` of a compilation that is checked on this call."""
+    values = study_of(target, call, described).values.digest(target.in_order(call))
+    return exact_layouts(described) + _VALUES_FOLLOW + values
+
+
+def names_values(static_for: str | None) -> bool:
+    """Whether a plan says which Python values it was checked on. Those of 0.1.0 do not."""
+    return _VALUES_FOLLOW in (static_for or "")
+
+
+def variant(target: Target, described: Described, static_for: str | None) -> "Compiled":
     """The compiled function for a call. It compiles when it is first run."""
-    static = static_for is not None and static_for == exact_layouts(described)
-    # Dynamo does not notice a hook that is added or exchanged later.
-    hooks = [module_parts(m)[3] for root in described.arguments.modules for m in root.modules()]
-    key: Hashable = described.spec, static and static_for, tuple(filter(None, hooks))
+    layouts, _, checked = (static_for or "").partition(_VALUES_FOLLOW)
+    static = layouts == exact_layouts(described)
+    # Dynamo does not notice a hook or a `forward` that is added or exchanged later.
+    modules = [module for root in described.arguments.modules for module in root.modules()]
+    extras = [
+        part
+        for m in modules
+        for part in (module_parts(m)[3], own_forward(m))
+        if part not in (None, ())
+    ]
+    key: Hashable = described.spec, static and layouts, checked, tuple(extras)
     found = target.compiled.get(key)
     if found is None:
         found = Compiled(target.function, _source(described), dynamic=not static)
         target.compiled.remember(key, found)
     return found
+
+
+def objection(
+    target: Target, study: Study, function: "Compiled", static_for: str | None
+) -> Objection:
+    """Objects to a call with other Python values than those that the code was checked on."""
+    checked = (static_for or "").partition(_VALUES_FOLLOW)[2]
+
+    def objects(call: Invocation) -> str | None:
+        if _lost_in_fork:
+            return _lost_in_fork
+        if any(tensor.is_conj() or tensor.is_neg() for tensor in call.tensors):
+            return "an argument has its conjugate or negative bit set"
+        values = study.values.digest(target.in_order(call))
+        # Where the plan names no values, the first that this process meets take their place.
+        function.values = function.values or checked or values
+        if values != function.values:
+            return "a number or another Python value differs from those that it was compiled for"
+        return None
+
+    return objects
+
+
+def for_any_values(
+    target: Target, study: Study, described: Described, static_for: str | None
+) -> Function:
+    """Compiles again for other Python values, for a call whose plain form does not fit."""
+    first = variant(target, described, static_for)
+    variants: BoundedTable[Compiled] = BoundedTable(_MAX_UNASKED_COMPILES)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        values = study.values.digest(target.in_order(Invocation(args, kwargs)))
+        first.values = first.values or values
+        found = first if values == first.values else variants.get(values)
+        if found is None:
+            found = Compiled(target.function, first.source, first.dynamic)
+            variants.remember(values, found)
+        return found(*args, **kwargs)
+
+    return run
 
 
 def _source(described: Described) -> str:
@@ -110,10 +198,11 @@ class Compiled:
     def __init__(self, function: Function, source: str, dynamic: bool) -> None:
         self.source = source
         self._function = function
-        self._dynamic = dynamic
+        self.dynamic = dynamic
+        self.values: str | None = None  # The digest of the Python values that it runs for.
         self._warm: Function | None = None
 
-    @functools.cached_property
+    @lazy
     def _compiled(self) -> Function:
         function = self._function
 
@@ -125,14 +214,16 @@ class Compiled:
         extras: dict[str, Any] = {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             extras["isolate_recompiles"] = True
-        return torch.compile(own, dynamic=self._dynamic, options=dict(_OPTIONS), **extras)
+        return torch.compile(own, dynamic=self.dynamic, options=dict(_OPTIONS), **extras)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._warm is not None:
-            return self._warm(*args, **kwargs)
+            # Dynamo may compile again, as for another grad mode.
+            with compiling_floats_as_constants():
+                return self._warm(*args, **kwargs)
         compiled = self._compiled
-        sizes = compiling_for_any_size() if self._dynamic else contextlib.nullcontext()
-        with sizes, keeping_backward_repeatable():
+        sizes = compiling_for_any_size() if self.dynamic else contextlib.nullcontext()
+        with sizes, keeping_backward_repeatable(), compiling_floats_as_constants():
             result = compiled(*args, **kwargs)
         self._warm = compiled
         return result

@@ -1,0 +1,68 @@
+"""A method's `key` and own implementations, which may be written with `self` or without."""
+
+import functools
+import inspect
+from inspect import Parameter
+from typing import Any
+
+from torch import nn
+
+from autolayout.functions.options import Function
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_NAMES_OF_SELF = frozenset({"self", "cls", "module", "model", "_", "_self"})
+
+
+def accepting_self(function: Function, method: Function) -> Function:
+    """`function`, to be called with the arguments of `method`, the first of which is `self`."""
+    signature = _signature(function.forward if isinstance(function, nn.Module) else function)
+    return functools.partial(_call, function, _Form(signature, _signature(method)).takes_self)
+
+
+def _call(function: Function, takes_self: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*(args if takes_self(len(args), *kwargs) else args[1:]), **kwargs)
+
+
+class _Form:
+    def __init__(self, own: inspect.Signature | None, method: inspect.Signature | None) -> None:
+        self._own = own
+        self._method = _positional(method)[1:]
+        self.takes_self = functools.lru_cache(maxsize=64)(self._takes_self)
+
+    def _takes_self(self, count: int, /, *keywords: str) -> bool:
+        if self._own is None:
+            return False  # A builtin.
+        with_self, without = (_binds(self._own, n, keywords) for n in (count, count - 1))
+        own = _positional(self._own)
+        if with_self != without or not own:
+            return with_self
+        if own[0].name in (parameter.name for parameter in self._method):
+            return False
+        if own[0].name in _NAMES_OF_SELF:
+            return True
+        if any(p.kind is Parameter.VAR_POSITIONAL for p in self._own.parameters.values()):
+            return True
+        return _required(own) > max(_required(self._method), 1)
+
+
+def _signature(function: Function) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
+def _positional(signature: inspect.Signature | None) -> list[Parameter]:
+    return [p for p in signature.parameters.values() if p.kind in _POSITIONAL] if signature else []
+
+
+def _required(parameters: list[Parameter]) -> int:
+    return sum(parameter.default is Parameter.empty for parameter in parameters)
+
+
+def _binds(signature: inspect.Signature, count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
