@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-gpu
+.PHONY: demo test sweep lint bench bench-gpu
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -q
+
+# dispatch over torch's operators and modules. Some of them: make sweep ARGS="fft.ifft nn.GRU"
+sweep: .venv/.dev
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
