@@ -313,3 +313,14 @@ def compiler_is_locked() -> bool:
         return True
     lock.release()
     return False
+
+
+@contextlib.contextmanager
+def keeping_distribution_checks() -> Iterator[None]:
+    """The first `torch.compile` turns off the checks of `torch.distributions` for the process."""
+    distribution = torch.distributions.Distribution
+    checks = distribution._validate_args
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(checks)
