@@ -105,9 +105,7 @@ class FunctionCall:
         study = study_of(target, self._call, described)
         objection: Objection | None = None
         if steps:
-            objection = copy_objection(
-                study.telling, steps, target.survey.bindings, recipe.branches
-            )
+            objection = copy_objection(study, steps, target.survey.bindings, recipe.branches)
         elif isinstance(function, compiled.Compiled) and strategy == "compiled":
             checked = compiled.names_values(recipe.static_for)
             if not (checked or self._plain_fits()):
@@ -119,6 +117,8 @@ class FunctionCall:
         needs_grad = any(output.grad for output in outputs)
         if needs_grad and study.wiring is None and self._plain_fits():
             self.made = learn_wiring(study, target, self._call, self._backend)
+        if study.wiring is not None and len(study.wiring.marks) != len(outputs):
+            study.wiring = None  # It is that of another path through the function.
         wiring = study.wiring if needs_grad else None
         return Route(function, steps, outputs, strategy == "compiled", objection, wiring)
 

@@ -123,7 +123,9 @@ class Dispatched:
             return _Found(self._for_meta(described), plans_only=True)
         drop = functools.partial(self._drop, described.spec, current)
         call = FunctionCall(self.target, invocation, described, current, drop)
-        resolution = _for_extras(call, described) or resolve(call, current)
+        # Required copies are made for any tensor, so that plan must still be found.
+        plain = None if self.target.options.contiguous_only else _for_extras(call, described)
+        resolution = plain or resolve(call, current)
         # A signature has only the bucket of a large int, which may be a size to allocate.
         unsized = call.allowed is not None and described.arguments.has_large_ints
         if resolution.lasting and not unsized:

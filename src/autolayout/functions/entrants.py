@@ -119,7 +119,7 @@ class Entrants:
         name = label(strategy, copies)
         nbytes = sum(self._tensors[argument].nbytes for argument in copies)
         bindings, branches = self.target.survey.bindings, self.findings.branches
-        objection = copy_objection(self._study.telling, steps, bindings, branches)
+        objection = copy_objection(self._study, steps, bindings, branches)
         reason = objection(self.call)
         reason = reason or self._over_limit(nbytes + (self.room.plain if self.room else 0))
         if not promising and (not self._forced or len(self.contest.race.standings()) > 1):

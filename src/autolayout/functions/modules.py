@@ -35,7 +35,7 @@ def origin_of(module: nn.Module) -> _Origin | None:
 def dispatch_module(module: nn.Module, options: Options) -> nn.Module:
     module = _plain_twin(module)
     base: Any = type(module)
-    if "forward" in vars(module):
+    if module.forward is vars(module).get("forward"):
         twin = _twin(module, _subclass(base, options, _OwnForward(base, options)))
     else:
         twin = _twin(module, _shared_subclass(base, options))
@@ -94,6 +94,8 @@ def _instance_forward(inner: Function, options: Options, name: str) -> Function:
 class BoundForward:
     """The dispatched form of a `forward` that is a module's own attribute."""
 
+    __slots__ = ("__dict__", "__weakref__", "module", "wrapper")  # `wraps` copies the `__dict__`.
+
     def __init__(self, module: nn.Module, inner: Function, wrapper: Function) -> None:
         self.module = module
         self.wrapper = wrapper
@@ -117,7 +119,7 @@ class BoundForward:
 class _OwnForward:
     """For a module whose `forward` is its own attribute, which would hide a method."""
 
-    def __init__(self, base: type[nn.Module], options: Options) -> None:
+    def __init__(self, base: Any, options: Options) -> None:
         self._base = base
         self._options = options
         self._last: tuple[Function, Function] | None = None
@@ -148,6 +150,7 @@ def _subclass(base: type[nn.Module], options: Options, forward: Any) -> type[nn.
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
+        "__setattr__": _setattr,
         "__reduce_ex__": _reduce,
         "__copy__": _copy,
         "__deepcopy__": _deepcopy,
@@ -163,15 +166,33 @@ def _options_of(module: nn.Module) -> Options:
     return module._autolayout_origin.options  # type: ignore[union-attr,return-value]
 
 
-def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _setattr(self: Any, name: str, value: Any) -> None:
+    origin = self._autolayout_origin
+    # A lazy module changes its class in its first call.
+    if name == "__class__" and not hasattr(value, "_autolayout_origin"):
+        value = _shared_subclass(value, origin.options)
+    origin.base.__setattr__(self, name, value)
+
+
+def _reduce(self: nn.Module, protocol: int) -> Any:
+    if origin_of(self) is None:
+        return object.__reduce_ex__(self, protocol)
     return dispatch_module, (_plain_twin(self), picklable(_options_of(self)))
 
 
 def _copy(self: nn.Module) -> nn.Module:
+    if origin_of(self) is None:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
     return dispatch_module(copy.copy(_plain_twin(self)), _options_of(self))
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    if origin_of(self) is None:  # A library gave it a subclass of ours, as `parametrize` does.
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
     plain = copy.deepcopy(_plain_twin(self), memo)
     # A module that refers to itself has been copied on the way.
     return memo[id(self)] if id(self) in memo else dispatch_module(plain, _options_of(self))

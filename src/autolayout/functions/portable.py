@@ -67,7 +67,8 @@ def portable(wrapper: Function, given: Any, options: Options, redispatch: Redisp
     if type(given) is FunctionType and not _found_by_name(given):
         return wrapper  # It is being decorated, or else `given` does not pickle either.
     # With a class of its own, a call goes straight to the wrapper, also in Dynamo's eyes.
-    kind = type("function", (Portable,), {"__call__": staticmethod(wrapper), "__slots__": ()})
+    entries = dict.fromkeys(("__call__", "_torchdynamo_inline"), staticmethod(wrapper))
+    kind = type("function", (Portable,), {**entries, "__slots__": ()})
     return kind(wrapper, given, options, redispatch)
 
 

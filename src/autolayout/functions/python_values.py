@@ -81,11 +81,12 @@ class _Walk:
             return
         self._seen.add(id(module))
         # Torch's own code is not read, so any public attribute of its layers may count.
-        is_torchs = _extends_a_layer(type(module))
+        kind: Any = type(module)
+        is_torchs = _extends_a_layer(kind)
         for name, value in vars(module).items():
             if name in self._names or (is_torchs and name[0] != "_"):
                 self.add(value, _DEPTH)
-        self.add(type(module), _DEPTH)
+        self.add(kind, _DEPTH)
         for child in module.children():
             self._add_module(child)
 

@@ -84,6 +84,16 @@ def misfit(
     return None
 
 
+def would_lose_gaps(outputs: list[Tensor], expected: tuple[Output, ...]) -> bool:
+    """Whether restoring the order would make a slice dense. Plans of 0.1.0 may ask for that."""
+    return any(
+        output.wants is not None
+        and not (tensor.is_contiguous() or layouts.is_dense_in(tensor, output.gives))
+        and not layouts.is_dense_in(tensor, layouts.order_of(tensor))
+        for tensor, output in zip(outputs, expected, strict=True)
+    )
+
+
 def restore_strides(
     result: Any, outputs: list[Tensor], expected: tuple[Output, ...], first_node: int
 ) -> Any:

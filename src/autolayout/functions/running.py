@@ -16,7 +16,7 @@ from autolayout.functions.layouts import Order
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output
 from autolayout.functions.snapshot import Snapshot, is_only_worker, rng_states
-from autolayout.functions.telling import Telling
+from autolayout.functions.study import Study
 from autolayout.functions.wiring import Wiring
 from autolayout.memory import is_out_of_memory
 from autolayout.spec.arguments import extras_of
@@ -91,6 +91,8 @@ class Route:
         fault = copies.marked()
         if self.wiring is not None and not self.steps:  # With copies, the code is the plain call's.
             fault = self.wiring.difference(outputs, first_node)
+        if self.steps and results.would_lose_gaps(outputs, self.outputs):
+            fault = "its result has gaps, which a copy cannot be given"
         if fault is not None:
             raise UnfitPlanError(fault)
         result = results.restore_strides(result, outputs, self.outputs, first_node)
@@ -202,15 +204,18 @@ class GuardedRun:
 
 
 def copy_objection(
-    telling: Telling, steps: tuple[CopyStep, ...], bindings: tuple[Binding, ...], branches: bool
+    study: Study, steps: tuple[CopyStep, ...], bindings: tuple[Binding, ...], branches: bool
 ) -> Objection:
     """Objects to a call in which the function could tell the copies from the arguments."""
 
     def objection(call: Invocation) -> str | None:
+        for tensor in call.tensors:
+            if extras := extras_of(tensor):
+                return f"an argument has {extras}"
         copied = [call.tensors[step.position] for step in steps]
-        if torch.is_grad_enabled() and any(tensor.is_inference() for tensor in copied):
+        if study.wiring is not None and any(tensor.is_inference() for tensor in copied):
             return "backward could save the copy of an inference tensor, but not the tensor"
-        return telling.objection(call, copied, bindings, branches)
+        return study.telling.objection(call, copied, bindings, branches)
 
     return objection
 

@@ -35,6 +35,8 @@ _SAFE = frozenset(
         "_native_batch_norm_legit _native_batch_norm_legit_no_training _batch_norm_no_update",
         "_batch_norm_with_update layer_norm native_layer_norm group_norm native_group_norm",
         "rms_norm _fused_rms_norm _weight_norm _weight_norm_interface",
+        # Sampling and transforms
+        "grid_sampler grid_sampler_2d grid_sampler_3d affine_grid_generator linspace complex polar",
         # Attention
         "scaled_dot_product_attention _native_multi_head_attention _transformer_encoder_layer_fwd",
         # Reductions, scans and sorts
@@ -54,6 +56,8 @@ _SAFE_FAMILIES = (
     "adaptive_avg_pool",
     "_adaptive_avg_pool",
     "adaptive_max_pool",
+    "fft_",
+    "_fft_",
     "upsample_",
     "_upsample_",
     "reflection_pad",

@@ -88,7 +88,9 @@ class ShrunkenTuning:
             try:
                 result = probe.run(self.target.function)
                 backward = Backward.of(result, small, first_node)
-                wiring = backward and Wiring.of(tensors_in(result), small.tensors, first_node)
+                wiring = (
+                    Wiring.of(tensors_in(result), small.tensors, first_node) if backward else None
+                )
                 del result
             except Exception as error:
                 why = f"it fails on shrunken arguments ({summary(error)})"

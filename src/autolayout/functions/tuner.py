@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from autolayout import devices
@@ -183,7 +184,11 @@ class Tuner:
             return Decision(ON_COPIES, f"the plain call fails on these strides ({summary(error)})")
         finally:
             rehearsal.undo()
-        means_it = target.survey.asks_for_strides or probe.findings.layout_matters
+        # Torch's own functions never ignore strides, though some return uninitialised memory.
+        is_torchs = (
+            getattr(torch, getattr(target.function, "__name__", ""), None) is target.function
+        )
+        means_it = is_torchs or target.survey.asks_for_strides or probe.findings.layout_matters
         if fault is None or means_it or rehearsal.findings.effect:
             return None
         return Decision(ON_COPIES, f"it ignores strides: without the copies, {fault}")

@@ -15,9 +15,17 @@ from autolayout.spec.trees import map_tensors
 class _Handle:
     """Marks a wrapper. Other decorators copy attributes, so it also says which wrapper."""
 
-    def __init__(self, code: object, dispatched: Dispatched) -> None:
+    def __init__(self, code: object = None, dispatched: Dispatched | None = None) -> None:
         self.code = code
         self.dispatched = dispatched
+
+    def __call__(self) -> Function | None:
+        """The function that TorchScript compiles in the wrapper's place."""
+        return None if self.dispatched is None else self.dispatched.target.function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A `partial` that took over a wrapper's attributes must still pickle."""
+        return _Handle, ()
 
 
 def wrap(function: Function, options: Options, name: str | None = None) -> Function:
@@ -41,11 +49,8 @@ def wrap(function: Function, options: Options, name: str | None = None) -> Funct
     attributes = getattr(function, "__dict__", {}) if isinstance(function, FunctionType) else {}
     # Dynamo's marks on a compiled function would let it skip this wrapper.
     vars(wrapper).update({k: v for k, v in attributes.items() if not k.startswith("_torchdynamo")})
-    vars(wrapper).update(
-        __wrapped__=function,
-        __prepare_scriptable__=lambda: function,
-        _autolayout=_Handle(code, dispatched),
-    )
+    handle = _Handle(code, dispatched)
+    vars(wrapper).update(__wrapped__=function, __prepare_scriptable__=handle, _autolayout=handle)
     return wrapper
 
 

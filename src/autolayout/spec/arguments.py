@@ -68,7 +68,7 @@ def extras_of(tensor: Tensor) -> str | None:
     # Dynamo leaves notes on the tensors that it has seen.
     if names := [name for name in tensor.__dict__ if not name.startswith("_dynamo")]:
         return f"the Python attribute {names[0]!r}"
-    return "named dimensions" if HAS_NAMES and any(tensor.names) else None
+    return "named dimensions" if HAS_NAMES and any(getattr(tensor, "names", ())) else None
 
 
 def sign_owner(owner: Any) -> Key:

@@ -30,6 +30,7 @@ from autolayout.torch_private import (
     compiling_floats_as_constants,
     compiling_for_any_size,
     keeping_backward_repeatable,
+    keeping_distribution_checks,
     module_parts,
 )
 
@@ -214,7 +215,8 @@ class Compiled:
         extras: dict[str, Any] = {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             extras["isolate_recompiles"] = True
-        return torch.compile(own, dynamic=self.dynamic, options=dict(_OPTIONS), **extras)
+        with keeping_distribution_checks():
+            return torch.compile(own, dynamic=self.dynamic, options=dict(_OPTIONS), **extras)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._warm is not None:
