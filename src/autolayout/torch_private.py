@@ -324,3 +324,13 @@ def keeping_distribution_checks() -> Iterator[None]:
         yield
     finally:
         distribution.set_default_validate_args(checks)
+
+
+def share_write_count(one: Tensor, other: Tensor) -> bool:
+    """Whether a write to one counts for the other: so for views and `detach`, not for `data`."""
+    if one.is_inference() or other.is_inference():
+        return False
+    before = other._version
+    with torch.autograd._unsafe_preserve_version_counter(one):
+        torch.autograd.graph.increment_version(one)
+        return other._version != before
