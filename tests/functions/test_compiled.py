@@ -52,7 +52,9 @@ def test_other_arguments_get_the_plain_call(values, nested, graphs, image):
     assert explain(fast, x, given=tuned).winner == "compiled"
 
 
-@pytest.mark.parametrize("home", ["global", "closure", "attribute", "class", "config", "layer"])
+@pytest.mark.parametrize(
+    "home", ["global", "closure", "attribute", "class", "config", "layer", "buffer"]
+)
 def test_other_values_in_reach_get_the_plain_call(home, graphs, image, monkeypatch):
     cell = 0.5
 
@@ -63,8 +65,11 @@ def test_other_values_in_reach_get_the_plain_call(home, graphs, image, monkeypat
             super().__init__()
             self.own, self.config = 0.5, types.SimpleNamespace(rate=0.5)
             self.layer, self.steps = nn.LeakyReLU(0.5), 0
+            self.register_buffer("table", torch.ones(1))
+            self.table.scale = 0.5
 
         def forward(self, x):
+            x = x * self.table.scale
             return self.layer(x) * RATE * cell * self.own * self.shared * self.config.rate
 
     model, x = Model(), image()
@@ -82,6 +87,7 @@ def test_other_values_in_reach_get_the_plain_call(home, graphs, image, monkeypat
             "attribute": (model, "own"),
             "class": (Model, "shared"),
             "config": (model.config, "rate"),
+            "buffer": (model.table, "scale"),
             "layer": (model.layer, "negative_slope"),
         }[home]
         setattr(holder, name, 2.0)

@@ -98,7 +98,8 @@ class Scaled(nn.Module):
         lambda x, scale=2.0: x.dim() * scale,
         lambda t, s=2.0: t.dim() * s,
         lambda self, x, scale=2.0: x.dim() * scale,
-        lambda m, t, s=2.0: t.dim() * s,
+        lambda net, t, s=2.0: t.dim() * s,
+        lambda net, x=None, s=2.0: x.dim() * s,
         lambda *args, scale=2.0: args[1].dim() * (*args[2:], scale)[0],
     ],
 )
@@ -126,3 +127,8 @@ def test_a_module_that_is_parametrized_later_can_be_copied(forced, image):
     twin = copy.deepcopy(fast)
     assert_close(twin(x), fast(x))
     assert twin.bias is not fast.bias
+
+
+def test_a_key_of_a_tensors_method_gets_the_tensor(image):
+    fast = dispatch(torch.Tensor.norm, key=lambda x, order=2: x.dim(), strategies=["native"])
+    assert dict(explain(fast, image(), 1).spec.fields)["key"] == "4"

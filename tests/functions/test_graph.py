@@ -127,6 +127,7 @@ def raises_in_backward(function, x, changed):
         (torch.exp, "argument", False),
         (torch.exp, "result", True),
         (lambda x: x.exp().transpose(0, 1), "result", True),
+        (lambda x: (x + 1) * x.data, "argument", False),
         # The plain call saves a copy of its own here.
         (lambda x: x.reshape(-1).sin(), "argument", False),
     ],

@@ -26,6 +26,13 @@ def test_saved_by():
     assert torch_private.saved_by(checkpoint(torch.sin, x, use_reentrant=False).grad_fn) == []
 
 
+def test_share_write_count():
+    x = torch.ones(2)
+    others = (x[0], x.detach(), x.data, x.clone())
+    assert [torch_private.share_write_count(x, t) for t in others] == [True, True, False, False]
+    assert torch_private.write_count(x) == 0
+
+
 def test_compiling_floats_as_constants(graphs):
     with torch_private.compiling_floats_as_constants():
         compiled = torch.compile(lambda x, s: x * s, dynamic=True)

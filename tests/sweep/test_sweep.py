@@ -12,7 +12,7 @@ from autolayout.functions import results
 from tests.sweep.checking import Tally, check
 from tests.sweep.layouts import Call
 
-ONCE_WRONG = ["fft.ifft", "fft.ihfft", "slice_scatter", "sin", "empty_like", "nn.LazyConv2d"]
+ONCE_WRONG = ["fft.ifft", "slice_scatter", "sin", "kron", "chalf", "empty_like", "nn.LazyConv2d"]
 
 
 def test_a_slice_matches_the_plain_call(tmp_path):

@@ -5,12 +5,12 @@ import inspect
 from inspect import Parameter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autolayout.functions.options import Function
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_NAMES_OF_SELF = frozenset({"self", "cls", "module", "model", "_", "_self"})
+_NAMES_OF_SELF = frozenset({"self", "cls", "module", "model", "mod", "m", "_", "_self"})
 
 
 def accepting_self(function: Function, method: Function) -> Function:
@@ -20,7 +20,9 @@ def accepting_self(function: Function, method: Function) -> Function:
 
 
 def _call(function: Function, takes_self: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*(args if takes_self(len(args), *kwargs) else args[1:]), **kwargs)
+    # The `self` of a method of `Tensor` is an argument like any other.
+    whole = not args or isinstance(args[0], Tensor) or takes_self(len(args), *kwargs)
+    return function(*(args if whole else args[1:]), **kwargs)
 
 
 class _Form:
@@ -36,9 +38,10 @@ class _Form:
         own = _positional(self._own)
         if with_self != without or not own:
             return with_self
-        if own[0].name in (parameter.name for parameter in self._method):
+        names = [parameter.name for parameter in self._method]
+        if own[0].name in names:
             return False
-        if own[0].name in _NAMES_OF_SELF:
+        if own[0].name in _NAMES_OF_SELF or (len(own) > 1 and [own[1].name] == names[:1]):
             return True
         if any(p.kind is Parameter.VAR_POSITIONAL for p in self._own.parameters.values()):
             return True

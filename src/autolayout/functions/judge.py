@@ -16,6 +16,7 @@ from autolayout.functions.options import Function
 from autolayout.functions.probe import Probe
 from autolayout.functions.wiring import Wiring
 from autolayout.spec.trees import leaves, outline, tensors_in
+from autolayout.torch_private import next_node_number
 from autolayout.tuning.check import mismatch, tolerance
 from autolayout.tuning.inputs import noise_like
 
@@ -65,6 +66,14 @@ class Judge:
         """Keep the outcome of a plain step that began from the rewound state."""
         buffers = [buffer.detach().clone() for buffer in self.probe.buffers]
         return Reference(call or self.call, outcome, buffers, self.probe.generator_states())
+
+    def read_wiring(self) -> Wiring:
+        """From a run of its own: under the probe, some of torch's operators save other tensors."""
+        self.probe.rewind()
+        first_node = next_node_number()
+        outputs = tensors_in(self.call.apply(self._plain))
+        self.wiring = Wiring.of(outputs, self.call.tensors, first_node)
+        return self.wiring
 
     def backward_effect(self) -> str | None:
         """Why backward must not be run for a trial, if so."""
@@ -125,6 +134,8 @@ class Judge:
 
     def _tensor_difference(self, got: Tensor, want: Tensor, scale: float = 0.0) -> str | None:
         if (got.dtype, got.device) == (want.dtype, want.device):
+            if want.dtype is torch.complex32:  # Torch cannot compare these.
+                got, want = (torch.view_as_real(t.resolve_conj()) for t in (got, want))
             if torch.equal(got, want):
                 return None
             # A result is only as exact as the coarsest step on the way to it, as under autocast.

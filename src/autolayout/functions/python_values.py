@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from autolayout.spec.identity import digest
 from autolayout.spec.reach import Binding, Reach, attributes_of, is_trusted, nested_code
 from autolayout.spec.trees import children, is_container
+from autolayout.torch_private import module_parts
 
 _DEPTH = 4  # Containers and objects below a variable, an argument or a module.
 _MAX_ENTRIES = 1000
@@ -66,7 +67,7 @@ class _Walk:
             self.found.append(value)
         elif kind is str:
             self.found.append(None if os.sep in value else value)  # Paths differ between machines.
-        elif issubclass(kind, Tensor | ModuleType):
+        elif issubclass(kind, ModuleType) or (issubclass(kind, Tensor) and not value.__dict__):
             return
         elif issubclass(kind, _OTHER_SCALARS):
             self.found.append(value)
@@ -87,8 +88,9 @@ class _Walk:
             if name in self._names or (is_torchs and name[0] != "_"):
                 self.add(value, _DEPTH)
         self.add(kind, _DEPTH)
-        for child in module.children():
-            self._add_module(child)
+        submodules, parameters, buffers, _ = module_parts(module)
+        for part in (*parameters, *buffers, *submodules):
+            self.add(part, _DEPTH)
 
     def _inside(self, value: Any) -> Iterable[Any]:
         kind = type(value)
@@ -107,6 +109,8 @@ class _Walk:
             tables = [vars(base) for base in value.__mro__ if not is_trusted(base)]
             return [v for table in tables for name, v in table.items() if self._is_named(name)]
         held = [v for name, v in attributes_of(value).items() if self._is_named(name)]
+        if issubclass(kind, Tensor):
+            return held
         if kind is not FunctionType:
             slots = [name for name in getattr(kind, "__slots__", ()) if self._is_named(name)]
             return *held, *(getattr(value, name, None) for name in slots), kind

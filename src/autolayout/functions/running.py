@@ -19,7 +19,7 @@ from autolayout.functions.snapshot import Snapshot, is_only_worker, rng_states
 from autolayout.functions.study import Study
 from autolayout.functions.wiring import Wiring
 from autolayout.memory import is_out_of_memory
-from autolayout.spec.arguments import extras_of
+from autolayout.spec.arguments import HAS_NAMES, extras_of
 from autolayout.spec.reach import Binding
 from autolayout.spec.trees import swap_tensors, tensors_in
 from autolayout.torch_private import next_node_number, write_count
@@ -210,7 +210,7 @@ def copy_objection(
 
     def objection(call: Invocation) -> str | None:
         for tensor in call.tensors:
-            if extras := extras_of(tensor):
+            if (tensor.__dict__ or HAS_NAMES) and (extras := extras_of(tensor)):
                 return f"an argument has {extras}"
         copied = [call.tensors[step.position] for step in steps]
         if study.wiring is not None and any(tensor.is_inference() for tensor in copied):

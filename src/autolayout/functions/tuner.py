@@ -19,7 +19,6 @@ from autolayout.functions.running import Copies
 from autolayout.functions.shrunken import ShrunkenTuning, plain_need
 from autolayout.functions.study import study_of
 from autolayout.functions.target import Described, Target
-from autolayout.functions.wiring import Wiring
 from autolayout.plan import NATIVE, Choice, Decision
 from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import next_node_number
@@ -89,19 +88,19 @@ class Tuner:
             return _left_alone(effect)
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
         probe.findings.branches |= self._described.arguments.has_varying_numbers
-        study = study_of(target, call, self._described)
-        if any(tensor.requires_grad for tensor in tensors_in(result)):
-            study.wiring = Wiring.of(tensors_in(result), call.tensors, first_node)
+        needs_grad = any(tensor.requires_grad for tensor in tensors_in(result))
         backward = Backward.of(result, call, first_node)
-        judge = Judge(target.function, call, probe, backward, self._backend, study.wiring)
+        judge = Judge(target.function, call, probe, backward, self._backend)
         held = limits.result_bytes(result)
         del result
         try:
-            return self._race(judge, effort, hint, held)
+            return self._race(judge, effort, hint, held, needs_grad)
         finally:
             probe.rewind()
 
-    def _race(self, judge: Judge, effort: str, hint: Choice | None, held: int) -> Decision:
+    def _race(
+        self, judge: Judge, effort: str, hint: Choice | None, held: int, wired: bool
+    ) -> Decision:
         target, described = self._target, self._described
         base, room = Recipe(), None
         if self._allowed is not None and self._need is not None:
@@ -114,6 +113,8 @@ class Tuner:
         try:
             if effect := judge.backward_effect():
                 return _left_alone(effect)
+            if wired:
+                study_of(target, self._call, described).wiring = judge.read_wiring()
         except Exception as error:
             return _left_alone(f"its backward fails in a trial ({summary(error)})")
         allowance = _ALLOWANCES[effort]

@@ -11,6 +11,7 @@ from autolayout.torch_private import (
     gradient_hooks,
     node_number,
     saved_by,
+    share_write_count,
     storage_id,
     view_base,
     write_count,
@@ -28,12 +29,12 @@ class Wiring:
     @classmethod
     def of(cls, outputs: list[Tensor], arguments: list[Tensor], first_node: int) -> "Wiring":
         """Read the graph. Nodes before `first_node` are the caller's."""
-        storages = [storage_id(tensor) for tensor in (*arguments, *outputs)]
+        tensors = list(enumerate((*arguments, *outputs)))
         found, saved = [], []
         for nodes, reached in _walks(outputs, first_node):
-            held = {storage_id(tensor) for node in nodes for tensor in saved_by(node)}
+            held = [tensor for node in nodes for tensor in saved_by(node)]
             found.append(reached)
-            saved.append(frozenset(i for i, storage in enumerate(storages) if storage in held))
+            saved.append(frozenset(index for index, tensor in tensors if _is_among(tensor, held)))
         return cls(tuple(found), tuple(map(_marks, outputs)), tuple(saved))
 
     def difference(self, outputs: list[Tensor], first_node: int) -> str | None:
@@ -54,6 +55,11 @@ class Wiring:
                 root = output if base is None or base.grad_fn is None else base
                 node: Any = root.grad_fn
                 node.register_prehook(_Unchanged([tensors[i] for i in saved], root.output_nr))
+
+
+def _is_among(tensor: Tensor, held: list[Tensor]) -> bool:
+    storage = storage_id(tensor)
+    return any(storage_id(other) == storage and share_write_count(other, tensor) for other in held)
 
 
 class _Unchanged:
