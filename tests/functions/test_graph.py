@@ -187,3 +187,13 @@ def test_a_result_with_gaps_keeps_them(forced, image):
     x = torch.randn(2, 4, 6, 10)[..., ::2]
     for function in (lambda x: x.slice_scatter(x * 2), lambda x: F.relu(x)[:, 1:]):
         assert_close(forced(function)(x), function(x), check_stride=True)
+
+
+def test_required_copies_keep_the_check_of_what_backward_saved(image):
+    def kernel(x):
+        assert x.is_contiguous()
+        return x.sin()
+
+    fast = dispatch(kernel, strategies=["contiguous"])
+    assert raises_in_backward(fast, image().requires_grad_(), "argument")
+    assert not raises_in_backward(fast, image().requires_grad_(), "result")

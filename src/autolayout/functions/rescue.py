@@ -11,6 +11,9 @@ from autolayout.functions.options import Function
 from autolayout.functions.running import Copies, CopyStep
 from autolayout.functions.snapshot import Snapshot, rng_states
 from autolayout.functions.target import Target
+from autolayout.functions.wiring import Wiring
+from autolayout.spec.trees import tensors_in
+from autolayout.torch_private import next_node_number
 
 _TORCHS_WORDS = (
     "view size is not compatible with input tensor's size and stride",
@@ -40,12 +43,14 @@ def contiguous_steps(call: Invocation) -> tuple[CopyStep, ...]:
 class OnCopies:
     """Runs a function on contiguous copies, and carries its writes over to the originals."""
 
-    def __init__(self, function: Function, unseen_writes: bool) -> None:
+    def __init__(self, function: Function, unseen_writes: bool, checks_saved: bool) -> None:
+        self._checks_saved = checks_saved
         self._function = function
         self._unseen_writes = unseen_writes
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = Invocation(args, kwargs)
+        first_node = next_node_number()
         copies = Copies(call, contiguous_steps(call))
         sums = [checksum(copy) for copy in copies.tensors] if self._unseen_writes else []
         result = None
@@ -54,11 +59,20 @@ class OnCopies:
         finally:
             unseen = [i for i, old in enumerate(sums) if checksum(copies.tensors[i]) != old]
             result = copies.write_back(result, sorted({*copies.written(), *unseen}))
+        # The result may be of any kind, and a function that writes has changed the graph.
+        watched = self._checks_saved and copies.tensors and not copies.written()
+        outputs = [t for t in tensors_in(result) if t.layout is torch.strided] if watched else []
+        if any(tensor.grad_fn is not None for tensor in outputs):
+            wiring = Wiring.of(outputs, copies.tensors, first_node)
+            if not any(tensor.is_inference() for tensor in copies.originals):
+                wiring.watch(outputs, copies.originals)
         return result
 
 
 def on_copies(target: Target) -> OnCopies:
-    return OnCopies(target.function, target.survey.may_need_contiguous)
+    # A kernel that ignores strides does run plain, and its backward then checks the argument.
+    checks_saved = target.options.contiguous_only
+    return OnCopies(target.function, target.survey.may_need_contiguous, checks_saved)
 
 
 class Unplanned:
