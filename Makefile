@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep lint bench bench-gpu
+.PHONY: demo test sweep lint bench gpu-check bench-gpu
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -22,8 +22,12 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.einsum $(ARGS)
 
-bench-gpu: .venv/.base
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# With the torch and the other packages that PYTHON has, so that it needs no network.
+gpu-check:
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+bench-gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu --parts resident streamed $(ARGS)
 
 # A venv is kept only if its set-up ended, its Python still runs, and PYTHON= names no other.
 version_of = $(shell $(1) -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null)

@@ -12,13 +12,12 @@ import torch
 import autolayout
 from autolayout.cli.operands import make_operands
 from autolayout.cli.workload import read_workload
-from autolayout.tuning.race import Budget
+from autolayout.tuning.budget import Budget
 from autolayout.units import format_seconds
-from benchmarks.harness import empty_cache, interleaved, once, save, target
+from benchmarks.harness import CASES, empty_cache, interleaved, once, save, target
 from benchmarks.peers import numpy_peer, torch_peers
 from benchmarks.roofline import Limits, least_work
 
-CASES = Path(__file__).parent / "cases" / "einsum.json"
 ALLOWANCE = 3e-6
 PEERS = ("torch", "opt_einsum", "cotengra")
 

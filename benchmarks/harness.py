@@ -9,23 +9,27 @@ from pathlib import Path
 
 import autolayout
 
+CASES = Path(__file__).parent / "cases" / "einsum.json"
 RESULTS = Path(__file__).parent / "results"
 
 
-def once(call):
+def once(call, wait=lambda: None):
+    """The seconds of one call. `wait` returns when a device has done what is queued."""
+    wait()
     start = time.perf_counter()
     call()
+    wait()
     return time.perf_counter() - start
 
 
-def interleaved(calls, seconds=1.0, min_rounds=5, max_rounds=25, warm=False):
+def interleaved(calls, seconds=1.0, min_rounds=5, max_rounds=25, warm=False, wait=lambda: None):
     """The median seconds per call of each entry of `calls`, timed in turn.
 
     A sample repeats a short call for 5 ms. A call that alone exceeds `seconds` runs twice, and
     one of over 3 s once if all are `warm`: their compiling and tuning are done.
     """
-    first = {name: once(call) for name, call in calls.items()}
-    first = {name: t if warm and t > 3 else min(t, once(calls[name])) for name, t in first.items()}
+    first = {name: once(call, wait) for name, call in calls.items()}
+    first = {n: t if warm and t > 3 else min(t, once(calls[n], wait)) for n, t in first.items()}
     samples = {name: [t] if t > seconds else [] for name, t in first.items()}
     names = [name for name in calls if first[name] <= seconds]
     deadline = time.perf_counter() + seconds
@@ -37,6 +41,7 @@ def interleaved(calls, seconds=1.0, min_rounds=5, max_rounds=25, warm=False):
             start = time.perf_counter()
             for _ in range(repeats):
                 call()
+            wait()
             samples[name].append((time.perf_counter() - start) / repeats)
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -56,6 +61,13 @@ def target(name, value, *, at_least=None, at_most=None, unit=""):
     goal = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
     print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3g}{unit} ({goal}{unit})", flush=True)
     return met
+
+
+def append(path, row):
+    """Add a line to a JSON Lines file, so that it outlives a crash."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a") as file:
+        print(json.dumps(row), file=file)
 
 
 def save(name, data):

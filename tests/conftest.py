@@ -6,6 +6,7 @@ import torch
 import autolayout
 from autolayout import errors, settings
 from autolayout.statistics import ledger
+from autolayout.tuning import load
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +18,8 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOLAYOUT_CACHE_DIR", str(folder))
     monkeypatch.setattr(settings, "_process_changes", {})
     monkeypatch.setattr(errors, "_warned", set())
+    # Whatever else this machine is doing must not make a test's plans provisional.
+    monkeypatch.setattr(load, "_THREADS", str(tmp_path / "no threads"))
     ledger.misses.clear()
     autolayout.configure()
     torch.manual_seed(0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autolayout.interrupts import own
 from autolayout.memory import free_host_bytes
 from autolayout.torch_private import recording_allocations
 from autolayout.units import MemoryLimit
@@ -82,7 +83,7 @@ class Accelerator(Backend):
     def timing_obstacle(self) -> str | None:
         try:
             self.synchronize()
-        except (RuntimeError, ValueError):
+        except own(RuntimeError, ValueError):
             return f"{self.device.type} devices cannot be synchronised"
         return None
 
@@ -90,11 +91,12 @@ class Accelerator(Backend):
         torch.accelerator.synchronize(self.device)
 
     def peak_bytes(self, run: Callable[[], object]) -> int | None:
-        if not hasattr(self.module, "reset_peak_memory_stats"):
+        try:
+            self.module.reset_peak_memory_stats(self.device)
+            before = self.module.memory_allocated(self.device)
+        except own(AttributeError, RuntimeError):  # The device or its allocator keeps none.
             run()
             return None
-        self.module.reset_peak_memory_stats(self.device)
-        before = self.module.memory_allocated(self.device)
         run()
         return self.module.max_memory_allocated(self.device) - before
 
@@ -104,7 +106,7 @@ class Accelerator(Backend):
             free, _ = accelerator.get_memory_info(self.device)
             held = accelerator.memory_reserved(self.device)
             return free + held - accelerator.memory_allocated(self.device)
-        except (RuntimeError, ValueError):
+        except own(RuntimeError, ValueError):
             return None
 
     def rng_state(self) -> torch.Tensor:
@@ -131,7 +133,10 @@ class Cuda(Accelerator):
             return None
         free, total = cuda.mem_get_info(device)
         share = int(total * cuda.get_per_process_memory_fraction(device.index))
-        ours = min(free + cuda.memory_reserved(device), share) - cuda.memory_allocated(device)
+        try:
+            ours = min(free + cuda.memory_reserved(device), share) - cuda.memory_allocated(device)
+        except own(RuntimeError):  # A pluggable allocator keeps no statistics.
+            return None
         return max(ours - _CUDA_HEADROOM_BYTES, ours // 2, 0)
 
     def seconds(self, run: Callable[[], object]) -> float:
@@ -146,6 +151,15 @@ class Cuda(Accelerator):
 
 
 BACKENDS: dict[str, type[Backend]] = {"cpu": Backend, "meta": Backend, "cuda": Cuda}
+
+
+def with_index(device: torch.device) -> torch.device:
+    """`"cuda"` as the GPU that is current now, if there is one."""
+    module = getattr(torch, device.type, None)
+    if device.index is not None or device.type == "cpu" or not hasattr(module, "current_device"):
+        return device
+    assert module is not None
+    return torch.device(device.type, module.current_device()) if module.is_available() else device
 
 
 @functools.cache

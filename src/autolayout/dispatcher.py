@@ -1,22 +1,25 @@
 """The way of a call whose signature is new: spec, store, tuner, bind. Both front ends share it."""
 
-import os
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from autolayout import devices
 from autolayout.errors import PlanMissError, UnfitPlanError, warn_once
-from autolayout.plan import NATIVE, Choice, Decision, Plan
+from autolayout.forks import guard_forks
+from autolayout.interrupts import unwind
+from autolayout.plan import NATIVE, Choice, Condition, Decision, Plan
 from autolayout.profiling import logger, named_range
+from autolayout.provisional import Expiring, History
 from autolayout.report import Report
 from autolayout.settings import EFFORTS, Settings, renew
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.statistics import Miss, ledger
 from autolayout.store.access import Store, open_store
 from autolayout.torch_private import deterministic_mode
+from autolayout.torch_state import keeper_of_state
+from autolayout.tuning.turn import in_turn
 
 Bound = TypeVar("Bound")
 Bound_co = TypeVar("Bound_co", covariant=True)
@@ -47,6 +50,9 @@ class Call(Protocol[Bound_co]):
     def tune(self, effort: str, hint: Choice | None) -> Decision:
         """Race the candidates or, given a hint, that and the plain call only."""
 
+    def is_gone(self, condition: Condition) -> bool:
+        """Whether a condition of a provisional plan has passed. One that is unknown has not."""
+
 
 @dataclass(frozen=True)
 class Resolution(Generic[Bound]):
@@ -57,6 +63,7 @@ class Resolution(Generic[Bound]):
     source: str
     decision: Decision
     lasting: bool = True
+    uses: int | None = None  # If it is provisional, it lasts for this many calls.
 
     def report(self) -> Report:
         return Report.of(self.spec, self.source, self.decision)
@@ -75,6 +82,12 @@ class BoundedTable(dict[Hashable, Value]):
                 self.pop(old, None)
         self[key] = value
 
+    def expiring(
+        self, key: Hashable, run: Callable[..., Any], uses: int | None
+    ) -> Callable[..., Any]:
+        """`run`, which takes the entry `key` out after that many calls. None is never."""
+        return run if uses is None else Expiring(run, uses, lambda: self.pop(key, None))
+
 
 @dataclass
 class _Memory:
@@ -86,36 +99,42 @@ class _Memory:
     # For `frozen` and `strict`: plans of a close machine, by the spec that they stand in for.
     borrowed: BoundedTable[Plan] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
     waited_for: BoundedTable[bool] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
+    histories: BoundedTable[History] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
 
 
 _memories: dict[Hashable, _Memory] = defaultdict(_Memory)
 # The function hashes met in this process: a plan for one of them is not a stale one.
 _sources_met: BoundedTable[bool] = BoundedTable(_MAX_KNOWN_SPECS)
-# Two tunings at once would spoil each other's times.
-_tuning = threading.RLock()
-
-
-def _after_fork() -> None:
-    global _tuning
-    _tuning = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 def resolve(call: Call[Bound], settings: Settings) -> Resolution[Bound]:
     """Find, load or tune the plan of a call, as the mode says, and bind it."""
+    guard_forks()
     if settings.mode == "off":
         decision = Decision(call.default(), 'the mode is "off"')
         return Resolution(call.bind(decision.choice), call.spec, "untuned", decision)
-    return _Lookup(call, settings).resolve()
+    try:
+        return _Lookup(call, settings).resolve()
+    except BaseException as error:
+        unwind(error)
+        raise
+
+
+def history_of(spec: ArgumentSpec, settings: Settings) -> History:
+    """What this process has done about a provisional plan or binding."""
+    histories = _memories[settings.cache_dir, settings.plans].histories
+    if (history := histories.get(spec)) is None:
+        histories.remember(spec, history := History())
+    return history
 
 
 def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> None:
     """Put `decision` in place of a plan that proved wrong as it ran."""
-    plan = Plan(spec, EFFORTS[-1], decision)
-    _memories[settings.cache_dir, settings.plans].plans.remember(spec, plan)
+    plans = _memories[settings.cache_dir, settings.plans].plans
+    effort = known.effort if (known := plans.get(spec)) else settings.effort
+    plan = Plan(spec, effort, decision.under(Condition("guard", "a guard dropped its plan")))
+    plans.remember(spec, plan)
+    ledger.note(spec, decision)
     if settings.mode in ("tune", "retune"):
         open_store(settings).put(plan)
     logger.info("%s: plan replaced by %s: %s", spec.name, decision.choice.strategy, decision.reason)
@@ -140,6 +159,10 @@ class _Lookup(Generic[Bound]):
         return open_store(self.settings)
 
     @property
+    def history(self) -> History:
+        return history_of(self.spec, self.settings)
+
+    @property
     def tuned_here(self) -> list[ArgumentSpec]:
         spec = self.spec
         return self.memory.tuned[spec.kind, spec.target, dict(spec.fields).get("source")]
@@ -157,14 +180,12 @@ class _Lookup(Generic[Bound]):
             return self._without_tuning(self._capped())
         # One wait per spec: a long tuning elsewhere must not slow down every call here.
         wait = 0.0 if self.spec in self.memory.waited_for else _LOCK_WAIT_SECONDS
-        lock = _tuning
-        if lock.acquire(timeout=wait):
-            try:
-                with self.store.tuning_lock(self.spec, wait) as held:
-                    if held:
-                        return self._planned() or self._tune()
-            finally:
-                lock.release()
+
+        def tune() -> Resolution[Bound] | None:
+            return self.store.while_locked(self.spec, wait, lambda: self._planned() or self._tune())
+
+        if found := in_turn(self.spec, wait, tune):
+            return found
         self.memory.waited_for.remember(self.spec, True)
         return self._planned() or self._without_tuning(BUSY, lasting=False)
 
@@ -173,9 +194,9 @@ class _Lookup(Generic[Bound]):
         known = self.memory.plans.get(self.spec)
         if known is not None and (any_effort or self._suffices(known)):
             return self._bind(known)
-        stored = self.store.get(self.spec)
-        if stored is not None and (any_effort or self._suffices(stored)):
-            return self._load(stored)
+        for stored in self.store.of_this_machine(self.spec):
+            if (any_effort or self._suffices(stored)) and (found := self._load(stored)):
+                return found
         return None
 
     def _suffices(self, plan: Plan) -> bool:
@@ -183,7 +204,15 @@ class _Lookup(Generic[Bound]):
             return True
         if self.settings.mode == "retune" and self.spec not in self.memory.retuned:
             return False
-        return EFFORTS.index(plan.effort) >= EFFORTS.index(self.settings.effort)
+        if EFFORTS.index(plan.effort) < EFFORTS.index(self.settings.effort):
+            return False
+        decision = plan.decision
+        return not (decision.conditions and self.history.is_due(decision, self.call.is_gone))
+
+    def _resolution(self, bound: Bound, source: str, decision: Decision) -> Resolution[Bound]:
+        ledger.note(self.spec, decision)
+        uses = self.history.uses() if decision.conditions and self.may_tune else None
+        return Resolution(bound, self.spec, source, decision, uses=uses)
 
     def _load(self, plan: Plan) -> Resolution[Bound] | None:
         found = self._bind(plan)
@@ -201,7 +230,7 @@ class _Lookup(Generic[Bound]):
             decision = _uncompiled(decision, 'the effort is "quick"')
         while True:
             try:
-                return Resolution(self.call.bind(decision.choice), self.spec, "cache", decision)
+                return self._resolution(self.call.bind(decision.choice), "cache", decision)
             except UnfitPlanError as error:
                 message = f"the stored plan of {self.spec.name} cannot be used: {error}"
                 warn_once(("unfit", self.spec.target, str(error)), message)
@@ -278,7 +307,7 @@ class _Lookup(Generic[Bound]):
         if self.settings.mode == "retune":
             return None
         for plan in self.store.from_other_machines(self.spec):
-            if self._suffices(plan):
+            if not plan.decision.conditions and self._suffices(plan):
                 decision = plan.decision
                 if self.settings.effort == "quick" and not self.call.names_compiled:
                     return decision.fallback or decision.choice
@@ -288,12 +317,19 @@ class _Lookup(Generic[Bound]):
     def _tune(self) -> Resolution[Bound]:
         self._warn_if_stale("is tuned again")
         hint = self._hint()
-        start = devices.clock()
+        start, restore_state = devices.clock(), keeper_of_state()
         try:
             with named_range("tune"):
                 decision = self.call.tune(self.settings.effort, hint)
+        except BaseException as error:
+            unwind(error)
+            restore_state()
+            raise
         finally:
             ledger.tuning_seconds += devices.clock() - start
+        is_repeat = self.memory.histories.get(self.spec, History()).decisions > 0
+        if decision.conditions:
+            decision = self.history.record(decision, self.call.is_gone)
         bound = self.call.bind(decision.choice)
         plan = Plan(self.spec, self.settings.effort, decision)
         if self.spec not in self.tuned_here:
@@ -303,10 +339,11 @@ class _Lookup(Generic[Bound]):
         # Signatures met under other settings may be bound to what this plan replaces.
         renew(at_once=False)
         self.memory.plans.remember(self.spec, plan)
-        ledger.planned(self.spec, "tuned")
+        if not is_repeat:
+            ledger.planned(self.spec, "tuned")
         self.store.put(plan)
         logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
-        return Resolution(bound, self.spec, "tuned", decision)
+        return self._resolution(bound, "tuned", decision)
 
 
 def _uncompiled(decision: Decision, why: str) -> Decision:

@@ -1,5 +1,7 @@
 """The exceptions and the warning that users can catch, and the ways of raising them."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Collection, Hashable
 
@@ -20,7 +22,12 @@ class UnfitPlanError(Exception):
     """A plan or candidate cannot run on this call or machine. It never reaches the user."""
 
 
+class CompilerError(UnfitPlanError):
+    """There is no C++ compiler, or it failed."""
+
+
 _MAX_REMEMBERED_WARNINGS = 4096
+_NOT_THE_USERS = ("autolayout", "torch", "contextlib", "functools")
 _warned: set[Hashable] = set()
 
 
@@ -29,7 +36,15 @@ def warn_once(topic: Hashable, message: str) -> None:
     if topic in _warned or len(_warned) >= _MAX_REMEMBERED_WARNINGS:
         return
     _warned.add(topic)
-    warnings.warn(message, AutolayoutWarning, stacklevel=2)
+    warnings.warn(message, AutolayoutWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel`, as seen from the calling function, of the user's own line."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS:
+            return level
+    return 1
 
 
 def one_of(what: str, value: object, valid: Collection[str]) -> str:

@@ -1,5 +1,6 @@
 """`patch`: other people's `torch.einsum` calls, sent through autolayout."""
 
+import atexit
 import contextlib
 import functools
 import threading
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.profiling import logger
 from autolayout.torch_private import saved_tensor_hooks_active, script_as
 
 _REAL = torch.functional.einsum
@@ -29,10 +31,12 @@ class _Einsum:
     def __init__(self) -> None:
         functools.update_wrapper(self, _REAL)
         self.tuned: Callable[..., Tensor] | None = None
+        self.saw_a_call = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling():
             return _REAL(*args, **kwargs)
+        self.saw_a_call = True
         # Whoever took a reference while the patch held gets torch's own function after it.
         tuned = self.tuned
         if tuned is None or kwargs or len(args) < 2 or not _is_plain(args):
@@ -73,6 +77,7 @@ class _Patch:
                 _replaced.append(torch.einsum)
                 _stand_in.tuned = einsum
                 torch.einsum = _stand_in
+                atexit.register(_say_if_unused)
             _holders.add(self)
 
     def __exit__(self, *exception: object) -> None:
@@ -81,6 +86,18 @@ class _Patch:
             if not _holders and _replaced:
                 _stand_in.tuned = None
                 torch.einsum = _replaced.pop()
+                _say_if_unused()
+
+
+def _say_if_unused() -> None:
+    """Once per process, and in the log: a program that turns warnings into errors goes on."""
+    atexit.unregister(_say_if_unused)
+    if not _stand_in.saw_a_call:
+        _stand_in.saw_a_call = True
+        logger.warning(
+            "autolayout.patch() saw no call of torch.einsum. It does not reach other operators, "
+            "nor code that ran `from torch import einsum` before it"
+        )
 
 
 def patch() -> contextlib.AbstractContextManager[None]:

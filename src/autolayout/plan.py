@@ -1,6 +1,6 @@
 """A decision about a call, as plain data. Importing this module does not load torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autolayout.spec.argument_spec import ArgumentSpec
@@ -18,6 +18,7 @@ class Choice:
 
 
 NATIVE = Choice("native")
+LEFT_ALONE = "left alone: "  # How the reason starts where a function must not be tuned.
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,36 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Condition:
+    """Something that shaped a decision, and may pass.
+
+    | Kind | It is gone when |
+    |---|---|
+    | `busy` | the machine is quiet |
+    | `memory` | a call may take `nbytes` |
+    | `compiler` | the compiler works |
+    | `state` | a later call leaves the function's Python state as it is |
+    | `guard` | never by itself, but any lasting plan takes its place in a merge |
+    """
+
+    kind: str
+    text: str
+    nbytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Decision:
-    """A winner, and why."""
+    """A winner, and why. With conditions it is provisional."""
 
     choice: Choice
     reason: str
     trials: tuple[Trial, ...] = ()
     fallback: Choice | None = None  # The best uncompiled candidate, if the winner is compiled.
+    conditions: tuple[Condition, ...] = ()
+
+    def under(self, *conditions: Condition) -> "Decision":
+        """The same decision with further conditions."""
+        return replace(self, conditions=(*self.conditions, *conditions))
 
 
 @dataclass(frozen=True)

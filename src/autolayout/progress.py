@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from autolayout import devices
+from autolayout.interrupts import own
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -62,5 +63,5 @@ class ProgressBar:
 def _on_terminal() -> bool:
     try:
         return sys.stderr.isatty()
-    except (AttributeError, ValueError):  # It is None, a bare logger, or closed.
+    except own(AttributeError, ValueError):  # It is None, a bare logger, or closed.
         return False

@@ -31,7 +31,10 @@ class Report:
     def of(cls, spec: ArgumentSpec, source: str, decision: Decision) -> "Report":
         winner = decision.choice.strategy
         trials = decision.trials or (Trial(winner, winner, "won", reason=decision.reason),)
-        return cls(winner, source, decision.reason, spec, {}, trials)
+        details = (
+            {"provisional": [c.text for c in decision.conditions]} if decision.conditions else {}
+        )
+        return cls(winner, source, decision.reason, spec, details, trials)
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict per candidate, ready for `pandas.DataFrame`."""

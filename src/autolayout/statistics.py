@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from autolayout.plan import LEFT_ALONE, Decision
 from autolayout.spec.argument_spec import ArgumentSpec
 
 _MAX_SPECS = 50_000
@@ -36,6 +37,7 @@ class Stats:
     untuned: int
     tuning_seconds: float
     misses: list[Miss]
+    left_alone: int = 0  # Specs that run the plain call since they cannot be tuned safely.
 
 
 class Ledger:
@@ -46,6 +48,14 @@ class Ledger:
         self.tuning_seconds = 0.0
         self.misses: dict[ArgumentSpec, Miss] = {}
         self._untuned: set[int] = set()  # Hashes, which keep a long-running server small.
+        self._left_alone: set[int] = set()
+
+    def note(self, spec: ArgumentSpec, decision: Decision) -> None:
+        """Keep track of whether a spec is left alone, whatever the source of its decision."""
+        if not decision.reason.startswith(LEFT_ALONE):
+            self._left_alone.discard(hash(spec))
+        elif len(self._left_alone) < _MAX_SPECS:
+            self._left_alone.add(hash(spec))
 
     def planned(self, spec: ArgumentSpec, source: str) -> None:
         self.counts[source] += 1
@@ -67,6 +77,7 @@ class Ledger:
             untuned=len(self._untuned),
             tuning_seconds=self.tuning_seconds,
             misses=list(self.misses.values()),
+            left_alone=len(self._left_alone),
         )
 
 

@@ -11,12 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C = torch._C
 
-any_autocast_enabled = _C._is_any_autocast_enabled
+
+def _autocast_on_mps_too() -> bool:
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def autocast_getter() -> Callable[[], bool]:
+    """The fastest way to ask whether any autocast is on. Torch's own forgets Apple's GPU."""
+    return _autocast_on_mps_too if torch.backends.mps.is_built() else _C._is_any_autocast_enabled
+
+
+any_autocast_enabled = autocast_getter()
 deterministic_mode = _C._get_deterministic_algorithms
 fp32_precision = _C._get_fp32_precision_getter
 # Some gradients, such as that of `sgn`, are zeros with a shape and strides but no memory.
@@ -313,6 +324,25 @@ def compiler_is_locked() -> bool:
         return True
     lock.release()
     return False
+
+
+def keeper_of_private_state() -> Callable[[], None]:
+    """Note the dispatch modes, the profiler and Dynamo's stance. Returns what restores them."""
+    depth, profiling = _dispatch_modes(), torch.autograd._profiler_enabled()
+    flags = {name: on for name, on in vars(_python_dispatch).items() if name.startswith("_is_in_")}
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+
+    def restore() -> None:
+        while _dispatch_modes() > depth:
+            _python_dispatch._pop_mode()
+        vars(_python_dispatch).update(flags)
+        if not profiling and _C._autograd._profiler_type().name == "LEGACY":
+            torch.autograd._disable_profiler_legacy()
+        dynamo = sys.modules.get("torch._dynamo.eval_frame")
+        if getattr(getattr(dynamo, "_stance", stance), "stance", "") == "force_eager":
+            dynamo._stance = stance or dynamo.DynamoStance()  # type: ignore[union-attr]
+
+    return restore
 
 
 @contextlib.contextmanager

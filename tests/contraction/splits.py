@@ -12,13 +12,13 @@ from autolayout.contraction.splitting import chunk_count
 from tests.contraction.random_calls import binder_of
 
 
-def in_chunks(equation, tensors, split, **options):
+def in_chunks(equation, tensors, split, out=None, **options):
     """The result in chunks of torch's einsum. `split` has the labels as they are typed."""
     binder = binder_of(equation, tensors, **options)
     own = {binder.problem.equation.as_typed(label): label for label in binder.problem.sizes}
     runner = binder.chunked(Recipe(), {own[label]: size for label, size in split.items()})
     runner.prepare()
-    return runner(tensors)
+    return runner(tensors, out)
 
 
 def in_random_chunks(rng, equation, tensors, most=40, **options):

@@ -115,7 +115,7 @@ def test_tuning_a_large_outer_product_stays_under_64_mb():
     assert_right(result[::33], OUTER, [a[:, ::33], b, c])
 
 
-def test_running_out_of_memory_leads_to_smaller_chunks(monkeypatch):
+def test_running_out_of_memory_leads_to_smaller_chunks_for_that_call(monkeypatch):
     run, tried = chunks.Chunked._run, []
 
     def scarce(self, *arguments):
@@ -128,10 +128,11 @@ def test_running_out_of_memory_leads_to_smaller_chunks(monkeypatch):
     autolayout.configure(mode="frozen", memory_limit=LIMIT * 2)
     tensors = operands(OUTER)
     assert_right(autolayout.einsum(OUTER, *tensors), OUTER, tensors)
-    assert len(tried) > 1
-    smallest, tried[:] = tried[-1], []
+    assert tried[0] > LIMIT // 2 >= tried[-1]
+    largest, tried[:] = tried[0], []
+    monkeypatch.setattr(chunks.Chunked, "_run", lambda self, *_: tried.append(self.peak_bytes))
     autolayout.einsum(OUTER, *tensors)
-    assert tried == [smallest]
+    assert tried == [largest]
 
 
 @pytest.mark.parametrize("mode", ["tune", "frozen", "off"])

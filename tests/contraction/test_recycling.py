@@ -1,11 +1,15 @@
 """A big result's memory is used again only once nothing can see it."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
 
 import autolayout
+from autolayout import memory
 from autolayout.contraction import recycling, workspace
+from tests.contraction.like_torch import run_script
 
 SIZE = 600
 
@@ -15,6 +19,10 @@ def untimed():
     workspace.release()
     with autolayout.configure(mode="frozen"):
         yield
+
+
+def kept():
+    return [block for blocks in recycling._kept for block in blocks]
 
 
 def filled(value, size=SIZE, **options):
@@ -72,7 +80,7 @@ def test_what_is_kept_is_bounded(monkeypatch):
     monkeypatch.setattr(recycling, "MAX_KEPT_BYTES", 5 << 20)
     for size in range(SIZE, SIZE + 10):
         filled(1, size)
-    assert 0 < sum(block.nbytes for block in recycling._blocks) <= 5 << 20
+    assert 0 < sum(block.nbytes for block in kept()) <= 5 << 20
 
 
 def test_a_call_under_a_limit_gives_up_what_others_left():
@@ -81,16 +89,38 @@ def test_a_call_under_a_limit_gives_up_what_others_left():
     assert workspace._kept
     filled(1, 700, memory_limit="1MiB")
     assert not workspace._kept
-    assert [block.nbytes for block in recycling._blocks] == [4 * 700 * 700]
+    assert [block.nbytes for block in kept()] == [4 * 700 * 700]
 
 
 def test_a_limited_call_with_out_keeps_no_result():
     filled(1)
     filled(1, memory_limit="1MiB", out=torch.empty(SIZE, SIZE))
-    assert not recycling._blocks
+    assert not kept()
 
 
 def test_a_result_that_grew_is_not_kept():
     filled(1).untyped_storage().resize_(64 << 20)
     filled(1, 700)
-    assert sum(block.storage.nbytes() for block in recycling._blocks) == 4 * 700 * 700
+    assert sum(block.storage.nbytes() for block in kept()) == 4 * 700 * 700
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_results_that_fit_one_after_the_other_with_torch_fit_here():
+    run_script("""
+        import psutil, resource
+        autolayout.configure(mode="frozen")
+        def outer(n):
+            return autolayout.einsum("i,j->ij", torch.ones(n), torch.ones(n), strategies="lowered")
+        outer(6000)
+        limit = psutil.Process().memory_info().vms + (200 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        assert [outer(n)[-1, -1].item() for n in (8000, 7000)] == [1, 1]
+        torch.ones(8000, 8000)
+    """)
+
+
+def test_nothing_large_is_kept_while_memory_is_short(monkeypatch):
+    workspace.release()
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 100 << 20)
+    filled(1, 2500)
+    assert not kept()

@@ -5,7 +5,10 @@ import torch
 
 from autolayout import devices
 from autolayout.plan import Choice
-from autolayout.tuning.race import Budget, Candidate, Race
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.load import LoadMeter
+from autolayout.tuning.race import Race
+from autolayout.tuning.timing import Candidate
 
 
 class Track:
@@ -41,6 +44,7 @@ def track(monkeypatch):
 
 def decide(race, **options):
     race.run()
+    race.run_final(**options)
     return race.decide(**options)
 
 
@@ -70,14 +74,17 @@ def test_a_plain_call_that_may_not_win_is_still_the_fall_back(track):
 
 
 def test_close_candidates_alternate_and_slow_ones_are_dropped(track):
-    decide(track.race(native=1.0, close=1.01, slow=3.0, hopeless=20.0))
+    track.race(native=1.0, close=1.01, slow=3.0, hopeless=20.0).run()
     assert [track.order.count(name) for name in ("slow", "hopeless")] == [3, 1]
     assert track.order[-4:] == ["close", "native", "native", "close"]
 
 
 def test_the_budget_ends_the_race(track):
-    decide(track.race(budget=7.0, native=1.0, close=1.01))
+    race = track.race(budget=7.0, native=1.0, close=1.01)
+    race.run()
     assert 4 < track.now <= 7
+    race.run_final()
+    assert 10 < track.now < 11  # Two rounds of the final are never spared.
 
 
 def test_a_pause_is_not_charged(track):
@@ -118,3 +125,73 @@ def test_the_final_forgets_times_from_when_the_machine_was_faster(track):
     race.time_newcomers()
     race.run_final()
     assert race.decide().choice.strategy == "copy"
+
+
+@pytest.mark.parametrize("set_up", [0.02, 0.15, 0.9])
+def test_set_up_on_first_use_is_neither_timed_nor_charged(track, set_up):
+    budget = Budget(0.1)
+    race = Race(devices.backend_for(torch.device("cpu")).seconds, budget)
+    for name, times in {"native": 2e-3, "copy": [set_up, 2e-4]}.items():
+        race.enter(track.candidate(name, times))
+        race.time_newcomers()
+    assert budget.left() > 0.09
+    assert decide(race).reason == "10.00x the plain call's speed"
+
+
+def test_nobody_wins_without_fresh_samples_beside_the_plain_call(track):
+    race = track.race(budget=0.0, native=1.0, copy=0.01)
+    race.time_newcomers()
+    track.order.clear()
+    race.run_final()
+    assert track.order == ["native", "copy"]
+    assert [t.reason for t in race.decide().trials] == ["final: 1 s", "final: 10 ms"]
+
+
+def test_a_lucky_candidate_loses_the_final(track):
+    decision = decide(track.race(budget=4.0, native=1.0, lucky=[0.5, 0.5, 1.2]))
+    assert decision.choice.strategy == "native"
+    assert decision.trials[1].reason == "final: 1.2 s, 1.2 s"
+
+
+def test_a_lead_in_one_round_of_several_is_no_lead(track):
+    race = track.race(budget=14.0, native=1.0, erratic=[1.1, 1.1, 0.3, 1.1])
+    race.time_newcomers()
+    race.run_final()
+    assert race.decide().choice.strategy == "native"
+
+
+def test_a_compiled_candidate_whose_first_runs_are_slow_still_wins(track):
+    race = track.race(budget=3.0, native=0.465, compiled=[0.9, 0.7, 0.318])
+    assert decide(race).choice.strategy == "compiled"
+
+
+def waiting(track, monkeypatch, shares):
+    """Have each sample of a candidate wait for a core: the next of its shares, or the last."""
+
+    def waiting_share(self, run):
+        run()
+        left = shares.get(track.order[-1], [0.0])
+        return left.pop(0) if len(left) > 1 else left[0]
+
+    monkeypatch.setattr(LoadMeter, "waiting_share", waiting_share)
+
+
+@pytest.mark.parametrize(("copy", "winner"), [(2.0, "native"), (0.5, "copy")])
+def test_on_a_busy_machine_only_a_certain_gain_counts(track, monkeypatch, copy, winner):
+    waiting(track, monkeypatch, {"native": [0.75], "copy": [0.2]})
+    decision = decide(track.race(native=4.0, copy=copy))
+    assert decision.choice.strategy == winner
+    assert [condition.kind for condition in decision.conditions] == ["busy"]
+    assert "4 s (disturbed)" in decision.trials[0].reason
+
+
+def test_one_disturbed_sample_is_left_out_and_makes_nothing_provisional(track, monkeypatch):
+    waiting(track, monkeypatch, {"copy": [0.0, 0.9, 0.0]})
+    race = track.race(budget=0.0, native=1.5, copy=[1.0, 1.0, 9.0, 1.0])
+    race.run_final()
+    assert (race.decide().reason, race.decide().conditions) == ("1.50x the plain call's speed", ())
+
+
+def test_running_out_of_memory_makes_the_decision_provisional(track):
+    decision = decide(track.race(native=1.0, copy=torch.OutOfMemoryError("full")))
+    assert [condition.kind for condition in decision.conditions] == ["memory"]

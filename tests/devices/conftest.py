@@ -32,6 +32,13 @@ def device(cache_dir):
 
 
 @pytest.fixture
+def cuda(request):
+    if SIMULATED:
+        pytest.skip("needs CUDA")
+    return request.getfixturevalue("device")
+
+
+@pytest.fixture
 def machine(request):
     if not SIMULATED:
         pytest.skip("runs in the simulator's process")

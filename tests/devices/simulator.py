@@ -1,6 +1,7 @@
 """A device "sim" that behaves like a GPU where that matters: little memory, and streams.
 
 Work is queued, and runs only when something waits for it, so a missing wait gives wrong numbers.
+Each operator can be made to pay for its first use, and a wait during a graph capture raises.
 Freed memory is handed out again at once, as by CUDA's caching allocator. `torch.sim` has the part
 of `torch.cuda` that autolayout uses, so the real `CudaLink` and `Cuda` run on it.
 
@@ -72,6 +73,8 @@ class Machine:
         self.hidden = 0  # Bytes that are reported as free, and are not.
         self.prompt = None  # "copies" or "computing": these run as early as they may, not as late.
         self.capturing = False
+        self.first_use_seconds = 0.0
+        self.used = set()
         self.model = "Simulated 1"
         self.held = {}
         self.peak = self.refusals = 0
@@ -85,10 +88,24 @@ class Machine:
     def allocated(self):
         return sum(self.held.values())
 
+    def wait(self):
+        """The host waits for the current stream."""
+        if self.capturing:
+            raise RuntimeError("sim: operation not permitted when the stream is capturing")
+        self.current.synchronize()
+
+    def pin(self, tensor):
+        self.pinned.append(tensor)
+        return tensor
+
+    def is_pinned(self, tensor):
+        address = tensor.untyped_storage().data_ptr()
+        return any(x.untyped_storage().data_ptr() == address for x in self.pinned)
+
     def synchronize(self, device=None):
         for stream in self.streams:
             stream.synchronize()
-        self.streams = [self.compute, *self.streams[1:][-4:]]
+        self.streams = [self.compute, *self.streams[1:][-8:]]
 
     def queue(self, kind, work):
         def run():
@@ -119,6 +136,7 @@ class _Block:
 
 
 class SimTensor(torch.Tensor):
+    __slots__ = ("_block", "_values_on_host")
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -169,11 +187,10 @@ def _copy(target, source, non_blocking=False):
         return target
     host = target if target.is_cpu else source
     machine.queue("download" if target.is_cpu else "upload", lambda: to.copy_(read))
-    address = host.untyped_storage().data_ptr()
-    if non_blocking and any(x.data_ptr() == address for x in machine.pinned):
+    if non_blocking and machine.is_pinned(host):
         assert to.is_contiguous() and read.is_contiguous() and to.dtype == read.dtype
     else:
-        machine.current.synchronize()
+        machine.wait()
     return target
 
 
@@ -201,20 +218,25 @@ def _dispatch(operator, args, kwargs):
         return operator(*plain, **options)
 
     if device is not None and device.type != "sim":
-        machine.current.synchronize()
+        machine.wait()
         return operator(*plain, **options, device=device)
     if operator is aten._unsafe_view.default:
         return SimTensor(run(), args[0]._block)
     if operator.is_view:
         views = tree_map_only(torch.Tensor, lambda x: SimTensor(x, args[0]._block), run())
         return return_and_correct_aliasing(operator, args, kwargs, views)
+    if operator not in machine.used:
+        machine.used.add(operator)
+        time.sleep(machine.first_use_seconds)
     random = torch.Tag.nondeterministic_seeded in operator.tags
     written = operator._schema.is_mutable
     if written and not random and torch.Tag.inplace_view not in operator.tags:
         machine.queue("compute", run)
         return kwargs.get("out", args[0])
     gives_tensors = all("Tensor" in str(x.type) for x in operator._schema.returns)
-    if random or written or not gives_tensors:
+    if not gives_tensors:
+        machine.wait()
+    elif random or written:
         machine.current.synchronize()
     with _device_generator() if random else contextlib.nullcontext():
         early = run()  # If work is still queued, this tells the layout only.
@@ -282,8 +304,10 @@ def install():
 
     class SimLink(transfers.CudaLink):
         def pinned(self, nbytes):
-            machine.pinned.append(torch.full((nbytes,), 255, dtype=torch.uint8))
-            return machine.pinned[-1]
+            return machine.pin(torch.full((nbytes,), 255, dtype=torch.uint8))
+
+        def is_pinned(self, tensor):
+            return machine.is_pinned(tensor)
 
     machine.reset()
     _setup_privateuseone_for_python_backend("sim", backend_module=_module())
@@ -309,6 +333,9 @@ class _PlainType:
 
     def __instancecheck__(self, value):
         return isinstance(value, type)
+
+    def __subclasscheck__(self, kind):
+        return issubclass(kind, type)
 
 
 def _count_as_plain():

@@ -83,11 +83,11 @@ def test_transfers_do_not_wait_for_the_chunk_that_is_being_computed(device, mach
         assert overlapped == blocks
 
 
-def test_two_small_pinned_buffers_serve_blocks_of_any_size(device, machine, monkeypatch):
+def test_four_small_pinned_buffers_serve_blocks_of_any_size(device, machine, monkeypatch):
     monkeypatch.setattr(transfers, "PIECE_BYTES", 1024)
     tensors = [torch.randn(64, 48), torch.randn(48, 40)]
     assert_right(streamed(device, tensors, {"i": 20}), MATMUL, tensors)
-    assert [buffer.nbytes for buffer in machine.pinned] == [1024, 1024]
+    assert [buffer.nbytes for buffer in machine.pinned] == [1024] * 4
 
 
 @pytest.mark.parametrize("mode", ["tune", "frozen"])
@@ -104,5 +104,6 @@ def test_a_small_device_gets_small_chunks(device, machine, mode, hidden):
 
 def test_a_full_device_gives_an_error(device, machine):
     machine.hidden = machine.capacity
-    with pytest.raises(autolayout.MemoryLimitError, match="bytes"):
+    with pytest.raises(autolayout.MemoryLimitError, match="sim: out of memory") as caught:
         autolayout.einsum(MATMUL, torch.ones(8, 8), torch.ones(8, 8), device=device)
+    assert isinstance(caught.value, torch.OutOfMemoryError)

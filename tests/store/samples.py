@@ -115,6 +115,7 @@ class FakeCall:
     spec: ArgumentSpec = field(default_factory=spec)
     winner: Decision = field(default_factory=lambda: plan().decision)
     unfit: tuple = ()
+    gone: tuple = ()
     obstacle: str | None = None
     max_tunings: int = 100
     names_compiled: bool = False
@@ -122,6 +123,9 @@ class FakeCall:
 
     def timing_obstacle(self):
         return self.obstacle
+
+    def is_gone(self, condition):
+        return condition.kind in self.gone
 
     def default(self):
         return NATIVE

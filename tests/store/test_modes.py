@@ -128,15 +128,15 @@ def test_a_plan_that_does_not_bind_is_tuned_again():
 
 def test_a_waiting_process_waits_once_and_takes_the_plan_when_it_appears(monkeypatch):
     monkeypatch.setattr(dispatcher, "_LOCK_WAIT_SECONDS", 0.05)
-    real, waits = store().local.tuning_lock, []
+    real, waits = store().local.while_locked, []
     held, done = threading.Event(), threading.Event()
 
     def hold():
-        with real(spec(), 0):
-            held.set()
-            done.wait(30)
+        real(spec(), 0, lambda: (held.set(), done.wait(30)))
 
-    monkeypatch.setattr(store().local, "tuning_lock", lambda s, w: waits.append(w) or real(s, w))
+    monkeypatch.setattr(
+        store().local, "while_locked", lambda s, w, f: waits.append(w) or real(s, w, f)
+    )
     holder, call = threading.Thread(target=hold), FakeCall()
     holder.start()
     held.wait(30)

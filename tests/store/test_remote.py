@@ -40,12 +40,6 @@ class Proxy(Handler):
         return super().translate_path(urlsplit(path).path)
 
 
-@pytest.fixture(autouse=True)
-def no_proxy(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
 @contextlib.contextmanager
 def serving(kind, folder):
     handler = functools.partial(kind, directory=folder)
@@ -124,12 +118,13 @@ def test_the_client_options_of_fsspec_still_hold(web, proxied, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("layer", ["filecache", "simplecache"])
-def test_an_export_through_a_cache_is_refused_and_leaves_nothing(web, tmp_path, monkeypatch, layer):
+def test_an_export_goes_past_a_cache(web, tmp_path, monkeypatch, layer):
     monkeypatch.chdir(tmp_path)
-    store().put(plan())
-    with pytest.raises(ValueError, match=f'without "{layer}::"'):
-        autolayout.export_plans(f"{layer}::{web}/plans.json")
-    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
+    for number in range(2):
+        write_bundle(tmp_path / "plans.json", [plan(spec(n)) for n in range(10, 11 + number)])
+        store().put(plan())
+        assert autolayout.export_plans(f"{layer}::{web}/plans.json").plans == 2 + number
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "plans.json"]
 
 
 def test_a_server_error_is_not_taken_for_a_missing_bundle(web, tmp_path):

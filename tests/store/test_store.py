@@ -106,11 +106,10 @@ def test_forks_that_start_cold_together_lose_no_plan():
 
 
 def test_the_tuning_lock_is_per_spec_and_leaves_no_file():
-    with store().tuning_lock(spec(), 0) as first, ThreadPoolExecutor(1) as pool:
+    def attempt(key):
+        return store().while_locked(key, 0.01, lambda: "ran")
 
-        def attempt(key):
-            with store().tuning_lock(key, 0.01) as held:
-                return held
-
-        assert [first, *pool.map(attempt, [spec(), spec(1)])] == [True, False, True]
+    with ThreadPoolExecutor(1) as pool:
+        others = store().while_locked(spec(), 0, lambda: [*pool.map(attempt, [spec(), spec(1)])])
+    assert others == [None, "ran"]
     assert list(database_path().parent.iterdir()) == []

@@ -58,6 +58,8 @@ def show(pattern: str, bundle: str | None, as_json: bool) -> None:
         decision = entry.plan().decision
         output.say(f"{entry.spec.name}: {decision.choice.strategy}: {decision.reason}")
         facts = {"id": listing.plan_id(entry), "effort": entry.effort, "created": entry.created}
+        if decision.conditions:
+            facts["provisional"] = "; ".join(condition.text for condition in decision.conditions)
         output.print_table(("field", "value"), {**facts, **entry.spec.as_dict()}.items())
         output.say("")
         output.print_candidates(Report.of(entry.spec, "cache", decision).rows())

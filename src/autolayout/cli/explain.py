@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 @click.argument("equation")
 @click.argument("shapes", nargs=-1, required=True, metavar="SHAPE...")
 @click.option("--dtype", default="float32", show_default=True, help="Of all operands.")
-@click.option("--device", default="cpu", show_default=True, help="Where to compute.")
+@click.option("--device", default="cpu", show_default=True, help="Where the operands are.")
+@click.option("--compute-device", metavar="DEVICE", help="Where to compute, if not there.")
 @click.option("--memory-limit", metavar="LIMIT", help='Such as "2GiB", "80%" or "none".')
 @click.option(
     "--strides", multiple=True, metavar="STRIDES", help='Once per operand: "1,64", or "-".'
@@ -87,9 +88,7 @@ def _report(case: "Case", plan_only: bool) -> Report:
     with operands.threads_of(case):
         if not plan_only:
             return explain_case(case)
-        return autolayout.explain(
-            case.equation,
-            *operands.meta_operands(case),
-            device=case.device,
-            **operands.call_options(case),
-        )
+        # Planning needs no such device, and meta tensors stand for operands on the host.
+        keywords = operands.call_options(case.model_copy(update={"compute_device": None}))
+        keywords["device"] = case.compute_device or case.device
+        return autolayout.explain(case.equation, *operands.meta_operands(case), **keywords)

@@ -39,6 +39,7 @@ def overview(entry: "Entry") -> dict[str, Any]:
         "winner": decision.choice.strategy,
         "gain": Timings.of(decision.trials, decision.choice.strategy).gain,
         "effort": entry.effort,
+        "provisional": [condition.text for condition in decision.conditions],
         "created": entry.created,
         "fields": dict(entry.spec.fields),
         "machine": asdict(entry.spec.machine),
@@ -53,11 +54,11 @@ def print_overview(entries: "list[Entry]") -> None:
         plan = overview(entry)
         sizes = " ".join(v for name, v in entry.spec.fields if name.endswith(".sizes"))
         dtypes = {v for name, v in entry.spec.fields if name.endswith(".dtype")}
-        operands = f"{' '.join(sorted(dtypes))} {sizes}"
-        operands = operands if len(operands) <= 60 else f"{operands[:57]}..."
-        result = (plan["winner"], output.gain(plan["gain"]), plan["effort"])
-        rows.append((plan["id"], plan["name"], operands, *result, machines[entry.spec.machine]))
-    header = ("id", "call", "sizes up to", "winner", "gain", "effort", "machine")
+        operands = (" ".join(sorted(dtypes)), sizes if len(sizes) <= 50 else f"{sizes[:47]}...")
+        effort = plan["effort"] + ", provisional" * bool(plan["provisional"])
+        result = (plan["winner"], output.gain(plan["gain"]), effort)
+        rows.append((plan["id"], plan["name"], *operands, *result, machines[entry.spec.machine]))
+    header = ("id", "call", "dtype", "sizes up to", "winner", "gain", "effort", "machine")
     output.print_table(header, rows, right=("gain", "machine"))
     for machine, number in machines.items():
         hardware = " with ".join(filter(None, (machine.cpu, machine.accelerator)))

@@ -62,7 +62,12 @@ def available_device(name: str) -> torch.device:
 
 def call_options(case: Case) -> dict[str, Any]:
     """The keywords of the case's `einsum` call."""
-    return {"memory_limit": case.memory_limit, "layout": case.layout, "strategies": case.strategies}
+    return {
+        "device": case.compute_device and available_device(case.compute_device),
+        "memory_limit": case.memory_limit,
+        "layout": case.layout,
+        "strategies": case.strategies,
+    }
 
 
 @contextlib.contextmanager

@@ -83,6 +83,7 @@ def _conclude(code: int, location: str | None, patch: bool, as_json: bool) -> No
             "tuned": stats.tuned,
             "loaded": stats.loaded,
             "untuned": stats.untuned,
+            "left_alone": stats.left_alone,
             "tuning_seconds": stats.tuning_seconds,
             "misses": [{"function": miss.function, "reason": miss.reason} for miss in stats.misses],
             "export": exported and asdict(exported),
@@ -94,6 +95,8 @@ def _conclude(code: int, location: str | None, patch: bool, as_json: bool) -> No
             f"{stats.loaded} already had a plan, {stats.untuned} untuned",
             *dict.fromkeys(f"{miss.function} is untuned: {miss.reason}" for miss in stats.misses),
         ]
+        if stats.left_alone:
+            lines.append(f"{stats.left_alone} left alone; `autolayout cache show` says why")
         if not (stats.tuned or stats.loaded or stats.untuned or patch or code):
             lines.append("this process made no call to tune; --patch covers torch.einsum")
         if location:

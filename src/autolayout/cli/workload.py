@@ -64,6 +64,9 @@ Dtype = Annotated[str, WithJsonSchema({"type": "string", "examples": list(DTYPES
 Threads = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_no_bool)]
 
 
+_ANY_CASE = ("device", "compute_device", "layout")
+
+
 class Case(BaseModel):
     """One einsum call: its equation, its operands and its context."""
 
@@ -79,6 +82,7 @@ class Case(BaseModel):
     )
     requires_grad: bool | list[bool] = Field(False, description="For all operands, or for each.")
     device: str = Field("cpu", description="Where the operands are.")
+    compute_device: str | None = Field(None, description="Where to compute: einsum's device.")
     threads: Threads | None = Field(None, description="For torch.set_num_threads.")
     autocast: bool | Dtype = Field(False, description="A dtype, or true for the device's own.")
     memory_limit: int | str | None = Field(None, description='Bytes, "2GiB", "80%" or "none".')
@@ -101,7 +105,7 @@ class Case(BaseModel):
             if key in tidy:
                 raise ValueError(f"the field {quoted(key)} appears twice")
             if isinstance(value, str):
-                value = value.strip().lower() if key in ("device", "layout") else value.strip()
+                value = value.strip().lower() if key in _ANY_CASE else value.strip()
             is_note = key.startswith(("_", "$", "//", "#")) or key in ("comment", "description")
             is_blank = value is None or (value == "" and key != "equation")
             if not is_note and not is_blank:
@@ -134,7 +138,7 @@ class Case(BaseModel):
             valid = 'true, false, "bfloat16" or "float16"'
             raise ValueError(f"should be {valid}, not {quoted(value)}") from None
 
-    @field_validator("device")
+    @field_validator("device", "compute_device")
     @classmethod
     def _read_device(cls, value: str) -> str:
         if not _DEVICE.fullmatch(value):

@@ -86,9 +86,7 @@ def einsum(
             prepared = prepare(
                 equation, operands, read_options(None, memory_limit, layout, None, None), settings
             )
-            if prepared.lasting:
-                bound.remember(key, prepared.run)
-            run = prepared.run
+            run = prepared.kept_under(key)
         return run(operands)
     return contract(
         *read_all(equation, operands, out, device, memory_limit, layout, strategies, group)

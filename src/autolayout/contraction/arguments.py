@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.mapping import mark_mapped
+from autolayout.devices import with_index
 from autolayout.errors import one_of
 from autolayout.settings import LAYOUTS
 from autolayout.units import MemoryLimit, parse_limit
@@ -41,7 +42,7 @@ def read_options(
     return Options(
         one_of("layout", layout, LAYOUTS),
         None if memory_limit is None else parse_limit(memory_limit),
-        None if device is None else torch.device(device),
+        None if device is None else with_index(torch.device(device)),
         strategies,
         group,
     )

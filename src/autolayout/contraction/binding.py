@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from autolayout.contraction import plain
 from autolayout.contraction.chunks import Chunked, Inner
 from autolayout.contraction.lowerings import LOWERINGS
+from autolayout.contraction.overlap import overlapping
 from autolayout.contraction.paths import Path, is_valid
 from autolayout.contraction.problem import Problem
 from autolayout.contraction.program import build, default_recipe
@@ -83,13 +84,15 @@ class Binder:
             recipe = replace(recipe, split=split)
 
     def modelled(self, path: Path, allowed: int | None) -> tuple[Recipe, Runner]:
-        """The cost model's steps along a path, in chunks if they must be."""
-        if self.problem.dtype is None:
-            return self.fitted(Recipe(), allowed)
-        recipe, runner = self.fitted(default_recipe(self.problem, path), allowed)
-        if not recipe.split:
+        """The cost model's steps along a path, in chunks if they must be or hide transfers."""
+        problem = self.problem
+        start = Recipe() if problem.dtype is None else default_recipe(problem, path)
+        if problem.streams():
+            start = replace(start, split=overlapping(problem, start.path or self.torch_path, {}))
+        recipe, runner = self.fitted(start, allowed)
+        if not (recipe.split and recipe.steps):
             return recipe, runner
-        steps = default_recipe(self.problem.cut(recipe.split), path).steps
+        steps = default_recipe(problem.cut(recipe.split), path).steps
         return self.fitted(replace(recipe, steps=steps), allowed)
 
     def too_small(self, allowed: int, needed: int, why: str) -> MemoryLimitError:

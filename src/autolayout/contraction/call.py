@@ -10,7 +10,9 @@ from torch import Tensor
 from autolayout.contraction import workspace
 from autolayout.contraction.arguments import STRATEGIES, Options
 from autolayout.contraction.binding import Binder, Runner
+from autolayout.contraction.bound import Bound
 from autolayout.contraction.contest import Contest
+from autolayout.contraction.kernels import toolchain
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.paths import good_paths
 from autolayout.contraction.recipe import Recipe, read_recipe
@@ -19,9 +21,11 @@ from autolayout.contraction.splitting import shared_among
 from autolayout.devices import backend_for
 from autolayout.dispatcher import BoundedTable
 from autolayout.errors import MemoryLimitError, UnfitPlanError, warn_once
+from autolayout.interrupts import own
 from autolayout.memory import is_out_of_memory
-from autolayout.plan import NATIVE, Choice, Decision
+from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.progress import ProgressBar
+from autolayout.provisional import OUT_OF_MEMORY, short_of_memory
 from autolayout.settings import Settings
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.units import MemoryLimit, format_bytes
@@ -38,33 +42,6 @@ _RUINOUS_FACTOR = 200
 _PLAIN = Recipe()
 # By the identity of a choice, which the entry keeps alive.
 _recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(1024)
-
-
-class Bound:
-    """A recipe that is ready to run. If memory runs out, it goes on in smaller chunks."""
-
-    def __init__(self, binder: Binder, recipe: Recipe, runner: Runner) -> None:
-        self.binder = binder
-        self.recipe = recipe
-        self.runner = runner
-
-    def run(self, operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
-        while True:
-            runner = self.runner
-            if self.binder.limited:
-                allocated = self.binder.problem.result.nbytes() if out is None else 0
-                workspace.keep_only(runner.workspace_bytes, allocated)
-            try:
-                return runner(operands, out)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or not runner.peak_bytes:
-                    raise
-            # Outside the handler, the traceback no longer keeps the failed attempt's tensors.
-            workspace.release()
-            recipe = replace(self.recipe, steps=self.recipe.uncompiled or self.recipe.steps)
-            self.recipe, smaller = self.binder.fitted(recipe, runner.peak_bytes // 2)
-            smaller.prepare()
-            self.runner = smaller
 
 
 class EinsumCall:
@@ -87,6 +64,7 @@ class EinsumCall:
         self.names_compiled = "compiled" in (options.strategies or ())
         self.limit = options.memory_limit or settings.memory_limit or DEFAULT_LIMIT
         self.only_plans = tensors[0].is_meta
+        self.squeezed = False  # Something did not fit the memory that is free just now.
 
     @functools.cached_property
     def allowed(self) -> int | None:
@@ -95,7 +73,8 @@ class EinsumCall:
         taken = 0
         if not (self.binder.has_out or self.only_plans or limit == MemoryLimit()):
             nbytes = problem.result.nbytes()
-            if nbytes > _SURELY_FREE_BYTES:
+            # An accelerator's allocator refuses for itself, and callers know its error.
+            if nbytes > _SURELY_FREE_BYTES and problem.result.device.type == "cpu":
                 self._refuse_huge_result(nbytes)
             taken = nbytes if problem.result.device == problem.device else 0
         if limit.share is None:
@@ -106,6 +85,9 @@ class EinsumCall:
     def _refuse_huge_result(self, nbytes: int) -> None:
         device = self.problem.result.device
         free = backend_for(device).free_bytes()
+        if free is not None and nbytes > free:
+            workspace.release()
+            free = backend_for(device).free_bytes()
         if free is not None and nbytes > free:
             raise MemoryLimitError(
                 f"the result of einsum {self.spec.name!r} needs {nbytes} bytes "
@@ -118,30 +100,44 @@ class EinsumCall:
             return "meta tensors are only planned"
         return backend_for(self.problem.device).timing_obstacle()
 
+    def is_gone(self, condition: Condition) -> bool:
+        if condition.kind == "memory":
+            return self.allowed is None or self.allowed >= (condition.nbytes or 0)
+        compiles = self.settings.effort != "quick" or self.names_compiled
+        return condition.kind == "compiler" and compiles and toolchain.works()
+
     def default(self) -> Choice:
         """The cost model's choice."""
         plain = self.binder.runner(Recipe())
         fits = self._fits(plain)
-        keeps_plain = self.settings.mode == "off" or self.problem.dtype is None
+        streams = self.problem.streams()
+        keeps_plain = (self.settings.mode == "off" or self.problem.dtype is None) and not streams
         if fits and (keeps_plain or not {"lowered", "chunked"}.intersection(self.strategies)):
             return NATIVE
         path = good_paths(self.problem, self.binder.torch_path)[0]
         recipe, runner = self.binder.modelled(path, self.allowed)
-        if fits and "native" in self.strategies and plain.seconds < _TRUSTED_GAIN * runner.seconds:
+        margin = 1.0 if streams and recipe.split else _TRUSTED_GAIN
+        if fits and "native" in self.strategies and plain.seconds < margin * runner.seconds:
             return NATIVE
         if "chunked" not in self.strategies and recipe.split:
-            return NATIVE
+            recipe = replace(recipe, split={})
+            if not self._fits(self.binder.runner(recipe)):
+                return NATIVE
         if "lowered" not in self.strategies and not recipe.split:
             if "chunked" not in self.strategies:
                 return NATIVE
             recipe = replace(recipe, split=shared_among(self.problem, path, {}, 2))
-        return recipe.choice("chunked" if recipe.split else "lowered")
+        return (
+            NATIVE if recipe == _PLAIN else recipe.choice("chunked" if recipe.split else "lowered")
+        )
 
     def _fits(self, runner: Runner) -> bool:
         needed = runner.peak_bytes + self.problem.result.nbytes()
         if self.limit is DEFAULT_LIMIT and needed <= _SURELY_FREE_BYTES:
             return True
-        return self.allowed is None or runner.peak_bytes <= self.allowed
+        fits = self.allowed is None or runner.peak_bytes <= self.allowed
+        self.squeezed |= not fits and self.limit.share is not None
+        return fits
 
     def bind(self, choice: Choice) -> Bound:
         if choice.strategy not in STRATEGIES:
@@ -206,10 +202,12 @@ class EinsumCall:
             with torch.no_grad(), ProgressBar(f"tuning {self.spec.name}") as bar:
                 contest = Contest(self.binder, self.tensors, self.allowed, self.strategies, bar)
                 decision = try_hint(contest, hinted) if hinted else Search(contest, level).run()
-        except (RuntimeError, MemoryError) as error:
+        except own(RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            return Decision(self.default(), "memory ran out while tuning; the cost model's choice")
+            return Decision(self.default(), "the cost model's choice").under(OUT_OF_MEMORY)
+        if self.limit.share is not None and self.allowed is not None:
+            decision = decision.under(*short_of_memory(contest.wanted_bytes, self.allowed))
         statuses = {trial.status for trial in decision.trials}
         if "won" not in statuses and "rejected" in statuses and "chunked" in self.strategies:
             # The cost model would choose what has just failed.
@@ -223,6 +221,8 @@ class EinsumCall:
     def _usable(self, hint: Choice) -> Recipe | None:
         """Another machine's recipe, as it binds here."""
         try:
+            if self.settings.effort != "quick" and hint.strategy != "native":
+                return self._bind(self._validated(hint)).recipe
             return self.bind(hint).recipe
         except UnfitPlanError:
             return None

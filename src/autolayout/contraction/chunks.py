@@ -9,14 +9,16 @@ from torch import Tensor
 from autolayout.allocation import copy_into, empty_strided
 from autolayout.contraction import streaming
 from autolayout.contraction import workspace as workspaces
+from autolayout.contraction.overlap import streamed_seconds
 from autolayout.contraction.plain import Plain
 from autolayout.contraction.problem import Home, Operand, Problem, widened
 from autolayout.contraction.program import Program
 from autolayout.contraction.recycling import new_result
-from autolayout.contraction.splitting import Split, chunk_count
+from autolayout.contraction.splitting import Split, chunk_count, loop_order
 from autolayout.contraction.streaming import Chunk, Traffic
 from autolayout.contraction.transfers import Link, link_for
 from autolayout.contraction.workspace import Workspace
+from autolayout.interrupts import finishing
 from autolayout.progress import ProgressBar
 
 Inner = Program | Plain
@@ -35,15 +37,12 @@ class Chunked:
         self.problem = problem
         self.count = chunk_count(problem, split)
         self._make_inner = make_inner
+        self._recycles = keep_workspace
         self._keep_workspace = keep_workspace and problem.device.type == "cpu"
         self.traffic = Traffic()  # Of the latest call.
         self._inners: dict[tuple[int, ...], Inner] = {}
         output = problem.result.labels
-        # Labels of the largest operands loop outermost, so that their blocks move least often.
-        weight = {x: sum(o.nbytes() for o in problem.operands if x in o.labels) for x in split}
-        self.split = {
-            x: split[x] for x in sorted(split, key=lambda x: (x not in output, -weight[x], x))
-        }
+        self.split = {label: split[label] for label in loop_order(problem, split)}
         self._sums = any(label not in output for label in split)
         self._partials: dict[tuple[int, ...], Operand] = {}
         wholes = (*problem.operands, problem.result)
@@ -52,7 +51,7 @@ class Chunked:
 
         inner = self._inner(self.split)
         self.steps = inner.steps
-        self.seconds = inner.seconds * self.count
+        self.seconds = streamed_seconds(problem, split, inner.seconds)
         self.copied_bytes = inner.copied_bytes * self.count
         self._buffers = [
             (frozenset(whole.labels), streaming.staging_bytes(problem, whole, split))
@@ -120,7 +119,7 @@ class Chunked:
         """Compute the chunks in `share`, by default all. The rest of `out` is left alone."""
         problem, result = self.problem, self.problem.result
         if out is None:
-            out = new_result(result, self._keep_workspace)
+            out = new_result(result, self._recycles)
         traffic = self.traffic = Traffic()
         link = link_for(problem.device, self._largest_block)
         nbytes = self.workspace_bytes
@@ -130,10 +129,8 @@ class Chunked:
             for whole, tensor in zip(problem.operands, operands, strict=True)
         ]
         sink = self._blocks(result, out, streaming.Downloaded, link, traffic)
-        try:
-            self._run(range(self.count) if share is None else share, sources, sink, workspace)
-        finally:
-            link.drain()
+        chunks = range(self.count) if share is None else share
+        finishing(lambda: self._run(chunks, sources, sink, workspace), link.drain)
         if self._keep_workspace:
             workspaces.give_back(workspace)
         return out
@@ -182,15 +179,15 @@ class Chunked:
                         inner(blocks, sink.take(chunk), workspace)
                     for source in sources:
                         source.done(chunk, following)
-                    # Transfers come after the computing is queued, so that they overlap with it.
-                    sink.collect()
                     if following is None or sink.key(following) != sink.key(chunk):
                         if total is not None:
                             copy_into(sink.take(chunk), total)
                             total = None
                         sink.done(chunk, None)
+                # Transfers come after the computing is queued, so that they overlap with it.
                 if following is not None:
                     for source in sources:
                         source.prefetch(following)
+                sink.collect(but=chunk)
                 bar.update(done, len(share))
         sink.collect()

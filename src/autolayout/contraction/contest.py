@@ -1,5 +1,6 @@
 """The race of one contraction: its budget, its trial inputs, and how a recipe enters."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,15 +11,18 @@ from autolayout.allocation import trim_heap
 from autolayout.contraction import workspace
 from autolayout.contraction.binding import Binder
 from autolayout.contraction.lowerings import has_kernels
+from autolayout.contraction.overlap import overlapping
 from autolayout.contraction.paths import path_seconds
 from autolayout.contraction.recipe import Recipe
 from autolayout.contraction.splitting import chunk_count, shared_among
 from autolayout.contraction.trials import Trial, make_trial
 from autolayout.devices import backend_for
-from autolayout.errors import MemoryLimitError, UnfitPlanError, summary
-from autolayout.plan import NATIVE, Choice, Decision
+from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, summary
+from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.progress import ProgressBar
-from autolayout.tuning.race import Budget, Candidate, Race, Stopwatch
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.race import FIRST_USE_SECONDS, Race, Stopwatch
+from autolayout.tuning.timing import Candidate
 from autolayout.units import format_bytes
 
 _WHOLE_UP_TO_SECONDS = 0.03  # A call that the cost model puts above this is first timed on a slice.
@@ -26,6 +30,8 @@ _FIRST_SLICE_SECONDS = 0.01
 _KERNEL_MARGIN = 1.08  # Kernels cost each new process a fraction of a second, not several.
 _TRIM_FROM_BYTES = 16 << 20  # Freed buffers of this size pile up in the heap, beside the limit.
 _HINT_SLICE_SECONDS = 0.003
+_FAR_BEHIND = 3
+_SURPRISE = 100  # A first run that takes this many times its estimate has paid for something else.
 
 
 def _budget_seconds(plain_seconds: float) -> float:
@@ -64,7 +70,8 @@ class Contest:
         if binder.limited and (allowed or 0) >= _TRIM_FROM_BYTES:
             self.stopwatch = functools.partial(_then_trim, self.stopwatch)
         self.budget = Budget(_budget_seconds(0.0))
-        self.race = Race(self.stopwatch, self.budget)
+        self.race = Race(self.stopwatch, self.budget, binder.problem.device.type == "cpu")
+        self.wanted_bytes = 0  # The most that a candidate with a chance would take if it could.
         self._tensors = tensors
         self._bar = bar
         self._plain = binder.runner(Recipe())
@@ -75,10 +82,12 @@ class Contest:
     def open(self, first: Recipe, effort: float) -> None:
         """Size the budget and the trial by first timings, and enter the plain call."""
         own = self._first_seconds(first)
+        if self._plain.seconds < _FAR_BEHIND * self.binder.runner(first).seconds:
+            self.wanted_bytes = self._plain.peak_bytes
         plain = self._first_seconds(Recipe()) if self._plain_fits else 2 * own
         budget = self.budget.seconds = _budget_seconds(min(plain, 1.5 + 3 * own)) * effort
         self.trial = self._trial(first, budget / 24 / own if own > 0.02 else 1.0)
-        far_behind = self._plain_fits and plain > 3 * own and plain > budget / 8
+        far_behind = self._plain_fits and plain > _FAR_BEHIND * own and plain > budget / 8
         self._enter_plain(self._trial(Recipe(), budget / 24 / plain) if far_behind else self.trial)
 
     def open_briefly(self, hint: Recipe) -> None:
@@ -94,6 +103,7 @@ class Contest:
         try:
             if strategy not in self.strategies and not recipe.split:
                 recipe = replace(recipe, split=shared_among(problem, recipe.path, {}, 2))
+            self.wanted_bytes = max(self.wanted_bytes, self._unlimited_bytes(recipe))
             recipe, _ = self.binder.fitted(recipe, self.allowed)
             needs = {strategy} if strategy == "compiled" or not recipe.split else set()
             if recipe.split:
@@ -110,11 +120,17 @@ class Contest:
             stored = recipe if strategy == "chunked" else replace(recipe, uncompiled=())
             candidate = self._candidate(name, stored.choice(strategy), recipe, self.trial)
         except (UnfitPlanError, MemoryLimitError) as error:
-            self.race.exclude(name, strategy, summary(error))
+            self.exclude(name, strategy, error)
             return
         self._entered.append((candidate.choice, recipe))
-        self.race.enter(candidate, self.trial.check)
+        self.race.enter(candidate, self._check)
+        self.race.time_newcomers()
         self._bar.update(self.budget.spent(), self.budget.seconds)
+
+    def exclude(self, name: str, strategy: str, error: Exception) -> None:
+        self.race.exclude(name, strategy, str(error) if name == "compiled" else summary(error))
+        if isinstance(error, CompilerError):
+            self.race.conditions.add(Condition("compiler", str(error)))
 
     def leader(self) -> Recipe | None:
         """The fastest recipe so far, the plain call aside."""
@@ -122,7 +138,20 @@ class Contest:
         return next((r for best in choices for c, r in self._entered if c is best), None)
 
     def decide(self) -> Decision:
-        return self.race.decide("native" in self.strategies, _KERNEL_MARGIN)
+        native_may_win = "native" in self.strategies
+        self.race.run_final(native_may_win)
+        return self.race.decide(native_may_win, _KERNEL_MARGIN)
+
+    def _check(self, result: Tensor) -> str | None:
+        """On an accelerator, a check's time is mostly the first use of its own kernels."""
+        with contextlib.nullcontext() if result.is_cpu else self.budget.paused():
+            return self.trial.check(result)
+
+    def _unlimited_bytes(self, recipe: Recipe) -> int:
+        """What a recipe would take if only speed chose its chunks."""
+        problem = self.binder.problem
+        split = overlapping(problem, recipe.path, {}) if problem.streams() else {}
+        return self.binder.runner(replace(recipe, split=split)).peak_bytes
 
     def _fits_whole(self, recipe: Recipe) -> bool:
         whole = replace(recipe, split={})
@@ -131,6 +160,7 @@ class Contest:
     def _enter_plain(self, trial: Trial) -> None:
         if self._plain_fits:
             self.race.enter(self._candidate("native", NATIVE, Recipe(), trial))
+            self.race.time_newcomers()
         else:
             needed = format_bytes(self._plain.peak_bytes)
             self.race.exclude("native", "native", f"it needs {needed}")
@@ -139,16 +169,20 @@ class Contest:
         estimate = self.binder.fitted(recipe, self.allowed)[1].seconds
         fraction = 1.0 if estimate < _WHOLE_UP_TO_SECONDS else _FIRST_SLICE_SECONDS / estimate
         candidate = self._candidate("", NATIVE, recipe, self._trial(recipe, fraction))
-        seconds = self.stopwatch(candidate.run)
-        if seconds < _WHOLE_UP_TO_SECONDS or candidate.scale > 4:  # That run paid for set-up.
-            seconds = min(seconds, self.stopwatch(candidate.run))
+        seconds = first = self.stopwatch(candidate.run)
+        # That run paid for set-up. Only a long one is not worth a second to find out how much.
+        if first < FIRST_USE_SECONDS or first > _SURPRISE * estimate:
+            seconds = min(first, self.stopwatch(candidate.run))
+            self.budget.refund(max(first - 2 * seconds, 0.0))
         return max(seconds * candidate.scale, 1e-7)
 
     def _trial(self, recipe: Recipe, fraction: float) -> Trial:
         path = recipe.path or self.binder.torch_path
-        if fraction < 0.75:
-            return make_trial(self.binder, self._tensors, self.allowed, path, fraction)
-        self._whole = self._whole or make_trial(self.binder, self._tensors, self.allowed, path, 1.0)
+        with contextlib.nullcontext() if self._tensors[0].is_cpu else self.budget.paused():
+            if fraction < 0.75:
+                return make_trial(self.binder, self._tensors, self.allowed, path, fraction)
+            if self._whole is None:
+                self._whole = make_trial(self.binder, self._tensors, self.allowed, path, 1.0)
         return self._whole
 
     def _candidate(self, name: str, choice: Choice, recipe: Recipe, trial: Trial) -> Candidate:
@@ -165,6 +199,8 @@ class Contest:
 
 def _work(binder: Binder, recipe: Recipe) -> float:
     """A measure that grows with a slice as the recipe's time does."""
+    if binder.problem.streams():  # A slice has fewer chunks, and so hides less of its transfers.
+        return binder.runner(recipe).seconds
     if recipe.steps:
         return path_seconds(binder.problem, recipe.path)
     return binder.runner(Recipe()).seconds

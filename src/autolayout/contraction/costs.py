@@ -9,7 +9,8 @@ from autolayout.contraction.problem import HALF_DTYPES, Problem
 from autolayout.torch_private import cpu_multiplies_in
 
 CACHE_BYTES = 8 << 20  # What the cores of one call can expect to keep in their caches.
-TRANSFER_BYTES_PER_SECOND = 10e9  # Between the host and a device, or out of a mapped file.
+FILE_BYTES_PER_SECOND = 10e9  # Out of a mapped file.
+BUS_BYTES_PER_SECOND = 25e9  # Between the host and a device.
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ def rates_of(problem: Problem, dtype: torch.dtype | None = None) -> Rates:
 def _rates(device_type: str, dtype: torch.dtype, threads: int) -> Rates:
     per_product = dtype.itemsize * (2 if dtype.is_complex else 1) / 4
     if device_type != "cpu":
-        return Rates(1e13 / per_product, 1e12 / dtype.itemsize, 5e-6)
+        products = 3e14 if dtype in HALF_DTYPES else 2e13 / per_product
+        return Rates(products, 2.5e12 / dtype.itemsize, 3e-6)
     products = 3.5e10 * threads / per_product
     if not (dtype.is_floating_point or dtype.is_complex) or (
         dtype in HALF_DTYPES and not has_fast_half(device_type, dtype)

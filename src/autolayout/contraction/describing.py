@@ -16,6 +16,7 @@ from autolayout.contraction.mapping import is_mapped
 from autolayout.contraction.paths import good_paths
 from autolayout.contraction.problem import HALF_DTYPES, Operand, Problem
 from autolayout.contraction.program import free_order
+from autolayout.interrupts import own
 from autolayout.settings import Settings
 from autolayout.spec.argument_spec import ArgumentSpec, Fields
 from autolayout.spec.context import autocast_dtype, context_fields, context_signature, this_machine
@@ -57,7 +58,7 @@ def make_binder(
     probed = [replace(x, dtype=options.dtype) for x in operands] if options.dtype else operands
     try:
         outcome = plain.predict(equation, probed, path, autocast)
-    except (RuntimeError, TypeError) as error:
+    except own(RuntimeError, TypeError) as error:
         raise DtypeError from error
 
     shape = tuple([sizes[label] for label in equation.output])
@@ -125,10 +126,15 @@ def make_spec(
     limit = options.memory_limit or settings.memory_limit
     fields += _option_fields(options.layout, options.strategies, limit)
     fields += _device_fields(problem.device, problem.result.dtype, context_signature())
-    absent = tensors[0].is_meta and torch.accelerator.current_accelerator(True) is None
+    absent = tensors[0].is_meta and not _is_present(problem.device)
     machine = this_machine(CPU if absent else problem.device)
     equation = problem.equation
     return ArgumentSpec("einsum", equation.canonical, fields, machine, equation.text)
+
+
+def _is_present(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == device.type
 
 
 @functools.lru_cache(maxsize=1024)

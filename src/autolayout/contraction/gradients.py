@@ -24,6 +24,7 @@ from autolayout.contraction.plain import torch_einsum
 from autolayout.contraction.problem import Problem
 from autolayout.settings import Settings
 from autolayout.torch_private import is_batched_gradient, saved_tensor_hooks_active
+from autolayout.units import MemoryLimit
 
 Contract = Callable[[str, Sequence[Tensor], Options], Tensor]
 
@@ -60,7 +61,8 @@ class Differentiable:
         self._options = options._replace(dtype=problem.result.dtype)
         self._contiguous = self._options._replace(layout="contiguous")
         self._any = self._options._replace(layout="any")
-        self._whole = bool(options.memory_limit or settings.memory_limit or options.group)
+        limit = options.memory_limit or settings.memory_limit or MemoryLimit()
+        self._whole = limit != MemoryLimit() or options.group is not None
         self._labels = [
             "".join(dict.fromkeys(x for x, n in zip(o.labels, o.shape, strict=True) if n > 1))
             for o in (*problem.operands, problem.result)

@@ -16,6 +16,7 @@ from autolayout.contraction.costs import rates_of
 from autolayout.contraction.equation import Equation
 from autolayout.contraction.paths import Link, Path, left_to_right, walk
 from autolayout.contraction.problem import HALF_DTYPES, Operand, Problem
+from autolayout.interrupts import own
 from autolayout.torch_private import einsum_along, einsum_path_search
 
 # `torch.einsum` itself may be patched to come here.
@@ -43,7 +44,7 @@ def _searched_path(text: str, shapes: tuple[tuple[int, ...], ...], strategy: str
         return left_to_right(len(shapes))
     try:
         positions, _ = opt_einsum.contract_path(text, *shapes, shapes=True, optimize=strategy)
-    except (ValueError, ArithmeticError):  # It refuses some valid calls, such as empty ones.
+    except own(ValueError, ArithmeticError):  # It refuses some valid calls, such as empty ones.
         return left_to_right(len(shapes))
     if any(len(step) != 2 for step in positions):
         return left_to_right(len(shapes))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,13 +10,17 @@ from torch import Tensor
 
 from autolayout.contraction import plain, ranks
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.call import Bound, EinsumCall
+from autolayout.contraction.bound import Bound
+from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.describing import DtypeError, make_binder, make_spec, writing_to
 from autolayout.contraction.equation import LETTERS, Equation, EquationError, parse
 from autolayout.contraction.gradients import Differentiable
 from autolayout.contraction.mapping import is_mapped, is_read_only
 from autolayout.contraction.results import can_write_directly, check_out, plain_call
-from autolayout.dispatcher import BoundedTable, Resolution, resolve
+from autolayout.dispatcher import BoundedTable, Resolution, history_of, resolve
+from autolayout.errors import MemoryLimitError
+from autolayout.interrupts import own
+from autolayout.memory import DeviceMemoryError
 from autolayout.profiling import named_range
 from autolayout.settings import Settings, current
 from autolayout.spec.context import context_signature
@@ -43,6 +47,14 @@ class Prepared:
     resolution: Resolution[Bound] | None = None
     reason: str = ""  # Why there is no resolution.
     lasting: bool = True
+    uses: int | None = None  # As in `Resolution`.
+
+    def kept_under(self, key: Hashable) -> Run:
+        """What to run now. Later calls find it in the table, for as long as it lasts."""
+        run = bound.expiring(key, self.run, self.uses)
+        if self.lasting:
+            bound.remember(key, run)
+        return run
 
 
 def tensor_signatures(operands: Sequence[Any]) -> list[Hashable] | None:
@@ -77,10 +89,7 @@ def contract(
     key = (equation, options, out is None, context, *signatures, *kinds)
     run = bound.get(key)
     if run is None:
-        prepared = prepare(equation, operands, options, settings, out)
-        if prepared.lasting:
-            bound.remember(key, prepared.run)
-        run = prepared.run
+        run = prepare(equation, operands, options, settings, out).kept_under(key)
     with named_range("einsum"):
         if out is None:
             return run(operands)
@@ -147,7 +156,15 @@ def prepare(
     quiet = devices if any_autocast_enabled() and problem.dtype is not None else set()
     with _without_autocast(quiet) if quiet else contextlib.nullcontext():
         if options.group is None:
-            resolution = resolve(call, settings)
+            try:
+                resolution = resolve(call, settings)
+            except MemoryLimitError as error:
+                if binder.limited or problem.device.type == "cpu":
+                    raise
+                if not problem.is_local():
+                    raise DeviceMemoryError.of(problem.device, error) from None
+                # Nobody asked for this limit. If the device is really full, torch says so.
+                return replace(left_to_torch(str(error)), lasting=False)
             runner = resolution.bound.runner
             run = getattr(runner, "shortcut", None) if out is None and not binder.limited else None
             run = run or resolution.bound.run
@@ -159,7 +176,8 @@ def prepare(
         run = Differentiable(run, contract, problem, options, settings)
     needed = resolution.bound.runner.peak_bytes + problem.result.nbytes()
     rechecked = call.limit.share and problem.device.type == "cpu" and needed > _RECHECKED_FROM_BYTES
-    return Prepared(run, resolution, lasting=resolution.lasting and not rechecked)
+    uses = resolution.uses or (history_of(spec, settings).uses() if call.squeezed else None)
+    return Prepared(run, resolution, lasting=resolution.lasting and not rechecked, uses=uses)
 
 
 @contextlib.contextmanager
@@ -196,7 +214,7 @@ def _like_torch(error: EquationError, text: str, tensors: Sequence[Tensor]) -> E
     message = f"einsum {text!r}: {error}"
     try:
         plain.torch_einsum(text, *[torch.empty_like(x, device="meta") for x in tensors])
-    except Exception as theirs:
+    except own(Exception) as theirs:
         return type(theirs)(message)
     return RuntimeError(message)
 
@@ -218,7 +236,7 @@ def _empty(text: str, layout: str) -> Run:
     def run(operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         try:
             return plain_call(text, operands, layout, out)
-        except (ArithmeticError, ValueError):  # Torch's path search trips over some empty calls.
+        except own(ArithmeticError, ValueError):  # Torch's path search trips over some empty calls.
             return plain_call("...->...", [einsum_along(text, list(operands), None)], layout, out)
 
     return run

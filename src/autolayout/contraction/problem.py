@@ -92,6 +92,11 @@ class Problem:
         device = self.device
         return not any(x.mapped or x.device != device for x in (*self.operands, self.result))
 
+    def streams(self) -> bool:
+        """Whether blocks cross a bus to the accelerator that computes."""
+        wholes = (*self.operands, self.result)
+        return self.device.type != "cpu" and any(x.device != self.device for x in wholes)
+
     def cut(self, sizes: Mapping[str, int]) -> "Problem":
         """The contraction of blocks of at most `sizes`, where they lie."""
         if not sizes:

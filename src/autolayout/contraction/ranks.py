@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autolayout.allocation import empty_strided, order_of
-from autolayout.contraction.call import Bound, EinsumCall
+from autolayout.contraction.bound import Bound
+from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.chunks import Chunked
 from autolayout.contraction.mapping import file_range, is_mapped, release_pages
 from autolayout.contraction.pieces import pieces
@@ -23,8 +24,10 @@ from autolayout.contraction.problem import Problem, widened
 from autolayout.contraction.program import default_recipe
 from autolayout.contraction.recipe import Recipe
 from autolayout.contraction.splitting import Split, shared_among
+from autolayout.devices import with_index
 from autolayout.dispatcher import Resolution, resolve
 from autolayout.errors import UnfitPlanError, summary
+from autolayout.interrupts import own
 from autolayout.memory import is_out_of_memory
 
 Value = TypeVar("Value")
@@ -239,7 +242,7 @@ class _Share:
                 release_pages(piece.zero_())
             chunked(operands, out, share)
             self._part = _Part(out, self._buffer(out))
-        except (RuntimeError, MemoryError) as error:
+        except own(RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or not chunked.peak_bytes:
                 raise
             return chunked.peak_bytes
@@ -251,8 +254,7 @@ class _Share:
         dtype = torch.int32 if total.dtype == torch.int16 else total.dtype
         most = _PIECE_BYTES if self._room is None else min(_PIECE_BYTES, self._room // 2)
         elements = max(min(most // dtype.itemsize, total.numel()), 1)
-        on_host = "gloo" in dist.get_backend(self.group)
-        device = "cpu" if on_host else self.bound.binder.problem.device
+        device = _exchanging_device(self.group, (total.device, self.bound.binder.problem.device))
         return torch.empty(elements, dtype=dtype, device=device)
 
     def _add_up(self) -> Tensor:
@@ -266,6 +268,13 @@ class _Share:
             dist.all_reduce(sent, operation, self.group)
             release_pages(piece.copy_(sent.view(piece.shape)))
         return total
+
+
+def _exchanging_device(group: Any, preferred: Sequence[torch.device]) -> torch.device:
+    """The first of these devices that the group has a backend for, or else one that it has."""
+    served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    fallback = with_index(torch.device(served[0]))
+    return next((device for device in preferred if device.type in served), fallback)
 
 
 def _in_memory_order(tensor: Tensor, most: int) -> Iterator[Tensor]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from autolayout.contraction.paths import Path
 from autolayout.errors import UnfitPlanError
+from autolayout.interrupts import own
 from autolayout.plan import Choice
 
 
@@ -64,7 +65,7 @@ def read_recipe(choice: Choice) -> Recipe:
     """The recipe of a stored choice, with every field of the right type."""
     try:
         return _adapter().validate_python(choice.recipe)
-    except ValueError as error:
+    except own(ValueError) as error:
         raise UnfitPlanError("its recipe is malformed") from error
 
 

@@ -6,7 +6,6 @@ contraction. The storages are torch's own, so a result is an ordinary, resizable
 
 import os
 import sys
-import threading
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from autolayout.allocation import empty_strided
 from autolayout.contraction.problem import Operand
+from autolayout.memory import can_spare
 from autolayout.torch_private import tensors_on_storage
 
 RECYCLED_FROM_BYTES = 1 << 20
@@ -43,60 +43,51 @@ def _block_of(tensor: Tensor) -> _Block:
     return _Block(storage, storage.data_ptr(), storage.nbytes())
 
 
-_blocks: list[_Block] = []  # The oldest first.
-_lock = threading.Lock()
+# One list of blocks, the oldest first. A call takes it out while it works on it, so there is no
+# lock for an interrupt to leave held: a list that is not put back only gives up its blocks.
+_kept: list[list[_Block]] = []
 _UNHELD = _block_of(torch.empty(1, device="cpu")).holders()
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-    release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 def new_result(result: Operand, recycle: bool) -> Tensor:
     """An uninitialised dense tensor that shares memory with no living one."""
     nbytes = result.nbytes()
     wanted = recycle and result.device.type == "cpu"
-    # A call does not wait for the lock: a fresh block is as good, only slower.
-    if not (wanted and RECYCLED_FROM_BYTES <= nbytes <= MAX_KEPT_BYTES and _lock.acquire(False)):
+    if not (wanted and RECYCLED_FROM_BYTES <= nbytes <= MAX_KEPT_BYTES):
         return empty_strided(result.shape, result.strides, result.dtype, result.device)
-    try:
-        _blocks[:] = [block for block in _blocks if block.storage.nbytes() == block.nbytes]
-        free = next(
-            (b for b in _blocks[::-1] if b.nbytes == nbytes and b.holders() == _UNHELD), None
-        )
-        if free is not None:
-            _blocks.remove(free)
-        if free is not None and free.is_unchanged():
-            tensor = torch.empty(0, dtype=result.dtype, device=result.device)
-            tensor.set_(free.storage, 0, result.shape, result.strides)
-        else:
-            while (
-                len(_blocks) >= _MAX_BLOCKS
-                or sum(b.nbytes for b in _blocks) > MAX_KEPT_BYTES - nbytes
-            ):
-                del _blocks[0]
-            tensor = empty_strided(result.shape, result.strides, result.dtype, result.device)
-        _blocks.append(_block_of(tensor))
-        return tensor
-    finally:
-        _lock.release()
+    blocks = [block for block in _take() if block.storage.nbytes() == block.nbytes]
+    free = next((b for b in blocks[::-1] if b.nbytes == nbytes and b.holders() == _UNHELD), None)
+    if free is not None:
+        blocks.remove(free)
+    if free is not None and free.is_unchanged():
+        tensor = torch.empty(0, dtype=result.dtype, device=result.device)
+        tensor.set_(free.storage, 0, result.shape, result.strides)
+    else:
+        while len(blocks) >= _MAX_BLOCKS or sum(b.nbytes for b in blocks) > MAX_KEPT_BYTES - nbytes:
+            del blocks[0]
+        if not can_spare(nbytes + sum(block.nbytes for block in blocks)):
+            blocks.clear()
+            return empty_strided(result.shape, result.strides, result.dtype, result.device)
+        tensor = empty_strided(result.shape, result.strides, result.dtype, result.device)
+    _kept[:] = [[*blocks, _block_of(tensor)]]
+    return tensor
 
 
 def keep_only(nbytes: int) -> None:
     """Give up all blocks but the newest of this size."""
-    if _blocks and _lock.acquire(False):
-        try:
-            _blocks[:] = [block for block in _blocks if block.nbytes == nbytes][-1:]
-        finally:
-            _lock.release()
+    _kept[:] = [[block for block in _take() if block.nbytes == nbytes][-1:]]
 
 
 def release() -> None:
-    with _lock:
-        _blocks.clear()
+    _kept.clear()
+
+
+def _take() -> list[_Block]:
+    try:
+        return _kept.pop()
+    except IndexError:  # Another thread has it. A fresh block is as good, only slower.
+        return []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=release)

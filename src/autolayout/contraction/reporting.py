@@ -10,7 +10,7 @@ from torch import Tensor
 from autolayout import devices
 from autolayout.contraction import workspace
 from autolayout.contraction.api import einsum, read_all
-from autolayout.contraction.call import Bound
+from autolayout.contraction.bound import Bound
 from autolayout.contraction.chunks import Chunked
 from autolayout.contraction.describing import CPU
 from autolayout.contraction.preparing import (
@@ -57,7 +57,7 @@ def explain_einsum(equation: Any, *operands: Any, **keywords: Any) -> Report:
     if bound.recipe.split and report.winner != "compiled":
         # The plan of a bucket may need chunks only at these sizes, or for these ranks.
         report = replace(report, winner="chunked")
-    return replace(report, details={**_planned(bound), **measured})
+    return replace(report, details={**report.details, **_planned(bound), **measured})
 
 
 def _left_to_torch(equation: Any, reason: str) -> Report:

@@ -10,10 +10,12 @@ from autolayout.contraction.contest import Contest
 from autolayout.contraction.costs import CACHE_BYTES
 from autolayout.contraction.kernels import toolchain
 from autolayout.contraction.lowerings import has_kernels
+from autolayout.contraction.overlap import finer_splits, overlapping
 from autolayout.contraction.paths import good_paths, path_seconds
 from autolayout.contraction.problem import HALF_DTYPES
 from autolayout.contraction.program import cheapest, lower, ranked_variants
 from autolayout.contraction.recipe import Recipe, Variant
+from autolayout.contraction.splitting import Split, chunk_count
 from autolayout.contraction.step_tuning import Ranked, StepTuner, shortlist
 from autolayout.errors import MemoryLimitError, UnfitPlanError
 from autolayout.plan import Decision
@@ -41,7 +43,6 @@ def try_hint(contest: Contest, hint: Recipe) -> Decision:
     """Race another machine's recipe against the plain call only."""
     contest.open_briefly(hint)
     contest.enter(hint)
-    contest.race.run(rounds=2)
     return contest.decide()
 
 
@@ -64,15 +65,12 @@ class Search:
             for index, start in enumerate(starts):
                 if index == 0 or self.budget.left() > 0.55 * self.budget.seconds:
                     self._enter_variants(start, (0.2 if compiles else 0.5) / len(starts), False)
-            contest.race.time_newcomers()
         if compiles:
             self._enter_compiled(contest.leader() or starts[0], starts[0])
         if "chunked" in strategies:
             for recipe in self._splits(contest.leader() or starts[0]):
                 if self.budget.left() > 0.15 * self.budget.seconds:
                     contest.enter(recipe)
-        contest.race.time_newcomers()
-        contest.race.run_final()
         return contest.decide()
 
     def _starts(self) -> list[Recipe]:
@@ -85,6 +83,8 @@ class Search:
             if path_seconds(problem, path) <= cutoff:
                 with contextlib.suppress(MemoryLimitError):
                     starts.append(self.binder.modelled(path, self.contest.allowed)[0])
+        if problem.streams() and "chunked" not in self.contest.strategies:
+            starts = [replace(start, split={}) for start in starts]
         # Where the CPU has half-precision products, float32 may still be faster.
         if problem.dtype in HALF_DTYPES and not starts[0].widen and problem.device.type == "cpu":
             starts.append(replace(starts[0], widen=True))
@@ -106,7 +106,8 @@ class Search:
         deadline = self.budget.spent() + seconds
         for index, (variant, _) in enumerate(field):
             if index < 2 or self.budget.spent() < deadline:
-                contest.enter(replace(start, steps=(variant,), split={}))
+                split = self._streaming_split(start)
+                contest.enter(replace(start, steps=(variant,), split=split))
 
     def _ranked(self, start: Recipe, compiled: bool) -> Ranked:
         ranked: Ranked = []
@@ -115,8 +116,14 @@ class Search:
             ranked.extend(ranked_variants(builder, step, compiled))
             return cheapest(index, builder, step)
 
-        lower(self.problem, start.path, start.widen, collect)
+        lower(self.problem.cut(self._streaming_split(start)), start.path, start.widen, collect)
         return ranked
+
+    def _streaming_split(self, start: Recipe) -> Split:
+        """The chunks that every variant shares. Those for the limit are each variant's own."""
+        if self.problem.streams() and "chunked" in self.contest.strategies:
+            return overlapping(self.problem, start.path, {})
+        return {}
 
     def _enter_compiled(self, uncompiled: Recipe, first: Recipe) -> None:
         race = self.contest.race
@@ -135,11 +142,13 @@ class Search:
                 start = replace(start, widen=widen, uncompiled=start.steps)
                 self._enter_variants(start, 0.25 / len(starts), compiled=True)
         except (UnfitPlanError, MemoryLimitError) as error:
-            race.exclude("compiled", "compiled", str(error))
-        race.time_newcomers()
+            self.contest.exclude("compiled", "compiled", error)
 
     def _splits(self, leader: Recipe) -> Iterator[Recipe]:
         """Chunks along other labels, and smaller ones: intermediates may then stay in the cache."""
+        if self.problem.streams():
+            yield from self._other_overlaps(leader)
+            return
         runner = self.binder.runner(leader)
         peak = runner.peak_bytes
         tries = [(self.contest.allowed, next(iter(leader.split)))] if leader.split else []
@@ -154,3 +163,17 @@ class Search:
                 continue
             if chunked.seconds < 2 * runner.seconds:
                 yield recipe
+
+    def _other_overlaps(self, leader: Recipe) -> Iterator[Recipe]:
+        """Four times more chunks and four times fewer, and about 4 and 16."""
+        count = chunk_count(self.problem, leader.split)
+        wanted = {4 * count, max(count // 4, 4), 16} - {count}
+        seconds = self.binder.runner(leader).seconds
+        for split in finer_splits(self.problem, leader.path, {}):
+            if reached := {n for n in wanted if n <= chunk_count(self.problem, split)}:
+                wanted -= reached
+                recipe = replace(leader, split=split)
+                if self.binder.runner(recipe).seconds < 1.5 * seconds:
+                    yield recipe
+            if not wanted:
+                return

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from autolayout.contraction.costs import TRANSFER_BYTES_PER_SECOND, rates_of
+from autolayout.contraction.costs import BUS_BYTES_PER_SECOND, FILE_BYTES_PER_SECOND, rates_of
 from autolayout.contraction.paths import Path, path_seconds
 from autolayout.contraction.problem import Home, Operand, Problem
 
@@ -22,6 +22,16 @@ def chunk_count(problem: Problem, split: Mapping[str, int]) -> int:
 def effective(problem: Problem, split: Mapping[str, int]) -> Split:
     """The part of `split` that really divides this problem."""
     return {label: size for label, size in split.items() if size < problem.sizes[label]}
+
+
+def loop_order(problem: Problem, split: Mapping[str, int]) -> list[str]:
+    """The split labels, outermost first.
+
+    Chunks of one block of the result follow each other, and the blocks of the largest operands
+    move least often.
+    """
+    weight = {x: sum(o.nbytes() for o in problem.operands if x in o.labels) for x in split}
+    return sorted(split, key=lambda x: (x not in problem.result.labels, -weight[x], x))
 
 
 def halved(problem: Problem, split: Split, label: str) -> Split:
@@ -52,8 +62,9 @@ def split_seconds(problem: Problem, path: Path, split: Split) -> float:
         short = _PAGE_RUN_BYTES if block.mapped else _SHORT_RUN_BYTES
         run = run_bytes(block)
         seconds += passing * (short / run + (0.1 if run < block.nbytes() else 0.0))
-        if problem.home(block) is not Home.LOCAL and block is not chunk.result:
-            seconds += block.nbytes() / TRANSFER_BYTES_PER_SECOND
+        if (home := problem.home(block)) is not Home.LOCAL and block is not chunk.result:
+            rate = BUS_BYTES_PER_SECOND if home is Home.REMOTE else FILE_BYTES_PER_SECOND
+            seconds += block.nbytes() / rate
     if not split.keys() <= set(problem.result.labels):
         seconds += 3 * chunk.count(chunk.result.labels) / rates.elements
     return seconds * math.prod(problem.sizes[label] / size for label, size in split.items())

@@ -19,11 +19,14 @@ from autolayout.contraction.program import Program, lower, ranked_variants, try_
 from autolayout.contraction.recipe import Recipe, Variant
 from autolayout.contraction.trials import Trial
 from autolayout.plan import Choice
-from autolayout.tuning.race import Budget, Candidate, Race, Stopwatch
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.race import Race, Stopwatch
+from autolayout.tuning.timing import Candidate
 
 _HOPELESS = 5.0  # The cost model is not wrong by this factor.
 _LONG_SECONDS = 0.001  # From here on it is right to within half of that, and trials are dear.
-_THOROUGH_ABOVE = 4  # A longer shortlist takes the variants as they are ranked.
+_THOROUGH_ABOVE = 4  # A longer shortlist takes the variants as they are ranked,
+_THOROUGH_SLACK = 20.0  # up to this factor behind the best.
 _MINOR_SHARE = 0.03  # A step with less of the whole time is left to the cost model.
 _TINY_SECONDS = 5e-6
 
@@ -34,8 +37,9 @@ def shortlist(ranked: Ranked, count: int) -> Ranked:
     """The best variant of each lowering, then the next best. Equal costs mean equal work."""
     distinct = {(v.lowering, trial.seconds): (v, trial) for v, trial in reversed(ranked)}
     hopeful = sorted(distinct.values(), key=lambda pair: pair[1].seconds)
-    if hopeful and count <= _THOROUGH_ABOVE:
-        best = hopeful[0][1].seconds
+    best = hopeful[0][1].seconds if hopeful else 0.0
+    hopeful = [pair for pair in hopeful if pair[1].seconds <= _THOROUGH_SLACK * best]
+    if count <= _THOROUGH_ABOVE:
         slack = _HOPELESS if best < _LONG_SECONDS else _HOPELESS / 2
         hopeful = [
             (variant, trial)
@@ -123,13 +127,14 @@ class StepTuner:
         keep = self.trial.binder.keep_workspace and out.is_cpu
         workspace = (workspaces.borrow if keep else workspaces.Workspace)(nbytes, out.device)
         workspace[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
-        race = Race(self.stopwatch, self.budget)
+        race = Race(self.stopwatch, self.budget, out.is_cpu)
         deadline = self.budget.spent() + seconds
         for index, (_, trial) in enumerate(field):
             if index > 1 and self.budget.spent() > deadline:
                 break
             run = functools.partial(Program(trial), tensors, out, workspace)
             race.enter(Candidate(str(index), Choice("lowered"), run))
+            race.time_newcomers()
         race.run(deadline - self.budget.spent(), rounds=4)
         if keep:
             workspaces.give_back(workspace)

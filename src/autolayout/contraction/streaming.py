@@ -1,5 +1,6 @@
 """Brings each block of an operand to the computing device, and each block of the result back."""
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -75,8 +76,8 @@ class Local:
     def done(self, chunk: Chunk, following: Chunk | None) -> None:
         """All computing on the block has been queued."""
 
-    def collect(self) -> None:
-        """Put in place the block of the result that was done last, unless it is there."""
+    def collect(self, but: Chunk | None = None) -> None:
+        """Send home the blocks of the result that are done, except that of the chunk `but`."""
 
 
 class Mapped(Local):
@@ -108,7 +109,7 @@ class Mapped(Local):
 class _Slot:
     memory: Tensor
     computed: Event  # The end of the last computing that used it.
-    moved: Event = None  # The end of the last upload.
+    moved: Event = None  # The end of its last transfer.
     key: tuple[int, ...] | None = None
 
 
@@ -121,7 +122,7 @@ class _Staged(Local):
         super().__init__(whole, tensor)
         self.link = link
         self.traffic = traffic
-        self.waiting: tuple[Chunk, _Slot] | None = None  # Computed, and not yet downloaded.
+        self.waiting: deque[tuple[Chunk, _Slot]] = deque()  # Computed, and not yet downloaded.
         block = whole.cut(split)
         elements = block.nbytes() // whole.dtype.itemsize
         self.slots = []
@@ -176,17 +177,18 @@ class Downloaded(_Staged):
 
     def take(self, chunk: Chunk) -> Tensor:
         self.slots.reverse()
+        if self.slots[0].moved is not None:
+            self.link.compute_waits(self.slots[0].moved)
         return self.in_slot(chunk, self.slots[0])
 
     def done(self, chunk: Chunk, following: Chunk | None) -> None:
         self.slots[0].computed = self.link.mark()
-        self.waiting = (chunk, self.slots[0])
+        self.waiting.append((chunk, self.slots[0]))
 
-    def collect(self) -> None:
-        if self.waiting is None:
-            return
-        (chunk, slot), self.waiting, start = self.waiting, None, devices.clock()
-        near, far = self.ends(chunk, slot)
-        with named_range("transfer"):
-            self.link.download(far, near, slot.computed)
-        self.count(near.nbytes, start)
+    def collect(self, but: Chunk | None = None) -> None:
+        while self.waiting and self.waiting[0][0] is not but:
+            (chunk, slot), start = self.waiting.popleft(), devices.clock()
+            near, far = self.ends(chunk, slot)
+            with named_range("transfer"):
+                slot.moved = self.link.download(far, near, slot.computed)
+            self.count(near.nbytes, start)

@@ -32,10 +32,10 @@ class Trial:
 
     def check(self, result: Tensor) -> str | None:
         """Compare a grid of the result's elements, both ends included, with torch's."""
-        problem = self.binder.problem
+        problem, kind = self.binder.problem, self.binder.problem.device.type
         actual, expected = _sampled(result, problem.result, self._grid), self._reference
-        if result.dtype == torch.float32 and matmul_precision(problem.device.type) != "ieee":
-            actual, expected = actual.bfloat16(), expected.bfloat16()
+        if result.dtype.to_real() == torch.float32 and matmul_precision(kind) != "ieee":
+            actual, expected = _in_bfloat16(actual), _in_bfloat16(expected)
         links = walk([x.labels for x in problem.operands], problem.result.labels, self.path)
         terms = sum(problem.count(frozenset().union(*x.inputs) - x.output) for x in links)
         return mismatch(actual, expected, terms, self._typical())
@@ -47,14 +47,19 @@ class Trial:
     @functools.cached_property
     def _reference(self) -> Tensor:
         problem = self.binder.problem
-        pairs = list(zip(self.tensors, problem.operands, strict=True))
-        tensors = [_sampled(tensor, operand, self._grid) for tensor, operand in pairs]
+        tensors = []
+        for tensor, operand, live in zip(
+            self.tensors, problem.operands, problem.live_strides(), strict=True
+        ):
+            # Torch would multiply out a summed label that is expanded, but not one of size 1.
+            flat = {x: 1 for x in operand.labels if x not in live and x not in self._grid}
+            tensors.append(_sampled(tensor, operand, {**self._grid, **flat}))
         dtype = problem.dtype and widened(problem.dtype)
         sample = problem.cut(self._grid)
         sample = replace(
             sample,
             operands=tuple(
-                replace(operand, strides=tensor.stride())
+                replace(operand, shape=tuple(tensor.shape), strides=tensor.stride())
                 for operand, tensor in zip(sample.operands, tensors, strict=True)
             ),
             result=replace(
@@ -103,6 +108,10 @@ def make_trial(
         inputs.append(block)
     left = None if allowed is None else allowed - extra - noise
     return Trial(replace(binder, problem=piece), inputs, left, path)
+
+
+def _in_bfloat16(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).bfloat16()
 
 
 def _is_dull(tensor: Tensor, operand: Operand) -> bool:

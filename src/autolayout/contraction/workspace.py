@@ -1,10 +1,13 @@
 """Memory for intermediates. On the CPU one buffer is kept, since fresh pages are slow."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from autolayout.allocation import empty_strided
 from autolayout.contraction import recycling
+from autolayout.memory import can_spare
 
 MAX_KEPT_BYTES = 128 << 20
 ALIGNMENT = 64
@@ -18,6 +21,10 @@ class Workspace(dict[torch.dtype, Tensor]):
         # A buffer made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self[torch.uint8] = empty_strided((self.nbytes,), (1,), torch.uint8, device)
+
+    @functools.cached_property
+    def may_stay(self) -> bool:
+        return self.nbytes <= MAX_KEPT_BYTES and can_spare(self.nbytes)
 
     def __missing__(self, dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
@@ -42,7 +49,7 @@ def borrow(nbytes: int, device: torch.device) -> Workspace:
 
 
 def give_back(workspace: Workspace) -> None:
-    if workspace.nbytes <= MAX_KEPT_BYTES:
+    if workspace.may_stay:
         _kept[:] = [workspace]
 
 

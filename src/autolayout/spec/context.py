@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from autolayout.devices import Backend, backend_for
+from autolayout.interrupts import own
 from autolayout.spec.argument_spec import Fields, Machine
 from autolayout.torch_private import any_autocast_enabled, deterministic_mode, fp32_precision
 
@@ -84,7 +85,7 @@ def _cpu_model() -> str:
             command = ["sysctl", "-n", "machdep.cpu.brand_string"]
             return subprocess.check_output(command, text=True).strip()
         first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    except (OSError, subprocess.SubprocessError):
+    except own(OSError, subprocess.SubprocessError):
         return platform.processor() or platform.machine()
     pairs = (line.partition(":") for line in first_core.splitlines())
     info = {name.strip(): value.strip() for name, _, value in pairs}

@@ -1,14 +1,15 @@
 """The store as the dispatcher sees it: the local plans and the bundles to read, as one."""
 
 import atexit
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from os.path import dirname
+from typing import TypeVar
 
 from autolayout.errors import AutolayoutWarning, warn_once
+from autolayout.interrupts import own
 from autolayout.plan import Plan
 from autolayout.settings import Settings
 from autolayout.spec.argument_spec import ArgumentSpec, Machine
@@ -20,6 +21,8 @@ from autolayout.store.local import LocalPlans
 from autolayout.store.network import SharedBundle
 from autolayout.store.records import Entry, RecordError, call_prefix, entry_of, target_prefix
 from autolayout.store.sources import Source
+
+T = TypeVar("T")
 
 _MAX_SPECS_LIKE = 1000
 
@@ -36,20 +39,23 @@ class Store:
     sources: tuple[Source, ...] = ()
     repair: bool = True  # In a mode that never stores, a lookup writes nothing.
 
+    def of_this_machine(self, spec: ArgumentSpec) -> list[Plan]:
+        """The plans of this call on this kind of machine, in the store and the bundles, by rank."""
+        return [replace(entry.plan(), spec=spec) for entry in self._own(spec)]
+
     def get(self, spec: ArgumentSpec) -> Plan | None:
-        """The plan of this call on this kind of machine."""
-        entry = self._entry(spec)
-        return None if entry is None else replace(entry.plan(), spec=spec)
+        """The best of those."""
+        return next(iter(self.of_this_machine(spec)), None)
 
     def put(self, plan: Plan) -> None:
         """Keep a plan, in place of any other of its spec."""
         try:
-            entry = entry_of(plan, replacing=self._entry(plan.spec))
+            entry = entry_of(plan, replacing=self._own(plan.spec))
         except RecordError as error:
             message = f"the plan of {plan.spec.name} cannot be stored: {error}"
             warn_once(("unstorable", plan.spec.target), message)
             return
-        self.local.merge([entry])
+        self.local.merge([entry], replacing=True)
         if self.shared is not None:
             self.shared.push([entry])
 
@@ -67,11 +73,11 @@ class Store:
         specs += [e.spec for e in self._read(lambda index: index.of_target(spec, _MAX_SPECS_LIKE))]
         return list({found.key: found for found in specs}.values())
 
-    def tuning_lock(
-        self, spec: ArgumentSpec, wait_seconds: float
-    ) -> contextlib.AbstractContextManager[bool]:
-        """Yield whether this process is the one that may tune `spec`."""
-        return self.local.tuning_lock(spec, wait_seconds)
+    def while_locked(
+        self, spec: ArgumentSpec, wait_seconds: float, tune: Callable[[], T]
+    ) -> T | None:
+        """Run `tune`, or return None if another process is tuning `spec`."""
+        return self.local.while_locked(spec, wait_seconds, tune)
 
     def entries(self) -> list[Entry]:
         """Every plan that a call could use."""
@@ -99,13 +105,17 @@ class Store:
         if self.shared is not None:
             self.shared.pull(self.repair)
 
-    def _entry(self, spec: ArgumentSpec) -> Entry | None:
-        return next((e for e in self._of_call(spec) if e.spec.machine == spec.machine), None)
+    def _own(self, spec: ArgumentSpec) -> list[Entry]:
+        found = {e.checksum: e for e in self._all_of_call(spec) if e.spec.machine == spec.machine}
+        return sorted(found.values(), key=lambda entry: entry.rank, reverse=True)
 
     def _of_call(self, spec: ArgumentSpec) -> Iterable[Entry]:
+        return best_entries(self._all_of_call(spec)).values()
+
+    def _all_of_call(self, spec: ArgumentSpec) -> list[Entry]:
         self.sync()
         found = self.local.entries(call_prefix(spec), repair=self.repair)
-        return best_entries(found + self._read(lambda index: index.of_call(spec))).values()
+        return found + self._read(lambda index: index.of_call(spec))
 
     def _read(self, query: Callable[[Index], list[Entry]]) -> list[Entry]:
         return [entry for source in self.sources for entry in source.find(query)]
@@ -126,7 +136,7 @@ def _open(cache_dir: str | None, plans: tuple[str, ...], repair: bool) -> Store:
 def _on_disk(cache_dir: str | None) -> Store:
     try:
         folders = locate(cache_dir)
-    except (OSError, RuntimeError, ValueError) as error:
+    except own(OSError, RuntimeError, ValueError) as error:
         return Store(None, LocalPlans(None, why_not=str(error)), None)
     local = LocalPlans(folders.database)
     shared = SharedBundle(folders.shared_bundle, local) if folders.shared_bundle else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from autolayout.interrupts import own
 from autolayout.store import bundle, files
 from autolayout.store.bundle import Bundle, NewerBundleError, Refusal
 from autolayout.store.folders import node_folder
@@ -55,6 +56,8 @@ def read_bundles(location: str, parse: Callable[[bytes, str], T]) -> tuple[list[
 
 def bundle_location(destination: str) -> str:
     """The file that an export to `destination` writes."""
+    # A merge that started from a cached copy would drop the plans added since.
+    destination = files.uncached(destination) if files.is_url(destination) else destination
     if destination.endswith(("/", os.sep)) or (
         not files.is_url(destination) and os.path.isdir(destination)
     ):
@@ -100,7 +103,7 @@ def export_lock(location: str) -> Iterator[None]:
     bucket = hashlib.sha256(os.fsencode(place)).hexdigest()[:2]
     try:
         path: Path | None = node_folder() / f"export-{bucket}.lock"
-    except OSError:
+    except own(OSError):
         path = None
     with contextlib.nullcontext() if path is None else file_lock(path, _LOCK_SECONDS):
         yield

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from autolayout.errors import summary
+from autolayout.interrupts import own, suppress
 from autolayout.settings import Location
 from autolayout.store.json_text import FileError, printable
 from autolayout.units import format_bytes
@@ -45,6 +46,12 @@ def absolute(location: Location) -> str:
     return os.path.abspath(os.path.expanduser(text)) + (os.sep if text.endswith("/") else "")
 
 
+def uncached(location: str) -> str:
+    """A URL without fsspec's caching layers, such as `filecache::`."""
+    *layers, last = location.split("::")
+    return "::".join([*(layer for layer in layers if layer not in _CACHES), last])
+
+
 def display_name(location: Location) -> str:
     """The location for a message: a URL loses its password and its query, often a signature."""
     text = os.fspath(location)
@@ -58,7 +65,7 @@ def in_background(work: Callable[[], T]) -> "futures.Future[T]":
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except own(Exception) as error:
             future.set_exception(error)
 
     threading.Thread(target=run, name="autolayout-read", daemon=True).start()
@@ -96,9 +103,6 @@ def write_bytes(location: Location, data: bytes) -> None:
             return
         from fsspec.implementations.local import LocalFileSystem
 
-        if layer := next((name for name in text.split("::")[:-1] if name in _CACHES), None):
-            # A merge would start from the cached copy, and drop the plans added since.
-            raise OSError(f'a cached copy may be out of date; give the URL without "{layer}::"')
         system, path = _file_system(text)
         if isinstance(system, LocalFileSystem):
             _write_path(Path(path).resolve(), data)
@@ -120,7 +124,7 @@ def _write_path(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             shutil.copymode(path, draft)
         os.replace(draft, path)
     finally:
@@ -184,7 +188,7 @@ def _explained(location: Location, verb: str) -> Iterator[None]:
     name = display_name(location)
     try:
         yield
-    except Exception as error:
+    except own(Exception) as error:
         cause: BaseException = error
         if isinstance(error, FileNotFoundError) and os.fspath(location).startswith(_WEB):
             # fsspec reports every failure of a web request as a missing file.

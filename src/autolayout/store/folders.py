@@ -1,6 +1,5 @@
 """Where the store's files are."""
 
-import contextlib
 import hashlib
 import os
 import stat
@@ -9,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from autolayout.interrupts import own, suppress
 
 # A folder of our own, so that the cache folder may be one that holds other things too.
 STORE_FOLDER = "autolayout-store"
@@ -52,7 +53,7 @@ def on_network(path: Path) -> bool:
         return True
     try:
         mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
-    except (OSError, psutil.Error):
+    except own(OSError, psutil.Error):
         return False
     if not mounts:
         return False
@@ -66,7 +67,7 @@ def node_folder() -> Path:
     """This user's private folder on this machine's own disk."""
     user = os.getuid() if hasattr(os, "getuid") else "user"
     for base in map(Path, (tempfile.gettempdir(), "/var/tmp", "/tmp")):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if base.is_dir() and not on_network(base):
                 folder = base / f"autolayout-{user}"
                 folder.mkdir(mode=0o700, exist_ok=True)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from autolayout.interrupts import own
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.store.bundle import MAX_PLANS, Bundle, Refusal, bundle_bytes, parse_bundle
 from autolayout.store.records import FORMAT_VERSION, Entry, with_numeric_version
@@ -75,7 +76,7 @@ def _target_of(record: object) -> Target | None:
             return match[1].decode(), match[3].decode()
         try:
             record = parse_bundle(record, "").records[0]
-        except (ValueError, IndexError):
+        except own(ValueError, IndexError):
             return None
     if isinstance(record, dict) and with_numeric_version(record).get("version") == FORMAT_VERSION:
         kind, target = record.get("kind"), record.get("target")

@@ -6,6 +6,8 @@ from collections import Counter
 from itertools import accumulate
 from typing import Any
 
+from autolayout.interrupts import own
+
 MAX_DEPTH = 64
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -46,7 +48,7 @@ def parse_json(data: bytes, name: str) -> Any:
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise FileError(f"{name}: {place}: not valid JSON: {_cause(error)}") from None
-    except ValueError as error:
+    except own(ValueError) as error:
         raise FileError(f"{name}: {error}") from None
     if not values:
         raise FileError(f"{name} is empty")

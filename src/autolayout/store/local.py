@@ -1,11 +1,11 @@
 """The plans on this machine's disk. A fault costs one warning, and memory takes over."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
 from autolayout.errors import summary, warn_once
+from autolayout.interrupts import finishing, own, suppress
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.store import database
 from autolayout.store.bundle import best_entries
@@ -66,15 +66,22 @@ class LocalPlans:
         stored = [spec for key in keys if (spec := known.get(key)) is not None]
         return stored + [entry.spec for entry in self._unsaved(prefix)[:limit]]
 
-    def merge(self, entries: Iterable[Entry], mark: int | None = None) -> int:
-        """Keep each entry unless a higher-ranking one is there. Returns how many were new."""
+    def merge(
+        self, entries: Iterable[Entry], mark: int | None = None, replacing: bool = False
+    ) -> int:
+        """Keep each entry that outranks the one there, or is `replacing` it. Returns how many."""
         offered = best_entries(entries)
         batch = best_entries([*self._unsaved(""), *offered.values()])
+        forced = offered if replacing else {}
+        batch.update(forced)
 
         def write(writer: Writer) -> int:
             if mark is not None:
                 writer.set_mark(mark)
-            return sum(_merge_row(writer, e) and key in offered for key, e in batch.items())
+            return sum(
+                _merge_row(writer, entry, key in forced) and key in offered
+                for key, entry in batch.items()
+            )
 
         added = self.write(write)
         if added is None:
@@ -84,35 +91,42 @@ class LocalPlans:
             return len(new)
         for key, entry in batch.items():
             self._specs.pop(key, None)
-            if self.unsaved.get(key, entry).rank <= entry.rank:
+            if key in forced or self.unsaved.get(key, entry).rank <= entry.rank:
                 self.unsaved.pop(key, None)
         return added
 
     def save_the_rest(self) -> None:
         """A last, silent try for plans that a lock or a full disk kept out."""
         if self.unsaved and self.database and self.database.path.exists():
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 with self.database.writing() as writer:
                     for entry in self._unsaved(""):
                         _merge_row(writer, entry)
                 self.unsaved = {}
 
-    @contextlib.contextmanager
-    def tuning_lock(self, spec: ArgumentSpec, wait_seconds: float) -> Iterator[bool]:
+    def while_locked(
+        self, spec: ArgumentSpec, wait_seconds: float, tune: Callable[[], T]
+    ) -> T | None:
         if self.database is None:
-            yield True
-            return
+            return tune()
         path = self.database.folder / f"{LOCK_PREFIX}{spec.key}.lock"
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             make_private(self.database.folder)
-        with file_lock(path, wait_seconds) as held:
-            try:
-                yield held
-            finally:
-                # Safe although others may wait on the file: each looks for the plan first.
-                if held:
-                    with contextlib.suppress(OSError):
-                        path.unlink()
+        ours = True
+
+        def locked() -> T | None:
+            nonlocal ours
+            with file_lock(path, wait_seconds) as ours:
+                return tune() if ours else None
+
+        # Without its file, a lock that an interrupt left held stops nobody. Removing it is safe
+        # although others may wait on it: each looks for the plan first.
+        def remove() -> None:
+            if ours:
+                with suppress(OSError):
+                    path.unlink()
+
+        return finishing(locked, remove)
 
     def read(self, query: Callable[[Reader], T], repair: bool) -> T | None:
         """The answer to a query, or None if there is no usable database."""
@@ -124,7 +138,7 @@ class LocalPlans:
                 with self.database.reading() as reader:
                     foreign = not self._seen and reader.has_foreign_settings()
                     answer = query(reader)
-        except Exception as error:
+        except own(Exception) as error:
             if not self._recover(error, identity, repair):
                 self._warn_unusable("read")
             return None
@@ -147,7 +161,7 @@ class LocalPlans:
                 identity = self.database.identity()
                 with self.database.writing() as writer:
                     result = change(writer)
-            except Exception as error:
+            except own(Exception) as error:
                 if not self._recover(error, identity, repair=True):
                     break
             else:
@@ -166,7 +180,7 @@ class LocalPlans:
             return False
         outcome = "is not used"
         if repair:
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 self.database.rebuild(identity)
                 outcome = f"was set aside as {database.SET_ASIDE} and starts empty"
         self._warn("damage", f"is damaged ({self.fault}); it {outcome}")
@@ -203,14 +217,14 @@ class LocalPlans:
         warn_once((topic, place), f"the plan store{place} {text}")
 
 
-def _merge_row(writer: Writer, entry: Entry) -> bool:
+def _merge_row(writer: Writer, entry: Entry, forced: bool = False) -> bool:
     for row in writer.rows(entry.key):
         if row.key != entry.key:
             continue
         if row.text == entry.text:
             return False
         try:
-            if entry_in(row).rank >= entry.rank:
+            if entry_in(row).rank >= entry.rank and not forced:
                 return False
         except NewerRecordError as error:
             writer.set(f"{row.key.rpartition('/')[0]}/v{error.version}", row.text or "")

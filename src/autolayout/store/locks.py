@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from autolayout.interrupts import own, suppress
+
 
 @contextlib.contextmanager
 def file_lock(path: Path, wait_seconds: float) -> Iterator[bool]:
@@ -19,10 +21,10 @@ def file_lock(path: Path, wait_seconds: float) -> Iterator[bool]:
         lock.acquire(timeout=wait_seconds, poll_interval=0.01)
     except filelock.Timeout:
         go_ahead = False
-    except (OSError, NotImplementedError, RuntimeError):
+    except own(OSError, NotImplementedError, RuntimeError):
         pass
     try:
         yield go_ahead
     finally:
-        with contextlib.suppress(OSError, RuntimeError):
+        with suppress(OSError, RuntimeError):
             lock.release()

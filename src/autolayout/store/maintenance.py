@@ -1,10 +1,10 @@
 """Removing plans on purpose. Unlike a lookup, these raise when they cannot do their work."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from autolayout.interrupts import suppress
 from autolayout.store import database, network
 from autolayout.store.access import Store
 from autolayout.store.database import Reader, Row, Writer
@@ -52,7 +52,7 @@ def prune(store: Store, select: Selection, dry_run: bool = False) -> Pruned:
     if store.shared is not None and removed:
         store.shared.update([], without=removed)
     (local.database.folder / database.SET_ASIDE).unlink(missing_ok=True)
-    with contextlib.suppress(Exception):  # Another process's lock only delays the saving.
+    with suppress(Exception):  # Another process's lock only delays the saving.
         local.database.compact()
     return pruned
 
@@ -70,12 +70,12 @@ def clear(store: Store) -> int:
         paths += [Path(f"{shared}{suffix}") for suffix in suffixes]
     freed = 0
     for path in paths:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             size = path.lstat().st_size
             path.unlink()
             freed += size
     for emptied in {path.parent for path in paths}:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             emptied.rmdir()
     store.local.forget()
     return freed

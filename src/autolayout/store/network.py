@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from autolayout.errors import warn_once
+from autolayout.interrupts import own
 from autolayout.store import bundle_files
 from autolayout.store.bundle import (
     MAX_BYTES,
@@ -55,7 +56,7 @@ class SharedBundle:
                 return
             self._pulled = mark
             checked = self._read(repair).check()
-        except (OSError, FileError) as error:
+        except own(OSError, FileError) as error:
             self._next_pull = start + _LOCK_SECONDS
             self._warn(f"{printable(error)}; only this node's plans are used")
             return
@@ -73,7 +74,7 @@ class SharedBundle:
         batch = self.unsent.copy()
         try:
             self.update(list(batch.values()))
-        except (OSError, FileError) as error:
+        except own(OSError, FileError) as error:
             self._warn(f"{printable(error)}; new plans stay on this node")
         else:
             self.unsent = {k: e for k, e in self.unsent.copy().items() if batch.get(k) is not e}

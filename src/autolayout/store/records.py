@@ -3,18 +3,19 @@
 Every later release must read these models. A change to them needs a new `FORMAT_VERSION`.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from autolayout.plan import Choice, Decision, Plan, Trial
+from autolayout.interrupts import own, suppress
+from autolayout.plan import Choice, Condition, Decision, Plan, Trial
 from autolayout.settings import EFFORTS
 from autolayout.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.store.json_text import MAX_DEPTH, depth, quoted
@@ -25,6 +26,7 @@ FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 4 * 2**20
 
 _BUNDLE_DEPTH = 2  # The levels that a bundle puts around a record.
+_CONDITION = "provisional"  # The status of a row of `trials` that holds a condition.
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 
 Effort = Literal["quick", "normal", "full"]
@@ -67,11 +69,14 @@ class ChoiceRecord(_Model):
 
 
 class TrialRecord(_Model):
-    """What became of one candidate."""
+    """What became of one candidate, or a condition under which the plan was made."""
 
     name: str
     strategy: str
-    status: str = Field(description='"won", "lost", "rejected" or "skipped".')
+    status: str = Field(
+        description='"won", "lost", "rejected" or "skipped". With "provisional" the row is a '
+        "condition: name is its kind, reason its text, and peak_bytes the memory that ends it."
+    )
     nanoseconds: Count | None = None
     peak_bytes: Count | None = None
     copied_bytes: Count | None = None
@@ -122,7 +127,7 @@ class PlanRecord(_Model):
             data = with_numeric_version(data)
             created = data.get("created")
             if isinstance(created, str) and (len(created), created[10:11]) != (27, "T"):
-                with contextlib.suppress(ValueError, OverflowError):
+                with suppress(ValueError, OverflowError):
                     utc = _moment(created).astimezone(timezone.utc)
                     data = {**data, "created": utc.strftime(_TIME)}
         return data
@@ -138,11 +143,12 @@ class Entry:
     created: str
     checksum: str
     text: str
+    is_lasting: bool
 
     @property
-    def rank(self) -> tuple[int, str, str]:
+    def rank(self) -> tuple[bool, int, str, str]:
         """Of two plans for one spec the higher stays. The order is total, so merges commute."""
-        return EFFORTS.index(self.standing), self.created, self.checksum
+        return self.is_lasting, EFFORTS.index(self.standing), self.created, self.checksum
 
     @property
     def created_at(self) -> datetime:
@@ -154,10 +160,16 @@ class Entry:
 
     def plan(self) -> Plan:
         record = PlanRecord.model_validate(json.loads(self.text))
-        trials = tuple(map(_trial, record.trials))
+        trials = tuple(_trial(row) for row in record.trials if row.status != _CONDITION)
+        conditions = tuple(
+            Condition(row.name, row.reason, row.peak_bytes)
+            for row in record.trials
+            if row.status == _CONDITION
+        )
         choice = _choice(record.choice)
         fallback = None if record.fallback is None else _choice(record.fallback)
-        return Plan(self.spec, self.effort, Decision(choice, record.reason, trials, fallback))
+        decision = Decision(choice, record.reason, trials, fallback, conditions)
+        return Plan(self.spec, self.effort, decision)
 
 
 def target_prefix(spec: ArgumentSpec) -> str:
@@ -174,14 +186,21 @@ def row_key(spec: ArgumentSpec) -> str:
     return f"{call_prefix(spec)}{spec.key}/v{FORMAT_VERSION}"
 
 
-def entry_of(plan: Plan, replacing: Entry | None = None) -> Entry:
-    """The record of a new plan. It outranks `replacing`, whatever their efforts and clocks."""
-    created, replaces = datetime.now(timezone.utc), None
-    if replacing is not None:
-        created = max(created, replacing.created_at + timedelta(microseconds=1))
-        if EFFORTS.index(replacing.standing) > EFFORTS.index(plan.effort):
-            replaces = replacing.standing
+def entry_of(plan: Plan, replacing: Sequence[Entry] = ()) -> Entry:
+    """The record of a new plan. It outranks those that it is `replacing`, whatever their efforts
+    and clocks, except that no provisional plan outranks a lasting one.
+    """
     spec, decision = plan.spec, plan.decision
+    created, replaces = datetime.now(timezone.utc), None
+    for old in replacing:
+        created = max(created, old.created_at + timedelta(microseconds=1))
+        is_rival = old.is_lasting != bool(decision.conditions)
+        if is_rival and EFFORTS.index(old.standing) > EFFORTS.index(replaces or plan.effort):
+            replaces = old.standing
+    rows = [
+        *decision.trials,
+        *(Trial(c.kind, "", _CONDITION, None, c.nbytes, None, c.text) for c in decision.conditions),
+    ]
     try:
         data = {
             "version": FORMAT_VERSION,
@@ -196,11 +215,11 @@ def entry_of(plan: Plan, replacing: Entry | None = None) -> Entry:
             "choice": asdict(decision.choice),
             "fallback": decision.fallback and asdict(decision.fallback),
             "reason": scrubbed(decision.reason),
-            "trials": [_trial_data(trial) for trial in decision.trials],
+            "trials": [_trial_data(row) for row in rows],
             "checksum": "0" * 32,
         }
         data = _validated(json.loads(json.dumps(data)))
-    except (TypeError, ValueError) as error:
+    except own(TypeError, ValueError) as error:
         raise RecordError(str(error)) from None
     return entry_from_text(json.dumps({**data, "checksum": checksum(data)}))
 
@@ -215,7 +234,7 @@ def parsed_record(text: str) -> Any:
         raise RecordError("it is nested too deeply")
     try:
         return json.loads(text)
-    except ValueError:
+    except own(ValueError):
         raise RecordError("it is not JSON") from None
 
 
@@ -236,7 +255,8 @@ def entry_from_data(data: Any) -> Entry:
     fields, machine = tuple(data["fields"].items()), Machine(**data["machine"])
     spec = ArgumentSpec(data["kind"], data["target"], fields, machine, data["name"])
     standing = max(data["effort"], data.get("replaces", EFFORTS[0]), key=EFFORTS.index)
-    return Entry(spec, data["effort"], standing, data["created"], data["checksum"], text)
+    lasting = all(row["status"] != _CONDITION for row in data["trials"])
+    return Entry(spec, data["effort"], standing, data["created"], data["checksum"], text, lasting)
 
 
 def newer_version(data: Any) -> int | None:
@@ -269,7 +289,7 @@ def _validated(data: dict[str, Any]) -> dict[str, Any]:
         raise RecordError(first_fault(error)) from None
     try:
         data = record.model_dump(exclude_defaults=True)
-    except ValueError:
+    except own(ValueError):
         raise RecordError('field "choice": it holds text that is not Unicode') from None
     data["fields"] = dict(sorted(data["fields"].items()))
     return data

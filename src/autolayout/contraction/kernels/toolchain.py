@@ -15,14 +15,15 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
-from autolayout.errors import UnfitPlanError
+from autolayout.errors import CompilerError, UnfitPlanError
+from autolayout.interrupts import own
 from autolayout.profiling import logger, named_range
 
 C_TYPES = {
@@ -51,22 +52,16 @@ class Source(Protocol):
 functions: dict[Source, Callable[..., None]] = {}
 
 _lock = threading.Lock()
-_inherited_threads = False
+_working: dict[tuple[str, ...], bool] = {}  # By the compiler's command.
 
 
 def _after_fork() -> None:
-    global _lock, _inherited_threads
+    global _lock
     _lock = threading.Lock()
-    _inherited_threads = _inherited_threads or bool(functions)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def usable_threads(threads: int) -> int:
-    """OpenMP hangs in a child whose parent had started its threads, so there we use one."""
-    return 1 if _inherited_threads else threads
 
 
 @functools.cache
@@ -91,7 +86,23 @@ def compiler() -> list[str]:
         for command in [named] if named else [["g++"], ["clang++"], ["c++"]]:
             if shutil.which(command[0]):
                 return command
-    raise UnfitPlanError("there is no C++ compiler")
+    raise CompilerError("there is no C++ compiler")
+
+
+def works() -> bool:
+    """Whether there is a compiler, and it builds a library that loads."""
+    try:
+        command = tuple(compiler())
+    except CompilerError:
+        return False
+    if command not in _working:
+        try:
+            _build("")
+        except CompilerError:
+            _working[command] = False
+        else:
+            _working[command] = True
+    return _working[command]
 
 
 def load(sources: Sequence[Source]) -> None:
@@ -121,13 +132,22 @@ def _flag_sets() -> list[list[str]]:
     return [[*common, native, "-fopenmp"], [*portable, native, "-fopenmp"], portable]
 
 
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """A temporary folder that goes even if this process is killed, which closes the pipe."""
+    with tempfile.TemporaryDirectory(prefix="autolayout-") as folder:
+        janitor = ["/bin/sh", "-c", 'read _; PATH=/bin:/usr/bin:$PATH rm -rf "$0"', folder]
+        with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
+            yield folder
+
+
 def _build(text: str) -> ctypes.CDLL:
     command = compiler()
     failure = ""
     with contextlib.ExitStack() as stack:
         for flags in _flag_sets():
             try:
-                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="autolayout-"))
+                folder = stack.enter_context(_scratch_folder())
                 library = Path(folder, "kernels.so")
                 subprocess.run(
                     [*command, *flags, "-", "-o", str(library)],
@@ -141,6 +161,6 @@ def _build(text: str) -> ctypes.CDLL:
             except subprocess.CalledProcessError as error:
                 failure = f"exit status {error.returncode}"
                 logger.debug("the C++ compiler said: %s", error.stderr)
-            except (OSError, subprocess.TimeoutExpired) as error:
+            except own(OSError, subprocess.TimeoutExpired) as error:
                 failure = type(error).__name__
-    raise UnfitPlanError(f"the C++ compiler failed ({failure})")
+    raise CompilerError(f"the C++ compiler failed ({failure})")

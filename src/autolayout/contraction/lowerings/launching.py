@@ -12,7 +12,6 @@ from autolayout.contraction.kernels.toolchain import (
     Source,
     functions,
     registers,
-    usable_threads,
 )
 from autolayout.contraction.lowerings.pairs import in_working_dtype
 from autolayout.torch_private import is_zero_without_memory
@@ -39,9 +38,7 @@ def readable(builder: Builder, view: View) -> View:
 
 
 def threads_for(builder: Builder, serial_seconds: float) -> int:
-    if serial_seconds < _PARALLEL_FROM_SECONDS:
-        return 1
-    return usable_threads(builder.problem.threads)
+    return 1 if serial_seconds < _PARALLEL_FROM_SECONDS else builder.problem.threads
 
 
 def partial_sums(builder: Builder, order: Sequence[str], parts: int) -> View:

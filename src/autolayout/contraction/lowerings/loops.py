@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from autolayout.contraction.builder import SPARE_LABEL, Builder, Dim, Step, View
 from autolayout.contraction.kernels.loop_source import RUNTIME, Axis, LoopSource
 from autolayout.contraction.lowerings import launching, transposing
-from autolayout.contraction.lowerings.pairs import following
+from autolayout.contraction.lowerings.pairs import following, two_inputs
 from autolayout.contraction.lowerings.reduce import summed
 from autolayout.contraction.lowerings.tiling import best_tile, cycles
 from autolayout.contraction.recipe import Variant
@@ -20,6 +20,7 @@ _STREAMS = 16  # Rows far apart that the prefetcher can follow at once.
 _CACHE_LINE = 64
 _NEAR_CACHE_BYTES = 256 << 10
 _PACK_FROM_REUSE = 4
+_PRESUM_FROM_GAIN = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +132,8 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> _Nest:
             order = [label for label in order if label not in own] + step.target.order(own)
         return transposing.copy(builder, view, builder.new(vector_last(order)))
 
+    if _repeats_sums(builder, step):
+        step = replace(step, inputs=two_inputs(builder, step))
     inputs = [
         packed(view) if variant.pack >> i & 1 else launching.readable(builder, view)
         for i, view in enumerate(step.inputs)
@@ -148,6 +151,15 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> _Nest:
     if output_leads != variant.swap:
         kept = out.order(kept)
     return _Nest(views, builder.dims(kept, views) + sums)
+
+
+def _repeats_sums(builder: Builder, step: Step) -> bool:
+    """Whether summing the labels that only one input has, beforehand, spares most of the work."""
+    if len(step.inputs) != 2:
+        return False
+    first, second = [view.strides.keys() for view in step.inputs]
+    apart = sum(map(builder.count, (first, second, step.output | (first & second))))
+    return builder.count(first | second) > _PRESUM_FROM_GAIN * apart
 
 
 def _loop_order(builder: Builder, inputs: list[View]) -> list[str]:

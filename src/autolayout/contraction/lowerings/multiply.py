@@ -17,6 +17,7 @@ from autolayout.contraction.recipe import Variant
 from autolayout.errors import UnfitPlanError
 
 _BLOCK_BYTES = 1 << 19  # Per thread.
+_ACCELERATOR_BLOCK_BYTES = 256 << 20  # Long enough to hide its launches.
 
 
 def variants(builder: Builder, step: Step) -> Iterator[Variant]:
@@ -59,9 +60,10 @@ def _multiply_and_sum(
     volume, dtype = builder.count(order), builder.dtype
     axis = next((i for i in range(len(dims)) if i not in axes), 0)
     rows = shape[axis]
-    if axis not in axes and builder.problem.device.type == "cpu":
-        block = _BLOCK_BYTES * builder.problem.threads // dtype.itemsize
-        rows = max(1, min(rows, block * rows // volume))
+    if axis not in axes:
+        on_host = builder.problem.device.type == "cpu"
+        block = _BLOCK_BYTES * builder.problem.threads if on_host else _ACCELERATOR_BLOCK_BYTES
+        rows = max(1, min(rows, block // dtype.itemsize * rows // volume))
     elements = volume // shape[axis] * rows
     scratch = builder.scratch(elements, dtype, frozenset(order))
     block_shape = (*shape[:axis], rows, *shape[axis + 1 :])

@@ -1,0 +1,67 @@
+"""Models with the layers of well-known ones and seeded random weights, so nothing is downloaded."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class UNet(nn.Module):
+    """Four levels of two 3x3 convolutions, each with BatchNorm and ReLU."""
+
+    def __init__(self, width=32):
+        super().__init__()
+        widths = [width << level for level in range(4)]
+        self.encoder = nn.ModuleList(map(_level, [3, *widths], widths))
+        self.decoder = nn.ModuleList(_level(3 * w, w) for w in reversed(widths[:-1]))
+        self.head = nn.Conv2d(width, 2, 1)
+
+    def forward(self, x):
+        features = [self.encoder[0](x)]
+        for level in self.encoder[1:]:
+            features.append(level(F.max_pool2d(features[-1], 2)))
+        x = features.pop()
+        for level in self.decoder:
+            x = level(torch.cat([F.interpolate(x, scale_factor=2.0), features.pop()], 1))
+        return self.head(x)
+
+
+def _level(inputs, outputs):
+    layers = []
+    for channels in (inputs, outputs):
+        layers += [nn.Conv2d(channels, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers)
+
+
+def _from_config(name, **settings):
+    import transformers
+
+    return transformers.AutoModel.from_config(getattr(transformers, f"{name}Config")(**settings))
+
+
+def resnet50():
+    return _from_config("ResNet")
+
+
+def mobilenet_v2():
+    return _from_config("MobileNetV2", tf_padding=False, initializer_range=0.2)
+
+
+def minilm():
+    sizes = {"hidden_size": 384, "intermediate_size": 1536}
+    return _from_config("Bert", num_hidden_layers=6, num_attention_heads=12, **sizes)
+
+
+def distilbert():
+    return _from_config("DistilBert")
+
+
+def vit_base():
+    return _from_config("ViT")
+
+
+def images(batch, side=224):
+    return torch.randn(batch, 3, side, side)
+
+
+def tokens(batch, length):
+    return torch.randint(1000, 20000, (batch, length))

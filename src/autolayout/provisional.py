@@ -1,0 +1,81 @@
+"""Decisions made under passing conditions: when to look at them again, and when to replace them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autolayout.plan import Condition, Decision
+from autolayout.tuning import load
+from autolayout.units import format_bytes
+
+BUSY_MACHINE = Condition("busy", "other processes kept the cores busy")
+OUT_OF_MEMORY = Condition("memory", "memory ran out while tuning", 0)
+
+_MAX_DECISIONS = 3  # Per spec and process, so that a condition that comes and goes costs little.
+_MAX_DOUBLINGS = 12
+_BUSY_RESPITE_SECONDS = 60.0
+# How often in a row a process must meet a condition that should have gone, to take it as lasting.
+_LASTING_AFTER = {"compiler": 2, "state": _MAX_DECISIONS}
+
+
+def short_of_memory(wanted: int, allowed: int) -> list[Condition]:
+    """The condition, if any, of a decision whose largest candidate needed `wanted` bytes.
+
+    It ends when that fits, or already with twice the memory, since chunks may then be larger.
+    """
+    if wanted <= allowed:
+        return []
+    text = f"only {format_bytes(allowed)} of memory could be used"
+    return [Condition("memory", text, min(wanted, 2 * allowed + 1))]
+
+
+@dataclass
+class History:
+    """What this process has done about one spec whose plan or binding is provisional."""
+
+    looks: int = 0
+    decisions: int = 0
+    decided_at: float = -_BUSY_RESPITE_SECONDS
+    repeats: int = 0
+
+    def uses(self) -> int:
+        """How many calls a binding may serve: one at first, then twice as many each time."""
+        self.looks += 1
+        return 1 << min(self.looks - 1, _MAX_DOUBLINGS)
+
+    def is_due(self, decision: Decision, is_gone: Callable[[Condition], bool]) -> bool:
+        """Whether to decide again. `is_gone` knows the conditions of the call's front end."""
+        return self.decisions < _MAX_DECISIONS and any(
+            self._is_quiet() if condition.kind == "busy" else is_gone(condition)
+            for condition in decision.conditions
+        )
+
+    def record(self, decision: Decision, is_gone: Callable[[Condition], bool]) -> Decision:
+        """Note a new decision, and return it without the conditions that have proved lasting."""
+        self.decisions += 1
+        self.decided_at = time.monotonic()
+        stubborn = [c for c in decision.conditions if c.kind in _LASTING_AFTER and is_gone(c)]
+        self.repeats = self.repeats + 1 if stubborn else 0
+        lasting = [c for c in stubborn if self.repeats >= _LASTING_AFTER[c.kind]]
+        return replace(
+            decision, conditions=tuple(c for c in decision.conditions if c not in lasting)
+        )
+
+    def _is_quiet(self) -> bool:
+        return time.monotonic() >= self.decided_at + _BUSY_RESPITE_SECONDS and not load.is_busy()
+
+
+class Expiring:
+    """A bound call that has itself looked up again after so many uses."""
+
+    def __init__(self, run: Callable[..., Any], uses: int, forget: Callable[[], object]) -> None:
+        self._run = run
+        self._uses = uses
+        self._forget = forget
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._uses -= 1
+        if self._uses <= 0:
+            self._forget()
+        return self._run(*args, **kwargs)
