@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ class Backend:
     def timing_obstacle(self) -> str | None:
         """Why nothing can be timed on this device now, if so."""
         return None
+
+    def is_capturing(self) -> bool:
+        """Whether work is recorded for a graph, so that nothing may wait or read a value."""
+        return False
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
@@ -120,9 +124,11 @@ class Cuda(Accelerator):
     """CUDA and ROCm."""
 
     def timing_obstacle(self) -> str | None:
+        return "a CUDA graph is being captured" if self.is_capturing() else None
+
+    def is_capturing(self) -> bool:
         with self.module.device(self.device):
-            capturing = self.module.is_current_stream_capturing()
-        return "a CUDA graph is being captured" if capturing else None
+            return self.module.is_current_stream_capturing()
 
     def synchronize(self) -> None:
         self.module.synchronize(self.device)
@@ -151,6 +157,25 @@ class Cuda(Accelerator):
 
 
 BACKENDS: dict[str, type[Backend]] = {"cpu": Backend, "meta": Backend, "cuda": Cuda}
+
+
+def stopwatch_for(backends: Iterable[Backend]) -> Callable[[Callable[[], object]], float]:
+    """Times work that may be queued on any of these devices."""
+    host = backend_for(torch.device("cpu"))
+    accelerators = [backend for backend in backends if backend is not host]
+    if len(accelerators) < 2:
+        return (accelerators or [host])[0].seconds
+
+    def finish(run: Callable[[], object]) -> None:
+        run()
+        for backend in accelerators:
+            backend.synchronize()
+
+    def seconds(run: Callable[[], object]) -> float:
+        finish(lambda: None)
+        return host.seconds(lambda: finish(run))
+
+    return seconds
 
 
 def with_index(device: torch.device) -> torch.device:

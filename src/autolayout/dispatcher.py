@@ -1,7 +1,7 @@
 """The way of a call whose signature is new: spec, store, tuner, bind. Both front ends share it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -9,7 +9,7 @@ from autolayout import devices
 from autolayout.errors import PlanMissError, UnfitPlanError, warn_once
 from autolayout.forks import guard_forks
 from autolayout.interrupts import unwind
-from autolayout.plan import NATIVE, Choice, Condition, Decision, Plan
+from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
 from autolayout.profiling import logger, named_range
 from autolayout.provisional import Expiring, History
 from autolayout.report import Report
@@ -47,8 +47,11 @@ class Call(Protocol[Bound_co]):
     def bind(self, choice: Choice) -> Bound_co:
         """Make a choice runnable for this exact call, or raise `UnfitPlanError`."""
 
-    def tune(self, effort: str, hint: Choice | None) -> Decision:
-        """Race the candidates or, given a hint, that and the plain call only."""
+    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
+        """Race the candidates or, given hints, those and the plain call only."""
+
+    def understands(self, choice: Choice) -> bool:
+        """Whether this release knows all the names in it. If not, a later one wrote it."""
 
     def is_gone(self, condition: Condition) -> bool:
         """Whether a condition of a provisional plan has passed. One that is unknown has not."""
@@ -96,6 +99,7 @@ class _Memory:
     plans: BoundedTable[Plan] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
     tuned: dict[Hashable, list[ArgumentSpec]] = field(default_factory=lambda: defaultdict(list))
     retuned: set[ArgumentSpec] = field(default_factory=set)
+    foreign: set[ArgumentSpec] = field(default_factory=set)  # Their stored plans must stay.
     # For `frozen` and `strict`: plans of a close machine, by the spec that they stand in for.
     borrowed: BoundedTable[Plan] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
     waited_for: BoundedTable[bool] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
@@ -130,12 +134,12 @@ def history_of(spec: ArgumentSpec, settings: Settings) -> History:
 
 def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> None:
     """Put `decision` in place of a plan that proved wrong as it ran."""
-    plans = _memories[settings.cache_dir, settings.plans].plans
-    effort = known.effort if (known := plans.get(spec)) else settings.effort
+    memory = _memories[settings.cache_dir, settings.plans]
+    effort = known.effort if (known := memory.plans.get(spec)) else settings.effort
     plan = Plan(spec, effort, decision.under(Condition("guard", "a guard dropped its plan")))
-    plans.remember(spec, plan)
+    memory.plans.remember(spec, plan)
     ledger.note(spec, decision)
-    if settings.mode in ("tune", "retune"):
+    if settings.mode in ("tune", "retune") and spec not in memory.foreign:
         open_store(settings).put(plan)
     logger.info("%s: plan replaced by %s: %s", spec.name, decision.choice.strategy, decision.reason)
 
@@ -153,6 +157,7 @@ class _Lookup(Generic[Bound]):
         self.settings = settings
         self.memory = _memories[settings.cache_dir, settings.plans]
         self.may_tune = settings.mode in ("tune", "retune")
+        self._reconsidered: str | None = None  # The reason of a provisional plan that is due.
 
     @property
     def store(self) -> Store:
@@ -207,7 +212,10 @@ class _Lookup(Generic[Bound]):
         if EFFORTS.index(plan.effort) < EFFORTS.index(self.settings.effort):
             return False
         decision = plan.decision
-        return not (decision.conditions and self.history.is_due(decision, self.call.is_gone))
+        if decision.conditions and self.history.is_due(decision, self.call.is_gone):
+            self._reconsidered = decision.reason
+            return False
+        return True
 
     def _resolution(self, bound: Bound, source: str, decision: Decision) -> Resolution[Bound]:
         ledger.note(self.spec, decision)
@@ -233,6 +241,9 @@ class _Lookup(Generic[Bound]):
                 return self._resolution(self.call.bind(decision.choice), "cache", decision)
             except UnfitPlanError as error:
                 message = f"the stored plan of {self.spec.name} cannot be used: {error}"
+                if not self._understands(plan):
+                    self.memory.foreign.add(self.spec)
+                    message += ". It is kept for the release that wrote it"
                 warn_once(("unfit", self.spec.target, str(error)), message)
                 if decision.choice.strategy != "compiled":
                     return None
@@ -241,7 +252,10 @@ class _Lookup(Generic[Bound]):
     def _frozen(self) -> Resolution[Bound]:
         if (borrowed := self.memory.borrowed.get(self.spec)) and (found := self._bind(borrowed)):
             return found
-        for plan in self.store.from_other_machines(self.spec):
+        plans = self.store.from_other_machines(self.spec)
+        if (released := self.spec.as_first_released()) != self.spec:
+            plans += self.store.of_this_machine(released) + self.store.from_other_machines(released)
+        for plan in plans:
             if plan.spec.machine.is_close_to(self.spec.machine) and (found := self._load(plan)):
                 return found
         reason = f'no plan is stored, and the mode is "{self.settings.mode}"'
@@ -303,35 +317,57 @@ class _Lookup(Generic[Bound]):
         warn_once(("capped", self.settings.cache_dir, self.spec.target), message)
         return reason
 
-    def _hint(self) -> Choice | None:
+    def _hints(self) -> list[Choice]:
+        """Another machine's winner and its fall-back."""
         if self.settings.mode == "retune":
-            return None
+            return []
         for plan in self.store.from_other_machines(self.spec):
-            if not plan.decision.conditions and self._suffices(plan):
-                decision = plan.decision
-                if self.settings.effort == "quick" and not self.call.names_compiled:
-                    return decision.fallback or decision.choice
-                return decision.choice
-        return None
+            decision = plan.decision
+            if not decision.conditions and self._understands(plan) and self._suffices(plan):
+                hints = list(filter(None, (decision.choice, decision.fallback)))
+                quick = self.settings.effort == "quick" and not self.call.names_compiled
+                return hints[-1:] if quick else hints
+        return []
+
+    def _understands(self, plan: Plan) -> bool:
+        choices = (plan.decision.choice, plan.decision.fallback)
+        return all(map(self.call.understands, filter(None, choices)))
 
     def _tune(self) -> Resolution[Bound]:
         self._warn_if_stale("is tuned again")
-        hint = self._hint()
+        decision = self._decide()
+        is_repeat = self.memory.histories.get(self.spec, History()).decisions > 0
+        if decision.conditions:
+            decision = self.history.record(decision)
+        bound = self.call.bind(decision.choice)
+        # Watching a function change its state once more only confirms its plan.
+        confirms = decision.reason.startswith(LEFT_ALONE) and self._reconsidered == decision.reason
+        source = "cache" if confirms else "tuned"
+        if not is_repeat:
+            ledger.planned(self.spec, source)
+        self._keep(Plan(self.spec, self.settings.effort, decision))
+        logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
+        return self._resolution(bound, source, decision)
+
+    def _decide(self) -> Decision:
+        hints = self._hints()
         start, restore_state = devices.clock(), keeper_of_state()
         try:
             with named_range("tune"):
-                decision = self.call.tune(self.settings.effort, hint)
+                return self.call.tune(self.settings.effort, hints)
         except BaseException as error:
             unwind(error)
             restore_state()
             raise
         finally:
             ledger.tuning_seconds += devices.clock() - start
-        is_repeat = self.memory.histories.get(self.spec, History()).decisions > 0
-        if decision.conditions:
-            decision = self.history.record(decision, self.call.is_gone)
-        bound = self.call.bind(decision.choice)
-        plan = Plan(self.spec, self.settings.effort, decision)
+
+    def _keep(self, plan: Plan) -> None:
+        """Store first: an interrupt in between then costs a look-up, and not the plan."""
+        if all(map(self._understands, self.store.of_this_machine(self.spec))):
+            self.store.put(plan)
+        else:
+            self.memory.foreign.add(self.spec)
         if self.spec not in self.tuned_here:
             self.tuned_here.append(self.spec)
         if self.settings.mode == "retune":
@@ -339,11 +375,6 @@ class _Lookup(Generic[Bound]):
         # Signatures met under other settings may be bound to what this plan replaces.
         renew(at_once=False)
         self.memory.plans.remember(self.spec, plan)
-        if not is_repeat:
-            ledger.planned(self.spec, "tuned")
-        self.store.put(plan)
-        logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
-        return self._resolution(bound, "tuned", decision)
 
 
 def _uncompiled(decision: Decision, why: str) -> Decision:

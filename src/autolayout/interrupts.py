@@ -6,13 +6,13 @@ classes through `own`, and what must be undone goes through `finishing`.
 
 import dis
 import functools
+import importlib
 import itertools
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from types import FrameType, TracebackType
 from typing import TypeVar
 
@@ -73,20 +73,16 @@ def finishing(work: Callable[[], T], clean_up: Callable[[], object]) -> T:
             clean_up()
 
 
-def shielded(work: Callable[[], T]) -> T:
-    """Do `work` in a thread, which interrupts do not reach. They still end the wait for it."""
-    future: Future[T] = Future()
+def import_whole(name: str) -> None:
+    """Import a large package. An interrupt would leave it half imported, and broken for good.
 
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    thread = threading.Thread(target=run, name="autolayout")
-    thread.start()
-    thread.join()
-    return future.result()
+    So a thread does it, which no signal reaches. An interrupt still ends the wait at once.
+    """
+    if name not in sys.modules:
+        thread = threading.Thread(target=importlib.import_module, args=(name,), name="autolayout")
+        thread.start()
+        thread.join()
+    importlib.import_module(name)  # This waits for an earlier thread, or raises its error.
 
 
 def unwind(error: BaseException) -> None:
@@ -123,6 +119,8 @@ def _is_interrupt(error: BaseException) -> bool:
     entries = list(_entries(error.__traceback__))
     if not entries:
         return False
+    if len(entries) == 1:  # No handler ran.
+        return _was_sent(error, entries[0])
     frames = [entry.tb_frame for entry in entries]
     handlers = {_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)}
     return _was_sent(error, entries[-1]) or any(

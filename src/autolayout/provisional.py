@@ -1,8 +1,9 @@
 """Decisions made under passing conditions: when to look at them again, and when to replace them."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autolayout.plan import Condition, Decision
@@ -15,8 +16,8 @@ OUT_OF_MEMORY = Condition("memory", "memory ran out while tuning", 0)
 _MAX_DECISIONS = 3  # Per spec and process, so that a condition that comes and goes costs little.
 _MAX_DOUBLINGS = 12
 _BUSY_RESPITE_SECONDS = 60.0
-# How often in a row a process must meet a condition that should have gone, to take it as lasting.
-_LASTING_AFTER = {"compiler": 2, "state": _MAX_DECISIONS}
+# A condition that seemed gone and was met again this often is a lasting fact.
+_LASTING_AFTER = {"compiler": 1, "state": 2}
 
 
 def short_of_memory(wanted: int, allowed: int) -> list[Condition]:
@@ -30,6 +31,11 @@ def short_of_memory(wanted: int, allowed: int) -> list[Condition]:
     return [Condition("memory", text, min(wanted, 2 * allowed + 1))]
 
 
+def has_room(condition: Condition, allowed: int | None) -> bool:
+    """Whether a condition of the kind `memory` is gone."""
+    return allowed is None or allowed >= (condition.nbytes or 0)
+
+
 @dataclass
 class History:
     """What this process has done about one spec whose plan or binding is provisional."""
@@ -37,7 +43,10 @@ class History:
     looks: int = 0
     decisions: int = 0
     decided_at: float = -_BUSY_RESPITE_SECONDS
-    repeats: int = 0
+    gone: set[str] = field(
+        default_factory=set
+    )  # The kinds of condition that seemed to have passed.
+    returns: Counter[str] = field(default_factory=Counter)
 
     def uses(self) -> int:
         """How many calls a binding may serve: one at first, then twice as many each time."""
@@ -46,21 +55,24 @@ class History:
 
     def is_due(self, decision: Decision, is_gone: Callable[[Condition], bool]) -> bool:
         """Whether to decide again. `is_gone` knows the conditions of the call's front end."""
-        return self.decisions < _MAX_DECISIONS and any(
-            self._is_quiet() if condition.kind == "busy" else is_gone(condition)
+        if self.decisions >= _MAX_DECISIONS:
+            return False
+        self.gone = {
+            condition.kind
             for condition in decision.conditions
-        )
+            if (self._is_quiet() if condition.kind == "busy" else is_gone(condition))
+        }
+        return bool(self.gone)
 
-    def record(self, decision: Decision, is_gone: Callable[[Condition], bool]) -> Decision:
+    def record(self, decision: Decision) -> Decision:
         """Note a new decision, and return it without the conditions that have proved lasting."""
         self.decisions += 1
         self.decided_at = time.monotonic()
-        stubborn = [c for c in decision.conditions if c.kind in _LASTING_AFTER and is_gone(c)]
-        self.repeats = self.repeats + 1 if stubborn else 0
-        lasting = [c for c in stubborn if self.repeats >= _LASTING_AFTER[c.kind]]
-        return replace(
-            decision, conditions=tuple(c for c in decision.conditions if c not in lasting)
-        )
+        self.returns.update(self.gone.intersection(c.kind for c in decision.conditions))
+        self.gone = set()
+        lasting = {kind for kind, times in _LASTING_AFTER.items() if self.returns[kind] >= times}
+        passing = tuple(c for c in decision.conditions if c.kind not in lasting)
+        return replace(decision, conditions=passing)
 
     def _is_quiet(self) -> bool:
         return time.monotonic() >= self.decided_at + _BUSY_RESPITE_SECONDS and not load.is_busy()

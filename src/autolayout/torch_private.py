@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import gc
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from autolayout.interrupts import import_whole, own
 
 _C = torch._C
 
@@ -85,24 +89,20 @@ def einsum_along(equation: str, operands: list[Tensor], path: list[int] | None) 
     return torch._VF.einsum(equation, operands, path=path)  # type: ignore[attr-defined]
 
 
+# From a module's `__dict__`: its submodules, parameters and buffers, and its four tables of hooks.
+module_tables = itemgetter(
+    *("_modules", "_parameters", "_buffers"),
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+)
+
+
 def module_parts(
     module: torch.nn.Module,
 ) -> tuple[Iterable[Any], Iterable[Any], Iterable[Any], tuple[int, ...]]:
     """A module's own submodules, parameters and buffers (some may be None), and its hooks' ids."""
-    hooks: tuple[int, ...] = ()
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    ):
-        hooks = (
-            *module._forward_hooks,
-            *module._forward_pre_hooks,
-            *module._backward_hooks,
-            *module._backward_pre_hooks,
-        )
-    return module._modules.values(), module._parameters.values(), module._buffers.values(), hooks
+    submodules, parameters, buffers, *hooks = module_tables(module.__dict__)
+    ids = tuple(itertools.chain(*hooks)) if any(hooks) else ()
+    return submodules.values(), parameters.values(), buffers.values(), ids
 
 
 def global_module_hooks() -> list[Any]:
@@ -116,7 +116,7 @@ def storage_id(tensor: Tensor) -> int:
     """Equal for live tensors that share memory. One without a storage has an id of its own."""
     try:
         return tensor.untyped_storage()._cdata
-    except RuntimeError:
+    except own(RuntimeError):
         return id(tensor)
 
 
@@ -163,6 +163,7 @@ class _Watcher(TorchDispatchMode):
 @contextlib.contextmanager
 def watching_operators(on_operator: Callable[..., Any]) -> Iterator[None]:
     """Send each operator of a block to `on_operator(operator, args, kwargs)`. Imports Dynamo."""
+    import_whole("torch._dynamo")
     # Compiled code that first ran under a dispatch mode would stay eager for good.
     with torch.compiler.set_stance("force_eager"), _Watcher(on_operator):
         yield
@@ -177,6 +178,7 @@ def operators_are_watched() -> bool:
 @contextlib.contextmanager
 def faking_tensors() -> Iterator[Callable[[Tensor], Tensor]]:
     """Run a block without data. Yields the function that makes a tensor's stand-in."""
+    import_whole("torch._dynamo")
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     log = logging.getLogger("torch._subclasses.fake_tensor")
@@ -295,7 +297,8 @@ def negative_view(tensor: Tensor) -> Tensor:
 def saved_by(node: Any) -> list[Tensor]:
     """The tensors that an autograd node saved, and whose versions it will check."""
     found = []
-    for name in _saved_names(type(node)):
+    kind: Any = type(node)
+    for name in _saved_names(kind):
         saved = getattr(node, name)
         for entry in saved if isinstance(saved, tuple | list) else (saved,):
             if entry is not None and entry.unpack_hook is None and entry.data is not None:

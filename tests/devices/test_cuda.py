@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import autolayout
+from benchmarks.cases.models import UNet
 from tests.contraction.like_torch import assert_same_kind
 from tests.contraction.random_calls import assert_right, random_call
 
@@ -73,3 +74,11 @@ def test_a_group_adds_up_on_a_device_that_it_serves(cuda, backend, home, tmp_pat
         dist.destroy_process_group()
     assert result.device == a.device
     assert_right(result.cpu(), "ij,jk->ik", [a.cpu(), b.cpu()])
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_network_in_tf32_may_run_in_channels_last(cuda, training):
+    model, x = UNet().to(cuda).train(training), torch.randn(4, 3, 96, 96, device=cuda)
+    with autolayout.configure(mode="tune"), torch.set_grad_enabled(training):
+        report = autolayout.explain(autolayout.dispatch(model, strategies=["channels_last"]), x)
+    assert report.winner == "channels_last", report

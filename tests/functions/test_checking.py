@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout import dispatch, explain
+from autolayout.tuning.race import Race
 
 
 def plain(x):
@@ -111,23 +112,27 @@ def test_decisions_and_copies_are_logged(caplog, image):
 
 
 @pytest.mark.parametrize(
-    ("times", "winner"),
+    ("heats", "final", "winner"),
     [
-        ([0.8], "timed"),
-        ([0.8, 0.8, 0.8, 1.0], "native"),
-        ([1.2], "native"),
-        ([0.3], "timed"),
-        ([0.3, 0.3, 0.3, 1.0], "native"),
+        (0.8, 0.8, "timed"),
+        (0.8, 1.0, "native"),
+        (1.2, 1.2, "native"),
+        (0.3, 0.3, "timed"),
+        (0.3, 1.0, "native"),
+        (0.01, 1.0, "native"),
+        (1.5, 0.5, "timed"),
     ],
 )
-def test_a_lead_must_show_again(times, winner, monkeypatch, image):
-    """The clock moves by one second per plain call, and by `times` for the other candidate."""
-    runs, times = [], list(times)
+def test_a_lead_must_show_again(heats, final, winner, monkeypatch, image):
+    """The clock moves by one second per plain call, and as given for the other candidate."""
+    runs, times, run_final = [], [heats], Race.run_final
 
     def seconds(self, run):
         runs.clear()
         run()
-        return (times.pop(0) if len(times) > 1 else times[0]) if runs else 1.0
+        return times[-1] if runs else 1.0
+
+    monkeypatch.setattr(Race, "run_final", lambda *given: (times.append(final), run_final(*given)))
 
     def timed(x):
         runs.append(1)

@@ -109,7 +109,7 @@ def test_an_attribute_that_forward_changes_changes_once(forced, image):
             return x * 2
 
     fast = forced(Counting())
-    assert "attribute of Counting" in explain(fast, image()).reason
+    assert "attribute of Counting: calls" in explain(fast, image()).reason
     assert fast.calls == 1
 
 

@@ -116,6 +116,7 @@ class FakeCall:
     winner: Decision = field(default_factory=lambda: plan().decision)
     unfit: tuple = ()
     gone: tuple = ()
+    unknown: tuple = ()
     obstacle: str | None = None
     max_tunings: int = 100
     names_compiled: bool = False
@@ -131,12 +132,15 @@ class FakeCall:
         return NATIVE
 
     def bind(self, choice):
-        if choice.strategy in self.unfit:
+        if choice.strategy in self.unfit + self.unknown:
             raise UnfitPlanError(f"{choice.strategy} cannot run here")
         return choice
 
-    def tune(self, effort, hint):
-        self.tunings.append((effort, hint))
+    def understands(self, choice):
+        return choice.strategy not in self.unknown
+
+    def tune(self, effort, hints):
+        self.tunings.append((effort, hints[0] if hints else None))
         return self.winner
 
     def resolve(self):

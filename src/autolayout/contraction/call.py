@@ -1,6 +1,5 @@
 """One einsum call, as the dispatcher sees it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,19 +12,20 @@ from autolayout.contraction.binding import Binder, Runner
 from autolayout.contraction.bound import Bound
 from autolayout.contraction.contest import Contest
 from autolayout.contraction.kernels import toolchain
-from autolayout.contraction.lowerings import has_kernels
+from autolayout.contraction.lowerings import LOWERINGS, has_kernels
 from autolayout.contraction.paths import good_paths
-from autolayout.contraction.recipe import Recipe, read_recipe
-from autolayout.contraction.search import EFFORTS, Search, try_hint
+from autolayout.contraction.recipe import Recipe, has_unknown_names, read_recipe
+from autolayout.contraction.search import EFFORTS, Search, try_hints
 from autolayout.contraction.splitting import shared_among
 from autolayout.devices import backend_for
 from autolayout.dispatcher import BoundedTable
 from autolayout.errors import MemoryLimitError, UnfitPlanError, warn_once
 from autolayout.interrupts import own
+from autolayout.lazy import lazy
 from autolayout.memory import is_out_of_memory
 from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.progress import ProgressBar
-from autolayout.provisional import OUT_OF_MEMORY, short_of_memory
+from autolayout.provisional import OUT_OF_MEMORY, has_room, short_of_memory
 from autolayout.settings import Settings
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.units import MemoryLimit, format_bytes
@@ -66,7 +66,7 @@ class EinsumCall:
         self.only_plans = tensors[0].is_meta
         self.squeezed = False  # Something did not fit the memory that is free just now.
 
-    @functools.cached_property
+    @lazy
     def allowed(self) -> int | None:
         """The limit in bytes. A result that we allocate comes out of the free memory first."""
         problem, limit = self.problem, self.limit
@@ -102,9 +102,12 @@ class EinsumCall:
 
     def is_gone(self, condition: Condition) -> bool:
         if condition.kind == "memory":
-            return self.allowed is None or self.allowed >= (condition.nbytes or 0)
+            return has_room(condition, self.allowed)
         compiles = self.settings.effort != "quick" or self.names_compiled
         return condition.kind == "compiler" and compiles and toolchain.works()
+
+    def understands(self, choice: Choice) -> bool:
+        return choice.strategy in STRATEGIES and not has_unknown_names(choice, LOWERINGS)
 
     def default(self) -> Choice:
         """The cost model's choice."""
@@ -189,11 +192,12 @@ class EinsumCall:
         path = recipe.path or good_paths(self.problem, self.binder.torch_path)[0]
         return self.binder.modelled(path, self.allowed)
 
-    def tune(self, effort: str, hint: Choice | None) -> Decision:
+    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
         if self.problem.dtype is None:
             return Decision(self.default(), "only torch.einsum runs on these dtypes")
-        hinted = hint and self._usable(hint)
-        if hinted and not hinted.steps:
+        usable = [self._usable(hint) for hint in hints]
+        hinted = list(filter(None, usable)) if usable and usable[0] else []
+        if hinted and not hinted[0].steps:
             return Decision(NATIVE, "the plain call won on another machine")
         level = EFFORTS[effort]
         if self.names_compiled:
@@ -201,7 +205,7 @@ class EinsumCall:
         try:
             with torch.no_grad(), ProgressBar(f"tuning {self.spec.name}") as bar:
                 contest = Contest(self.binder, self.tensors, self.allowed, self.strategies, bar)
-                decision = try_hint(contest, hinted) if hinted else Search(contest, level).run()
+                decision = try_hints(contest, hinted) if hinted else Search(contest, level).run()
         except own(RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

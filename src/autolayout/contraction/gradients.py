@@ -4,7 +4,6 @@ Only operands are saved, never anything that depends on the plan, so checkpointi
 the forward pass under another plan.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from autolayout.contraction.equation import LETTERS
 from autolayout.contraction.paths import Link, good_paths, left_to_right, walk
 from autolayout.contraction.plain import torch_einsum
 from autolayout.contraction.problem import Problem
+from autolayout.lazy import lazy
 from autolayout.settings import Settings
 from autolayout.torch_private import is_batched_gradient, saved_tensor_hooks_active
 from autolayout.units import MemoryLimit
@@ -74,7 +74,7 @@ class Differentiable:
     def __call__(self, operands: Sequence[Tensor]) -> Tensor:
         return _Contraction.apply(self, *operands)
 
-    @functools.cached_property
+    @lazy
     def _sweep(self) -> list[Link] | None:
         """The steps of a reverse sweep, which shares its work between the gradients."""
         problem = self._problem

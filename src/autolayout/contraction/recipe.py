@@ -1,6 +1,7 @@
 """The part of an einsum plan that is stored. Every recipe that validates computes the same."""
 
 import functools
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -67,6 +68,16 @@ def read_recipe(choice: Choice) -> Recipe:
         return _adapter().validate_python(choice.recipe)
     except own(ValueError) as error:
         raise UnfitPlanError("its recipe is malformed") from error
+
+
+def has_unknown_names(choice: Choice, lowerings: Container[str]) -> bool:
+    """Whether a recipe has a field or a lowering that this release does not know."""
+    try:
+        recipe = _adapter().validate_python(choice.recipe)
+    except own(ValueError) as error:
+        faults = error.errors()  # type: ignore[attr-defined]
+        return any(fault["type"] == "unexpected_keyword_argument" for fault in faults)
+    return any(step.lowering not in lowerings for step in recipe.steps + recipe.uncompiled)
 
 
 @functools.cache

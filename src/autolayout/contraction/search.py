@@ -39,10 +39,12 @@ EFFORTS = {
 _PATH_SLACK = 2.0  # Paths that the cost model puts further behind the best are not tried.
 
 
-def try_hint(contest: Contest, hint: Recipe) -> Decision:
-    """Race another machine's recipe against the plain call only."""
-    contest.open_briefly(hint)
-    contest.enter(hint)
+def try_hints(contest: Contest, hints: list[Recipe]) -> Decision:
+    """Race another machine's winner and its fall-back against the plain call only."""
+    contest.open_briefly(hints[0])
+    for hint in hints:
+        if hint.steps:
+            contest.enter(hint)
     return contest.decide()
 
 

@@ -1,6 +1,5 @@
 """Moves blocks between the host and the computing device while that device computes."""
 
-import functools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 from autolayout.allocation import copy_into
 from autolayout.contraction.mapping import release_pages
 from autolayout.contraction.pieces import pieces
+from autolayout.lazy import lazy
 
 Event = Any
 
@@ -78,11 +78,11 @@ class CudaLink(Link):
         self._up, self._down = self._cuda.Stream(device), self._cuda.Stream(device)
         self._most = min(largest_block, PIECE_BYTES)
 
-    @functools.cached_property
+    @lazy
     def _outgoing(self) -> list[_Pinned]:
         return [_Pinned(self.pinned(self._most)) for _ in range(2)]
 
-    @functools.cached_property
+    @lazy
     def _incoming(self) -> list[_Pinned]:
         return [_Pinned(self.pinned(self._most)) for _ in range(2)]
 

@@ -1,6 +1,5 @@
 """The inputs on which candidates are timed and checked: the call itself, or a slice of it."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,8 @@ from autolayout.contraction.paths import Path, path_seconds, walk
 from autolayout.contraction.problem import Operand, Problem, widened
 from autolayout.contraction.recipe import Recipe
 from autolayout.contraction.splitting import sliced_until
-from autolayout.spec.context import matmul_precision
+from autolayout.lazy import lazy
+from autolayout.spec.context import float32_precision
 from autolayout.tuning.check import mismatch
 from autolayout.tuning.inputs import noise_like, span
 
@@ -34,17 +34,17 @@ class Trial:
         """Compare a grid of the result's elements, both ends included, with torch's."""
         problem, kind = self.binder.problem, self.binder.problem.device.type
         actual, expected = _sampled(result, problem.result, self._grid), self._reference
-        if result.dtype.to_real() == torch.float32 and matmul_precision(kind) != "ieee":
+        if result.dtype.to_real() == torch.float32 and float32_precision(kind) != "ieee":
             actual, expected = _in_bfloat16(actual), _in_bfloat16(expected)
         links = walk([x.labels for x in problem.operands], problem.result.labels, self.path)
         terms = sum(problem.count(frozenset().union(*x.inputs) - x.output) for x in links)
         return mismatch(actual, expected, terms, self._typical())
 
-    @functools.cached_property
+    @lazy
     def _grid(self) -> dict[str, int]:
         return _grid(self.binder.problem.result)
 
-    @functools.cached_property
+    @lazy
     def _reference(self) -> Tensor:
         problem = self.binder.problem
         tensors = []

@@ -1,12 +1,11 @@
 """Memory for intermediates. On the CPU one buffer is kept, since fresh pages are slow."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from autolayout.allocation import empty_strided
 from autolayout.contraction import recycling
+from autolayout.lazy import lazy
 from autolayout.memory import can_spare
 
 MAX_KEPT_BYTES = 128 << 20
@@ -22,7 +21,7 @@ class Workspace(dict[torch.dtype, Tensor]):
         with torch.inference_mode(False):
             self[torch.uint8] = empty_strided((self.nbytes,), (1,), torch.uint8, device)
 
-    @functools.cached_property
+    @lazy
     def may_stay(self) -> bool:
         return self.nbytes <= MAX_KEPT_BYTES and can_spare(self.nbytes)
 

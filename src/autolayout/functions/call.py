@@ -5,14 +5,14 @@ starts fast.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from autolayout.devices import Backend, backend_for
 from autolayout.errors import UnfitPlanError
 from autolayout.functions import rescue
 from autolayout.functions.invocation import Invocation, Made
-from autolayout.functions.options import Function
+from autolayout.functions.options import STRATEGY_NAMES, Function
 from autolayout.functions.recipe import Output, Recipe
 from autolayout.functions.running import (
     CopyStep,
@@ -25,7 +25,8 @@ from autolayout.functions.running import (
 from autolayout.functions.strategies import LAYOUT_STRATEGIES, compiled
 from autolayout.functions.study import Study, learn_wiring, study_of
 from autolayout.functions.target import Described, Target
-from autolayout.plan import Choice, Decision
+from autolayout.plan import Choice, Condition, Decision
+from autolayout.provisional import has_room, short_of_memory
 from autolayout.settings import Settings
 from autolayout.units import format_bytes
 
@@ -48,6 +49,7 @@ class FunctionCall:
         self._call = call
         self._described = described
         self._drop = drop
+        self._compiles = self.names_compiled or settings.effort != "quick"
         self._off = settings.mode == "off"
         self._backend = backend_for(described.device)
         self._just_tuned = False
@@ -60,13 +62,28 @@ class FunctionCall:
     def default(self) -> Choice:
         return _UNPLANNED
 
-    def tune(self, effort: str, hint: Choice | None) -> Decision:
+    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
         from autolayout.functions.tuner import Tuner
 
         tuner = Tuner(self._target, self._call, self._described, self.allowed)
-        decision = tuner.decide(effort, hint)
+        decision = tuner.decide(effort, hints)
         self.made, self._just_tuned = tuner.made, True
-        return decision
+        # Only a number of bytes among the options is part of the spec.
+        own = self._target.options.memory_limit
+        if self.allowed is None or (own is not None and own.share is None):
+            return decision
+        return decision.under(*short_of_memory(tuner.wanted_bytes, self.allowed))
+
+    def is_gone(self, condition: Condition) -> bool:
+        if condition.kind == "memory":
+            return has_room(condition, self.allowed)
+        if condition.kind == "compiler":
+            return self._compiles and compiled.works(self._target, self._described.device)
+        return condition.kind == "state"  # Only watching another call can tell.
+
+    def understands(self, choice: Choice) -> bool:
+        known = (*STRATEGY_NAMES, *self._target.implementations)
+        return choice.strategy in known and not Recipe.has_unknown_fields(choice.recipe)
 
     def bind(self, choice: Choice) -> Function:
         target = self._target
@@ -115,7 +132,8 @@ class FunctionCall:
             else:
                 objection = compiled.objection(target, study, function, recipe.static_for)
         needs_grad = any(output.grad for output in outputs)
-        if needs_grad and study.wiring is None and self._plain_fits():
+        may_rehearse = not self._backend.is_capturing()
+        if needs_grad and study.wiring is None and may_rehearse and self._plain_fits():
             self.made = learn_wiring(study, target, self._call, self._backend)
         if study.wiring is not None and len(study.wiring.marks) != len(outputs):
             study.wiring = None  # It is that of another path through the function.

@@ -3,14 +3,13 @@
 import functools
 import itertools
 import re
-import statistics
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from autolayout.devices import Backend
-from autolayout.errors import UnfitPlanError, summary
+from autolayout.devices import Backend, stopwatch_for
+from autolayout.errors import UnfitPlanError
 from autolayout.functions import results
 from autolayout.functions.contender import Contender
 from autolayout.functions.judge import Judge, Outcome, Reference
@@ -20,27 +19,24 @@ from autolayout.functions.probe import Probe
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.running import GuardedRun
 from autolayout.functions.target import Target
-from autolayout.plan import NATIVE, Choice, Decision
+from autolayout.interrupts import own
+from autolayout.plan import Choice, Condition, Decision
 from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import is_compiler_failure, recording_allocations
-from autolayout.tuning.race import MARGIN, Budget, Candidate, Race
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.race import Race
+from autolayout.tuning.timing import Candidate
 
 # A larger result takes longer to compare than to make, so only a leader's is checked.
 _CHECKED_AT_ONCE_BYTES = 1 << 20
-# Among many candidates one will be lucky, and the machine's load may have changed since the plain
-# call was timed. So a lead must show again in fresh samples: once if it is clear, else in as many
-# rounds as the seconds allow, and at least two.
-_CLEAR_LEAD = 1.5
-_CERTAIN_LEAD = 10.0
-_DUEL_SECONDS = 0.04
-_DUEL_ROUNDS = 9
 
 
 class Contest:
     """Made with the plain call's run, whose outcome is the reference."""
 
     def __init__(self, target: Target, judge: Judge, backend: Backend, budget: Budget) -> None:
-        self.race = Race(backend.seconds, budget)
+        backends = judge.probe.backends
+        self.race = Race(stopwatch_for(backends), budget, on_host=len(backends) == 1)
         self.contenders: dict[str, Contender] = {}
         self._target = target
         self._judge = judge
@@ -65,9 +61,11 @@ class Contest:
         outcome = self._warm_up(contender, first)
         if outcome is None:
             return False
-        if check_later and result_bytes(plain) > _CHECKED_AT_ONCE_BYTES:
-            return True
-        return self._passes(contender, outcome)
+        put_off = check_later and result_bytes(plain) > _CHECKED_AT_ONCE_BYTES
+        passed = put_off or self._passes(contender, outcome)
+        del outcome
+        self.race.time_newcomers()
+        return passed and any(c.name == contender.name for c, _ in self.race.standings())
 
     def enter_implementation(self, contender: Contender) -> bool:
         """The user's own code may have effects that the function has not, so it is rehearsed."""
@@ -75,9 +73,10 @@ class Contest:
         try:
             rehearsal.run(contender.function)
             fault = rehearsal.findings.effect if rehearsal.stopped else None
-        except Exception as error:
-            fault = summary(error)
-        rehearsal.rewind()
+        except own(Exception) as error:
+            fault = self.race.failure(error)
+        finally:
+            rehearsal.rewind()
         if rehearsal.findings.draws and not self._judge.probe.findings.draws:
             fault = "it draws random numbers, and the plain call does not"
         if fault is not None:
@@ -89,24 +88,15 @@ class Contest:
         try:
             with self._budget.paused():
                 self._judge.step(contender.function)
-        except Exception as error:
-            reason = summary(error)
-            if is_compiler_failure(error) and re.search("compiler|triton", str(error), re.I):
-                self._target.compile_failure = reason
+        except own(Exception) as error:
+            reason = self.race.failure(error)
+            if is_compiler_failure(error):
+                self.race.conditions.add(Condition("compiler", "compiling failed"))
+                if re.search("compiler|triton", str(error), re.I):
+                    self._target.compile_failure = reason
             self.race.exclude(contender.name, contender.strategy, reason, "rejected")
             return False
         return self.enter(contender)
-
-    def check_leaders(self) -> None:
-        """Check, fastest first, until a contender that may win has passed."""
-        for candidate, _ in self.race.standings():
-            contender = self.contenders[candidate.name]
-            if contender.strategy == "compiled":
-                continue
-            if contender.strategy == "native" and not self._target.options.allows("native"):
-                continue
-            if contender.checked or self._passes(contender, None):
-                return
 
     def leaders(self) -> Iterator[Contender]:
         """The contenders that are ahead of the plain call, fastest first."""
@@ -115,15 +105,7 @@ class Contest:
 
     def decide(self, native_may_win: bool, base: Recipe) -> Decision:
         """Choose, and write the winner's recipe on top of `base`."""
-        decision = self.race.decide(native_may_win)
-        if native_may_win and not self._lead_holds(decision.choice):
-            reason = "the lead of the fastest candidate was noise"
-            statuses = {"won": "lost"}
-            trials = tuple(
-                replace(t, status="won" if t.name == "native" else statuses.get(t.status, t.status))
-                for t in decision.trials
-            )
-            decision = Decision(NATIVE, reason, trials)
+        decision = self._final(native_may_win)
         trials = tuple(
             replace(trial, peak_bytes=entry.peak_bytes, copied_bytes=entry.copied_bytes)
             if (entry := self.contenders.get(trial.name)) and trial.seconds is not None
@@ -131,7 +113,8 @@ class Contest:
             for trial in decision.trials
         )
         fallback = decision.fallback and self._choice(decision.fallback, base)
-        return Decision(self._choice(decision.choice, base), decision.reason, trials, fallback)
+        choice = self._choice(decision.choice, base)
+        return replace(decision, choice=choice, trials=trials, fallback=fallback)
 
     def guarded(self, contender: Contender) -> Function:
         """The contender as its plan would run, apart from the first call."""
@@ -147,26 +130,20 @@ class Contest:
             has_run=True,
         )
 
-    def _lead_holds(self, winner: Choice) -> bool:
-        entries = {candidate.name: (candidate, time) for candidate, time in self.race.standings()}
-        if winner.strategy == "native" or "native" not in entries:
-            return True
-        plain, plain_time = entries["native"]
-        leader, leader_time = entries[winner.recipe["candidate"]]
-        if leader_time * _CERTAIN_LEAD < plain_time:
-            return True
-        rounds = int(_DUEL_SECONDS / max(plain_time + leader_time, 1e-9))
-        gains = []
-        for done in range(min(max(rounds, 2), _DUEL_ROUNDS)):
-            pair = (plain, leader)[:: -1 if done % 2 else 1]
-            times = {entry.name: self._backend.seconds(entry.run) for entry in pair}
-            gains.append(times[plain.name] / max(times[leader.name], 1e-12))
-            if min(*gains, plain_time / max(leader_time, 1e-12)) > _CLEAR_LEAD:
-                break
-        return statistics.median(gains) > MARGIN
+    def _final(self, native_may_win: bool) -> Decision:
+        """Run the final again for as long as its winners fail a check that was put off."""
+        while True:
+            self.race.run_final(native_may_win)
+            decision = self.race.decide(native_may_win)
+            chosen = map(self._contender, filter(None, (decision.choice, decision.fallback)))
+            if all(contender.checked or self._passes(contender, None) for contender in chosen):
+                return decision
+
+    def _contender(self, entered: Choice) -> Contender:
+        return self.contenders[entered.recipe.get("candidate", "native")]
 
     def _choice(self, entered: Choice, base: Recipe) -> Choice:
-        contender = self.contenders[entered.recipe.get("candidate", "native")]
+        contender = self._contender(entered)
         recipe = replace(base, peak_bytes=contender.peak_bytes if base.elements else None)
         if contender.strategy != "native":
             recipe = replace(
@@ -203,22 +180,27 @@ class Contest:
             contender.peak_bytes = max(max(itertools.accumulate(sizes)) - kept, 0)
         return outcomes.pop()
 
-    def _passes(self, contender: Contender, outcome: Outcome | None) -> bool:
+    def _fault(self, contender: Contender, outcome: Outcome | None) -> str | None:
         assert self.reference is not None
         judge = self._judge
+        if outcome is None:
+            fault = judge.recheck(self.guarded(contender), self.reference)
+        else:
+            fault = judge.difference(outcome, self.reference)
+        if fault is None and (noise := judge.on_noise) is not None:
+            first = replace(contender).learning(
+                tensors_in(noise.outcome.result), self._target.options.layout, None
+            )
+            fault = judge.recheck(first, noise)
+            return fault and f"on noise, {fault}"
+        return fault
+
+    def _passes(self, contender: Contender, outcome: Outcome | None) -> bool:
         try:
-            if outcome is None:
-                fault = judge.recheck(self.guarded(contender), self.reference)
-            else:
-                fault = judge.difference(outcome, self.reference)
-            if fault is None and (noise := judge.on_noise) is not None:
-                first = replace(contender).learning(
-                    tensors_in(noise.outcome.result), self._target.options.layout, None
-                )
-                fault = judge.recheck(first, noise)
-                fault = fault and f"on noise, {fault}"
-        except Exception as error:
-            fault = summary(error)
+            with self._budget.paused():  # Else a check would take the time of later candidates.
+                fault = self._fault(contender, outcome)
+        except own(Exception) as error:
+            fault = self.race.failure(error)
         contender.checked = True
         if fault is not None:
             self.race.reject(contender.name, fault)

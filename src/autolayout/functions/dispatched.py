@@ -13,12 +13,13 @@ from autolayout.functions.rescue import Unplanned
 from autolayout.functions.results import make_contiguous
 from autolayout.functions.running import GuardedRun
 from autolayout.functions.target import Described, Target
-from autolayout.plan import NATIVE, Decision
+from autolayout.plan import LEFT_ALONE, NATIVE, Decision
 from autolayout.profiling import named_range
 from autolayout.report import Report
 from autolayout.settings import Settings
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.spec.arguments import extras_of
+from autolayout.statistics import ledger
 from autolayout.torch_private import (
     in_backward,
     interception,
@@ -57,7 +58,8 @@ def _for_extras(call: FunctionCall, described: Described) -> Resolution[Function
     """No plan was checked on what an argument may carry beside its values."""
     for name, tensor in described.arguments.tensors.items():
         if extras := extras_of(tensor):
-            decision = Decision(call.default(), f"left alone: {name} has {extras}")
+            decision = Decision(call.default(), f"{LEFT_ALONE}{name} has {extras}")
+            ledger.note(described.spec, decision)
             return Resolution(call.bind(decision.choice), described.spec, "untuned", decision)
     return None
 
@@ -128,8 +130,10 @@ class Dispatched:
         resolution = plain or resolve(call, current)
         # A signature has only the bucket of a large int, which may be a size to allocate.
         unsized = call.allowed is not None and described.arguments.has_large_ints
-        if resolution.lasting and not unsized:
-            self._table.remember(key, resolution)
+        if resolution.lasting and not unsized and resolution.uses != 1:
+            later = resolution.uses and resolution.uses - 1
+            bound = self._table.expiring(key, resolution.bound, later)
+            self._table.remember(key, replace(resolution, bound=bound))
         return _Found(resolution, call.made)
 
     def _for_meta(self, described: Described) -> Resolution[Function]:
@@ -145,7 +149,7 @@ class Dispatched:
     def _drop(
         self, spec: ArgumentSpec, current: Settings, reason: str, error: Exception | None
     ) -> None:
-        decision = Decision(NATIVE, f"left alone: its plan was dropped, since {reason}")
+        decision = Decision(NATIVE, f"{LEFT_ALONE}its plan was dropped, since {reason}")
         self._last_drop = decision
         if error is not None and self.target.compiled and is_compiler_failure(error):
             self.target.compile_failure = reason  # The plan may be sound on other machines.

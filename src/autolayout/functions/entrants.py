@@ -16,9 +16,9 @@ from autolayout.functions.running import copy_objection, copy_steps
 from autolayout.functions.strategies import LAYOUT_STRATEGIES, compiled
 from autolayout.functions.study import study_of
 from autolayout.functions.target import Described, Target
-from autolayout.plan import Choice
+from autolayout.plan import Choice, Condition
+from autolayout.tuning.budget import Budget
 from autolayout.tuning.inputs import span
-from autolayout.tuning.race import Budget
 from autolayout.units import format_bytes
 
 # No copy is faster than this on the host, with its guard; a shorter call cannot gain from one.
@@ -30,12 +30,13 @@ _SMALL_BYTES = 1 << 20
 _ENTRY_SHARE = 0.6  # Of the budget. The rest is for telling the close ones apart.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Room:
     """Under a memory limit: the plain call's working memory, and what a trial may use."""
 
     plain: int
     allowed: int
+    lacking: int = 0  # The most bytes by which a candidate was too large.
 
 
 @dataclass
@@ -59,7 +60,6 @@ class Entrants:
 
     def race_all(self) -> None:
         race, options = self.contest.race, self.target.options
-        race.run()
         for name in options.implementations:
             self._implementation(name)
         for strategy in filter(options.allows, LAYOUT_STRATEGIES):
@@ -68,7 +68,7 @@ class Entrants:
         self._combine_leaders()
         if options.allows("compiled"):
             self._compiled(hinted=False)
-        race.run()
+        race.run(seconds=self.budget.left() / 2, rounds=3)
 
     def race_hint(self, hint: Choice) -> None:
         """Race another machine's winner against the plain call."""
@@ -83,7 +83,6 @@ class Entrants:
                     self._copies(strategy, Recipe.read(hint.recipe).copies, promising=True)
             except UnfitPlanError as error:
                 self.contest.race.exclude(strategy, strategy, str(error), "rejected")
-        self.contest.race.time_newcomers()  # A lead is timed once more before it counts.
 
     def _implementation(self, name: str) -> None:
         function = self.target.implementations[name]
@@ -155,13 +154,15 @@ class Entrants:
 
     def _compiled(self, hinted: bool) -> None:
         target, race = self.target, self.contest.race
-        reason = compiled.unavailable(target, self.described.device)
+        reason = None
         if not target.options.names("compiled"):
-            reason = reason or compiled.unwanted(
+            reason = compiled.unwanted(
                 target, self.described, self.findings, self.effort, self.needs_grad
             )
             if reason is None and not hinted:
                 reason = compiled.cannot_win(self.findings, self.effort, race.best_seconds())
+        if reason is None and (reason := compiled.unavailable(target, self.described.device)):
+            race.conditions.add(Condition("compiler", reason))
         reason = reason or self._over_limit(self.room.plain if self.room else 0)
         if reason:
             race.exclude("compiled", "compiled", reason)
@@ -180,6 +181,7 @@ class Entrants:
     def _over_limit(self, need: int) -> str | None:
         if self.room is None or need <= self.room.allowed:
             return None
+        self.room.lacking = max(self.room.lacking, need - self.room.allowed)
         return f"its trial would need {format_bytes(need)}, which the memory limit does not leave"
 
 

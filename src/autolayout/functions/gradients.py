@@ -1,18 +1,22 @@
 """Backward in trial runs, unnoticed by the caller's graph, hooks and `.grad`."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import dense_strides, order_of
+from autolayout.interrupts import finishing
 from autolayout.spec.trees import distinct_tensors
 from autolayout.torch_private import gradient_hooks, node_number
 from autolayout.tuning.inputs import noise_like
+from autolayout.tuning.turn import shared_with_backward
+
+T = TypeVar("T")
 
 
 def detached(call: Invocation) -> Invocation:
@@ -44,8 +48,11 @@ class Backward:
         outputs = _differentiable(result)
         if not inputs:
             return []
-        with _hooks_removed(self.parameters), torch.autocast(outputs[0].device.type, enabled=False):
-            return list(torch.autograd.grad(outputs, inputs, self.seeds, allow_unused=True))
+        grad = functools.partial(
+            torch.autograd.grad, outputs, inputs, self.seeds, allow_unused=True
+        )
+        with shared_with_backward(), torch.autocast(outputs[0].device.type, enabled=False):
+            return list(_without_hooks(self.parameters, grad))
 
 
 def _differentiable(result: Any) -> list[Tensor]:
@@ -76,13 +83,12 @@ def _parameters(outputs: list[Tensor], call: Invocation, first_node: int) -> tup
     return tuple(leaf for leaf in found if id(leaf) not in arguments)
 
 
-@contextlib.contextmanager
-def _hooks_removed(tensors: tuple[Tensor, ...]) -> Iterator[None]:
+def _without_hooks(tensors: tuple[Tensor, ...], work: Callable[[], T]) -> T:
     tables = [(table, dict(table)) for table in map(gradient_hooks, tensors) if table]
-    for table, _ in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in tables:
-            table.update(hooks)
+
+    def unhooked() -> T:
+        for table, _ in tables:
+            table.clear()
+        return work()
+
+    return finishing(unhooked, lambda: [table.update(hooks) for table, hooks in tables])

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function
+from autolayout.lazy import lazy
 from autolayout.spec.trees import distinct_tensors, swap_tensors
 
 

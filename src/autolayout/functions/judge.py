@@ -1,7 +1,7 @@
 """Runs ways of making a call on trial inputs, and compares them with the plain call."""
 
 import cmath
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,16 +11,22 @@ from autolayout.devices import Backend
 from autolayout.functions.gradients import Backward, detached
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import memory_of
-from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function
-from autolayout.functions.probe import Probe
+from autolayout.functions.probe import Probe, is_strided
+from autolayout.functions.rounding import other_rounding
 from autolayout.functions.wiring import Wiring
+from autolayout.interrupts import finishing, own
+from autolayout.lazy import lazy
+from autolayout.memory import is_out_of_memory
 from autolayout.spec.trees import leaves, outline, tensors_in
 from autolayout.torch_private import next_node_number
-from autolayout.tuning.check import mismatch, tolerance
+from autolayout.tuning.check import Distance, mismatch, tolerance
 from autolayout.tuning.inputs import noise_like
 
 _SAMPLE = 64
+# One ReLU that falls the other way changes a gradient a hundred times more than all rounding, and
+# a run has few such events or none. Larger errors make sure that the measured run has some.
+_GRADIENT_GAIN = 16.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Outcome:
     gradients: list[Tensor | None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reference:
     """All that one plain call leaves behind."""
 
@@ -37,6 +43,11 @@ class Reference:
     outcome: Outcome
     buffers: list[Tensor]
     generators: list[Tensor]
+    # By the gain of the rounding errors, measured when a check first needs it.
+    noise: dict[float, dict[int, Distance]] = field(default_factory=dict)
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.outcome.result, self.buffers, self.outcome.gradients))
 
 
 class Judge:
@@ -98,19 +109,21 @@ class Judge:
         ours, theirs = outcome.result, reference.outcome.result
         if outline(ours) != outline(theirs):
             return "its result has another structure"
+        # Measuring the noise rewinds the buffers and the generators.
+        buffers = [buffer.detach().clone() for buffer in self.probe.buffers]
+        same_draws = all(map(torch.equal, self.probe.generator_states(), reference.generators))
         for got, want in zip(leaves(ours), leaves(theirs), strict=True):
-            if fault := self._leaf_difference(got, want):
+            if fault := self._leaf_difference(got, want, reference):
                 return fault
-        for got, want in zip(self.probe.buffers, reference.buffers, strict=True):
-            if fault := self._tensor_difference(got, want):
+        for got, want in zip(buffers, reference.buffers, strict=True):
+            if fault := self._tensor_difference(got, want, reference):
                 return f"in a buffer, {fault}"
-        if not all(map(torch.equal, self.probe.generator_states(), reference.generators)):
+        if not same_draws:
             return "it draws other random numbers"
-        return self._gradient_difference(outcome.gradients, reference.outcome.gradients)
+        return self._gradient_difference(outcome.gradients, reference)
 
-    def _gradient_difference(
-        self, ours: list[Tensor | None], theirs: list[Tensor | None]
-    ) -> str | None:
+    def _gradient_difference(self, ours: list[Tensor | None], reference: Reference) -> str | None:
+        theirs = reference.outcome.gradients
         # A gradient that is zero in exact arithmetic, as a bias's before a norm, is all rounding.
         sizes = [g.to_dense().abs().mean().item() for g in theirs if g is not None and g.numel()]
         scale = max(filter(cmath.isfinite, sizes), default=0.0)
@@ -118,13 +131,15 @@ class Judge:
             if got is None or want is None:
                 if got is not want:
                     return "it differs in which gradients exist"
-            elif fault := self._tensor_difference(got.to_dense(), want.to_dense(), scale):
+            elif fault := self._tensor_difference(
+                got.to_dense(), want.to_dense(), reference, scale, _GRADIENT_GAIN
+            ):
                 return f"in a gradient, {fault}"
         return None
 
-    def _leaf_difference(self, got: Any, want: Any) -> str | None:
+    def _leaf_difference(self, got: Any, want: Any, reference: Reference) -> str | None:
         if isinstance(got, Tensor) and isinstance(want, Tensor):
-            return self._tensor_difference(got, want)
+            return self._tensor_difference(got, want, reference)
         if type(got) is type(want) and isinstance(want, float | complex):
             allowed = tolerance(self._coarsest or torch.float32, self.probe.findings.terms)
             same = cmath.isclose(got, want, rel_tol=allowed) or (got != got and want != want)
@@ -132,17 +147,58 @@ class Judge:
             same = type(got) is type(want) and got == want
         return None if same else "a value in its result differs"
 
-    def _tensor_difference(self, got: Tensor, want: Tensor, scale: float = 0.0) -> str | None:
-        if (got.dtype, got.device) == (want.dtype, want.device):
-            if want.dtype is torch.complex32:  # Torch cannot compare these.
-                got, want = (torch.view_as_real(t.resolve_conj()) for t in (got, want))
-            if torch.equal(got, want):
-                return None
-            # A result is only as exact as the coarsest step on the way to it, as under autocast.
-            coarsest = self._coarsest
-            if coarsest and want.is_floating_point() and coarsest.itemsize < want.element_size():
-                got, want = got.to(coarsest), want.to(coarsest)
-        return mismatch(got, want, self.probe.findings.terms, scale)
+    def _tensor_difference(
+        self, got: Tensor, want: Tensor, reference: Reference, scale: float = 0.0, gain: float = 1.0
+    ) -> str | None:
+        """First by a bound on rounding errors, and beyond that by their measured effect."""
+        if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
+            return mismatch(got, want, 1)
+        if want.dtype is torch.complex32:  # Torch cannot compare these.
+            got, want = (torch.view_as_real(t.resolve_conj()) for t in (got, want))
+        if torch.equal(got, want):
+            return None
+        # A result is only as exact as the coarsest step on the way to it, as under autocast.
+        dtype, coarsest = want.dtype, self._coarsest
+        if coarsest and want.is_floating_point() and coarsest.itemsize < want.element_size():
+            dtype = coarsest
+        fault = mismatch(got.to(dtype), want.to(dtype), self.probe.findings.terms, scale)
+        if fault is None or not (want.is_floating_point() or want.is_complex()):
+            return fault
+        distance = Distance.of(got, want)
+        noise = self._noise(reference, gain).get(id(want)) if distance.may_be_rounding() else None
+        if noise is None:
+            return fault
+        if distance.is_like(noise):
+            return None
+        return f"{fault}: {distance.norm:.2g} of the norm, and rounding explains {noise.norm:.2g}"
+
+    def _noise(self, reference: Reference, gain: float) -> dict[int, Distance]:
+        """How far other rounding errors move each tensor of the reference, by its `id`."""
+        if gain not in reference.noise:
+            noise = reference.noise[gain] = {}
+            disturbed = self._with_other_rounding(reference.call, gain)
+            pairs = zip(disturbed.tensors() if disturbed else (), reference.tensors(), strict=False)
+            for got, want in pairs:
+                is_real = want.is_floating_point() or want.is_complex()
+                if is_real and is_strided(want) and want.numel() and got.shape == want.shape:
+                    noise[id(want)] = Distance.of(got, want)
+        return reference.noise[gain]
+
+    def _with_other_rounding(self, call: Invocation, gain: float) -> Reference | None:
+        def step(*_: Any, **__: Any) -> Reference:
+            with other_rounding(gain):
+                outcome = self.step(self._plain, call)
+            return self.reference(outcome, call)
+
+        self.probe.rewind()
+        # Other values may take the function down a path that has effects, or that raises.
+        rehearsal = Probe(self._plain, call, self._backend, rehearsal=True)
+        try:
+            return finishing(lambda: rehearsal.run(step, with_backward=True), rehearsal.undo)
+        except own(Exception) as error:
+            if is_out_of_memory(error):
+                raise
+            return None
 
     @lazy
     def _coarsest(self) -> torch.dtype | None:
@@ -182,7 +238,7 @@ class Judge:
                 return None
             self.probe.rewind()
             return self.reference(self.step(self._plain, call), call)
-        except Exception:
+        except own(Exception):
             return None
 
 

@@ -13,6 +13,7 @@ from autolayout.functions import layouts
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.snapshot import Snapshot
+from autolayout.interrupts import own
 from autolayout.spec.reach import reach_of
 from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import faking_tensors, storage_id, watching_operators
@@ -71,7 +72,7 @@ def predict(function: Function, call: Invocation) -> int | None:
             stand_in = call.swapped({id(tensor): fake(tensor) for tensor in call.tensors})
             with watching_operators(meter):
                 return meter.working_bytes(stand_in.apply(function))
-    except Exception:
+    except own(Exception):
         return None
     finally:
         torch.clear_autocast_cache()  # It may hold fake casts of real weights.

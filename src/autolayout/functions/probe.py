@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.devices import Backend
+from autolayout.devices import Backend, backend_for, with_index
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import checksum, memory_of, overwrite
 from autolayout.functions.options import Function
@@ -35,7 +35,7 @@ _MAX_TERMS = 1 << 20
 
 
 class _Stopped(BaseException):
-    """Ends a rehearsal before an effect. The function's own `except Exception` lets it by."""
+    """Ends a rehearsal before an effect. The function's own `except own(Exception)` lets it by."""
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Findings:
     """What the probe saw."""
 
     effect: str | None = None  # Why the function must not run again.
+    may_be_set_up: bool = False  # That effect is on outside state, and may happen only once.
     layout_matters: str | None = None  # Why its values depend on the layout of its arguments.
     draws: bool = False
     branches: bool = False  # Python code read a tensor's values.
@@ -109,6 +110,11 @@ class Probe:
         """The buffers that were written to."""
         return [buffer for buffer, _ in self._saved.values()]
 
+    @property
+    def backends(self) -> list[Backend]:
+        """The host, and each device that the function has used."""
+        return list(self._rng)
+
     def generator_states(self) -> list[Tensor]:
         """The present state of each generator that the function may draw from."""
         if not self.findings.draws:
@@ -135,6 +141,7 @@ class Probe:
         if sums != [checksum(tensor) for tensor in self._call.tensors]:
             return "it writes to an argument"
         changed = self.snapshot.change()
+        self.findings.may_be_set_up = changed is not None
         return changed and f"it changes Python state ({changed})"
 
     def _unrepeatable(self, result: Any) -> str | None:
@@ -142,7 +149,7 @@ class Probe:
             if not isinstance(leaf, Tensor):
                 if not is_plain_value(leaf):
                     return f"it returns a {type(leaf).__name__}, which cannot be checked"
-            elif type(leaf) not in (Tensor, torch.nn.Parameter) or not _is_strided(leaf):
+            elif type(leaf) not in (Tensor, torch.nn.Parameter) or not is_strided(leaf):
                 return "it returns a sparse, nested, quantized or subclassed tensor"
             elif extras := extras_of(leaf):
                 return f"it returns a tensor with {extras}, which cannot be checked"
@@ -171,6 +178,7 @@ class Probe:
             self.findings.layout_matters = "it calls as_strided, so its values depend on the layout"
         self.findings.branches |= name in _READS_VALUES
         inputs = tensors_in((args, kwargs))
+        self._on_devices({kwargs.get("device"), *(tensor.device for tensor in inputs)})
         with self._noticing_draws(operator, (*args, *kwargs.values())):
             result = operator(*args, **kwargs)
         outputs = tensors_in(result)
@@ -182,6 +190,14 @@ class Probe:
             self.findings.unsafe = "item" if name == "_local_scalar_dense" else name
         return result
 
+    def _on_devices(self, devices: set[torch.device | None]) -> None:
+        """A function may compute on a device that none of its arguments is on."""
+        for device in devices:
+            if device is not None and device.type not in ("cpu", "meta"):
+                backend = backend_for(with_index(device))
+                if backend not in self._rng:
+                    self._rng[backend] = backend.rng_state()
+
     def _on_write(self, tensor: Tensor) -> None:
         storage = storage_id(tensor)
         if storage in self._fresh:
@@ -189,7 +205,8 @@ class Probe:
         buffer = self.snapshot.buffers.get(storage)
         if storage in self._arguments:
             self._effect("it writes to an argument")
-        elif buffer is None or type(buffer) is not Tensor or not _is_strided(buffer):
+        elif buffer is None or type(buffer) is not Tensor or not is_strided(buffer):
+            self.findings.may_be_set_up |= self.findings.effect is None
             self._effect("it writes to a tensor outside itself")
         elif storage not in self._saved:
             if memory_of(buffer).nbytes < buffer.untyped_storage().nbytes():
@@ -220,9 +237,9 @@ class Probe:
             lifted = name == "lift_fresh" and tensor.untyped_storage().resizable()
             if lifted or storage_id(tensor) not in given:
                 self._fresh.add(storage_id(tensor))
-        if not operator.is_view and inputs and outputs and all(map(_is_strided, inputs + outputs)):
+        if not operator.is_view and inputs and outputs and all(map(is_strided, inputs + outputs)):
             self.findings.operators.add(name)
-            self.findings.terms += _reduction_length(name, inputs, outputs[0])
+            self.findings.terms += reduction_length(name, inputs, outputs[0])
             self.findings.dtypes.update(t.dtype for t in outputs if t.is_floating_point())
 
 
@@ -232,11 +249,12 @@ def _writes(operator: Any, name: str, args: tuple[Any, ...]) -> tuple[tuple[int,
     return () if is_norm and args[5] is False else written_arguments(operator)
 
 
-def _is_strided(tensor: Tensor) -> bool:
+def is_strided(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _reduction_length(name: str, inputs: list[Tensor], output: Tensor) -> int:
+def reduction_length(name: str, inputs: list[Tensor], output: Tensor) -> int:
+    """About how many terms an operator adds up for each element of an output."""
     if name in _PRODUCTS:
         left = inputs[1] if name.startswith(("add", "badd")) else inputs[0]
         return left.shape[-1]

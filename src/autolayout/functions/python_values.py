@@ -84,13 +84,21 @@ class _Walk:
         # Torch's own code is not read, so any public attribute of its layers may count.
         kind: Any = type(module)
         is_torchs = _extends_a_layer(kind)
-        for name, value in vars(module).items():
-            if name in self._names or (is_torchs and name[0] != "_"):
+        attributes = module.__dict__
+        for name in _read_attributes(tuple(attributes), self._names, is_torchs):
+            if type(value := attributes[name]) in _SCALARS:
+                self.found.append(value)
+            else:
                 self.add(value, _DEPTH)
-        self.add(kind, _DEPTH)
+        if id(kind) not in self._seen:
+            self.add(kind, _DEPTH)
         submodules, parameters, buffers, _ = module_parts(module)
-        for part in (*parameters, *buffers, *submodules):
-            self.add(part, _DEPTH)
+        for tensor in (*parameters, *buffers):
+            if tensor is None or tensor.__dict__:
+                self.add(tensor, _DEPTH)
+        for child in submodules:
+            if child is not None:
+                self._add_module(child)
 
     def _inside(self, value: Any) -> Iterable[Any]:
         kind = type(value)
@@ -121,6 +129,11 @@ class _Walk:
 
     def _is_named(self, name: str) -> bool:
         return name in self._names and name[:2] != "__"
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_attributes(present: tuple[str, ...], names: frozenset[str], public: bool) -> list[str]:
+    return [name for name in present if name in names or (public and name[0] != "_")]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,10 +1,11 @@
 """The recipe of a `dispatch` plan: which arguments to copy, and what the result looks like."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.layouts import Order
+from autolayout.interrupts import own
 from autolayout.plan import Choice
 
 
@@ -35,6 +36,12 @@ class Recipe:
         return Choice(strategy, _to_json(given))
 
     @classmethod
+    def has_unknown_fields(cls, data: dict[str, Any]) -> bool:
+        outputs = data["outputs"] if isinstance(data.get("outputs"), list) else []
+        parts: list[Any] = [(cls, data), *((Output, x) for x in outputs if isinstance(x, dict))]
+        return any(part.keys() - {f.name for f in fields(kind)} for kind, part in parts)
+
+    @classmethod
     def read(cls, data: dict[str, Any]) -> "Recipe":
         """Check a recipe that may come from anywhere."""
         try:
@@ -49,7 +56,7 @@ class Recipe:
                 _typed(recipe.peak_bytes, int, type(None)),
                 tuple(_typed(count, int) for count in recipe.elements),
             )
-        except (TypeError, ValueError, AttributeError) as error:
+        except own(TypeError, ValueError, AttributeError) as error:
             raise UnfitPlanError(f"its recipe is malformed ({error})") from None
 
 

@@ -6,12 +6,13 @@ import torch
 
 from autolayout.devices import backend_for
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.layouts import checksum
+from autolayout.functions.layouts import checksum, is_inflated, overwrite
 from autolayout.functions.options import Function
 from autolayout.functions.running import Copies, CopyStep
 from autolayout.functions.snapshot import Snapshot, rng_states
 from autolayout.functions.target import Target
 from autolayout.functions.wiring import Wiring
+from autolayout.interrupts import own
 from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import next_node_number
 
@@ -47,18 +48,24 @@ class OnCopies:
         self._checks_saved = checks_saved
         self._function = function
         self._unseen_writes = unseen_writes
+        self._changed: list[int] | None = None  # Which copies changed when that was last looked at.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = Invocation(args, kwargs)
         first_node = next_node_number()
         copies = Copies(call, contiguous_steps(call))
-        sums = [checksum(copy) for copy in copies.tensors] if self._unseen_writes else []
+        looks = self._unseen_writes and self._may_read(copies)
+        sums = [checksum(copy) for copy in copies.tensors] if looks else []
         result = None
         try:
             result = copies.call.apply(self._function)
         finally:
-            unseen = [i for i, old in enumerate(sums) if checksum(copies.tensors[i]) != old]
-            result = copies.write_back(result, sorted({*copies.written(), *unseen}))
+            if looks:
+                self._changed = [i for i, t in enumerate(copies.tensors) if checksum(t) != sums[i]]
+            known = sorted({*copies.written(), *(self._changed or ())})
+            if self._unseen_writes and not looks:
+                _copy_back_quietly(copies, known)
+            result = copies.write_back(result, known)
         # The result may be of any kind, and a function that writes has changed the graph.
         watched = self._checks_saved and copies.tensors and not copies.written()
         outputs = [t for t in tensors_in(result) if t.layout is torch.strided] if watched else []
@@ -67,6 +74,23 @@ class OnCopies:
             if not any(tensor.is_inference() for tensor in copies.originals):
                 wiring.watch(outputs, copies.originals)
         return result
+
+    def _may_read(self, copies: Copies) -> bool:
+        """A checksum waits for an accelerator, so there only the first call takes any."""
+        if all(copy.is_cpu for copy in copies.tensors):
+            return True
+        return self._changed is None and not any(map(_is_captured, copies.tensors))
+
+
+def _is_captured(tensor: torch.Tensor) -> bool:
+    return backend_for(tensor.device).is_capturing()
+
+
+def _copy_back_quietly(copies: Copies, known: list[int]) -> None:
+    """In case the function wrote to the other copies too. If not, no value or version changes."""
+    for index, (original, copy) in enumerate(zip(copies.originals, copies.tensors, strict=True)):
+        if index not in known and not is_inflated(original):
+            overwrite(original, copy)
 
 
 def on_copies(target: Target) -> OnCopies:
@@ -94,11 +118,12 @@ class Unplanned:
         else:
             snapshot = Snapshot(target.survey.bindings, call)
             inference = [tensor for tensor in call.tensors if tensor.is_inference()]
+            inference = [tensor for tensor in inference if not _is_captured(tensor)]
             sums = [checksum(tensor) for tensor in inference]
             rng = rng_states(backend_for(call.tensors[steps[0].position].device))
             try:
                 result = call.apply(target.function)
-            except RuntimeError as error:
+            except own(RuntimeError) as error:
                 if (
                     not is_stride_error(error)
                     or snapshot.iterator

@@ -18,6 +18,7 @@ from autolayout.functions.recipe import Output
 from autolayout.functions.snapshot import Snapshot, is_only_worker, rng_states
 from autolayout.functions.study import Study
 from autolayout.functions.wiring import Wiring
+from autolayout.interrupts import own
 from autolayout.memory import is_out_of_memory
 from autolayout.spec.arguments import HAS_NAMES, extras_of
 from autolayout.spec.reach import Binding
@@ -142,7 +143,7 @@ class GuardedRun:
             snapshot = Snapshot(self._bindings, copies.call, True, copies.tensors)
         try:
             result = copies.call.apply(route.function)
-        except Exception as error:
+        except own(Exception) as error:
             if not self._undo(call, writes, snapshot, rng):
                 copies.write_back(None, copies.written())
                 raise

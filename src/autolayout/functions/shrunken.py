@@ -1,6 +1,7 @@
 """Tuning a call whose plain form does not fit the memory limit, on shrunken inputs."""
 
 import contextlib
+import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -21,11 +22,12 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.strategies import compiled
 from autolayout.functions.target import Described, Target
 from autolayout.functions.wiring import Wiring
-from autolayout.plan import Decision
+from autolayout.interrupts import finishing, own
+from autolayout.plan import Condition, Decision
 from autolayout.spec.context import autocast_dtype
 from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import next_node_number, recording_allocations
-from autolayout.tuning.race import Budget
+from autolayout.tuning.budget import Budget
 from autolayout.units import format_bytes
 
 _BUDGET_SECONDS = 1.0
@@ -62,7 +64,7 @@ def _rehearsed_need(target: Target, call: Invocation, backend: Backend) -> int |
         return None
     try:
         need = probe.run(lambda *_, **__: limits.measure(target.function, call))
-    except Exception:
+    except own(Exception):
         return None
     finally:
         probe.undo()
@@ -92,18 +94,13 @@ class ShrunkenTuning:
                     Wiring.of(tensors_in(result), small.tensors, first_node) if backward else None
                 )
                 del result
-            except Exception as error:
+            except own(Exception) as error:
                 why = f"it fails on shrunken arguments ({summary(error)})"
                 continue
             finally:
                 probe.undo()
             judge = Judge(self.target.function, small, probe, backward, self.backend, wiring)
-            try:
-                if effect := probe.findings.effect or judge.backward_effect():
-                    raise self._error(f"no other candidate can be checked, since {effect}")
-                return self._race(judge, shrinking)
-            finally:
-                probe.rewind()
+            return finishing(functools.partial(self._race, judge, shrinking), probe.rewind)
         raise self._error(why)
 
     def _error(self, why: str) -> MemoryLimitError:
@@ -111,6 +108,8 @@ class ShrunkenTuning:
 
     def _race(self, judge: Judge, shrinking: Shrinking) -> Decision:
         target = self.target
+        if effect := judge.probe.findings.effect or judge.backward_effect():
+            raise self._error(f"no other candidate can be checked, since {effect}")
         contest = Contest(target, judge, self.backend, Budget(_BUDGET_SECONDS))
         if contest.reference is None:
             raise self._error("it fails on shrunken arguments")
@@ -135,7 +134,9 @@ class ShrunkenTuning:
     def _enter_compiled(self, contest: Contest, judge: Judge, shrinking: Shrinking) -> None:
         target = self.target
         reason = compiled.unavailable(target, self.described.device)
-        if reason is None and not target.options.names("compiled"):
+        if reason is not None:
+            contest.race.conditions.add(Condition("compiler", reason))
+        elif not target.options.names("compiled"):
             needs_grad = judge.backward is not None
             reason = compiled.unwanted(
                 target, self.described, judge.probe.findings, self.effort, needs_grad
@@ -167,7 +168,7 @@ class ShrunkenTuning:
                 peaks = [_peak(contest, contender, call) for call in calls]
                 if peaks[0] is not None and peaks[1] is not None:
                     need = shrinking.extrapolate(peaks[0], peaks[1])
-        except Exception as error:
+        except own(Exception) as error:
             contest.race.reject(contender.name, summary(error))
             return
         contender.peak_bytes = need

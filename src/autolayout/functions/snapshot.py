@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from autolayout.devices import Backend, backend_for
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.layouts import memory_of, overwrite
+from autolayout.interrupts import own
 from autolayout.spec.reach import Binding, attributes_of, is_trusted, package_of
 from autolayout.torch_private import gradient_hooks, storage_id, write_count
 
@@ -26,11 +27,13 @@ _MAX_ENTRIES = 1000  # A larger container is watched, but its entries are not.
 _MAX_SAVED_BYTES = 1 << 20
 _VALUES = (bool, int, float, complex, str, bytes, type(None), torch.Size, torch.dtype)
 _NOT_STATE = (*_VALUES, ModuleType, logging.Logger, torch.Generator, torch.device)
+_HOST = backend_for(torch.device("cpu"))
 
 
 def rng_states(backend: Backend) -> dict[Backend, Tensor]:
     """The states of the default generators of the host and of the computing device."""
-    return {each: each.rng_state() for each in (backend_for(torch.device("cpu")), backend)}
+    backends = (_HOST,) if backend is _HOST or backend.is_capturing() else (_HOST, backend)
+    return {each: each.rng_state() for each in backends}
 
 
 def is_only_worker() -> bool:
@@ -45,12 +48,29 @@ class _Watch:
     read: Callable[[], list[Any]]
     write: Callable[[list[Any]], object] | None
     before: list[Any]
+    entry: str = ""  # For a table, which is read as its keys and then its values: an entry's name.
+
+    def name(self) -> str:
+        """What has changed, as closely as it can be told."""
+        if not self.entry:
+            return self.label
+        old, new = _as_table(self.before), _as_table(self.read())
+        for key in {**old, **new}:
+            if key not in old or key not in new or not _same(old[key], new[key]):
+                is_name = isinstance(key, str) and key.isidentifier()  # Other keys may be data.
+                return self.label + self.entry.format(key) if is_name else self.label
+        return self.label
 
     def changed(self) -> bool:
         now = self.read()
         return len(now) != len(self.before) or not (
             all(map(operator.is_, now, self.before)) or all(map(_same, now, self.before))
         )
+
+
+def _as_table(flat: list[Any]) -> dict[Any, Any]:
+    half = len(flat) // 2
+    return dict(zip(flat[:half], flat[half:], strict=True))
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -100,7 +120,7 @@ class Snapshot:
     def change(self, arguments_only: bool = False) -> str | None:
         """The name of something that has changed, if anything has."""
         watches = self._watches[: self._argument_watches if arguments_only else None]
-        return next((watch.label for watch in watches if watch.changed()), None)
+        return next((watch.name() for watch in watches if watch.changed()), None)
 
     def was_written(self) -> bool:
         """Whether a tensor in reach was written to."""
@@ -132,8 +152,10 @@ class Snapshot:
             if watch.write is not None and watch.changed():
                 watch.write(watch.before)
 
-    def _watch(self, label: str, read: Callable[[], list[Any]], write: Any) -> None:
-        self._watches.append(_Watch(label, read, write, read()))
+    def _watch(
+        self, label: str, read: Callable[[], list[Any]], write: Any, entry: str = ""
+    ) -> None:
+        self._watches.append(_Watch(label, read, write, read(), entry))
 
     def _add_binding(self, binding: Binding) -> None:
         if binding.kind != "fixed":
@@ -183,8 +205,9 @@ class Snapshot:
         holds = issubclass(kind, tuple | list | set | frozenset | deque)
         return list(value) if holds and len(value) <= _MAX_ENTRIES else ()
 
-    def _add_dict(self, value: dict[Any, Any], label: str) -> Iterable[Any]:
-        self._watch(label, lambda: [*value, *dict.values(value)], functools.partial(_reset, value))
+    def _add_dict(self, value: dict[Any, Any], label: str, entry: str = "[{!r}]") -> Iterable[Any]:
+        put_back = functools.partial(_reset, value)
+        self._watch(label, lambda: [*value, *dict.values(value)], put_back, entry)
         if len(value) > _MAX_ENTRIES:
             return ()
         return [*dict.values(value), *(key for key in value if isinstance(key, Tensor))]
@@ -192,7 +215,7 @@ class Snapshot:
     def _add_object(self, value: Any, label: str) -> Iterable[Any]:
         if issubclass(type(value), type):
             return () if is_trusted(value) else self._add_class(value, label)
-        held = [type(value), *self._add_dict(attributes_of(value), label)]
+        held = [type(value), *self._add_dict(attributes_of(value), label, ".{}")]
         if hasattr(type(value), "__slots__") and not is_trusted(type(value)):
             members = vars(type(value)).items()
             slots = [name for name, member in members if type(member) is MemberDescriptorType]
@@ -227,8 +250,10 @@ class Snapshot:
             label = f"an attribute of {kind.__name__}"
             self.buffers.update({storage_id(b): b for b in module.buffers(recurse=False)})
             self._add(kind, label, 2)
-            for value in self._add_dict(vars(module), label):
-                self._add(value, label, _DEPTH - 1)
+            self._add_dict(vars(module), label, ": {}")
+            for name, value in list(vars(module).items()):
+                if not issubclass(type(value), _NOT_STATE):
+                    self._add(value, f"{label}: {name}", _DEPTH - 1)
 
     def _add_tensor(self, tensor: Tensor, label: str) -> None:
         self._seen.add(id(tensor))
@@ -252,7 +277,7 @@ def _state(tensor: Tensor) -> list[Any]:
     # Reading the node of a view that was made without gradients, and written to since, raises.
     try:
         node = tensor.grad_fn
-    except RuntimeError:
+    except own(RuntimeError):
         node = None
     grad = tensor.grad if tensor.is_leaf else None
     hooks = len(gradient_hooks(tensor))
@@ -301,7 +326,6 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 def _reset(table: dict[Any, Any], flat: list[Any]) -> None:
-    half = len(flat) // 2
     table.clear()
-    for key, value in zip(flat[:half], flat[half:], strict=True):
+    for key, value in _as_table(flat).items():
         table[key] = value

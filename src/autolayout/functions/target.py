@@ -13,12 +13,18 @@ from torch import Tensor, nn
 from autolayout.dispatcher import BoundedTable
 from autolayout.functions.implicit_self import accepting_self
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function, Options
+from autolayout.interrupts import own
+from autolayout.lazy import lazy
 from autolayout.spec import identity
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.spec.arguments import Description, OpaqueError, sign, sign_owner
-from autolayout.spec.context import context_fields, context_signature, this_machine
+from autolayout.spec.context import (
+    context_fields,
+    context_signature,
+    convolution_fields,
+    this_machine,
+)
 from autolayout.spec.modules import module_fields, module_signature
 from autolayout.spec.reach import Binding, is_trusted, reach_of
 from autolayout.spec.tensors import tensor_fields
@@ -72,7 +78,8 @@ class Target:
         if self._takes_self or (name is not None and name.endswith(".forward")):
             self._key = None if options.key is None else accepting_self(options.key, function)
             self.implementations = {
-                label: accepting_self(own, function) for label, own in self.implementations.items()
+                label: accepting_self(other, function)
+                for label, other in self.implementations.items()
             }
         self._has_surroundings: bool | None = None  # Known once the function is surveyed.
         self._sources: BoundedTable[str] = BoundedTable(64)
@@ -88,9 +95,9 @@ class Target:
             if isinstance(value, BuiltinFunctionType) and value.__module__ and not is_trusted(value)
         ]
         asks = not _ASKS_FOR_STRIDES.isdisjoint(reach.names)
-        own = [identity.source_hash(reach_of(f)) for f in self.options.implementations.values()]
+        others = [identity.source_hash(reach_of(f)) for f in self.options.implementations.values()]
         return Survey(
-            source=identity.digest([identity.source_hash(reach), own]),
+            source=identity.digest([identity.source_hash(reach), others]),
             bindings=tuple(reach.bindings),
             modules=tuple(weakref.ref(m) for m in reach.modules if m is not self._owner),
             captured=identity.digest([tensor_fields("", t, False) for t in tensors]),
@@ -112,7 +119,7 @@ class Target:
             types = tuple(map(type, values))
             walk = walks.get(types) or write_walk(types)
             return walk(*values), _grad_enabled(), context_signature(), extra
-        except (OpaqueError, RuntimeError):
+        except own(OpaqueError, RuntimeError):
             if (opaque := self._opaque(args, kwargs)) is None:
                 raise
             return opaque, context_signature()
@@ -157,7 +164,7 @@ class Target:
         fields = {
             "source": self._source(owner, found),
             **found.fields,
-            **dict(context_fields(device)),
+            **dict(context_fields(device) + convolution_fields(device)),
         }
         fields["layout"] = options.layout
         if options.strategies is not None:

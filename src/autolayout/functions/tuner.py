@@ -1,5 +1,6 @@
 """Tuning a `dispatch` call: the real call under the probe, then, if it may run again, a race."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,14 +20,20 @@ from autolayout.functions.running import Copies
 from autolayout.functions.shrunken import ShrunkenTuning, plain_need
 from autolayout.functions.study import study_of
 from autolayout.functions.target import Described, Target
-from autolayout.plan import NATIVE, Choice, Decision
+from autolayout.interrupts import finishing, own
+from autolayout.memory import is_out_of_memory
+from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision
+from autolayout.provisional import OUT_OF_MEMORY
 from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import next_node_number
+from autolayout.tuning.budget import Budget
 from autolayout.tuning.inputs import span
-from autolayout.tuning.race import Budget
 from autolayout.units import format_bytes
 
 ON_COPIES = Recipe(required=True).choice("contiguous")
+
+_SET_UP = Condition("state", "the change may be a one-time set-up")
+_REMEDY = "It is tuned once a call changes nothing; if every call does, dispatch only its pure part"
 
 
 @dataclass(frozen=True)
@@ -55,8 +62,9 @@ class Tuner:
         self._allowed = allowed
         self._backend = devices.backend_for(described.device)
         self._need: int | None = None
+        self.wanted_bytes = 0  # The limit under which no candidate would have been left out.
 
-    def decide(self, effort: str, hint: Choice | None) -> Decision:
+    def decide(self, effort: str, hints: Sequence[Choice]) -> Decision:
         target, call = self._target, self._call
         if opaque := self._described.opaque:
             return _left_alone(f"it takes a {opaque}, which a spec cannot see into")
@@ -66,6 +74,7 @@ class Tuner:
                 message = f"the memory of {target.name} cannot be predicted, so it is not limited"
                 warn_once(("unpredictable", self._described.spec.target), message)
             elif need > self._allowed:
+                self.wanted_bytes = need
                 return ShrunkenTuning(
                     target, call, self._described, self._backend, effort, need, self._allowed
                 ).decide()
@@ -78,13 +87,15 @@ class Tuner:
         first_node = next_node_number()
         try:
             result = probe.run(target.function)
-        except RuntimeError as error:
+        except own(RuntimeError) as error:
             if not (strided and rescue.is_stride_error(error)) or probe.findings.effect:
                 raise
             probe.rewind()
             return Decision(ON_COPIES, "the plain call fails on these strides")
         if effect := probe.findings.effect:
             self.made = Made(result)
+            if probe.findings.may_be_set_up:
+                return _left_alone(f"{effect}. {_REMEDY}").under(_SET_UP)
             return _left_alone(effect)
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
         probe.findings.branches |= self._described.arguments.has_varying_numbers
@@ -93,13 +104,10 @@ class Tuner:
         judge = Judge(target.function, call, probe, backward, self._backend)
         held = limits.result_bytes(result)
         del result
-        try:
-            return self._race(judge, effort, hint, held, needs_grad)
-        finally:
-            probe.rewind()
+        return finishing(lambda: self._race(judge, effort, hints, held, needs_grad), probe.rewind)
 
     def _race(
-        self, judge: Judge, effort: str, hint: Choice | None, held: int, wired: bool
+        self, judge: Judge, effort: str, hints: Sequence[Choice], held: int, wired: bool
     ) -> Decision:
         target, described = self._target, self._described
         base, room = Recipe(), None
@@ -108,6 +116,7 @@ class Tuner:
             # A trial holds the plain result, and may hold its own twice.
             room = Room(self._need, self._allowed - 2 * held)
             if self._need + held > self._allowed:
+                self.wanted_bytes = self._need + 2 * held
                 reason = f"the limit of {format_bytes(self._allowed)} leaves no room for trials"
                 return Decision(replace(base, peak_bytes=self._need).choice("native"), reason)
         try:
@@ -115,36 +124,36 @@ class Tuner:
                 return _left_alone(effect)
             if wired:
                 study_of(target, self._call, described).wiring = judge.read_wiring()
-        except Exception as error:
-            return _left_alone(f"its backward fails in a trial ({summary(error)})")
+        except own(Exception) as error:
+            decision = _left_alone(f"its backward fails in a trial ({summary(error)})")
+            return decision.under(OUT_OF_MEMORY) if is_out_of_memory(error) else decision
         allowance = _ALLOWANCES[effort]
         budget = Budget(allowance.seconds)
         contest = Contest(target, judge, self._backend, budget)
         if contest.reference is None:
-            return _left_alone("it fails when it is run again")
+            return _left_alone("it fails when it is run again").under(*contest.race.conditions)
         # The warm-up may have paid for lazy set-up, so the budget rests on a proper sample.
-        budget.seconds += 2 * budget.spent()
-        contest.race.run()
+        contest.race.time_newcomers()
         budget.seconds = allowance.seconds + allowance.calls * contest.race.best_seconds()
         budget.seconds += max(budget.spent() - 3 * contest.race.best_seconds(), 0.0)
         findings, needs_grad = judge.probe.findings, judge.backward is not None
         entrants = Entrants(
             target, self._call, described, contest, findings, budget, effort, needs_grad, room
         )
-        if hint is None:
-            entrants.race_all()
-        else:
+        for hint in hints:
             entrants.race_hint(hint)
+        if not hints:
+            entrants.race_all()
         if self._allowed is not None:
+            self.wanted_bytes = self._allowed + (room.lacking if room else 0)
             self._reject_over_limit(contest, self._allowed)
-        contest.check_leaders()
         return contest.decide(target.options.allows("native"), base)
 
-    @staticmethod
-    def _reject_over_limit(contest: Contest, allowed: int) -> None:
+    def _reject_over_limit(self, contest: Contest, allowed: int) -> None:
         for candidate, _ in contest.race.standings():
             peak = contest.contenders[candidate.name].peak_bytes or 0
             if peak > allowed and candidate.name != "native":
+                self.wanted_bytes = max(self.wanted_bytes, peak)
                 contest.race.reject(candidate.name, f"it needs {format_bytes(peak)}")
 
     def _start_on_copies(self) -> Decision | None:
@@ -158,7 +167,7 @@ class Tuner:
         result = None
         try:
             result = probe.run(target.function)
-        except Exception:
+        except own(Exception):
             if for_real:
                 raise
             probe.undo()
@@ -181,7 +190,7 @@ class Tuner:
         rehearsal = Probe(target.function, roomy, self._backend, rehearsal=True)
         try:
             fault = judge.difference(Outcome(rehearsal.run(target.function), []), reference)
-        except Exception as error:
+        except own(Exception) as error:
             return Decision(ON_COPIES, f"the plain call fails on these strides ({summary(error)})")
         finally:
             rehearsal.undo()
@@ -196,7 +205,7 @@ class Tuner:
 
 
 def _left_alone(reason: str) -> Decision:
-    return Decision(NATIVE, f"left alone: {reason}")
+    return Decision(NATIVE, LEFT_ALONE + reason)
 
 
 def _with_room(tensor: Tensor) -> Tensor:

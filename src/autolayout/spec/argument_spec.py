@@ -1,11 +1,14 @@
 """The stored key of a call. Importing this module does not load torch."""
 
-import functools
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+
+from autolayout.lazy import lazy
 
 Fields = tuple[tuple[str, str], ...]
+
+CONV_PRECISION = "conv_precision"
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,19 @@ class ArgumentSpec:
             fields = tuple((name, _without_path(value)) for name, value in self.fields)
             object.__setattr__(self, "fields", fields)
 
-    @functools.cached_property
+    @lazy
     def call_key(self) -> str:
         """The same for this call on every machine."""
         return _digest([self.kind, self.target, sorted(self.fields)])
 
-    @functools.cached_property
+    @lazy
     def key(self) -> str:
         """The same for this call on every machine of one kind."""
         return _digest([self.call_key, asdict(self.machine)])
+
+    def as_first_released(self) -> "ArgumentSpec":
+        """The spec that release 0.1.0 gave this call."""
+        return replace(self, fields=tuple(f for f in self.fields if f[0] != CONV_PRECISION))
 
     def as_dict(self) -> dict[str, str]:
         machine = {f"machine.{name}": str(value) for name, value in asdict(self.machine).items()}

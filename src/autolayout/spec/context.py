@@ -10,7 +10,7 @@ import torch
 
 from autolayout.devices import Backend, backend_for
 from autolayout.interrupts import own
-from autolayout.spec.argument_spec import Fields, Machine
+from autolayout.spec.argument_spec import CONV_PRECISION, Fields, Machine
 from autolayout.torch_private import any_autocast_enabled, deterministic_mode, fp32_precision
 
 _threads = torch.get_num_threads
@@ -23,6 +23,8 @@ def context_signature() -> Hashable:
         deterministic_mode(),
         fp32_precision("mkldnn", "matmul"),
         fp32_precision("cuda", "matmul"),
+        fp32_precision("mkldnn", "conv"),
+        fp32_precision("cuda", "conv"),
         any_autocast_enabled() and _autocast_dtypes(),
     )
 
@@ -44,10 +46,17 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return None
 
 
-def matmul_precision(device_type: str) -> str:
-    """`"ieee"`, or the lower precision that the user allows in float32 matrix products."""
-    precision = fp32_precision("cuda" if device_type == "cuda" else "mkldnn", "matmul")
+def float32_precision(device_type: str, operation: str = "matmul") -> str:
+    """`"ieee"`, or the lower precision that is allowed in a `matmul`, a `conv` or an `rnn`."""
+    precision = fp32_precision("cuda" if device_type == "cuda" else "mkldnn", operation)
     return "ieee" if precision == "none" else precision
+
+
+def convolution_fields(device: torch.device) -> Fields:
+    """The precision of convolutions, unless it is torch's default: 0.1.0 had no such field."""
+    precision = float32_precision(device.type, "conv")
+    default = "tf32" if device.type == "cuda" else "ieee"
+    return () if precision == default else ((CONV_PRECISION, precision),)
 
 
 def context_fields(device: torch.device) -> Fields:
@@ -58,7 +67,7 @@ def context_fields(device: torch.device) -> Fields:
     autocast = autocast_dtype(device.type)
     return (
         ("autocast", str(autocast).removeprefix("torch.") if autocast else "off"),
-        ("matmul_precision", matmul_precision(device.type)),
+        ("matmul_precision", float32_precision(device.type)),
     )
 
 

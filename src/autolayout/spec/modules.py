@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from autolayout.interrupts import own
 from autolayout.spec.argument_spec import Fields
 from autolayout.spec.identity import digest, structure_hash
-from autolayout.torch_private import module_parts
+from autolayout.torch_private import module_parts, module_tables
 
 _serial_numbers = itertools.count()
 _numbers: dict[int, int] = {}
@@ -36,20 +37,25 @@ def module_signature(root: nn.Module) -> Hashable:
     parts: list[Any] = [serial_number(root)]
     pending, seen = [root], {id(root)}
     for module in pending:
-        submodules, parameters, buffers, hooks = module_parts(module)
-        parts += (type(module), module.training, hooks)
-        if "forward" in module.__dict__:
-            parts.append(own_forward(module))
-        for tensor in parameters:
-            if tensor is not None:
-                parts += (tensor.dtype, tensor.device, tensor.requires_grad, _layout(tensor))
-        for tensor in buffers:
-            if tensor is not None:
-                parts += (tensor.dtype, tensor.device)
-        for child in submodules:
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                pending.append(child)
+        attributes = module.__dict__  # Far faster than through a module's `__getattr__`.
+        submodules, parameters, buffers, hook1, hook2, hook3, hook4 = module_tables(attributes)
+        training = attributes.get("training")  # A scripted module keeps it elsewhere.
+        parts += (type(module), module.training if training is None else training)
+        if hook1 or hook2 or hook3 or hook4 or "forward" in attributes:
+            parts.append((*hook1, *hook2, *hook3, *hook4, own_forward(module)))
+        if parameters:
+            for tensor in parameters.values():
+                if tensor is not None:
+                    parts += (tensor.dtype, tensor.device, tensor.requires_grad, _layout(tensor))
+        if buffers:
+            for tensor in buffers.values():
+                if tensor is not None:
+                    parts += (tensor.dtype, tensor.device)
+        if submodules:
+            for child in submodules.values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    pending.append(child)
     return tuple(parts)
 
 
@@ -64,7 +70,7 @@ def own_forward(module: nn.Module) -> int | None:
 def _layout(parameter: torch.Tensor) -> Hashable:
     try:
         return parameter.stride()
-    except (RuntimeError, ValueError):  # It is sparse, or lazy.
+    except own(RuntimeError, ValueError):  # It is sparse, or lazy.
         return None
 
 

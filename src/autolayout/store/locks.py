@@ -18,13 +18,13 @@ def file_lock(path: Path, wait_seconds: float) -> Iterator[bool]:
 
     lock, go_ahead = filelock.FileLock(path), True
     try:
-        lock.acquire(timeout=wait_seconds, poll_interval=0.01)
-    except filelock.Timeout:
-        go_ahead = False
-    except own(OSError, NotImplementedError, RuntimeError):
-        pass
-    try:
+        try:
+            lock.acquire(timeout=wait_seconds, poll_interval=0.01)
+        except filelock.Timeout:
+            go_ahead = False
+        except own(OSError, NotImplementedError, RuntimeError):
+            pass
         yield go_ahead
     finally:
         with suppress(OSError, RuntimeError):
-            lock.release()
+            lock.release(force=True)

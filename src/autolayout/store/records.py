@@ -3,7 +3,6 @@
 Every later release must read these models. A change to them needs a new `FORMAT_VERSION`.
 """
 
-import functools
 import hashlib
 import json
 import math
@@ -15,6 +14,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from autolayout.interrupts import own, suppress
+from autolayout.lazy import lazy
 from autolayout.plan import Choice, Condition, Decision, Plan, Trial
 from autolayout.settings import EFFORTS
 from autolayout.spec.argument_spec import ArgumentSpec, Machine
@@ -154,7 +154,7 @@ class Entry:
     def created_at(self) -> datetime:
         return _moment(self.created)
 
-    @functools.cached_property
+    @lazy
     def key(self) -> str:
         return row_key(self.spec)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from autolayout.interrupts import own, suppress
+from autolayout.lazy import lazy
 
 DISTURBED_FROM = 0.15  # The share of a run's time that its threads spent waiting.
 
@@ -27,7 +28,7 @@ _CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 class LoadMeter:
     """Watches the calling thread, and those that have computed the most."""
 
-    @functools.cached_property
+    @lazy
     def _watched(self) -> set[str]:
         # More threads than cores wait for each other, however quiet the machine is.
         if not os.path.isdir(_THREADS) or torch.get_num_threads() > _usable_cores():

@@ -47,7 +47,11 @@ def in_turn(spec: ArgumentSpec, wait_seconds: float, tune: Callable[[], T]) -> T
             time.sleep(_POLL_SECONDS)
         return tune()
 
-    return finishing(take, lambda: _current.get(None) is mine and _current.clear())
+    def give_back() -> None:
+        if _current.get(None) is mine:
+            _current.clear()
+
+    return finishing(take, give_back)
 
 
 @contextlib.contextmanager

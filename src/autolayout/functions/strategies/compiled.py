@@ -6,6 +6,7 @@ other values is the plain one. So which code runs depends on the plan and the ca
 """
 
 import contextlib
+import importlib.util
 import inspect
 import os
 import shutil
@@ -18,11 +19,12 @@ import torch
 
 from autolayout.dispatcher import BoundedTable
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.lazy import lazy
 from autolayout.functions.options import Function
 from autolayout.functions.running import Objection
 from autolayout.functions.study import Study, study_of
 from autolayout.functions.target import Described, Target
+from autolayout.interrupts import import_whole
+from autolayout.lazy import lazy
 from autolayout.spec.identity import digest
 from autolayout.spec.modules import own_forward
 from autolayout.torch_private import (
@@ -68,7 +70,8 @@ if hasattr(os, "register_at_fork"):
 def missing_compiler(device: torch.device) -> str | None:
     """Why nothing can be compiled for a device here, if that is plain without trying."""
     if device.type != "cpu":
-        return None
+        lacks_triton = device.type == "cuda" and importlib.util.find_spec("triton") is None
+        return "Triton is not installed" if lacks_triton else None
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     compiler = os.environ.get("CXX", default)
     return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"
@@ -76,6 +79,15 @@ def missing_compiler(device: torch.device) -> str | None:
 
 def unavailable(target: Target, device: torch.device) -> str | None:
     return target.compile_failure or _lost_in_fork or missing_compiler(device)
+
+
+def works(target: Target, device: torch.device) -> bool:
+    """Whether compiling is worth another try, where it once was not possible."""
+    if unavailable(target, device):
+        return False
+    from autolayout.contraction.kernels import toolchain
+
+    return device.type != "cpu" or toolchain.works()
 
 
 def unwanted(
@@ -215,6 +227,7 @@ class Compiled:
         extras: dict[str, Any] = {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             extras["isolate_recompiles"] = True
+        import_whole("torch._inductor.compile_fx")
         with keeping_distribution_checks():
             return torch.compile(own, dynamic=self.dynamic, options=dict(_OPTIONS), **extras)
 
