@@ -74,7 +74,7 @@ def nothing_to_gain():
         "einsum batch": call("bij,bjk->bik", *randn(2, 8, 192, 192)),
         "einsum sum": call("ij->i", randn(2048, 1024)),
         "einsum dot": call("i,i->", *randn(2, 1 << 21)),
-        "einsum elementwise": call("ij,ij->ij", *randn(2, 400, 400)),
+        "einsum elementwise": call("ij,ij->ij", *randn(2, 1200, 1200)),
     }
 
 
@@ -84,11 +84,12 @@ def gains():
             x = F.avg_pool2d(x, 3, 1, 1)
         return x
 
-    rows = torch.randint(20000, (20000,))
     return {
         "max pool": call(lambda x: F.max_pool2d(x, 3, 2), randn(8, 64, 56, 56)),
         "average pools": call(pools, randn(4, 64, 32, 32)),
-        "gather rows": call(lambda x, i: x.index_select(0, i), randn(96, 20000).T, rows),
+        "channel pools": call(
+            lambda x: F.max_pool2d(F.avg_pool2d(x, 2), 3, 1), randn(4, 128, 48, 48)
+        ),
         "many products": call(
             lambda x, y: sum(x * y for _ in range(8)), randn(1024, 1024), randn(1024, 1024).T
         ),

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import autolayout
+from tests.contraction.like_torch import run_script
 
 REAL = torch.einsum
 
@@ -125,3 +126,16 @@ def test_xlnet_gives_the_same_output():
         with autolayout.patch():
             assert_close(model(tokens).last_hidden_state, expected, check_stride=True)
     assert specs() > before
+
+
+@pytest.mark.parametrize(
+    ("source", "says"),
+    [
+        ("with autolayout.patch(): pass", True),
+        ("autolayout.patch()", True),
+        ("autolayout.patch(); torch.einsum('i->', torch.ones(2))", False),
+    ],
+)
+def test_a_patch_that_saw_no_call_says_so_once(source, says):
+    logging = "import logging, sys; logging.basicConfig(stream=sys.stdout)\n"
+    assert run_script(logging + source).count("saw no call of torch.einsum") == says

@@ -1,9 +1,11 @@
 import json
 import sqlite3
+from dataclasses import replace
 
 import pytest
 import torch
 
+from autolayout.plan import Condition, Plan
 from autolayout.spec.context import this_machine
 from autolayout.store import database
 from tests.store.samples import database_path, plan, spec, sql, store, write_bundle
@@ -52,6 +54,20 @@ def test_list_and_show_give_equations_as_typed(cli, cli_json, stored):
     assert all(part in shown for part in ("b i, b j -> i j", "x.sizes", "gemm", "2 ms"))
     assert cli_json("cache", "show", "far")[0]["machine"]["cpu"] == "Another CPU"
     assert "no plan matches" in cli("cache", "show", "zzz", code=1).stderr
+
+
+def test_list_has_dtypes_apart_from_sizes_and_marks_provisional_plans(cli):
+    key = replace(spec(), fields=(("x.dtype", "float32"), ("x.sizes", "8x16")))
+    store().put(Plan(key, "normal", plan().decision.under(Condition("busy", "a busy moment"))))
+    header, row = [
+        x for x in cli("cache", "list").stdout.splitlines() if "dtype" in x or "8x16" in x
+    ]
+    assert (row.index("float32"), row.index("8x16")) == (
+        header.index("dtype"),
+        header.index("sizes"),
+    )
+    assert "normal, provisional" in row
+    assert "a busy moment" in cli("cache", "show", "ij").stdout
 
 
 def test_a_long_list_has_every_plan(cli, tmp_path):

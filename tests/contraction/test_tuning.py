@@ -4,6 +4,8 @@ import dataclasses
 import doctest
 import gc
 import logging
+import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +24,7 @@ from tests.contraction.like_torch import (
     shares_memory,
 )
 from tests.contraction.random_calls import assert_right
+from tests.marks import needs_compiler
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -211,3 +214,44 @@ def test_the_profiler_sees_named_ranges():
 def test_docstrings(module):
     outcome = doctest.testmod(module)
     assert outcome.attempted and not outcome.failed
+
+
+@needs_compiler
+def test_expanded_sums_are_neither_multiplied_out_by_a_kernel_nor_by_the_check():
+    """As 10^12 products, this would not end."""
+    a, b, size = torch.rand(10**6, 1), torch.rand(1, 10**6), (10**6, 10**6)
+    result = autolayout.einsum("ij,ij->", a.expand(size), b.expand(size), strategies="compiled")
+    torch.testing.assert_close(result, a.sum() * b.sum(), rtol=1e-3, atol=0)
+
+
+@needs_compiler
+@pytest.mark.skipif(sys.platform != "linux", reason="needs signals and a shell")
+def test_a_process_that_is_killed_while_it_compiles_leaves_no_folder(tmp_path):
+    (scratch := tmp_path / "tmp").mkdir()
+    (killer := tmp_path / "cxx").write_text('#!/bin/sh\nls "$TMPDIR" >"$0.saw"; kill -9 $PPID\n')
+    killer.chmod(0o755)
+    call = "autolayout.einsum('bi,bi->b', *torch.ones(2, 9, 9), strategies='compiled')"
+    with pytest.raises(AssertionError):
+        run_script(call, CXX=str(killer), TMPDIR=str(scratch))
+    assert "autolayout-" in (tmp_path / "cxx.saw").read_text()
+    for _ in range(500):
+        time.sleep(0.01 * bool(list(scratch.glob("autolayout-*"))))
+    assert not list(scratch.glob("autolayout-*"))
+
+
+def test_no_limit_keeps_the_shared_backward_sweep(frozen):
+    operands = [torch.randn(8, 8, requires_grad=True) for _ in range(4)]
+
+    def backward_specs(limit):
+        autolayout.einsum("ab,bc,cd,de->ae", *operands, memory_limit=limit).sum().backward()
+        misses = autolayout.stats().misses
+        specs = [
+            m.spec for m in misses if dict(m.spec.fields)["memory_limit"] == (limit or "default")
+        ]
+        return sorted(spec.target for spec in specs)
+
+    assert backward_specs("none") == backward_specs(None)
+    assert (
+        max(target.count(",") for target in backward_specs("none") if target != "ab,bc,cd,de->ae")
+        == 1
+    )

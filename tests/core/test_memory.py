@@ -69,3 +69,16 @@ def test_the_tightest_cgroup_bounds_the_free_memory(files, free, tmp_path, monke
 def test_a_failed_host_allocation_is_recognised():
     assert memory.is_out_of_memory(RuntimeError("DefaultCPUAllocator: can't allocate memory: 1"))
     assert not memory.is_out_of_memory(RuntimeError("size mismatch"))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes", True),
+        ("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes", True),
+        ("MPS backend out of memory (MPS allocated: 9 GB)", True),
+        ("more than one element refers to a single memory location", False),
+    ],
+)
+def test_each_allocators_words_for_running_out(text, expected):
+    assert memory.is_out_of_memory(RuntimeError(text)) is expected

@@ -195,3 +195,10 @@ def test_one_disturbed_sample_is_left_out_and_makes_nothing_provisional(track, m
 def test_running_out_of_memory_makes_the_decision_provisional(track):
     decision = decide(track.race(native=1.0, copy=torch.OutOfMemoryError("full")))
     assert [condition.kind for condition in decision.conditions] == ["memory"]
+
+
+def test_one_cold_sample_does_not_drop_the_best_candidate(track):
+    race = track.race(budget=20.0, native=0.6, cold=[1.3, 1.25, 0.2], near=0.8, other=0.9)
+    race.run(rounds=3)
+    race.run_final()
+    assert race.decide().choice.strategy == "cold"

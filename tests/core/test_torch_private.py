@@ -159,3 +159,14 @@ def test_gradients_without_memory():
     assert seen == [False, True]
     assert private.is_zero_without_memory(zeros)
     assert not private.is_zero_without_memory(torch.zeros(3))
+
+
+def test_autocast_on_apples_gpu_is_seen(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_built", lambda: True)
+    is_on = private.autocast_getter()
+    assert not is_on()
+    torch.set_autocast_enabled("mps", True)
+    try:
+        assert is_on()
+    finally:
+        torch.set_autocast_enabled("mps", False)

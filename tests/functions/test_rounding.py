@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import autolayout
 from autolayout import dispatch, explain
 from autolayout.functions import judge, rounding
 from autolayout.tuning.check import Distance
@@ -104,3 +105,17 @@ def test_a_distance_spans_blocks(dtype):
     spoilt[-1, -1] = torch.nan
     assert not Distance.of(spoilt, expected).may_be_rounding()
     assert Distance.of(spoilt, spoilt).norm == 0
+
+
+def test_the_precision_of_convolutions_is_in_the_spec_unless_it_is_the_default():
+    fast, x = dispatch(torch.tanh, strategies=["contiguous"]), torch.randn(6, 5).T
+    usual = explain(fast, x)
+    torch.backends.mkldnn.conv.fp32_precision = "bf16"
+    try:
+        with autolayout.configure(mode="strict"):  # Release 0.1.0 made no difference.
+            assert explain(fast, x).winner == "contiguous"
+        coarse = explain(fast, x)
+    finally:
+        torch.backends.mkldnn.conv.fp32_precision = "none"
+    assert coarse.source == "tuned"
+    assert coarse.spec.differences(usual.spec) == {"conv_precision": ("bf16", None)}

@@ -17,21 +17,28 @@ from autolayout.tuning.timing import Candidate, Sample, Timing
 # How much faster a challenger must be than the plain call, and a compiled one than the others.
 MARGIN = 1.05
 COMPILED_MARGIN = 1.15
+_BUSY_MARGIN = 1.5  # Other processes also take the caches and the memory bus.
 
 # Shorter calls are repeated within one sample.
 _HEAT_SAMPLE_SECONDS = 2e-4
 _FINAL_SAMPLE_SECONDS = 5e-4
 _MAX_REPEATS = 100
+# In the final, short calls first run untimed, since the caches are as a rival left them.
+_LEAD_IN_SECONDS = 4e-3
+_LEAD_IN_RUNS = 3
 _ROUNDS = 9
 # After so many rounds, a candidate this many times slower than the leader is dropped.
 _CLEARLY_BEHIND = {1: 2.0, 2: 1.5, 4: 1.25}
 # A warm-up may include this much for loading kernels or planning, as cuBLAS and cuDNN do.
 FIRST_USE_SECONDS = 1.0
 _HOPELESS = 8.0
+_COLD_FACTOR = 3.0
 _FINAL_WITHIN = 2.5
 _FINAL_ROUNDS = 2  # These run whatever the budget says, and twice as many for a lead in doubt.
 _CHEAP_SHARE = 0.05  # A run that takes less of the budget is dropped only after two samples.
-_BUSY_SHARE = 0.4  # Of all samples. A quiet machine has a stall now and then too.
+# Disturbed samples, from which the machine is busy. A quiet one has a stall now and then too.
+_BUSY_COUNT = 3
+_BUSY_SHARE = 0.12
 
 Stopwatch = Callable[[Callable[[], object]], float]
 
@@ -124,7 +131,7 @@ class Race:
             if len(rivals if done else field) < 2 or not self._affords(field, done):
                 return
             for timing in _in_turn(field, done):
-                if sample := self._sample(timing, _FINAL_SAMPLE_SECONDS):
+                if sample := self._sample(timing, _FINAL_SAMPLE_SECONDS, _LEAD_IN_SECONDS):
                     timing.final[done] = sample
                 else:
                     field.remove(timing)
@@ -169,12 +176,13 @@ class Race:
             return holder if holder.final else challenger
         # Waiting for a core slows a parallel call far more than a serial one.
         if holder.strategy == "native" and self._was_busy():
-            return challenger if challenger.fastest * margin < holder.least_if_quiet else holder
+            is_certain = challenger.fastest * _BUSY_MARGIN < holder.least_if_quiet
+            return challenger if is_certain else holder
         return challenger if challenger.beats(holder, margin) else holder
 
     def _was_busy(self) -> bool:
         disturbed = [sample.disturbed for timing in self._timings for sample in timing.samples]
-        return sum(disturbed) > _BUSY_SHARE * len(disturbed) or any(
+        return sum(disturbed) >= max(_BUSY_COUNT, _BUSY_SHARE * len(disturbed)) or any(
             timing.final and not timing.quiet_rounds() for timing in self._timings
         )
 
@@ -205,6 +213,9 @@ class Race:
         return timing.run_seconds < self._budget.seconds * _CHEAP_SHARE
 
     def _needs_another_sample(self, timing: Timing) -> bool:
+        """The second run too may pay for fresh pages, while the heap grows to its steady size."""
+        if len(timing.heats) == 1 and timing.seconds <= _COLD_FACTOR * self.best_seconds():
+            return True
         return (len(timing.heats) < 2 and self._is_cheap(timing)) or (
             len(timing.heats) < 3 and all(sample.disturbed for sample in timing.heats)
         )
@@ -215,9 +226,10 @@ class Race:
             timing.heats.append(sample)
         return sample is not None
 
-    def _sample(self, timing: Timing, seconds: float) -> Sample | None:
+    def _sample(self, timing: Timing, seconds: float, lead_in: float = 0.0) -> Sample | None:
         """Time a candidate for about `seconds`, or once. If it raises, it is out."""
-        repeats = max(1, min(_MAX_REPEATS, int(seconds / max(timing.run_seconds, 1e-9))))
+        each = max(timing.run_seconds, 1e-9)
+        repeats = max(1, min(_MAX_REPEATS, int(seconds / each)))
         run, times = timing.candidate.run, []
 
         def repeat() -> None:
@@ -229,6 +241,8 @@ class Race:
             return 0.0
 
         try:
+            for _ in range(min(int(lead_in / each), _LEAD_IN_RUNS)):
+                run()
             waiting = self._meter.waiting_share(timed) if self._meter else timed()
         except own(Exception) as error:
             self._timings.remove(timing)
