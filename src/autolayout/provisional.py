@@ -43,9 +43,7 @@ class History:
     looks: int = 0
     decisions: int = 0
     decided_at: float = -_BUSY_RESPITE_SECONDS
-    gone: set[str] = field(
-        default_factory=set
-    )  # The kinds of condition that seemed to have passed.
+    gone: set[str] = field(default_factory=set)  # Kinds of condition that seemed to have passed.
     returns: Counter[str] = field(default_factory=Counter)
 
     def uses(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 import autolayout
@@ -287,3 +288,36 @@ def test_contiguous_alone_serves_kernels_that_cannot_take_strides(mode, image):
             for x in (image(), image(), torch.randn(5).expand(4096, 5)):
                 assert_close(fast(x), x * 2)
     assert seen == [True] * 3
+
+
+def with_dropout(middle, head):
+    layers = [nn.Conv2d(4, 4, 3), middle, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head]
+    return nn.Sequential(*layers, nn.Linear(4, 3)).train()
+
+
+def assert_draws_alike(fast, plain, x):
+    outcomes = []
+    for function in (fast, plain):
+        torch.manual_seed(5)
+        outcomes.append((function(x), torch.get_rng_state()))
+    assert_close(*outcomes)
+
+
+@pytest.mark.parametrize(
+    ("middle", "winner"),
+    [(nn.ReLU(), "channels_last"), (nn.Dropout2d(), "channels_last"), (nn.Dropout(), "native")],
+)
+def test_dropout_rules_out_only_the_layouts_that_it_would_see(middle, winner):
+    model, x = with_dropout(middle, nn.Dropout()), torch.randn(8, 4, 6, 6)
+    fast = dispatch(model, strategies=["channels_last"])
+    for _ in range(3):
+        assert_draws_alike(fast, model, x)
+    assert explain(fast, x).winner == winner
+
+
+def test_a_dropout_that_is_switched_on_later_gets_the_plain_call():
+    model, x = with_dropout(nn.Dropout(0.0), nn.Dropout()), torch.randn(8, 4, 6, 6)
+    fast = dispatch(model, strategies=["channels_last"])
+    assert explain(fast, x).winner == "channels_last"
+    model[1].p = 0.5
+    assert_draws_alike(fast, model, x)

@@ -33,7 +33,7 @@ def test_training_ends_where_it_would_without_us(dropout, strategy, forced, imag
     model, batches = network(dropout), [image() for _ in range(4)]
     fast = forced(copy.deepcopy(model))
     assert_close(train(fast, batches), train(model, batches))
-    may_win = not dropout or strategy == "compiled"
+    may_win = not dropout or strategy != "channels_last"  # Dropout would see that layout.
     assert explain(fast, batches[0]).winner == (strategy if may_win else "native")
 
 

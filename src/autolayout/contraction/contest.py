@@ -21,7 +21,7 @@ from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, s
 from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.progress import ProgressBar
 from autolayout.tuning.budget import Budget
-from autolayout.tuning.race import FIRST_USE_SECONDS, Race, Stopwatch
+from autolayout.tuning.race import Race, Stopwatch
 from autolayout.tuning.timing import Candidate
 from autolayout.units import format_bytes
 
@@ -31,7 +31,7 @@ _KERNEL_MARGIN = 1.08  # Kernels cost each new process a fraction of a second, n
 _TRIM_FROM_BYTES = 16 << 20  # Freed buffers of this size pile up in the heap, beside the limit.
 _HINT_SLICE_SECONDS = 0.003
 _FAR_BEHIND = 3
-_SURPRISE = 100  # A first run that takes this many times its estimate has paid for something else.
+_SURPRISE = 20  # A first run that takes this many times its estimate has paid for something else.
 
 
 def _budget_seconds(plain_seconds: float) -> float:
@@ -124,7 +124,7 @@ class Contest:
             return
         self._entered.append((candidate.choice, recipe))
         self.race.enter(candidate, self._check)
-        self.race.time_newcomers()
+        self._settle_first_use()
         self._bar.update(self.budget.spent(), self.budget.seconds)
 
     def exclude(self, name: str, strategy: str, error: Exception) -> None:
@@ -141,6 +141,11 @@ class Contest:
         native_may_win = "native" in self.strategies
         self.race.run_final(native_may_win)
         return self.race.decide(native_may_win, _KERNEL_MARGIN)
+
+    def _settle_first_use(self) -> None:
+        """On an accelerator a warm-up may take the whole budget, which a sample then refunds."""
+        if self.binder.problem.device.type != "cpu":
+            self.race.time_newcomers()
 
     def _check(self, result: Tensor) -> str | None:
         """On an accelerator, a check's time is mostly the first use of its own kernels."""
@@ -160,7 +165,7 @@ class Contest:
     def _enter_plain(self, trial: Trial) -> None:
         if self._plain_fits:
             self.race.enter(self._candidate("native", NATIVE, Recipe(), trial))
-            self.race.time_newcomers()
+            self._settle_first_use()
         else:
             needed = format_bytes(self._plain.peak_bytes)
             self.race.exclude("native", "native", f"it needs {needed}")
@@ -171,9 +176,10 @@ class Contest:
         candidate = self._candidate("", NATIVE, recipe, self._trial(recipe, fraction))
         seconds = first = self.stopwatch(candidate.run)
         # That run paid for set-up. Only a long one is not worth a second to find out how much.
-        if first < FIRST_USE_SECONDS or first > _SURPRISE * estimate:
+        is_surprising = first > _SURPRISE * estimate / candidate.scale
+        if first < _WHOLE_UP_TO_SECONDS or candidate.scale > 4 or is_surprising:
             seconds = min(first, self.stopwatch(candidate.run))
-            self.budget.refund(max(first - 2 * seconds, 0.0))
+            self.budget.refund_set_up(first, seconds)
         return max(seconds * candidate.scale, 1e-7)
 
     def _trial(self, recipe: Recipe, fraction: float) -> Trial:

@@ -67,6 +67,7 @@ class Search:
             for index, start in enumerate(starts):
                 if index == 0 or self.budget.left() > 0.55 * self.budget.seconds:
                     self._enter_variants(start, (0.2 if compiles else 0.5) / len(starts), False)
+            contest.race.time_newcomers()
         if compiles:
             self._enter_compiled(contest.leader() or starts[0], starts[0])
         if "chunked" in strategies:
@@ -145,6 +146,7 @@ class Search:
                 self._enter_variants(start, 0.25 / len(starts), compiled=True)
         except (UnfitPlanError, MemoryLimitError) as error:
             self.contest.exclude("compiled", "compiled", error)
+        race.time_newcomers()
 
     def _splits(self, leader: Recipe) -> Iterator[Recipe]:
         """Chunks along other labels, and smaller ones: intermediates may then stay in the cache."""

@@ -134,7 +134,8 @@ class StepTuner:
                 break
             run = functools.partial(Program(trial), tensors, out, workspace)
             race.enter(Candidate(str(index), Choice("lowered"), run))
-            race.time_newcomers()
+            if not out.is_cpu:  # There a first use may take the whole time, and is refunded.
+                race.time_newcomers()
         race.run(deadline - self.budget.spent(), rounds=4)
         if keep:
             workspaces.give_back(workspace)

@@ -122,7 +122,7 @@ class FunctionCall:
         study = study_of(target, self._call, described)
         objection: Objection | None = None
         if steps:
-            objection = copy_objection(study, steps, target.survey.bindings, recipe.branches)
+            objection = copy_objection(target, study, steps, recipe.branches, recipe.draws_for)
         elif isinstance(function, compiled.Compiled) and strategy == "compiled":
             checked = compiled.names_values(recipe.static_for)
             if not (checked or self._plain_fits()):
@@ -138,7 +138,8 @@ class FunctionCall:
         if study.wiring is not None and len(study.wiring.marks) != len(outputs):
             study.wiring = None  # It is that of another path through the function.
         wiring = study.wiring if needs_grad else None
-        return Route(function, steps, outputs, strategy == "compiled", objection, wiring)
+        draws = bool(recipe.draws_for)
+        return Route(function, steps, outputs, strategy == "compiled", objection, wiring, draws)
 
     def _unsafe(self, study: Study) -> str | None:
         """Why the function would not be compiled unasked today. It is rehearsed to find out."""

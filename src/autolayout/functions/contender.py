@@ -27,6 +27,7 @@ class Contender:
     steps: tuple[CopyStep, ...] = ()
     static_for: str | None = None
     objection: Objection | None = None
+    draws_for: str | None = None
     # Learnt by running it.
     outputs: tuple[Output, ...] | None = None
     copied_bytes: int = 0
@@ -36,7 +37,13 @@ class Contender:
     def route(self, wiring: Wiring | None) -> Route:
         compiled = self.strategy == "compiled"
         return Route(
-            self.function, self.steps, self.outputs or (), compiled, self.objection, wiring
+            self.function,
+            self.steps,
+            self.outputs or (),
+            compiled,
+            self.objection,
+            wiring,
+            bool(self.draws_for),
         )
 
     def learning(

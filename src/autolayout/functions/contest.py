@@ -17,9 +17,9 @@ from autolayout.functions.limits import result_bytes
 from autolayout.functions.options import Function
 from autolayout.functions.probe import Probe
 from autolayout.functions.recipe import Recipe
-from autolayout.functions.running import GuardedRun
+from autolayout.functions.running import Copies, GuardedRun
 from autolayout.functions.target import Target
-from autolayout.interrupts import own
+from autolayout.interrupts import finishing, own
 from autolayout.plan import Choice, Condition, Decision
 from autolayout.spec.trees import tensors_in
 from autolayout.torch_private import is_compiler_failure, recording_allocations
@@ -82,6 +82,22 @@ class Contest:
         if fault is not None:
             self.race.exclude(contender.name, contender.strategy, fault, "rejected")
         return fault is None and self.enter(contender)
+
+    def draws_alike(self, contender: Contender) -> bool:
+        """Whether its random operators see the plain call's layouts, as after a `flatten`."""
+        judge = self._judge
+        judge.probe.rewind()
+        try:
+            call = Copies(judge.call, contender.steps).call
+            rehearsal = Probe(contender.function, call, self._backend, rehearsal=True)
+            finishing(lambda: rehearsal.run(contender.function), rehearsal.undo)
+        except own(Exception) as error:
+            self.race.exclude(contender.name, contender.strategy, self.race.failure(error))
+            return False
+        if not (alike := rehearsal.findings.draws == judge.probe.findings.draws):
+            reason = "it draws random numbers, which would fall on other elements in this layout"
+            self.race.exclude(contender.name, contender.strategy, reason)
+        return alike
 
     def enter_compiled(self, contender: Contender) -> bool:
         """Compile outside the budget and the clock, then enter."""
@@ -152,6 +168,7 @@ class Contest:
                 outputs=contender.outputs,
                 branches=self._judge.probe.findings.branches,
                 static_for=contender.static_for,
+                draws_for=contender.draws_for,
             )
         return recipe.choice(contender.strategy)
 

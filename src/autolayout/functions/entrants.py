@@ -117,18 +117,21 @@ class Entrants:
         self._tried.append(copies)
         name = label(strategy, copies)
         nbytes = sum(self._tensors[argument].nbytes for argument in copies)
-        bindings, branches = self.target.survey.bindings, self.findings.branches
-        objection = copy_objection(self._study, steps, bindings, branches)
+        target, draws_for = self.target, None
+        if self.findings.draws:
+            draws_for = self._study.values.digest(target.in_order(self.call))
+        objection = copy_objection(target, self._study, steps, self.findings.branches, draws_for)
         reason = objection(self.call)
         reason = reason or self._over_limit(nbytes + (self.room.plain if self.room else 0))
         if not promising and (not self._forced or len(self.contest.race.standings()) > 1):
             reason = reason or self._hopeless(nbytes)
         if reason:
             self.contest.race.exclude(name, strategy, reason)
-        else:
-            contender = Contender(
-                name, strategy, self.target.function, copies, steps, objection=objection
-            )
+            return
+        contender = Contender(
+            name, strategy, target.function, copies, steps, objection=objection, draws_for=draws_for
+        )
+        if not draws_for or self.contest.draws_alike(contender):
             self.contest.enter(contender, check_later=True)
 
     def _hopeless(self, nbytes: int) -> str | None:

@@ -35,7 +35,7 @@ _MAX_TERMS = 1 << 20
 
 
 class _Stopped(BaseException):
-    """Ends a rehearsal before an effect. The function's own `except own(Exception)` lets it by."""
+    """Ends a rehearsal before an effect. The function's own `except Exception` lets it by."""
 
 
 @dataclass
@@ -45,7 +45,8 @@ class Findings:
     effect: str | None = None  # Why the function must not run again.
     may_be_set_up: bool = False  # That effect is on outside state, and may happen only once.
     layout_matters: str | None = None  # Why its values depend on the layout of its arguments.
-    draws: bool = False
+    # The layouts that each random operator saw: a number goes to an element by its place in memory.
+    draws: list[tuple[str, list[Any]]] = field(default_factory=list)
     branches: bool = False  # Python code read a tensor's values.
     operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
     unsafe: str | None = None  # Something in it that may raise for some values.
@@ -179,9 +180,11 @@ class Probe:
         self.findings.branches |= name in _READS_VALUES
         inputs = tensors_in((args, kwargs))
         self._on_devices({kwargs.get("device"), *(tensor.device for tensor in inputs)})
-        with self._noticing_draws(operator, (*args, *kwargs.values())):
+        with self._noticing_draws(operator, (*args, *kwargs.values())) as drew:
             result = operator(*args, **kwargs)
         outputs = tensors_in(result)
+        if drew:
+            self.findings.draws.append((name, [_live_layout(t) for t in inputs + outputs]))
         self._on_result(operator, name, inputs, outputs)
         if self.findings.unsafe is None and not (
             namespace == "profiler"
@@ -214,19 +217,20 @@ class Probe:
             self._saved[storage] = buffer, memory_of(buffer).clone()
 
     @contextlib.contextmanager
-    def _noticing_draws(self, operator: Any, values: tuple[Any, ...]) -> Iterator[None]:
+    def _noticing_draws(self, operator: Any, values: tuple[Any, ...]) -> Iterator[list[bool]]:
+        """Yield a list that, after the block, is empty unless the operator drew."""
+        drew: list[bool] = []
         # The tag also marks attention without dropout, so only the states can tell.
         if torch.Tag.nondeterministic_seeded not in operator.tags:
-            yield
+            yield drew
             return
         own = [value for value in values if isinstance(value, torch.Generator)]
         self._generators += [(generator, generator.get_state()) for generator in own]
         before = [backend.rng_state() for backend in self._rng]
-        yield
+        yield drew
         after = [backend.rng_state() for backend in self._rng]
         if own or not all(map(torch.equal, before, after)):
-            self.findings.draws = True
-            self.findings.layout_matters = "it draws random numbers, which depend on the layout"
+            drew.append(True)
 
     def _on_result(
         self, operator: Any, name: str, inputs: list[Tensor], outputs: list[Tensor]
@@ -247,6 +251,12 @@ def _writes(operator: Any, name: str, args: tuple[Any, ...]) -> tuple[tuple[int,
     """The arguments that this use of an operator writes to. Norms write only while training."""
     is_norm = name in ("batch_norm", "native_batch_norm", "cudnn_batch_norm", "instance_norm")
     return () if is_norm and args[5] is False else written_arguments(operator)
+
+
+def _live_layout(tensor: Tensor) -> Any:
+    if not is_strided(tensor):
+        return None
+    return [pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1]
 
 
 def is_strided(tensor: Tensor) -> bool:

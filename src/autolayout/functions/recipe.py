@@ -29,6 +29,8 @@ class Recipe:
     static_for: str | None = None  # The exact layouts that get a compilation of their own.
     peak_bytes: int | None = None  # Working memory under a limit, for arguments of...
     elements: tuple[int, ...] = ()  # ...these numbers of elements.
+    # It draws as the plain call does although it is on copies, for Python values of this digest.
+    draws_for: str | None = None
 
     def choice(self, strategy: str) -> Choice:
         defaults = asdict(Recipe())
@@ -55,6 +57,7 @@ class Recipe:
                 _typed(recipe.static_for, str, type(None)),
                 _typed(recipe.peak_bytes, int, type(None)),
                 tuple(_typed(count, int) for count in recipe.elements),
+                _typed(recipe.draws_for, str, type(None)),
             )
         except own(TypeError, ValueError, AttributeError) as error:
             raise UnfitPlanError(f"its recipe is malformed ({error})") from None

@@ -17,6 +17,7 @@ from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output
 from autolayout.functions.snapshot import Snapshot, is_only_worker, rng_states
 from autolayout.functions.study import Study
+from autolayout.functions.target import Target
 from autolayout.functions.wiring import Wiring
 from autolayout.interrupts import own
 from autolayout.memory import is_out_of_memory
@@ -84,6 +85,7 @@ class Route:
     any_order: bool  # Compiled code may choose other strides at other sizes.
     objection: Objection | None = None
     wiring: Wiring | None = None  # The plain call's, where gradients are needed.
+    draws: bool = False  # Its random numbers are known to be the plain call's.
 
     def finish(
         self, call: Invocation, copies: Copies, result: Any, outputs: list[Tensor], first_node: int
@@ -187,6 +189,8 @@ class GuardedRun:
         """What the function did that it would have done otherwise without the copies."""
         if snapshot is not None and snapshot.change(arguments_only=True):
             return "it changes an argument for some inputs"
+        if self._route.draws:
+            return None
         still = all(torch.equal(backend.rng_state(), state) for backend, state in rng.items())
         return None if still or not is_only_worker() else "it draws random numbers for some inputs"
 
@@ -205,14 +209,17 @@ class GuardedRun:
 
 
 def copy_objection(
-    study: Study, steps: tuple[CopyStep, ...], bindings: tuple[Binding, ...], branches: bool
+    target: Target, study: Study, steps: tuple[CopyStep, ...], branches: bool, draws_for: str | None
 ) -> Objection:
     """Objects to a call in which the function could tell the copies from the arguments."""
+    bindings = target.survey.bindings
 
     def objection(call: Invocation) -> str | None:
         for tensor in call.tensors:
             if (tensor.__dict__ or HAS_NAMES) and (extras := extras_of(tensor)):
                 return f"an argument has {extras}"
+        if draws_for and draws_for != study.values.digest(target.in_order(call)):
+            return "a Python value has changed, and with it perhaps where random numbers are drawn"
         copied = [call.tensors[step.position] for step in steps]
         if study.wiring is not None and any(tensor.is_inference() for tensor in copied):
             return "backward could save the copy of an inference tensor, but not the tensor"

@@ -99,6 +99,8 @@ class Tuner:
             return _left_alone(effect)
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
         probe.findings.branches |= self._described.arguments.has_varying_numbers
+        if probe.findings.draws and probe.findings.branches:
+            probe.findings.layout_matters = "it draws random numbers, which depend on the layout"
         needs_grad = any(tensor.requires_grad for tensor in tensors_in(result))
         backward = Backward.of(result, call, first_node)
         judge = Judge(target.function, call, probe, backward, self._backend)
@@ -199,6 +201,7 @@ class Tuner:
             getattr(torch, getattr(target.function, "__name__", ""), None) is target.function
         )
         means_it = is_torchs or target.survey.asks_for_strides or probe.findings.layout_matters
+        means_it = means_it or bool(probe.findings.draws)
         if fault is None or means_it or rehearsal.findings.effect:
             return None
         return Decision(ON_COPIES, f"it ignores strides: without the copies, {fault}")

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from autolayout import devices
 
+_COLD_FACTOR = 6
+
 
 class Budget:
     """Seconds that tuning may spend, shared by the races of one call."""
@@ -19,9 +21,9 @@ class Budget:
     def left(self) -> float:
         return self.seconds - self.spent()
 
-    def refund(self, seconds: float) -> None:
-        """Take seconds that were spent out of the account."""
-        self._start += seconds
+    def refund_set_up(self, first_run: float, later_run: float) -> None:
+        """Take out of the account what a first run paid beyond fresh pages and cold caches."""
+        self._start += max(first_run - _COLD_FACTOR * later_run, 0.0)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -30,4 +32,4 @@ class Budget:
         try:
             yield
         finally:
-            self.refund(devices.clock() - start)
+            self._start += devices.clock() - start

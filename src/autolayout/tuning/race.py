@@ -30,7 +30,7 @@ _ROUNDS = 9
 # After so many rounds, a candidate this many times slower than the leader is dropped.
 _CLEARLY_BEHIND = {1: 2.0, 2: 1.5, 4: 1.25}
 # A warm-up may include this much for loading kernels or planning, as cuBLAS and cuDNN do.
-FIRST_USE_SECONDS = 1.0
+_FIRST_USE_SECONDS = 1.0
 _HOPELESS = 8.0
 _COLD_FACTOR = 3.0
 _FINAL_WITHIN = 2.5
@@ -97,9 +97,9 @@ class Race:
     def time_newcomers(self) -> None:
         """Give each candidate its first sample, and the budget what it paid for first use."""
         for timing in [timing for timing in self._timings if not timing.samples]:
-            at_best = (timing.warm_up - FIRST_USE_SECONDS) * timing.candidate.scale
+            at_best = (timing.warm_up - _FIRST_USE_SECONDS) * timing.candidate.scale
             if at_best <= _HOPELESS * self.best_seconds() and self._heat(timing):
-                self._budget.refund(max(timing.warm_up - 2 * timing.run_seconds, 0.0))
+                self._budget.refund_set_up(timing.warm_up, timing.run_seconds)
 
     def run(self, seconds: float = math.inf, rounds: int = _ROUNDS) -> None:
         """Time the candidates in turn, for at most `seconds` and what is left of the budget."""
