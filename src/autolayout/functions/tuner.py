@@ -200,8 +200,8 @@ class Tuner:
         is_torchs = (
             getattr(torch, getattr(target.function, "__name__", ""), None) is target.function
         )
-        means_it = is_torchs or target.survey.asks_for_strides or probe.findings.layout_matters
-        means_it = means_it or bool(probe.findings.draws)
+        findings, asks = probe.findings, target.survey.asks_for_strides
+        means_it = is_torchs or asks or findings.layout_matters or findings.draws
         if fault is None or means_it or rehearsal.findings.effect:
             return None
         return Decision(ON_COPIES, f"it ignores strides: without the copies, {fault}")
