@@ -27,7 +27,7 @@ def run_script(script, *arguments, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOLAYOUT_EFFORT", "quick")
     script = tmp_path / "snippets.py"

@@ -2,9 +2,11 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -163,6 +165,8 @@ def test_a_plan_from_a_busy_machine_waits_for_a_quiet_one(monkeypatch):
     monkeypatch.setattr(load, "is_busy", lambda: False)
     assert [FakeCall(winner=under("busy")).resolve().source for _ in "ab"] == ["tuned", "cache"]
     restart()
+    assert FakeCall().resolve().source == "cache"  # Nor does a process that ran beside it tune.
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: time.time())
     monkeypatch.setattr(load, "is_busy", lambda: True)
     assert FakeCall().resolve().source == "cache"
     monkeypatch.setattr(load, "is_busy", lambda: False)

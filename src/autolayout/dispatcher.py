@@ -212,7 +212,7 @@ class _Lookup(Generic[Bound]):
         if EFFORTS.index(plan.effort) < EFFORTS.index(self.settings.effort):
             return False
         decision = plan.decision
-        if decision.conditions and self.history.is_due(decision, self.call.is_gone):
+        if decision.conditions and self.history.is_due(plan, self.call.is_gone):
             self._reconsidered = decision.reason
             return False
         return True
@@ -364,7 +364,7 @@ class _Lookup(Generic[Bound]):
 
     def _keep(self, plan: Plan) -> None:
         """Store first: an interrupt in between then costs a look-up, and not the plan."""
-        if all(map(self._understands, self.store.of_this_machine(self.spec))):
+        if all(map(self._understands, self.store.replaced_by_put(self.spec))):
             self.store.put(plan)
         else:
             self.memory.foreign.add(self.spec)

@@ -1,5 +1,6 @@
 """A decision about a call, as plain data. Importing this module does not load torch."""
 
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -74,3 +75,4 @@ class Plan:
     spec: ArgumentSpec
     effort: str
     decision: Decision
+    created: float = field(default_factory=time.time, compare=False)

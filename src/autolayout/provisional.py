@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autolayout.plan import Condition, Decision
+import psutil
+
+from autolayout.plan import Condition, Decision, Plan
 from autolayout.tuning import load
 from autolayout.units import format_bytes
 
@@ -42,7 +44,6 @@ class History:
 
     looks: int = 0
     decisions: int = 0
-    decided_at: float = -_BUSY_RESPITE_SECONDS
     gone: set[str] = field(default_factory=set)  # Kinds of condition that seemed to have passed.
     returns: Counter[str] = field(default_factory=Counter)
 
@@ -51,29 +52,33 @@ class History:
         self.looks += 1
         return 1 << min(self.looks - 1, _MAX_DOUBLINGS)
 
-    def is_due(self, decision: Decision, is_gone: Callable[[Condition], bool]) -> bool:
+    def is_due(self, plan: Plan, is_gone: Callable[[Condition], bool]) -> bool:
         """Whether to decide again. `is_gone` knows the conditions of the call's front end."""
         if self.decisions >= _MAX_DECISIONS:
             return False
         self.gone = {
             condition.kind
-            for condition in decision.conditions
-            if (self._is_quiet() if condition.kind == "busy" else is_gone(condition))
+            for condition in plan.decision.conditions
+            if (_is_quiet_since(plan) if condition.kind == "busy" else is_gone(condition))
         }
         return bool(self.gone)
 
     def record(self, decision: Decision) -> Decision:
         """Note a new decision, and return it without the conditions that have proved lasting."""
         self.decisions += 1
-        self.decided_at = time.monotonic()
         self.returns.update(self.gone.intersection(c.kind for c in decision.conditions))
         self.gone = set()
         lasting = {kind for kind, times in _LASTING_AFTER.items() if self.returns[kind] >= times}
         passing = tuple(c for c in decision.conditions if c.kind not in lasting)
         return replace(decision, conditions=passing)
 
-    def _is_quiet(self) -> bool:
-        return time.monotonic() >= self.decided_at + _BUSY_RESPITE_SECONDS and not load.is_busy()
+
+def _is_quiet_since(plan: Plan) -> bool:
+    """Processes that start together keep the cores busy, and must not all tune one spec again."""
+    is_fresh = plan.created > max(
+        psutil.Process().create_time(), time.time() - _BUSY_RESPITE_SECONDS
+    )
+    return not is_fresh and not load.is_busy()
 
 
 class Expiring:

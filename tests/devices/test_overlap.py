@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction import overlap, transfers
+from autolayout.contraction import contest, overlap, transfers
 from autolayout.contraction.transfers import CudaLink
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
@@ -35,8 +35,9 @@ def test_a_small_call_is_planned_whole():
 
 def test_several_splits_race(device, monkeypatch):
     monkeypatch.setattr(overlap, "BUS_BYTES_PER_SECOND", 2e7)  # So that a small call is worth it.
+    monkeypatch.setattr(contest, "_budget_seconds", lambda _: 1e3)
     tensors = [torch.randn(512, 64), torch.randn(64, 64)]
-    with autolayout.configure(mode="tune", effort="full"):
+    with autolayout.configure(mode="tune"):
         report = autolayout.explain(MATMUL, *tensors, device=device)
         assert_right(autolayout.einsum(MATMUL, *tensors, device=device), MATMUL, tensors)
     names = [row["candidate"] for row in report.rows() if row["seconds"]]

@@ -19,7 +19,14 @@ from autolayout.store.folders import Folders, locate
 from autolayout.store.index import Index
 from autolayout.store.local import LocalPlans
 from autolayout.store.network import SharedBundle
-from autolayout.store.records import Entry, RecordError, call_prefix, entry_of, target_prefix
+from autolayout.store.records import (
+    Entry,
+    RecordError,
+    call_prefix,
+    entry_of,
+    row_key,
+    target_prefix,
+)
 from autolayout.store.sources import Source
 
 T = TypeVar("T")
@@ -43,8 +50,12 @@ class Store:
         """The plans of this call on this kind of machine, in the store and the bundles, by rank."""
         return [replace(entry.plan(), spec=spec) for entry in self._own(spec)]
 
+    def replaced_by_put(self, spec: ArgumentSpec) -> list[Plan]:
+        """Those of them that are in the store itself. A bundle that is read never changes."""
+        return [entry.plan() for entry in self.local.entries(row_key(spec), repair=self.repair)]
+
     def get(self, spec: ArgumentSpec) -> Plan | None:
-        """The best of those."""
+        """The best plan of this call on this kind of machine."""
         return next(iter(self.of_this_machine(spec)), None)
 
     def put(self, plan: Plan) -> None:

@@ -169,7 +169,7 @@ class Entry:
         choice = _choice(record.choice)
         fallback = None if record.fallback is None else _choice(record.fallback)
         decision = Decision(choice, record.reason, trials, fallback, conditions)
-        return Plan(self.spec, self.effort, decision)
+        return Plan(self.spec, self.effort, decision, self.created_at.timestamp())
 
 
 def target_prefix(spec: ArgumentSpec) -> str:
