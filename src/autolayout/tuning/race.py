@@ -229,7 +229,8 @@ class Race:
     def _sample(self, timing: Timing, seconds: float, lead_in: float = 0.0) -> Sample | None:
         """Time a candidate for about `seconds`, or once. If it raises, it is out."""
         each = max(timing.run_seconds, 1e-9)
-        repeats = max(1, min(_MAX_REPEATS, int(seconds / each)))
+        untimed = min(int(lead_in / each), _LEAD_IN_RUNS)
+        repeats = max(1, untimed, min(_MAX_REPEATS, int(seconds / each)))
         run, times = timing.candidate.run, []
 
         def repeat() -> None:
@@ -241,7 +242,7 @@ class Race:
             return 0.0
 
         try:
-            for _ in range(min(int(lead_in / each), _LEAD_IN_RUNS)):
+            for _ in range(untimed):
                 run()
             waiting = self._meter.waiting_share(timed) if self._meter else timed()
         except own(Exception) as error:
