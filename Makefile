@@ -24,7 +24,7 @@ bench: .venv/.dev
 
 # With the torch and the other packages that PYTHON has, so that it needs no network.
 gpu-check:
-	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(ARGS)
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 bench-gpu: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu --parts resident streamed $(ARGS)

@@ -9,11 +9,11 @@ import functools
 from statistics import geometric_mean
 from unittest import mock
 
-from autolayout.cli.operands import make_operands
+from autolayout.cli.workload.operands import make_operands
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.preparing import prepare
-from autolayout.contraction.program import try_variant
+from autolayout.contraction.prepare import prepare
+from autolayout.contraction.runtime.program import try_variant
 from autolayout.settings import current
 from benchmarks.einsum import arguments, chosen_cases
 from benchmarks.harness import empty_cache, interleaved

@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 
 import autolayout
-from autolayout.cli.operands import make_operands
-from autolayout.cli.workload import read_workload
+from autolayout.cli.workload.case import read_workload
+from autolayout.cli.workload.operands import make_operands
 from autolayout.tuning.budget import Budget
 from autolayout.units import format_seconds
 from benchmarks.harness import CASES, empty_cache, interleaved, once, save, target

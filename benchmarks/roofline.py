@@ -11,7 +11,7 @@ import opt_einsum
 import torch
 
 import autolayout
-from autolayout.contraction.equation import parse
+from autolayout.contraction.planning.equation import parse
 from benchmarks.harness import once
 
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import autolayout
 from autolayout import settings
-from autolayout.cli.operands import make_operands
-from autolayout.cli.workload import read_workload
+from autolayout.cli.workload.case import read_workload
+from autolayout.cli.workload.operands import make_operands
 from autolayout.store.access import open_store
-from autolayout.store.bundle import bundle_bytes
+from autolayout.store.bundles.format import bundle_bytes
 from autolayout.store.records import entry_of
 from benchmarks import harness
 from benchmarks.cases import functions

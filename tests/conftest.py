@@ -5,8 +5,8 @@ import torch
 
 import autolayout
 from autolayout import errors, settings
+from autolayout.hardware import load
 from autolayout.statistics import ledger
-from autolayout.tuning import load
 
 
 @pytest.fixture(autouse=True)

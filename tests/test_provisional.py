@@ -12,11 +12,11 @@ import torch
 from torch.testing import assert_close
 
 import autolayout
-from autolayout import AutolayoutWarning, devices, dispatch, explain, provisional, settings
-from autolayout.contraction.kernels import toolchain
+from autolayout import AutolayoutWarning, dispatch, explain, provisional, settings
 from autolayout.dispatcher import BUSY, replace_plan
+from autolayout.hardware import devices, load
+from autolayout.kernels import toolchain
 from autolayout.plan import NATIVE, Choice, Condition, Decision, Plan
-from autolayout.tuning import load
 from tests.marks import needs_compiler
 from tests.store.samples import FakeCall, plan, restart, spec, store
 
@@ -93,7 +93,9 @@ def test_a_configured_limit_does_not_outlive_its_block():
 @pytest.mark.parametrize("command", ["no-such-compiler", "false"])
 def test_einsum_is_tuned_again_once_there_is_a_compiler(command, monkeypatch):
     monkeypatch.setattr(toolchain, "functions", {})
-    monkeypatch.setattr("autolayout.contraction.lowerings.launching.functions", toolchain.functions)
+    monkeypatch.setattr(
+        "autolayout.contraction.lowerings.cpp.launch.functions", toolchain.functions
+    )
     operands = torch.randn(2, 20000, 4, 4).unbind()
     with monkeypatch.context() as patch:
         patch.setenv("CXX", command)

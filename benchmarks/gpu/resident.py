@@ -10,8 +10,8 @@ import torch
 from opt_einsum.parser import parse_einsum_input
 
 import autolayout
-from autolayout.cli.operands import make_operands
-from autolayout.cli.workload import read_workload
+from autolayout.cli.workload.case import read_workload
+from autolayout.cli.workload.operands import make_operands
 from autolayout.units import format_seconds
 from benchmarks import harness
 from benchmarks.gpu.bench import require_close

@@ -7,7 +7,7 @@ import torch
 
 from autolayout.plan import Condition, Plan
 from autolayout.spec.context import this_machine
-from autolayout.store import database
+from autolayout.store.local import database
 from tests.store.samples import database_path, plan, spec, sql, store, write_bundle
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x1b[31m\u202e"

@@ -6,7 +6,7 @@ import torch
 
 import autolayout
 from autolayout import dispatcher
-from autolayout.cli import cases
+from autolayout.cli.workload import running
 from tests.store.samples import python, restart, store
 
 PRODUCT = {"name": "product", "equation": "ij,jk->ik", "shapes": [[128, 128], [128, 128]]}
@@ -34,7 +34,7 @@ def test_tune_ends_with_the_gains_and_a_server_finds_the_plans(cli, workload, tm
 
 
 def test_tune_resumes_where_it_was_interrupted(cli, cli_json, workload, monkeypatch):
-    path, real = workload([PRODUCT, DOTS]), cases.make_operands
+    path, real = workload([PRODUCT, DOTS]), running.make_operands
 
     def interrupted(case):
         if case.name != "product":
@@ -42,7 +42,7 @@ def test_tune_resumes_where_it_was_interrupted(cli, cli_json, workload, monkeypa
         return real(case)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cases, "make_operands", interrupted)
+        patch.setattr(running, "make_operands", interrupted)
         cli("tune", path, code=1)
     restart()
     report = cli_json("tune", path)

@@ -6,8 +6,8 @@ import string
 import torch
 
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.describing import make_binder
-from autolayout.contraction.equation import parse
+from autolayout.contraction.describe import make_binder
+from autolayout.contraction.planning.equation import parse
 from autolayout.settings import current
 
 SMALL = (1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 17)

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import autolayout
-from autolayout.contraction import binding, chunks, ranks
+from autolayout.contraction import ranks
+from autolayout.contraction.runtime import binding, chunks
 from tests.contraction.random_calls import assert_right, live_strides, random_call
 from tests.contraction.splits import with_peak
 
@@ -170,7 +171,11 @@ def a_bad_argument_on_one_rank_is_an_error_on_both(rank, folder):
 @scenario
 def a_failure_on_one_rank_is_an_error_on_both(rank, folder):
     a, b = matrices(grad=True)
-    places = ["preparing.make_binder", "binding.Binder.chunked", "chunks.Chunked._run"]
+    places = [
+        "prepare.make_binder",
+        "runtime.binding.Binder.chunked",
+        "runtime.chunks.Chunked._run",
+    ]
     for failing in (0, 1):
         for place in places:
             result = einsum(MATMUL, a, b)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from autolayout.contraction.paths import good_paths
-from autolayout.contraction.program import default_recipe
-from autolayout.contraction.recipe import Recipe
-from autolayout.contraction.splitting import chunk_count
+from autolayout.contraction.planning.paths import good_paths
+from autolayout.contraction.planning.recipe import Recipe
+from autolayout.contraction.planning.splitting import chunk_count
+from autolayout.contraction.runtime.program import default_recipe
 from tests.contraction.random_calls import binder_of
 
 

@@ -10,7 +10,7 @@ import torch
 import autolayout
 from autolayout import errors, settings
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.program import default_recipe
+from autolayout.contraction.runtime.program import default_recipe
 from autolayout.dispatcher import replace_plan
 from autolayout.plan import Choice, Decision
 from tests.contraction.like_torch import assert_like_torch

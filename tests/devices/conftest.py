@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction import preparing
+from autolayout.contraction import prepare
 from autolayout.spec import context
 from tests.devices import simulator
 
@@ -25,7 +25,7 @@ def device(cache_dir):
     else:
         for dtype in (torch.float32, torch.float16):  # cuBLAS allocates its workspace once.
             torch.ones(64, 64, dtype=dtype, device="cuda").matrix_power(2)
-    preparing.bound.clear()
+    prepare.bound.clear()
     context._machine.cache_clear()
     autolayout.configure(effort="quick", mode="frozen")
     return torch.device("sim:0" if SIMULATED else "cuda:0")

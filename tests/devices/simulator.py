@@ -23,8 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import autolayout
-from autolayout import devices
-from autolayout.contraction import transfers
+from autolayout.contraction.runtime import transfers
+from autolayout.hardware import devices
 
 aten = torch.ops.aten
 

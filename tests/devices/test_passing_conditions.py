@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.devices import backend_for
+from autolayout.hardware.devices import backend_for
 from tests.contraction.random_calls import assert_right
 
 SCORES = "bqhd,bkhd->bhqk"
@@ -78,8 +78,8 @@ def test_an_allocator_without_statistics_sets_no_limit(device, machine, heads, m
 
 
 def test_tune_warms_a_streamed_call(device):
-    from autolayout.cli.cases import tune_case
-    from autolayout.cli.workload import Case
+    from autolayout.cli.workload.case import Case
+    from autolayout.cli.workload.running import tune_case
 
     case = Case(equation="ij,jk->ik", shapes=[[30, 20], [20, 10]], compute_device=device.type)
     with autolayout.configure(mode="tune"):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction import streaming, transfers
-from autolayout.contraction.transfers import CudaLink
+from autolayout.contraction.runtime import streaming, transfers
+from autolayout.contraction.runtime.transfers import CudaLink
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
 

@@ -15,7 +15,7 @@ from autolayout.errors import UnfitPlanError
 from autolayout.plan import NATIVE, Choice, Decision, Plan, Trial
 from autolayout.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.store import access
-from autolayout.store.bundle import bundle_bytes
+from autolayout.store.bundles.format import bundle_bytes
 from autolayout.store.records import checksum, entry_of
 
 ROOT = Path(__file__).parents[2]

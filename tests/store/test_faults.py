@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.store import database, sources
+from autolayout.store.bundles import sources
+from autolayout.store.local import database
 from tests.store.samples import (
     database_path,
     edit_rows,

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import autolayout
-from autolayout.store import folders, maintenance, network
+from autolayout.files import folders
+from autolayout.store import maintenance, network
 from tests.store.samples import database_path, one_warning, plan, restart, spec, store
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import autolayout
 from autolayout.plan import NATIVE
-from autolayout.store import database
+from autolayout.store.local import database
 from tests.store.samples import database_path, plan, restart, spec, sql, store, write_bundle
 
 

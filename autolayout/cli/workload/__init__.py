@@ -1,0 +1,1 @@
+"""Workload files: their cases, and the calls that these describe."""

@@ -1,0 +1,117 @@
+"""The forms in which people pass a call: sublists, a list of operands, NumPy arrays, options."""
+
+import string
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autolayout.contraction.runtime.memmaps import mark_mapped
+from autolayout.errors import one_of
+from autolayout.hardware.devices import with_index
+from autolayout.settings import LAYOUTS
+from autolayout.units import MemoryLimit, parse_limit
+
+STRATEGIES = ("native", "lowered", "compiled", "chunked")
+
+# Tuples, since Dynamo cannot trace a union of these types.
+_NUMPY_TYPES = (np.ndarray, np.number, np.bool_)
+_OPERAND_TYPES = (Tensor, *_NUMPY_TYPES)
+_SUBLIST_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+
+
+class Options(NamedTuple):
+    layout: str = "same"
+    memory_limit: MemoryLimit | None = None
+    device: torch.device | None = None
+    strategies: tuple[str, ...] | None = None
+    group: Any = None
+    dtype: torch.dtype | None = None  # In a backward pass: what to convert the operands to.
+
+
+def read_options(
+    device: Any, memory_limit: Any, layout: str, strategies: Iterable[str] | None, group: Any
+) -> Options:
+    if strategies is not None:
+        names = [strategies] if isinstance(strategies, str) else list(strategies)
+        if not names:
+            raise ValueError(f"strategies is empty; valid: {', '.join(map(repr, STRATEGIES))}")
+        strategies = tuple(sorted({one_of("strategy", name, STRATEGIES) for name in names}))
+    return Options(
+        one_of("layout", layout, LAYOUTS),
+        None if memory_limit is None else parse_limit(memory_limit),
+        None if device is None else with_index(torch.device(device)),
+        strategies,
+        group,
+    )
+
+
+def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The equation and the operands, with arrays as tensors. Torch judges whatever is left."""
+    if operands and isinstance(equation, _OPERAND_TYPES):
+        arguments: tuple[Any, ...] = (equation, *operands)
+        pairs = len(arguments) // 2
+        equation = ",".join(map(_sublist, arguments[1::2]))
+        if len(arguments) % 2:
+            equation += "->" + _sublist(arguments[-1])
+        operands = arguments[: 2 * pairs : 2]
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = tuple(operands[0])
+    return equation, tuple([x if isinstance(x, Tensor) else _operand(x) for x in operands])
+
+
+def _sublist(subscripts: Iterable[Any]) -> str:
+    letters = []
+    for subscript in subscripts:
+        if subscript is not Ellipsis and not 0 <= subscript < len(_SUBLIST_LETTERS):
+            raise ValueError(f"einsum: sublist label {subscript} is outside the range [0, 52)")
+        letters.append("..." if subscript is Ellipsis else _SUBLIST_LETTERS[subscript])
+    return "".join(letters)
+
+
+def _operand(value: Any) -> Any:
+    if not isinstance(value, _NUMPY_TYPES):
+        return value
+    if torch.compiler.is_compiling():
+        return torch.as_tensor(value)
+    if isinstance(value, np.generic) or not _can_share(value):
+        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+    return _shared(value)
+
+
+def _can_share(array: np.ndarray) -> bool:
+    whole_steps = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    return whole_steps and array.dtype.isnative and array.flags.aligned
+
+
+def _shared(array: np.ndarray) -> Tensor:
+    tensor = torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+    mark_mapped(tensor, array)
+    return tensor
+
+
+class _Writable:
+    """A read-only array that does not say so, since torch would warn. Nothing writes to it.
+
+    Filtering the warning is not safe in threads, and makes Python repeat all other warnings.
+    """
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.owner = array
+        interface = array.__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
+
+
+def read_out(out: Any) -> Tensor | None:
+    """`out` as a tensor that shares its memory."""
+    if out is None or isinstance(out, Tensor):
+        return out
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"einsum: out must be a tensor or a NumPy array, not {type(out).__name__}")
+    if not out.flags.writeable:
+        raise ValueError("einsum: out is read-only")
+    if not _can_share(out):
+        raise ValueError("einsum: out must be aligned, in native byte order, with strides above 0")
+    return _shared(out)

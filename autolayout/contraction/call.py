@@ -1,0 +1,232 @@
+"""One einsum call, as the dispatcher sees it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.arguments import STRATEGIES, Options
+from autolayout.contraction.lowerings import LOWERINGS, has_kernels
+from autolayout.contraction.planning.paths import good_paths
+from autolayout.contraction.planning.recipe import Recipe, has_unknown_names, read_recipe
+from autolayout.contraction.planning.splitting import shared_among
+from autolayout.contraction.runtime import kept_memory
+from autolayout.contraction.runtime.binding import Binder, Runner
+from autolayout.contraction.runtime.bound import Bound
+from autolayout.contraction.search.candidates import Contest
+from autolayout.contraction.search.tuner import EFFORTS, Search, try_hints
+from autolayout.dispatcher import BoundedTable
+from autolayout.errors import MemoryLimitError, UnfitPlanError, warn_once
+from autolayout.hardware.devices import backend_for
+from autolayout.hardware.memory import is_out_of_memory
+from autolayout.interrupts import own
+from autolayout.kernels import toolchain
+from autolayout.lazy import lazy
+from autolayout.plan import NATIVE, Choice, Condition, Decision
+from autolayout.progress import ProgressBar
+from autolayout.provisional import OUT_OF_MEMORY, has_room, short_of_memory
+from autolayout.settings import Settings
+from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.units import MemoryLimit, format_bytes
+
+DEFAULT_LIMIT = MemoryLimit(share=0.9)
+
+_SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.
+_TRUSTED_GAIN = 1.5  # Untimed, the cost model must promise this much over the plain call.
+# No tuning picks a recipe that the cost model puts above both: it was altered.
+_RUINOUS_SECONDS = 0.1
+_RUINOUS_FACTOR = 200
+
+
+_PLAIN = Recipe()
+# By the identity of a choice, which the entry keeps alive.
+_recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(1024)
+
+
+class EinsumCall:
+    max_tunings = 256
+
+    def __init__(
+        self,
+        binder: Binder,
+        spec: ArgumentSpec,
+        tensors: Sequence[Tensor],
+        options: Options,
+        settings: Settings,
+    ) -> None:
+        self.binder = binder
+        self.problem = binder.problem
+        self.spec = spec
+        self.tensors = tensors
+        self.settings = settings
+        self.strategies = options.strategies or STRATEGIES
+        self.names_compiled = "compiled" in (options.strategies or ())
+        self.limit = options.memory_limit or settings.memory_limit or DEFAULT_LIMIT
+        self.only_plans = tensors[0].is_meta
+        self.squeezed = False  # Something did not fit the memory that is free just now.
+
+    @lazy
+    def allowed(self) -> int | None:
+        """The limit in bytes. A result that we allocate comes out of the free memory first."""
+        problem, limit = self.problem, self.limit
+        taken = 0
+        if not (self.binder.has_out or self.only_plans or limit == MemoryLimit()):
+            nbytes = problem.result.nbytes()
+            # An accelerator's allocator refuses for itself, and callers know its error.
+            if nbytes > _SURELY_FREE_BYTES and problem.result.device.type == "cpu":
+                self._refuse_huge_result(nbytes)
+            taken = nbytes if problem.result.device == problem.device else 0
+        if limit.share is None:
+            return limit.nbytes
+        free = backend_for(problem.device).free_bytes()
+        return None if free is None else max(int((free - taken) * limit.share), 0)
+
+    def _refuse_huge_result(self, nbytes: int) -> None:
+        device = self.problem.result.device
+        free = backend_for(device).free_bytes()
+        if free is not None and nbytes > free:
+            kept_memory.release()
+            free = backend_for(device).free_bytes()
+        if free is not None and nbytes > free:
+            raise MemoryLimitError(
+                f"the result of einsum {self.spec.name!r} needs {nbytes} bytes "
+                f"({format_bytes(nbytes)}), but {device} has {format_bytes(free)} free; "
+                "pass a NumPy memmap as `out`"
+            )
+
+    def timing_obstacle(self) -> str | None:
+        if self.only_plans:
+            return "meta tensors are only planned"
+        return backend_for(self.problem.device).timing_obstacle()
+
+    def is_gone(self, condition: Condition) -> bool:
+        if condition.kind == "memory":
+            return has_room(condition, self.allowed)
+        compiles = self.settings.effort != "quick" or self.names_compiled
+        return condition.kind == "compiler" and compiles and toolchain.works()
+
+    def understands(self, choice: Choice) -> bool:
+        return choice.strategy in STRATEGIES and not has_unknown_names(choice, LOWERINGS)
+
+    def default(self) -> Choice:
+        """The cost model's choice."""
+        plain = self.binder.runner(Recipe())
+        fits = self._fits(plain)
+        streams = self.problem.streams()
+        keeps_plain = (self.settings.mode == "off" or self.problem.dtype is None) and not streams
+        if fits and (keeps_plain or not {"lowered", "chunked"}.intersection(self.strategies)):
+            return NATIVE
+        path = good_paths(self.problem, self.binder.torch_path)[0]
+        recipe, runner = self.binder.modelled(path, self.allowed)
+        margin = 1.0 if streams and recipe.split else _TRUSTED_GAIN
+        if fits and "native" in self.strategies and plain.seconds < margin * runner.seconds:
+            return NATIVE
+        if "chunked" not in self.strategies and recipe.split:
+            recipe = replace(recipe, split={})
+            if not self._fits(self.binder.runner(recipe)):
+                return NATIVE
+        if "lowered" not in self.strategies and not recipe.split:
+            if "chunked" not in self.strategies:
+                return NATIVE
+            recipe = replace(recipe, split=shared_among(self.problem, path, {}, 2))
+        return (
+            NATIVE if recipe == _PLAIN else recipe.choice("chunked" if recipe.split else "lowered")
+        )
+
+    def _fits(self, runner: Runner) -> bool:
+        needed = runner.peak_bytes + self.problem.result.nbytes()
+        if self.limit is DEFAULT_LIMIT and needed <= _SURELY_FREE_BYTES:
+            return True
+        fits = self.allowed is None or runner.peak_bytes <= self.allowed
+        self.squeezed |= not fits and self.limit.share is not None
+        return fits
+
+    def bind(self, choice: Choice) -> Bound:
+        if choice.strategy not in STRATEGIES:
+            raise UnfitPlanError("it names an unknown strategy")
+        recipe = _PLAIN if choice.strategy == "native" else self._validated(choice)
+        if not recipe.uncompiled:
+            return self._bind(recipe)
+        if self.settings.effort != "quick" or self.names_compiled:
+            try:
+                return self._bind(recipe)
+            except UnfitPlanError as error:
+                message = f"the stored plan of {self.spec.name} runs uncompiled: {error}"
+                warn_once(("unfit", self.spec.target, str(error)), message)
+        return self._bind(replace(recipe, steps=recipe.uncompiled, uncompiled=()))
+
+    def _validated(self, choice: Choice) -> Recipe:
+        """A choice belongs to one spec, so what holds for one of its sizes holds for all."""
+        known = _recipes.get(id(choice))
+        if known is None:
+            known = choice, read_recipe(choice)
+            self.binder.validate(known[1])
+            _recipes.remember(id(choice), known)
+        return known[1]
+
+    def _bind(self, recipe: Recipe) -> Bound:
+        recipe, runner = self.binder.fitted(recipe, None)
+        if runner.seconds > _RUINOUS_SECONDS:
+            plain = self.binder.runner(Recipe())
+            if runner.seconds > _RUINOUS_FACTOR * plain.seconds and self._fits(plain):
+                raise UnfitPlanError("it would be far slower than the plain call")
+        if not self._fits(runner):
+            recipe, runner = self._within_limit(recipe, runner)
+        if not self.only_plans:
+            runner.prepare()
+        return Bound(self.binder, recipe, runner)
+
+    def _within_limit(self, recipe: Recipe, runner: Runner) -> tuple[Recipe, Runner]:
+        """A plan holds for its bucket, whose larger sizes may need chunks or a leaner path."""
+        assert self.allowed is not None
+        if "chunked" not in self.strategies:
+            why = 'unless `strategies` includes "chunked"'
+            raise self.binder.too_small(self.allowed, runner.peak_bytes, why)
+        if recipe.steps or recipe.split:
+            try:
+                return self.binder.fitted(recipe, self.allowed)
+            except MemoryLimitError:
+                if not has_kernels(recipe):  # Kernels need some room, however small the chunk.
+                    raise
+        path = recipe.path or good_paths(self.problem, self.binder.torch_path)[0]
+        return self.binder.modelled(path, self.allowed)
+
+    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
+        if self.problem.dtype is None:
+            return Decision(self.default(), "only torch.einsum runs on these dtypes")
+        usable = [self._usable(hint) for hint in hints]
+        hinted = list(filter(None, usable)) if usable and usable[0] else []
+        if hinted and not hinted[0].steps:
+            return Decision(NATIVE, "the plain call won on another machine")
+        level = EFFORTS[effort]
+        if self.names_compiled:
+            level = replace(level, compile_from_seconds=0.0)
+        try:
+            with torch.no_grad(), ProgressBar(f"tuning {self.spec.name}") as bar:
+                contest = Contest(self.binder, self.tensors, self.allowed, self.strategies, bar)
+                decision = try_hints(contest, hinted) if hinted else Search(contest, level).run()
+        except own(RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return Decision(self.default(), "the cost model's choice").under(OUT_OF_MEMORY)
+        if self.limit.share is not None and self.allowed is not None:
+            decision = decision.under(*short_of_memory(contest.wanted_bytes, self.allowed))
+        statuses = {trial.status for trial in decision.trials}
+        if "won" not in statuses and "rejected" in statuses and "chunked" in self.strategies:
+            # The cost model would choose what has just failed.
+            path = good_paths(self.problem, self.binder.torch_path)[0]
+            choice = self.binder.fitted(Recipe(path), self.allowed)[0].choice("chunked")
+            return replace(decision, choice=choice, reason="no candidate passed; torch in chunks")
+        if "won" not in statuses:
+            return replace(decision, choice=self.default(), reason="the cost model's choice")
+        return decision
+
+    def _usable(self, hint: Choice) -> Recipe | None:
+        """Another machine's recipe, as it binds here."""
+        try:
+            if self.settings.effort != "quick" and hint.strategy != "native":
+                return self._bind(self._validated(hint)).recipe
+            return self.bind(hint).recipe
+        except UnfitPlanError:
+            return None

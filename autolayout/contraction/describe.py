@@ -1,0 +1,156 @@
+"""Turns the tensors of a call into a problem and a spec."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.arguments import Options
+from autolayout.contraction.planning import torch_rules
+from autolayout.contraction.planning.equation import Equation
+from autolayout.contraction.planning.paths import good_paths
+from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem
+from autolayout.contraction.runtime.binding import Binder
+from autolayout.contraction.runtime.memmaps import is_mapped
+from autolayout.contraction.runtime.program import free_order
+from autolayout.hardware.allocation import dense_strides
+from autolayout.interrupts import own
+from autolayout.settings import Settings
+from autolayout.spec.argument_spec import ArgumentSpec, Fields
+from autolayout.spec.context import autocast_dtype, context_fields, context_signature, this_machine
+from autolayout.spec.tensors import tensor_fields
+from autolayout.units import MemoryLimit
+
+CPU = torch.device("cpu")
+
+_NO_LIMIT = MemoryLimit()
+_FLOATS = (*HALF_DTYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+class DtypeError(Exception):
+    """Torch refuses the call with every size cut to 2, so the real call is left to it."""
+
+
+def describe(labels: str, tensor: Tensor) -> Operand:
+    """Meta tensors stand for tensors on the host."""
+    device = CPU if tensor.is_meta else tensor.device
+    lazy = tensor.is_conj() or tensor.is_neg()
+    shape = tuple(tensor.shape)
+    return Operand(labels, shape, tensor.stride(), tensor.dtype, device, lazy, is_mapped(tensor))
+
+
+def make_binder(
+    equation: Equation,
+    sizes: dict[str, int],
+    tensors: Sequence[Tensor],
+    options: Options,
+    settings: Settings,
+) -> Binder:
+    """The problem of a call, with the result that `torch.einsum` and the options ask for."""
+    operands = tuple(map(describe, equation.terms, tensors))
+    home = CPU if any(x.device == CPU for x in operands) else operands[0].device
+    device = home if options.device is None else _indexed(options.device, tensors[0].is_meta)
+    path = torch_rules.torch_path(equation, [operand.shape for operand in operands])
+    autocast = None if options.dtype else autocast_dtype(home.type)
+    probed = [replace(x, dtype=options.dtype) for x in operands] if options.dtype else operands
+    try:
+        outcome = torch_rules.predict(equation, probed, path, autocast)
+    except own(RuntimeError, TypeError) as error:
+        raise DtypeError from error
+
+    shape = tuple([sizes[label] for label in equation.output])
+
+    def result(order: Sequence[int]) -> Operand:
+        return Operand(equation.output, shape, dense_strides(shape, order), outcome.dtype, home)
+
+    dtype = options.dtype or _common_dtype(operands, outcome.dtype, autocast, device)
+    threads = torch.get_num_threads()
+    plain_result = result(outcome.order)
+    problem = Problem(equation, operands, plain_result, sizes, device, dtype, threads)
+    order: Sequence[int] | None = None
+    if options.layout == "contiguous":
+        order = range(len(shape))
+    elif options.layout == "any" and dtype is not None and len(shape) > 1:
+        order = free_order(problem, good_paths(problem, path)[0])
+    if order is not None:
+        problem = replace(problem, result=result(order))
+    plain_order = order is None or problem.result.live_strides() == plain_result.live_strides()
+    limited = (options.memory_limit or settings.memory_limit or _NO_LIMIT) != _NO_LIMIT
+    return Binder(problem, path, plain_order, not (limited and options.group), limited)
+
+
+def writing_to(binder: Binder, out: Tensor) -> Binder:
+    problem = replace(binder.problem, result=describe(binder.problem.result.labels, out))
+    return replace(binder, problem=problem, plain_order=False, has_out=True)
+
+
+def _indexed(device: torch.device, only_plans: bool) -> torch.device:
+    """`device` as tensors on it report it. This fails if there is no such device."""
+    if device.type == "cpu":
+        return CPU
+    return device if only_plans else torch.empty(0, device=device).device
+
+
+def _common_dtype(
+    operands: Sequence[Operand],
+    result: torch.dtype,
+    autocast: torch.dtype | None,
+    device: torch.device,
+) -> torch.dtype | None:
+    dtypes = {operand.dtype for operand in operands}
+    if result == autocast and dtypes <= {*HALF_DTYPES, torch.float32}:
+        return result
+    # Integer arithmetic wraps around, so every order of summation gives the same bits.
+    lowerable = result in _FLOATS or (result in _INTEGERS and device == CPU)
+    return result if lowerable and dtypes == {result} else None
+
+
+def make_spec(
+    problem: Problem,
+    tensors: Sequence[Tensor],
+    needs_grad: Sequence[bool],
+    options: Options,
+    settings: Settings,
+) -> ArgumentSpec:
+    fields: Fields = ()
+    for index, (tensor, operand) in enumerate(zip(tensors, problem.operands, strict=True)):
+        name = f"operand{index}"
+        fields += tensor_fields(name, tensor, needs_grad[index])
+        if operand.lazy or operand.mapped:
+            fields += ((f"{name}.memory", "mapped" if operand.mapped else "conjugate view"),)
+    if tensors[0].is_meta:
+        fields = tuple((name, "cpu" if value == "meta" else value) for name, value in fields)
+    limit = options.memory_limit or settings.memory_limit
+    fields += _option_fields(options.layout, options.strategies, limit)
+    fields += _device_fields(problem.device, problem.result.dtype, context_signature())
+    absent = tensors[0].is_meta and not _is_present(problem.device)
+    machine = this_machine(CPU if absent else problem.device)
+    equation = problem.equation
+    return ArgumentSpec("einsum", equation.canonical, fields, machine, equation.text)
+
+
+def _is_present(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == device.type
+
+
+@functools.lru_cache(maxsize=1024)
+def _option_fields(
+    layout: str,
+    strategies: tuple[str, ...] | None,
+    limit: MemoryLimit | None,
+) -> Fields:
+    return (
+        ("layout", layout),
+        ("strategies", ",".join(strategies or ["all"])),
+        ("memory_limit", str(limit or "default")),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _device_fields(device: torch.device, dtype: torch.dtype, context: Hashable) -> Fields:
+    """`context` is only part of the cache's key."""
+    return (("device", device.type), ("dtype", str(dtype)[6:]), *context_fields(device))

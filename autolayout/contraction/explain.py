@@ -1,0 +1,107 @@
+"""`explain` for an equation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.api import einsum, read_all
+from autolayout.contraction.describe import CPU
+from autolayout.contraction.out import can_write_directly, plain_call
+from autolayout.contraction.planning.problem import Home, Operand, Problem
+from autolayout.contraction.prepare import (
+    contract,
+    obstacle_to_planning,
+    prepare,
+    with_out,
+)
+from autolayout.contraction.runtime import kept_memory
+from autolayout.contraction.runtime.bound import Bound
+from autolayout.contraction.runtime.chunks import Chunked
+from autolayout.hardware import devices
+from autolayout.plan import NATIVE, Decision
+from autolayout.report import Report
+from autolayout.settings import current
+from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.spec.context import this_machine
+from autolayout.units import format_bytes
+
+
+def explain_einsum(equation: Any, *operands: Any, **keywords: Any) -> Report:
+    valid = einsum.__kwdefaults__ or {}
+    if unknown := keywords.keys() - valid.keys():
+        raise TypeError(f"einsum has no option {min(unknown)!r}; valid: {', '.join(valid)}")
+    text, tensors, options, out = read_all(equation, operands, **keywords)
+    reason = obstacle_to_planning(text, with_out(tensors, out))
+    if reason is not None:
+        contract(text, tensors, options, out)
+        return _left_to_torch(text, reason)
+    direct = out if out is not None and can_write_directly(out, tensors) else None
+    prepared = prepare(text, tensors, options, current(), direct, plans_meta=True)
+
+    def call() -> Tensor:
+        if direct is not None:
+            torch.autograd.graph.increment_version(direct)
+            return prepared.run(tensors, direct)
+        result = prepared.run(tensors)
+        return result if out is None else plain_call("...->...", [result], "same", out)
+
+    if prepared.resolution is None:
+        call()
+        return _left_to_torch(text, prepared.reason)
+    bound = prepared.resolution.bound
+    measured = {} if tensors[0].is_meta else _measure(call, bound, allocates_result=direct is None)
+    report = prepared.resolution.report()
+    if bound.recipe.split and report.winner != "compiled":
+        # The plan of a bucket may need chunks only at these sizes, or for these ranks.
+        report = replace(report, winner="chunked")
+    return replace(report, details={**report.details, **_planned(bound), **measured})
+
+
+def _left_to_torch(equation: Any, reason: str) -> Report:
+    spec = ArgumentSpec("einsum", str(equation), (), this_machine(CPU), str(equation))
+    return Report.of(spec, "untuned", Decision(NATIVE, reason))
+
+
+def _planned(bound: Bound) -> dict[str, Any]:
+    problem, runner = bound.binder.problem, bound.runner
+    split = runner.split if isinstance(runner, Chunked) else {}
+    details: dict[str, Any] = {"steps": [str(step) for step in runner.steps]}
+    if len(bound.recipe.path) > 1:
+        details["path"] = bound.recipe.path
+    if isinstance(runner, Chunked):
+        names = [f"operand {i}" for i in range(len(problem.operands))] + ["result"]
+        places = zip(names, (*problem.operands, problem.result), strict=True)
+        details["device"] = str(problem.device)
+        details["placement"] = [f"{name} {_place(problem, x, split)}" for name, x in places]
+        details["split"] = {problem.equation.as_typed(x): size for x, size in split.items()}
+        details["chunks"] = runner.count
+    return {**details, "predicted_peak_bytes": runner.peak_bytes}
+
+
+def _place(problem: Problem, whole: Operand, split: dict[str, int]) -> str:
+    where = "in a mapped file" if whole.mapped else f"on {whole.device}"
+    block = whole.cut(split)
+    if problem.home(whole) is Home.LOCAL:
+        return where
+    if block.shape == whole.shape:
+        return f"{where}, kept whole on {problem.device}"
+    return f"{where}, streamed in blocks of {format_bytes(block.nbytes())}"
+
+
+def _measure(call: Callable[[], Tensor], bound: Bound, allocates_result: bool) -> dict[str, Any]:
+    problem = bound.binder.problem
+    kept_memory.release()  # So that it is allocated, and counted, in this call.
+    backend, times = devices.backend_for(problem.device), []
+    peak = backend.peak_bytes(lambda: times.append(backend.seconds(call)))
+    if peak is not None and allocates_result and problem.result.device == problem.device:
+        peak = max(peak - problem.result.nbytes(), 0)
+    measured: dict[str, Any] = {"measured_peak_bytes": peak}
+    if isinstance(bound.runner, Chunked):
+        traffic = bound.runner.traffic
+        measured["moved_bytes"] = traffic.nbytes
+        measured["transfer_seconds"] = traffic.seconds
+        measured["compute_seconds"] = max(times[0] - traffic.seconds, 0.0)
+    return measured

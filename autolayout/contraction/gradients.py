@@ -1,0 +1,228 @@
+"""Gradients of any order: the backward pass of a contraction is again made of contractions.
+
+Only operands are saved, never anything that depends on the plan, so checkpointing may recompute
+the forward pass under another plan.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout import settings as settings_module
+from autolayout.contraction import ranks
+from autolayout.contraction.arguments import Options
+from autolayout.contraction.planning.equation import LETTERS
+from autolayout.contraction.planning.paths import Link, good_paths, left_to_right, walk
+from autolayout.contraction.planning.problem import Problem
+from autolayout.contraction.planning.torch_rules import torch_einsum
+from autolayout.hardware.allocation import order_of
+from autolayout.lazy import lazy
+from autolayout.settings import Settings
+from autolayout.torch_private import is_batched_gradient, saved_tensor_hooks_active
+from autolayout.units import MemoryLimit
+
+Contract = Callable[[str, Sequence[Tensor], Options], Tensor]
+
+# Intermediates are recomputed and kept for the backward pass up to this size, or to this many
+# times the operands and the result. Beyond, each gradient is one contraction, made in chunks.
+_SWEEP_BYTES = 256 << 20
+_SWEEP_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A tensor without its diagonals and size-1 dimensions."""
+
+    labels: str
+    tensor: Tensor
+
+
+class Differentiable:
+    """A bound contraction, and how to differentiate it."""
+
+    def __init__(
+        self,
+        run: Callable[[Sequence[Tensor]], Tensor],
+        contract: Contract,
+        problem: Problem,
+        options: Options,
+        settings: Settings,
+    ) -> None:
+        self.forward = run
+        self.settings = settings
+        self.group = options.group
+        self._contract = contract
+        self._problem = problem
+        self._options = options._replace(dtype=problem.result.dtype)
+        self._contiguous = self._options._replace(layout="contiguous")
+        self._any = self._options._replace(layout="any")
+        limit = options.memory_limit or settings.memory_limit or MemoryLimit()
+        self._whole = limit != MemoryLimit() or options.group is not None
+        self._labels = [
+            "".join(dict.fromkeys(x for x, n in zip(o.labels, o.shape, strict=True) if n > 1))
+            for o in (*problem.operands, problem.result)
+        ]
+        self._own = [self._as_in_memory(i) for i in range(len(problem.operands))]
+        live = [label for label, size in problem.sizes.items() if size > 1]
+        self._letters = str.maketrans(dict(zip(live, LETTERS, strict=False)))
+
+    def __call__(self, operands: Sequence[Tensor]) -> Tensor:
+        return _Contraction.apply(self, *operands)
+
+    @lazy
+    def _sweep(self) -> list[Link] | None:
+        """The steps of a reverse sweep, which shares its work between the gradients."""
+        problem = self._problem
+        if len(problem.operands) < 3 or self._whole or not problem.is_local():
+            return None
+        path = good_paths(problem, left_to_right(len(problem.operands)))[0]
+        links = list(walk(self._labels[:-1], self._labels[-1], path))
+        kept = sum(problem.count(link.output) for link in links) * problem.result.dtype.itemsize
+        given = sum(x.nbytes() for x in (*problem.operands, problem.result))
+        return links if kept <= max(_SWEEP_BYTES, _SWEEP_FACTOR * given) else None
+
+    def backward(
+        self, gradient: Tensor, saved: Sequence[Tensor | None], needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        if is_batched_gradient(gradient):
+            return self._by_torch(gradient, saved, needs)
+        # The gradient of a complex product has the other factors conjugated. Conjugating the
+        # incoming gradient and the results instead spares a copy of every operand.
+        flips = gradient.is_complex()
+        terms = {i: self._term(i, x) for i, x in enumerate(saved) if x is not None}
+        incoming = self._term(-1, gradient.conj() if flips else gradient)
+        if self._sweep is None:
+            found = {
+                i: self._gradient(incoming, [t for j, t in terms.items() if j != i], self._own[i])
+                for i, needed in enumerate(needs)
+                if needed
+            }
+        else:
+            found = self._swept(self._sweep, terms, incoming, needs)
+        return [self._like_operand(i, found[i], flips) if x else None for i, x in enumerate(needs)]
+
+    def _by_torch(
+        self, gradient: Tensor, saved: Sequence[Tensor | None], needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Differentiate torch's own forward pass: its einsum takes no batched gradient."""
+        problem, create_graph = self._problem, torch.is_grad_enabled()
+        home, dtype = problem.result.device, problem.result.dtype
+        with torch.enable_grad(), torch.autocast(home.type, enabled=False):
+            # An operand that was not saved has no part in any gradient's value.
+            operands = [
+                torch.zeros(o.shape, dtype=o.dtype, device=o.device, requires_grad=True)
+                if x is None
+                else x.view_as(x)  # One tensor may be several operands.
+                for x, o in zip(saved, problem.operands, strict=True)
+            ]
+            result = torch_einsum(problem.equation.text, *[x.to(home, dtype) for x in operands])
+            wanted = list(itertools.compress(operands, needs))
+            found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=create_graph))
+        return [next(found) if needed else None for needed in needs]
+
+    def _swept(
+        self, links: list[Link], terms: dict[int, _Term], incoming: _Term, needs: Sequence[bool]
+    ) -> dict[int, _Term]:
+        count, wanted = len(needs), list(needs)
+        for link in links:
+            wanted.append(any(wanted[number] for number in link.numbers))
+
+        found = {len(wanted) - 1: incoming}
+        for made, link in reversed(list(enumerate(links, count))):
+            if wanted[made]:
+                outer = found.pop(made)
+                for side, number in enumerate(link.numbers):
+                    if wanted[number]:
+                        labels = self._own[number] if number < count else link.inputs[side]
+                        other = self._value(link.numbers[1 - side], links, terms)
+                        found[number] = self._gradient(outer, [other], labels)
+            terms.pop(made, None)
+        return found
+
+    def _value(self, number: int, links: list[Link], terms: dict[int, _Term]) -> _Term:
+        """An operand, or an intermediate that is computed again and added to `terms`."""
+        if number not in terms:
+            link = links[number - len(self._problem.operands)]
+            inputs = [self._value(i, links, terms) for i in link.numbers]
+            labels = "".join(sorted(link.output))
+            terms[number] = self._product(inputs, labels, self._any)
+        return terms[number]
+
+    def _as_in_memory(self, index: int) -> str:
+        """An operand's labels as they lie in memory, so that autograd keeps its gradient as is."""
+        operand = self._problem.operands[index]
+        labels = [operand.labels[dim] for dim in order_of(operand.shape, operand.strides)]
+        return "".join(label for label in dict.fromkeys(labels) if label in self._labels[index])
+
+    def _gradient(self, outer: _Term, others: list[_Term], labels: str | frozenset[str]) -> _Term:
+        """The gradient for a tensor with these labels. It is constant along those it lacks."""
+        inputs = [outer, *others]
+        present = set().union(*(term.labels for term in inputs))
+        options = self._contiguous if isinstance(labels, str) else self._any
+        ordered = labels if isinstance(labels, str) else sorted(labels)
+        made = self._product(inputs, "".join(x for x in ordered if x in present), options)
+        absent = "".join(label for label in ordered if label not in present)
+        if not absent:
+            return made
+        sizes = [self._problem.sizes[label] for label in absent]
+        return _Term(absent + made.labels, made.tensor.expand(*sizes, *made.tensor.shape))
+
+    def _product(self, inputs: list[_Term], labels: str, options: Options) -> _Term:
+        equation = f"{','.join(term.labels for term in inputs)}->{labels}".translate(self._letters)
+        return _Term(labels, self._contract(equation, [term.tensor for term in inputs], options))
+
+    def _term(self, index: int, tensor: Tensor) -> _Term:
+        labels = self._labels[index]
+        if len(labels) == tensor.dim():
+            return _Term(labels, tensor)
+        operand = self._problem.operands[index] if index >= 0 else self._problem.result
+        held = [x for x, size in zip(operand.labels, operand.shape, strict=True) if size > 1]
+        view = f"{''.join(held)}->{labels}".translate(self._letters)
+        tensor = tensor.squeeze()
+        return _Term(labels, tensor if len(held) == len(labels) else torch_einsum(view, tensor))
+
+    def _like_operand(self, index: int, term: _Term, flips: bool) -> Tensor:
+        operand, labels = self._problem.operands[index], self._labels[index]
+        tensor = term.tensor
+        if term.labels != labels:
+            tensor = tensor.permute([term.labels.index(label) for label in labels])
+        if flips:
+            tensor = tensor.conj().resolve_conj() if operand.dtype.is_complex else tensor.real
+        if tensor.device != operand.device:
+            tensor = tensor.to(operand.device)
+        if len(labels) == len(operand.shape):
+            return tensor
+        if tensor.numel() == math.prod(operand.shape):
+            return tensor.view(operand.shape)
+        zeros = tensor.new_zeros(operand.shape)
+        self._term(index, zeros).tensor.copy_(tensor)
+        return zeros
+
+
+class _Contraction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Differentiable, *operands: Tensor) -> Tensor:
+        needs = ctx.needs_input_grad[1:]
+        alone = needs.count(True) == 1  # An operand is needed only for the others' gradients.
+        # A checkpoint compares only the metadata of saved tensors. Without a mark, it would take
+        # what torch's einsum saves in a recomputation for these, and the gradients would be wrong.
+        mark = operands[0].new_empty(0) if saved_tensor_hooks_active() else None
+        ctx.save_for_backward(
+            mark, *[None if alone and n else x for x, n in zip(operands, needs, strict=True)]
+        )
+        ctx.plan = plan
+        # Autograd forbids changing a view in place if a custom function made it.
+        return plan.forward(operands).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        plan = ctx.plan
+        # Backward may run in another thread, or after a `with configure(...)` has ended.
+        with settings_module.using(plan.settings):
+            _, *saved = ranks.jointly(plan.group, "starting backward", lambda: ctx.saved_tensors)
+            return None, *plan.backward(gradient, saved, ctx.needs_input_grad[1:])

@@ -1,0 +1,1 @@
+"""The lowerings whose operations are C++ kernels."""

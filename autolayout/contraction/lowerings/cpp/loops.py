@@ -1,0 +1,259 @@
+"""A compiled loop nest over the inputs as they lie: for short sums, dots, and thin products."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Dim, Step, View
+from autolayout.contraction.lowerings.cpp import launch, transpose
+from autolayout.contraction.lowerings.cpp.loops_cost import best_tile, cycles
+from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopSource
+from autolayout.contraction.lowerings.pairs import following, two_inputs
+from autolayout.contraction.lowerings.reduce import summed
+from autolayout.contraction.planning.recipe import Variant
+from autolayout.errors import UnfitPlanError
+
+_MAX_FIXED_SIZE = 16
+_MAX_POINTS = 48
+_MAX_TERMS = 1 << 14  # A longer running sum would lose more digits than torch's does.
+_STREAMS = 16  # Rows far apart that the prefetcher can follow at once.
+_CACHE_LINE = 64
+_NEAR_CACHE_BYTES = 256 << 10
+_PACK_FROM_REUSE = 4
+_PRESUM_FROM_GAIN = 16
+
+
+@dataclass(frozen=True, slots=True)
+class _Nest:
+    views: list[View]  # The inputs, then the output or its partial sums.
+    dims: list[Dim]  # Outermost first; the summed ones come last.
+    parts_axis: int = -1
+    cut_size: int = 0
+
+
+def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+    if not launch.can_compile(builder):
+        return
+    labels = following(builder, step.inputs)
+    if not labels or (len(step.inputs) == 1 and len(labels) == len(step.output)):
+        return
+    views = [*step.inputs, *filter(None, [step.target])]
+    vectors = [view.innermost() for view in views] + [max(labels, key=builder.sizes.__getitem__)]
+    seen = []
+    for vector in dict.fromkeys([*vectors, ""]):
+        for draft in _drafts(builder, step, vector, builder.count(labels)):
+            variant = _with_best_tile(builder, step, draft)
+            if variant not in seen:
+                seen.append(variant)
+                yield variant
+
+
+def _drafts(builder: Builder, step: Step, vector: str, volume: int) -> Iterator[Variant]:
+    short = vector in step.output and builder.sizes[vector] < launch.widest(builder)
+
+    def is_packed(view: View) -> bool:
+        stride, reuse = view.strides.get(vector, 0), volume // builder.count(view.strides)
+        # Once packed, a label that is shorter than a register may merge with its neighbours.
+        return (stride > 1 and reuse >= _PACK_FROM_REUSE) or (stride == 1 and short and reuse > 256)
+
+    pack = sum(1 << i for i, view in enumerate(step.inputs) if is_packed(view))
+    draft = Variant("loops", pack, vector=vector)
+    yield draft
+    outputs = builder.count(step.output)
+    if len(step.output) > 1 and 4 * outputs > max(builder.count(v.strides) for v in step.inputs):
+        yield replace(draft, swap=True)
+    terms = volume // outputs
+    if terms >= 8 * _STREAMS and vector in step.output:
+        yield from (replace(draft, terms=n * _STREAMS) for n in (1, 4))
+    elif terms >= 1024 and outputs < 1024:
+        yield replace(draft, terms=min(terms // (4 * builder.problem.threads), 2048))
+
+
+def _with_best_tile(builder: Builder, step: Step, draft: Variant) -> Variant:
+    nest = _arrange(builder.fork(), step, draft)
+    widest = launch.widest(builder)
+    options = [
+        best_tile(_axes(nest, replace(draft, width=width)), builder.dtype)
+        for width in (widest, max(widest // 2, 1))
+    ]
+    axes = min(options, key=lambda axes: cycles(axes, builder.dtype))
+    width = max((axis.width for axis in axes), default=1)
+    return replace(
+        draft,
+        vector=draft.vector if width > 1 else "",
+        width=width,
+        tile={d.label: a.tile for d, a in zip(nest.dims, axes, strict=True) if a.tile > 1},
+        fixed={dim.label: dim.size for dim in nest.dims if dim.size <= _MAX_FIXED_SIZE},
+    )
+
+
+def emit(builder: Builder, step: Step, variant: Variant) -> View:
+    counts = variant.tile.values()
+    if (
+        not launch.can_compile(builder)
+        or variant.width not in (1, 2, 4, 8, 16)
+        or min(counts, default=1) < 1
+        or math.prod(counts) > _MAX_POINTS
+    ):
+        raise UnfitPlanError("there is no such kernel")
+    nest = _arrange(builder, step, variant)
+    axes = _axes(nest, variant)
+    serial = cycles(axes, builder.dtype) / launch.CYCLES_PER_SECOND
+    memory = _traffic(axes, nest.views) / builder.dtype.itemsize / builder.rates.elements
+    threads = launch.threads_for(builder, serial + memory * builder.problem.threads)
+    shared, tasks = launch.shared_loops(axes, threads)
+    source = LoopSource(
+        _specialised(nest, axes, variant),
+        tuple([view.dtype for view in nest.views]),
+        shared,
+        nest.parts_axis,
+    )
+    numbers = [threads, nest.cut_size, *(n for axis in axes for n in (axis.size, *axis.strides))]
+    busy = tasks / -(-tasks // threads)
+    seconds = (serial + memory * builder.problem.threads + max(serial, memory)) / 1.5 / busy
+    launch.launch(builder, source, numbers, nest.views, seconds)
+    *inputs, out = nest.views
+    builder.free(*inputs)
+    return summed(builder, out, step.output, None if variant.buffered else step.target)
+
+
+def _arrange(builder: Builder, step: Step, variant: Variant) -> _Nest:
+    """Pack the inputs, place the output, and order and merge the loops."""
+
+    def vector_last(order: list[str]) -> list[str]:
+        return sorted(order, key=variant.vector.__eq__)
+
+    def packed(view: View) -> View:
+        order = view.order(view.strides)
+        if step.target is not None and variant.vector in step.output:
+            # Labels that only this input gives the output then merge into longer vectors.
+            others = [x.strides for x in step.inputs if x is not view]
+            own = [x for x in order if x in step.output and not any(x in o for o in others)]
+            order = [label for label in order if label not in own] + step.target.order(own)
+        return transpose.copy(builder, view, builder.new(vector_last(order)))
+
+    if _repeats_sums(builder, step):
+        step = replace(step, inputs=two_inputs(builder, step))
+    inputs = [
+        packed(view) if variant.pack >> i & 1 else launch.readable(builder, view)
+        for i, view in enumerate(step.inputs)
+    ]
+    order = _loop_order(builder, inputs)
+    kept = [label for label in order if label in step.output]
+    sums = builder.dims(vector_last([x for x in order if x not in step.output]), inputs)
+    sums = [Dim(dim.label, dim.size, (*dim.strides, 0)) for dim in sums]
+    terms = min(variant.terms, _MAX_TERMS) if variant.terms > 1 else _MAX_TERMS
+    if math.prod([dim.size for dim in sums]) > terms:
+        return _cut_sum(builder, inputs, vector_last(kept), sums, terms)
+    out = (None if variant.buffered else step.target) or builder.new(vector_last(kept))
+    views = [*inputs, out]
+    output_leads = builder.count(kept) > max([builder.count(view.strides) for view in inputs])
+    if output_leads != variant.swap:
+        kept = out.order(kept)
+    return _Nest(views, builder.dims(kept, views) + sums)
+
+
+def _repeats_sums(builder: Builder, step: Step) -> bool:
+    """Whether summing the labels that only one input has, beforehand, spares most of the work."""
+    if len(step.inputs) != 2:
+        return False
+    first, second = [view.strides.keys() for view in step.inputs]
+    apart = sum(map(builder.count, (first, second, step.output | (first & second))))
+    return builder.count(first | second) > _PRESUM_FROM_GAIN * apart
+
+
+def _loop_order(builder: Builder, inputs: list[View]) -> list[str]:
+    """The largest input is read once, in its own order; the others' labels loop inside."""
+    order: list[str] = []
+    for view in sorted(inputs, key=lambda view: -builder.count(view.strides)):
+        order += view.order(view.strides.keys() - order)
+    return order
+
+
+def _cut_sum(
+    builder: Builder, inputs: list[View], kept: list[str], sums: list[Dim], terms: int
+) -> _Nest:
+    """Keep the innermost `terms` terms in the sum, and give the rest outputs of their own."""
+    outer = list(sums)
+    inner: list[Dim] = []
+    while outer[-1].size <= terms:
+        terms //= outer[-1].size
+        inner.insert(0, outer.pop())
+    cut = outer.pop()
+    blocks = -(-cut.size // terms)
+    outer.append(Dim(SPARE_LABEL, blocks, tuple(stride * terms for stride in cut.strides)))
+    out = launch.partial_sums(builder, kept, math.prod([dim.size for dim in outer]))
+    stride = out.strides[SPARE_LABEL]
+    parts: list[Dim] = []
+    for dim in reversed(outer):
+        parts.insert(0, Dim(SPARE_LABEL, dim.size, (*dim.strides[:-1], stride)))
+        stride *= dim.size
+    views = [*inputs, out]
+    dims = parts + builder.dims(kept, views) + [Dim(cut.label, terms, cut.strides), *inner]
+    return _Nest(views, dims, len(parts) - 1, cut.size)
+
+
+def _axes(nest: _Nest, variant: Variant) -> list[Axis]:
+    """The variant's tile, cut down to what fits these sizes."""
+    axes = []
+    for dim in nest.dims:
+        is_kept = dim.strides[-1] != 0
+        width = tile = 1
+        if dim.label == variant.vector != SPARE_LABEL and (is_kept or dim is nest.dims[-1]):
+            width = min(variant.width, 1 << dim.size.bit_length() - 1)
+        if (is_kept or width > 1) and dim.label != SPARE_LABEL:
+            tile = min(variant.tile.get(dim.label, 1), dim.size // width)
+        axes.append(Axis(dim.size, dim.strides, tile, width))
+    return axes
+
+
+def _specialised(nest: _Nest, axes: list[Axis], variant: Variant) -> tuple[Axis, ...]:
+    """Compile in only the small sizes that the plan was tuned for, and the strides they imply.
+
+    So one kernel serves a whole bucket.
+    """
+    fixed = [variant.fixed.get(dim.label) == dim.size <= _MAX_FIXED_SIZE for dim in nest.dims]
+    known = []
+    for t in range(len(nest.views)):
+        strides, dense = {0, 1}, 1
+        for stride, size, is_fixed in sorted(
+            [(axis.strides[t], axis.size, f) for axis, f in zip(axes, fixed, strict=True)]
+        ):
+            if stride == dense and is_fixed:
+                dense *= size
+                strides.add(dense)
+        known.append(strides)
+    return tuple(
+        Axis(
+            size if is_fixed else RUNTIME,
+            tuple([s if s in ok else RUNTIME for s, ok in zip(strides, known, strict=True)]),
+            tile,
+            width,
+        )
+        for (size, strides, tile, width), is_fixed in zip(axes, fixed, strict=True)
+    )
+
+
+def _traffic(axes: list[Axis], views: list[View]) -> float:
+    """The bytes that come from beyond the near caches.
+
+    A loop that does not move through a tensor reads it again, unless what lies inside fits.
+    """
+    total = 0.0
+    for t, view in enumerate(views):
+        itemsize = view.dtype.itemsize
+        # A tile touches its neighbours together, however far out their loop is.
+        tiled = [a for a in axes if a.strides[t] == 1 and a.tile * a.width > 1]
+        moved = float(itemsize)
+        nearest = max(itemsize, _CACHE_LINE // (tiled[0].tile * tiled[0].width if tiled else 1))
+        for size, strides, tile, width in reversed(axes):
+            if strides[t]:
+                moved *= size
+                nearest = min(nearest, strides[t] * itemsize)
+                wasted = nearest // itemsize
+                if moved * wasted > _NEAR_CACHE_BYTES:  # Lines leave the cache partly used.
+                    moved, nearest = moved * wasted, itemsize
+            elif moved > _NEAR_CACHE_BYTES:
+                moved *= 1 + (size / (tile * width) - 1) / 2
+        total += moved
+    return total

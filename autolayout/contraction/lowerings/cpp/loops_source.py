@@ -1,0 +1,190 @@
+"""Writes a loop nest that keeps a tile of the output in registers.
+
+Where a tile does not divide an output axis, the last one is moved back to overlap its neighbour,
+so there is no code for edges. A summed axis cannot overlap, and gets a scalar tail.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from autolayout.kernels.toolchain import C_TYPES, lanes_type
+
+RUNTIME = -1  # A size or stride that is passed with the call, not compiled in.
+
+Point = tuple[int, ...]  # A place in the tile: an offset along each axis.
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # In each input, then in the output; there 0 means summed.
+    tile: int = 1  # Registers along this axis.
+    width: int = 1  # Elements in each of them. At most one axis has more than 1.
+
+
+class LoopSource(NamedTuple):
+    """The parameters are: threads, the full length of a cut axis, then each axis's numbers."""
+
+    axes: tuple[Axis, ...]  # Outermost first; the summed ones come last.
+    dtypes: tuple[torch.dtype, ...]
+    shared_loops: int  # This many outer loops are spread over threads.
+    parts_axis: int  # This output axis counts blocks of the first summed one; or -1.
+
+    def headers(self) -> tuple[str, ...]:
+        return ("lanes.h",)
+
+    def pointers(self) -> int:
+        return len(self.dtypes)
+
+    def text(self, name: str) -> str:
+        return "\n".join(_Writer(self).function(name))
+
+
+class _Writer:
+    def __init__(self, source: LoopSource) -> None:
+        self.source = source
+        self.axes = source.axes
+        self.out = len(source.dtypes) - 1
+        self.kept = [i for i, axis in enumerate(self.axes) if axis.strides[-1]]
+        self.summed = [i for i, axis in enumerate(self.axes) if not axis.strides[-1]]
+        self.vector = next((i for i, axis in enumerate(self.axes) if axis.width > 1), None)
+
+    def function(self, name: str) -> Iterator[str]:
+        types = [C_TYPES[dtype] for dtype in self.source.dtypes]
+        pointers = [f"const {kind}* __restrict t{i}" for i, kind in enumerate(types[:-1])]
+        pointers.append(f"{types[-1]}* __restrict t{self.out}")
+        yield f'extern "C" void {name}(const Index* p, {", ".join(pointers)}) {{'
+        yield f"typedef Scalar<{types[-1]}> S;"
+        if self.vector is None:
+            yield "typedef S L;"
+        else:
+            yield f"typedef {lanes_type(self.source.dtypes[-1], self.axes[self.vector].width)} L;"
+        numbers = itertools.count(2)
+        for i, axis in enumerate(self.axes):
+            names = [f"n{i}", *(f"s{i}_{t}" for t in range(len(types)))]
+            for variable, value, at in zip(
+                names, (axis.size, *axis.strides), numbers, strict=False
+            ):
+                yield f"const Index {variable} = {f'p[{at}]' if value == RUNTIME else value};"
+        yield from self._output_loops()
+        yield "}"
+
+    def _output_loops(self) -> Iterator[str]:
+        shared = self.source.shared_loops
+        if shared:
+            yield f"#pragma omp parallel for collapse({shared}) num_threads(p[0]) schedule(static)"
+        for i in self.kept:
+            yield f"for (Index j{i} = 0; j{i} < n{i}; j{i} += {self._span(i)})"
+        yield "{"
+        for i in self.kept:
+            start = f"least(j{i}, n{i} - {self._span(i)})" if self._span(i) > 1 else f"j{i}"
+            yield f"const Index i{i} = {start};"
+        for t in range(self.out + 1):
+            yield f"auto* x{t} = t{t}{self._position(t, self.kept)};"
+        points = self._points(self.kept)
+        if not self.summed:
+            lines, factors = self._loads(points, "L")
+            yield from lines
+            values = [" * ".join(names) for names in factors]
+        elif self.vector in self.summed:
+            yield from self._sum_across_lanes(points)
+            values = [f"r{n}" for n in range(len(points))]
+        else:
+            values = [f"c{n}" for n in range(len(points))]
+            yield from (f"L::V {value} = {{}};" for value in values)
+            yield from map(self._summed_loop, self.summed)
+            yield from self._accumulate(points, values, "L")
+        yield from map(self._store, points, values)
+        yield "}"
+
+    def _sum_across_lanes(self, points: list[Point]) -> Iterator[str]:
+        """The vector axis is the innermost summed one: wide steps, narrow steps, then scalars."""
+        v = self.summed[-1]
+        axis, count = self.axes[v], len(points)
+        wide = self._points([v, *self.kept])
+        sums = [f"c{n}" for n in range(len(wide))]
+        tails = [f"r{n}" for n in range(count)]
+        yield from (f"L::V {name} = {{}};" for name in sums)
+        yield from (f"S::V {name} = {{}};" for name in tails)
+        yield from map(self._summed_loop, self.summed[:-1])
+        end = self._end(v)
+        yield f"{{ Index i{v} = 0;"
+        yield f"for (; i{v} + {self._span(v)} <= {end}; i{v} += {self._span(v)})"
+        yield from self._accumulate(wide, sums, "L")
+        if axis.tile > 1:
+            yield f"for (; i{v} + {axis.width} <= {end}; i{v} += {axis.width})"
+            yield from self._accumulate(points, sums[:count], "L")
+        yield f"for (; i{v} < {end}; i{v}++)"
+        yield from self._accumulate(points, tails, "S")
+        yield "}"
+        for n, name in enumerate(tails):
+            yield f"{name} = {name} + L::total({' + '.join(sums[n::count])});"
+
+    def _end(self, i: int) -> str:
+        parts = self.source.parts_axis
+        if parts >= 0 and i == self.summed[0]:
+            return f"least(n{i}, p[1] - i{parts} * n{i})"
+        return f"n{i}"
+
+    def _summed_loop(self, i: int) -> str:
+        short = i == self.summed[-1] and 0 < self.axes[i].size <= 4 and self._end(i) == f"n{i}"
+        unroll = "#pragma GCC unroll 4\n" * short
+        return f"{unroll}for (Index i{i} = 0, e = {self._end(i)}; i{i} < e; i{i}++)"
+
+    def _accumulate(self, points: list[Point], sums: list[str], lanes: str) -> Iterator[str]:
+        yield "{"
+        for t in range(self.out):
+            yield f"auto* y{t} = x{t}{self._position(t, self.summed)};"
+        lines, factors = self._loads(points, lanes, "y")
+        yield from lines
+        for name, (*first, last) in zip(sums, factors, strict=True):
+            product = f"add_product({name}, {' * '.join(first)}, {last});"
+            yield product if first else f"{name} = {name} + {last};"
+        yield "}"
+
+    def _loads(
+        self, points: list[Point], lanes: str, base: str = "x"
+    ) -> tuple[list[str], list[list[str]]]:
+        """Each distinct load once, and for each point the names of its factors."""
+        names: dict[str, str] = {}
+        factors = []
+        for point in points:
+            loads = []
+            for t in range(self.out):
+                address = f"{base}{t}{self._shift(t, point)}"
+                stride = 0 if lanes == "S" else self._lane_stride(t)
+                load = f"gather({address}, s{self.vector}_{t})"
+                if stride in (0, 1):
+                    load = f"{'load' if stride else 'splat'}({address})"
+                loads.append(names.setdefault(load, f"v{len(names)}"))
+            factors.append(loads)
+        return [f"auto {name} = {lanes}::{load};" for load, name in names.items()], factors
+
+    def _store(self, point: Point, value: str) -> str:
+        address = f"x{self.out}{self._shift(self.out, point)}"
+        stride = self._lane_stride(self.out)
+        if stride == 0:
+            return f"*({address}) = {value};"
+        if stride == 1:
+            return f"L::store({address}, {value});"
+        return f"L::scatter({address}, s{self.vector}_{self.out}, {value});"
+
+    def _lane_stride(self, t: int) -> int:
+        return 0 if self.vector is None else self.axes[self.vector].strides[t]
+
+    def _span(self, i: int) -> int:
+        return self.axes[i].tile * self.axes[i].width
+
+    def _points(self, indices: list[int]) -> list[Point]:
+        steps = [range(0, self._span(i), self.axes[i].width) for i in indices]
+        places = (dict(zip(indices, offsets, strict=True)) for offsets in itertools.product(*steps))
+        return [tuple(place.get(i, 0) for i in range(len(self.axes))) for place in places]
+
+    def _position(self, t: int, indices: list[int]) -> str:
+        return "".join(f" + i{i} * s{i}_{t}" for i in indices if self.axes[i].strides[t])
+
+    def _shift(self, t: int, point: Point) -> str:
+        moves = [(i, n) for i, n in enumerate(point) if n and self.axes[i].strides[t]]
+        return "".join(f" + {n} * s{i}_{t}" for i, n in moves)

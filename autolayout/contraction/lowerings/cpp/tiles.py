@@ -1,0 +1,184 @@
+"""A compiled matrix product that packs blocks straight from any strides, inside the cache."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Dim, Step, View
+from autolayout.contraction.lowerings.cpp import launch, transpose
+from autolayout.contraction.lowerings.cpp import tiles_source as kernel
+from autolayout.contraction.lowerings.cpp.tiles_source import TileSource
+from autolayout.contraction.lowerings.pairs import as_matrices, shared_sum, two_inputs
+from autolayout.contraction.lowerings.reduce import summed
+from autolayout.contraction.planning.recipe import Variant
+from autolayout.errors import UnfitPlanError
+from autolayout.kernels.toolchain import registers
+
+_BLOCK_BYTES = 256 << 10  # A packed block of the right input stays in the second-level cache.
+_TASK_ROWS = 1536
+_MIN_PRODUCTS = 1 << 17
+_CACHE_LINE = 64
+_CYCLES_PER_TASK = 1500
+_LEFT, _RIGHT, _OUT = range(3)
+
+
+@dataclass(frozen=True, slots=True)
+class _Tile:
+    rows: int
+    registers: int  # Per row.
+    share: float  # Of the peak rate.
+
+
+# By the number of vector registers.
+_TILES = {
+    16: (_Tile(6, 2, 1.0), _Tile(4, 3, 0.95), _Tile(8, 1, 0.65)),
+    32: (_Tile(6, 4, 1.0), _Tile(8, 3, 1.0), _Tile(8, 2, 0.9), _Tile(8, 1, 0.6)),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """The dimensions behind one index of the product, outermost first, counted in reals."""
+
+    dims: list[Dim]
+    size: int
+
+    def stride(self, side: int) -> int:
+        return (self.dims[-1].strides[side] if self.dims else 0) or _CACHE_LINE
+
+    def numbers(self) -> list[int]:
+        each = [n for dim in reversed(self.dims) for n in (dim.size, *dim.strides)]
+        return [len(self.dims), self.size, *each]
+
+
+def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+    inner, outputs = builder.count(shared_sum(step)), builder.count(step.output)
+    if inner < 2 or inner * outputs < _MIN_PRODUCTS or not launch.can_compile(builder):
+        return
+    first, second = step.inputs
+    # With a batch label innermost, each element of a matrix lies in a cache line of its own.
+    batch = first.strides.keys() & second.strides.keys() & step.output
+    pack = sum(1 << i for i, view in enumerate(step.inputs) if view.innermost() in batch)
+    threads = builder.problem.threads
+    for swap in (False, True):
+        for packs in dict.fromkeys((0, pack, pack | 1 << swap)):
+            yield Variant("tiles", packs, swap)
+            if step.target is not None and step.target.innermost() in batch:
+                yield Variant("tiles", packs, swap, buffered=True)
+        if threads > 1 and inner >= 1024 * threads and inner * 8 > outputs:
+            yield Variant("tiles", pack, swap, buffered=True, terms=-(-inner // threads))
+
+
+def emit(builder: Builder, step: Step, variant: Variant) -> View:
+    if not launch.can_compile(builder):
+        raise UnfitPlanError("there is no such kernel")
+    first, second = [launch.readable(builder, view) for view in two_inputs(builder, step)]
+    copy = functools.partial(transpose.copy, builder)
+    m = as_matrices(builder, step, variant, (first, second), copy, variant.pack)
+    products = builder.count(m.batch + m.rows + m.columns + m.inner)
+    threads = launch.threads_for(
+        builder, products * builder.problem.threads / builder.rates.products
+    )
+    out, parts = m.out, min(threads, builder.count(m.inner)) if variant.terms else 1
+    if parts > 1:
+        builder.free(out)
+        out = launch.partial_sums(builder, m.batch + m.rows + m.columns, parts)
+    views = [m.left, m.right, out]
+    reals = 2 if builder.dtype.is_complex else 1
+    batch, rows = [_group(builder, labels, views, None) for labels in (m.batch, m.rows)]
+    # Tables of offsets take any order, and whole registers are stored along the columns.
+    columns = _group(builder, out.order(m.columns), views, (0, 1, 1))
+    inner = _group(builder, m.inner, views, (1, 0, 0))
+
+    count, register_bytes = registers()
+    itemsize = builder.dtype.itemsize // reals
+    width = register_bytes // itemsize
+
+    def products_with(tile: _Tile) -> float:
+        padded = _padded(rows.size, tile.rows) * _padded(columns.size, tile.registers * width)
+        return batch.size * padded * (inner.size + 4) / tile.share
+
+    tile = min(_TILES[count], key=products_with)
+    panel = tile.registers * width
+    depth = _padded(_even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
+    widest = min(_BLOCK_BYTES // (depth * itemsize), kernel.MAX_COLUMNS) // panel * panel
+    row_tasks, column_tasks = _tasks(batch.size * parts, rows.size, columns.size, widest, threads)
+    task_rows = _padded(-(-rows.size // row_tasks), tile.rows)
+    task_columns = _padded(-(-columns.size // column_tasks), panel)
+    reading = _reading(builder, m.left, rows, inner)
+    per_thread = _padded(kernel.BLOCK_ROWS * _padded(depth, width) + task_columns * depth, 64)
+    labels = frozenset(m.columns + m.inner)
+    scratch = builder.scratch(threads * per_thread // reals, builder.dtype, labels)
+
+    def touching(side: int, along: _Group, across: _Group) -> float:
+        """The cycles to pack or store a matrix, by how far apart its neighbours are."""
+        each = max(
+            1.0,
+            min(along.stride(side), across.stride(side), _CACHE_LINE // itemsize) * itemsize / 8,
+        )
+        if along.stride(side) == 1 and along.dims[-1].size >= width:
+            each = 0.2
+        return batch.size * along.size * across.size * each
+
+    cycles = products_with(tile) / (2 * width) + row_tasks * touching(_RIGHT, columns, inner)
+    if reading != kernel.IN_PLACE:
+        sides = (rows, inner) if reading == kernel.PACKED_BY_DEPTH else (inner, rows)
+        cycles += column_tasks * touching(_LEFT, *sides)
+    cycles += 2 * -(-inner.size // depth) * touching(_OUT, columns, rows)
+    cycles += batch.size * column_tasks * row_tasks * _CYCLES_PER_TASK
+    seconds = cycles / launch.CYCLES_PER_SECOND / threads
+    seconds += sum(builder.count(view.strides) for view in views) / builder.rates.elements
+
+    numbers = [threads, parts, out.strides.get(SPARE_LABEL, 0) * reals, task_rows, task_columns]
+    numbers += [depth, reading, per_thread]
+    numbers += [n for group in (batch, rows, columns, inner) for n in group.numbers()]
+    dtypes = (m.left.dtype, m.right.dtype, builder.dtype)
+    source = TileSource(dtypes, width, tile.rows, tile.registers)
+    launch.launch(builder, source, numbers, [*views, scratch], seconds)
+    builder.free(m.left, m.right, scratch)
+    if parts == 1 and step.target is not None and out is not step.target:
+        return copy(out, step.target)
+    return summed(builder, out, step.output, step.target)
+
+
+def _group(
+    builder: Builder, labels: list[str], views: list[View], halves: tuple[int, ...] | None
+) -> _Group:
+    """`halves`: for complex numbers, the strides from a real part to its imaginary part."""
+    dims = builder.dims(labels, views)
+    if builder.dtype.is_complex:
+        dims = [Dim(dim.label, dim.size, tuple([2 * s for s in dim.strides])) for dim in dims]
+        if halves and dims and dims[-1].strides == tuple([2 * s for s in halves]):
+            dims[-1] = Dim(dims[-1].label, 2 * dims[-1].size, halves)
+        elif halves:
+            dims.append(Dim("", 2, halves))
+    return _Group(dims, math.prod([dim.size for dim in dims]))
+
+
+def _tasks(items: int, rows: int, columns: int, widest: int, threads: int) -> tuple[int, int]:
+    """Into how many blocks to cut the rows and the columns, so that all threads have work."""
+    row_tasks, column_tasks = -(-rows // _TASK_ROWS), -(-columns // widest)
+    while (tasks := items * column_tasks * row_tasks) % threads and tasks < 6 * threads:
+        if rows / row_tasks > columns / column_tasks:
+            row_tasks += 1
+        else:
+            column_tasks += 1
+    return row_tasks, column_tasks
+
+
+def _reading(builder: Builder, left: View, rows: _Group, inner: _Group) -> int:
+    near = inner.stride(_LEFT) * left.dtype.itemsize <= _CACHE_LINE // 4
+    if len(inner.dims) == 1 and near and left.dtype == builder.dtype:
+        return kernel.IN_PLACE
+    return (
+        kernel.PACKED_BY_DEPTH if rows.stride(_LEFT) < inner.stride(_LEFT) else kernel.PACKED_BY_ROW
+    )
+
+
+def _padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _even_blocks(size: int, largest: int) -> int:
+    return -(-size // -(-size // largest))

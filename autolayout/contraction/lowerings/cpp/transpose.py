@@ -1,0 +1,50 @@
+"""A compiled copy between two stride orders, for the inputs that kernels pack."""
+
+from autolayout.contraction.lowerings.builder import Builder, Dim, View
+from autolayout.contraction.lowerings.cpp import launch
+from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopSource
+from autolayout.kernels.toolchain import C_TYPES
+
+_CACHE_LINE = 64
+_READS_PER_LINE = 4  # Neighbours taken from a line at once, before another may evict it.
+_SECONDS_PER_ELEMENT = 4e-10
+_MIN_ELEMENTS = 1 << 12
+
+
+def copy(builder: Builder, source: View, target: View) -> View:
+    """As `Builder.copy`. Each turn of the innermost loop writes whole cache lines."""
+    elements = builder.count(target.strides)
+    if elements < _MIN_ELEMENTS or source.dtype not in C_TYPES or target.dtype != builder.dtype:
+        return builder.copy(source, target)
+    *outer, written = builder.dims(target.order(target.strides), (source, target))
+    read = min(outer, key=lambda dim: dim.strides[0], default=written)
+    itemsize = target.dtype.itemsize
+    width = min(launch.widest(builder), 1 << written.size.bit_length() - 1)
+    per_line = max(1, min(_CACHE_LINE // (width * itemsize), written.size // width))
+    axes = [_axis(dim) for dim in outer if dim is not read]
+    inner = [_axis(written, per_line, width)]
+    if read is not written:
+        if read.strides[0] < written.strides[0]:
+            inner.append(_axis(read, min(_READS_PER_LINE, read.size)))
+        else:
+            inner.insert(0, _axis(read))
+    axes += inner
+
+    seconds = elements * _SECONDS_PER_ELEMENT
+    threads = launch.threads_for(builder, seconds)
+    general = [
+        axis._replace(size=RUNTIME, strides=tuple(s if s == 1 else RUNTIME for s in axis.strides))
+        for axis in axes
+    ]
+    shared, _ = launch.shared_loops(axes, threads)
+    kernel = LoopSource(tuple(general), (source.dtype, target.dtype), shared, -1)
+    numbers = [threads, 0, *(n for axis in axes for n in (axis.size, *axis.strides))]
+    seconds = seconds / threads + 2 * elements / builder.rates.elements
+    launch.launch(builder, kernel, numbers, (source, target), seconds)
+    builder.copied_bytes += elements * itemsize
+    builder.free(source)
+    return target
+
+
+def _axis(dim: Dim, tile: int = 1, width: int = 1) -> Axis:
+    return Axis(dim.size, dim.strides, tile, width)

@@ -1,0 +1,59 @@
+"""Adds the few terms of a short sum one by one, with `addcmul_`."""
+
+from collections.abc import Iterator
+
+import torch
+
+from autolayout.contraction.lowerings.builder import Builder, Slots, Step, View, offsets
+from autolayout.contraction.lowerings.pairs import (
+    following,
+    in_working_dtype,
+    shared_sum,
+    two_inputs,
+)
+from autolayout.contraction.planning.problem import HALF_DTYPES
+from autolayout.contraction.planning.recipe import Variant
+from autolayout.errors import UnfitPlanError
+
+_MAX_TERMS = 8
+
+
+def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+    if 1 < builder.count(shared_sum(step)) <= _MAX_TERMS:
+        yield Variant("unrolled")
+        if len(step.output) > 1:
+            yield Variant("unrolled", pack=3, buffered=True)
+
+
+def emit(builder: Builder, step: Step, variant: Variant) -> View:
+    summed = sorted(shared_sum(step))
+    if builder.count(summed) > _MAX_TERMS or builder.dtype in HALF_DTYPES:
+        raise UnfitPlanError("the sum is too long, or would accumulate in half precision")
+    inputs = list(two_inputs(builder, step))
+    order = [label for label in following(builder, inputs) if label in step.output]
+    if variant.pack:  # With the longest label innermost, every operator runs on whole vectors.
+        order.sort(key=builder.sizes.__getitem__)
+    for i, view in enumerate(inputs):
+        if variant.pack >> i & 1:
+            packed = builder.new([label for label in summed + order if label in view.strides])
+            inputs[i] = builder.copy(view, packed)
+        else:
+            inputs[i] = in_working_dtype(builder, view)
+    out = (None if variant.buffered else step.target) or builder.new(order)
+    order = out.order(order)
+    views = (*inputs, out)
+    x, y, z = builder.getters(order, views)
+    shifts = offsets(builder.dims(summed, inputs), [0, 0])[1:]
+
+    def operation(slots: Slots) -> None:
+        left, right, total = x(slots), y(slots), z(slots)
+        torch.mul(left, right, out=total)
+        for left_shift, right_shift in shifts:
+            total.addcmul_(
+                left.as_strided(left.shape, left.stride(), left.storage_offset() + left_shift),
+                right.as_strided(right.shape, right.stride(), right.storage_offset() + right_shift),
+            )
+
+    builder.emit(operation, (1 + len(shifts)) * 0.7 * builder.pass_seconds(order, views))
+    builder.free(*inputs)
+    return out

@@ -1,0 +1,63 @@
+"""The plain call with `out` and `layout`, and the rules for `out`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.planning.torch_rules import torch_einsum
+from autolayout.contraction.runtime.memmaps import file_range
+from autolayout.tuning.noise import span
+
+
+def plain_call(equation: Any, operands: Sequence[Any], layout: str, out: Tensor | None) -> Tensor:
+    """`torch.einsum`, in a form that Dynamo and every other tracer can follow."""
+    result = torch_einsum(equation, *operands)
+    if out is None:
+        return result.contiguous() if layout == "contiguous" else result
+    check_out(out, result.shape, result.dtype, result.requires_grad)
+    if out.is_meta and not result.is_meta:
+        raise RuntimeError("einsum: out is a meta tensor, which cannot hold the result")
+    if out.shape != result.shape:
+        out.resize_(result.shape)
+    # A result that is a view may share memory with `out`.
+    return out.copy_(result.clone() if len(operands) == 1 else result)
+
+
+def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype, needs_grad: bool) -> None:
+    """An `out` without elements is resized, as in torch. Any other must fit exactly."""
+    if needs_grad or (out.requires_grad and torch.is_grad_enabled()):
+        raise RuntimeError("einsum: out= does not support gradients, but an argument needs them")
+    if out.dtype != dtype:
+        raise RuntimeError(f"einsum: the result is {dtype}, but out is {out.dtype}")
+    if tuple(out.shape) != tuple(shape) and out.numel():
+        raise RuntimeError(
+            f"einsum: the result has shape {tuple(shape)}, but out has shape {tuple(out.shape)}"
+        )
+
+
+def can_write_directly(out: Tensor, operands: Sequence[Tensor]) -> bool:
+    """Whether writing to `out` as we go is safe. If not, `copy_` fills it, or says why it can't."""
+    if not out.numel() or out.is_meta != all(operand.is_meta for operand in operands):
+        return False
+    reach = 1
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return False
+        reach += stride * (size - 1)
+    if (
+        out.is_conj()
+        or out.is_neg()
+        or (out.is_inference() and not torch.is_inference_mode_enabled())
+    ):
+        return False
+    if (written := file_range(out)) and any(written.overlaps(file_range(x)) for x in operands):
+        return False
+    start, end = _extent(out)
+    extents = [_extent(operand) for operand in operands if operand.device == out.device]
+    return not any(first < end and start < last for first, last in extents)
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size()

@@ -1,0 +1,1 @@
+"""Arithmetic on labels and sizes: paths, costs and splits."""

@@ -1,0 +1,80 @@
+"""Improves a contraction tree by random rotations.
+
+Greedy searches count products and never form outer products, so they miss trees that move far
+less memory, such as merging small factors before they meet a big operand.
+"""
+
+import functools
+import math
+import random
+from collections.abc import Mapping, Sequence
+
+from autolayout.contraction.planning.costs import Rates
+
+_FIRST_TEMPERATURE = 0.3  # A move that makes its two steps this much slower passes 1 time in e.
+
+
+def anneal(
+    terms: Sequence[Sequence[str]],
+    output: Sequence[str],
+    sizes: Mapping[str, int],
+    path: tuple[tuple[int, ...], ...],
+    rates: Rates,
+    moves: int,
+) -> tuple[tuple[int, ...], ...]:
+    """The best pairwise path met in `moves` seeded steps from `path`."""
+    bits = {label: 1 << i for i, label in enumerate(sizes)}
+    extents = [float(size) for size in sizes.values()]
+
+    @functools.cache
+    def count(labels: int) -> float:
+        lowest = labels & -labels
+        return extents[lowest.bit_length() - 1] * count(labels ^ lowest) if labels else 1.0
+
+    def seconds(left: int, right: int, made: int) -> float:
+        return rates.step_seconds(count(left | right), count(left) + count(right) + count(made))
+
+    leaves = len(terms)
+    legs = [sum(bits[label] for label in term) for term in terms]
+    children = {number: (step[0], step[1]) for number, step in enumerate(path, leaves)}
+    alive, result = set(range(leaves)), sum(bits[label] for label in output)
+    for number, (left, right) in children.items():
+        alive -= {left, right}
+        needed = functools.reduce(int.__or__, (legs[i] for i in alive), result)
+        legs.append((legs[left] | legs[right]) & needed)
+        alive.add(number)
+
+    draw = random.Random(0).random
+    change, best_change, best = 0.0, 0.0, dict(children)
+    for move in range(moves):
+        # ((kept, moved), other) becomes ((kept, other), moved).
+        top = leaves + int(draw() * len(children))
+        inner, other = children[top]
+        if inner < leaves or (other >= leaves and draw() < 0.5):
+            inner, other = other, inner
+        if inner < leaves:
+            continue
+        kept, moved = children[inner][:: 1 if draw() < 0.5 else -1]
+        made = (legs[kept] | legs[other]) & (legs[moved] | legs[top])
+        before = seconds(legs[kept], legs[moved], legs[inner])
+        before += seconds(legs[inner], legs[other], legs[top])
+        after = seconds(legs[kept], legs[other], made) + seconds(made, legs[moved], legs[top])
+        temperature = _FIRST_TEMPERATURE * (1 - move / moves) ** 2
+        if after <= before or draw() < math.exp((1 - after / before) / temperature):
+            children[inner], children[top], legs[inner] = (kept, other), (inner, moved), made
+            change += after - before
+            if change < best_change:
+                best_change, best = change, dict(children)
+    return _in_order(best, leaves)
+
+
+def _in_order(children: dict[int, tuple[int, int]], leaves: int) -> tuple[tuple[int, ...], ...]:
+    """The steps of a tree, depth first, which keeps few intermediates alive."""
+    order, stack = [], [max(children)]
+    while stack:
+        node = stack.pop()
+        if node >= leaves:
+            order.append(node)
+            stack += children[node]
+    numbers = {node: number for number, node in enumerate(reversed(order), leaves)}
+    return tuple(tuple(numbers.get(i, i) for i in children[node]) for node in reversed(order))

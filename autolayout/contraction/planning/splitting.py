@@ -1,0 +1,127 @@
+"""Chooses the labels to slice, and the size of a chunk along each."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from autolayout.contraction.planning.costs import (
+    BUS_BYTES_PER_SECOND,
+    FILE_BYTES_PER_SECOND,
+    rates_of,
+)
+from autolayout.contraction.planning.paths import Path, path_seconds
+from autolayout.contraction.planning.problem import Home, Operand, Problem
+
+Split = dict[str, int]
+Buffers = Sequence[tuple[frozenset[str], int]]
+
+_LABELS_TRIED = 16
+_SHORT_RUN_BYTES = 256  # Reading runs of this length takes twice as long as reading in one go.
+_PAGE_RUN_BYTES = 1 << 18  # Likewise in a mapped file.
+
+
+def chunk_count(problem: Problem, split: Mapping[str, int]) -> int:
+    return math.prod(-(-problem.sizes[label] // size) for label, size in split.items())
+
+
+def effective(problem: Problem, split: Mapping[str, int]) -> Split:
+    """The part of `split` that really divides this problem."""
+    return {label: size for label, size in split.items() if size < problem.sizes[label]}
+
+
+def loop_order(problem: Problem, split: Mapping[str, int]) -> list[str]:
+    """The split labels, outermost first.
+
+    Chunks of one block of the result follow each other, and the blocks of the largest operands
+    move least often.
+    """
+    weight = {x: sum(o.nbytes() for o in problem.operands if x in o.labels) for x in split}
+    return sorted(split, key=lambda x: (x not in problem.result.labels, -weight[x], x))
+
+
+def halved(problem: Problem, split: Split, label: str) -> Split:
+    size = split.get(label, problem.sizes[label])
+    half = -(-size // 2)
+    # Whole vector registers and matrix tiles.
+    return {**split, label: half + -half % 8 if half > 24 else half}
+
+
+def run_bytes(operand: Operand) -> int:
+    """The length of the unbroken stretches of memory that make up a block."""
+    run = 1
+    for stride, size in sorted(zip(operand.strides, operand.shape, strict=True)):
+        if size > 1 and 0 < stride <= run:
+            run += stride * (size - 1)
+    return run * operand.dtype.itemsize
+
+
+def split_seconds(problem: Problem, path: Path, split: Split) -> float:
+    """The cost model's time for all chunks: work that is repeated, transfers, and short runs."""
+    chunk = problem.cut(split)
+    rates = rates_of(problem)
+    seconds = path_seconds(chunk, path) + rates.call * len(problem.operands)
+    for block in (*chunk.operands, chunk.result):
+        if split.keys().isdisjoint(block.labels) and block is not chunk.result:
+            continue
+        passing = block.nbytes() / block.dtype.itemsize / rates.elements
+        short = _PAGE_RUN_BYTES if block.mapped else _SHORT_RUN_BYTES
+        run = run_bytes(block)
+        seconds += passing * (short / run + (0.1 if run < block.nbytes() else 0.0))
+        if (home := problem.home(block)) is not Home.LOCAL and block is not chunk.result:
+            rate = BUS_BYTES_PER_SECOND if home is Home.REMOTE else FILE_BYTES_PER_SECOND
+            seconds += block.nbytes() / rate
+    if not split.keys() <= set(problem.result.labels):
+        seconds += 3 * chunk.count(chunk.result.labels) / rates.elements
+    return seconds * math.prod(problem.sizes[label] / size for label, size in split.items())
+
+
+def next_split(
+    problem: Problem, path: Path, split: Split, buffers: Buffers, avoid: Iterable[str] = ()
+) -> Split | None:
+    """Halve the label that frees the most of `buffers` for the least added time.
+
+    Returns None when every label is down to 1.
+    """
+    labels = [x for x, size in problem.sizes.items() if split.get(x, size) > 1]
+    labels = [x for x in labels if x not in avoid] or labels
+    # The largest buffer has to shrink anyway. Cutting around it first leads to thin chunks.
+    largest, _ = max(buffers, key=lambda buffer: buffer[1], default=((), 0))
+    labels = [x for x in labels if x in largest] or labels
+    total = sum(nbytes for _, nbytes in buffers) or 1
+    relief = {x: sum(n for held, n in buffers if x in held) / total + 1e-6 for x in labels}
+    labels = sorted(labels, key=relief.__getitem__, reverse=True)
+    del labels[_LABELS_TRIED:]
+    before = split_seconds(problem, path, split)
+
+    def price(label: str) -> float:
+        slowdown = split_seconds(problem, path, halved(problem, split, label)) / before
+        return (max(slowdown - 1, 0.0) + 0.01) / relief[label]
+
+    return halved(problem, split, min(labels, key=price)) if labels else None
+
+
+def sliced_until(problem: Problem, path: Path, small_enough: Callable[[Problem], bool]) -> Problem:
+    """A slice that behaves like the whole: the labels that all the work shares are cut first."""
+    split: Split | None = {}
+    piece = problem
+    while split is not None and not small_enough(piece):
+        buffers = [(frozenset(x.labels), x.nbytes()) for x in (*piece.operands, piece.result)]
+        split = next_split(problem, path, split, buffers)
+        piece = problem.cut(split) if split else piece
+    return piece
+
+
+def shared_among(problem: Problem, path: Path, split: Split, workers: int) -> Split:
+    """`split`, refined until the chunks can be dealt out evenly."""
+    while (count := chunk_count(problem, split)) < 8 * workers:
+        if count >= workers and _imbalance(problem, split, workers) < 1.07:
+            break
+        finer = next_split(problem, path, split, [(frozenset(problem.sizes), 1)])
+        if finer is None:
+            break
+        split = finer
+    return split
+
+
+def _imbalance(problem: Problem, split: Split, workers: int) -> float:
+    share = math.prod(size / problem.sizes[label] for label, size in split.items())
+    return -(-chunk_count(problem, split) // workers) * share * workers

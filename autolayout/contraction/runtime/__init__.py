@@ -1,0 +1,1 @@
+"""What runs on every call of `einsum`, and what binds it."""

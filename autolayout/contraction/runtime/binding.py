@@ -1,0 +1,102 @@
+"""Makes a recipe runnable for one exact problem, within its memory."""
+
+from dataclasses import dataclass, replace
+
+from autolayout.contraction.lowerings import LOWERINGS
+from autolayout.contraction.planning import torch_rules
+from autolayout.contraction.planning.overlap import overlapping
+from autolayout.contraction.planning.paths import Path, is_valid
+from autolayout.contraction.planning.problem import Problem
+from autolayout.contraction.planning.recipe import Recipe
+from autolayout.contraction.planning.splitting import Split, chunk_count, effective, next_split
+from autolayout.contraction.runtime.chunks import Chunked, Inner
+from autolayout.contraction.runtime.program import build, default_recipe
+from autolayout.errors import MemoryLimitError, UnfitPlanError
+from autolayout.units import format_bytes
+
+Runner = Inner | Chunked
+
+# So many chunks of so little work would spend minutes in Python: the limit is refused instead.
+_MANY_CHUNKS = 1 << 18
+_SMALL_CHUNK_BYTES = 1 << 18
+
+
+@dataclass(frozen=True, slots=True)
+class Binder:
+    problem: Problem
+    torch_path: Path
+    plain_order: bool  # The result has torch's own stride order, and is ours to allocate.
+    keep_workspace: bool
+    limited: bool = False  # The user has set a limit, which kept memory counts against.
+    has_out: bool = False
+
+    def validate(self, recipe: Recipe) -> None:
+        """Refuse a stored recipe that does not belong to this equation."""
+        count = len(self.problem.operands)
+        if recipe.path and not is_valid(recipe.path, count):
+            raise UnfitPlanError("its path does not fit the equation")
+        if any(len(step) != min(count, 2) for step in recipe.path):
+            raise UnfitPlanError("its path is not pairwise")
+        for steps in filter(None, (recipe.steps, recipe.uncompiled)):
+            if len(steps) != len(recipe.path) or self.problem.dtype is None:
+                raise UnfitPlanError("its steps do not fit the call")
+            if any(step.lowering not in LOWERINGS for step in steps):
+                raise UnfitPlanError("it names an unknown lowering")
+        if any(x not in self.problem.sizes or size < 1 for x, size in recipe.split.items()):
+            raise UnfitPlanError("its split does not fit the equation")
+
+    def runner(self, recipe: Recipe) -> Runner:
+        """The recipe as it is, whatever memory it needs. Its kernels are not compiled yet."""
+        problem, path = self.problem, recipe.path or self.torch_path
+        split = effective(problem, recipe.split)
+        if split or not problem.is_local():
+            return self.chunked(recipe, split)
+        if recipe.steps:
+            return build(problem, recipe, self.keep_workspace)
+        return torch_rules.Plain(problem, path, self.plain_order and path == self.torch_path)
+
+    def chunked(self, recipe: Recipe, split: Split) -> Chunked:
+        def make_inner(chunk: Problem) -> Inner:
+            if recipe.steps:
+                return build(chunk, recipe)
+            return torch_rules.Plain(chunk, recipe.path or self.torch_path, False)
+
+        return Chunked(self.problem, split, make_inner, self.keep_workspace)
+
+    def fitted(self, recipe: Recipe, allowed: int | None, avoid: str = "") -> tuple[Recipe, Runner]:
+        """The recipe, with its chunks cut down until it needs at most `allowed` bytes."""
+        if recipe.split:
+            recipe = replace(recipe, split=effective(self.problem, recipe.split))
+        least = None
+        while True:
+            runner = self.runner(recipe)
+            if isinstance(runner, Chunked) and (allowed is None or runner.peak_bytes <= allowed):
+                runner.add_edges()
+            if allowed is None or runner.peak_bytes <= allowed:
+                return recipe, runner
+            least = min(runner.peak_bytes, least or runner.peak_bytes)
+            path = recipe.path or self.torch_path
+            split = next_split(self.problem, path, recipe.split, runner.buffers, avoid)
+            if split is None or (
+                chunk_count(self.problem, split) > _MANY_CHUNKS and least < _SMALL_CHUNK_BYTES
+            ):
+                raise self.too_small(allowed, least, "even in the smallest chunks")
+            recipe = replace(recipe, split=split)
+
+    def modelled(self, path: Path, allowed: int | None) -> tuple[Recipe, Runner]:
+        """The cost model's steps along a path, in chunks if they must be or hide transfers."""
+        problem = self.problem
+        start = Recipe() if problem.dtype is None else default_recipe(problem, path)
+        if problem.streams():
+            start = replace(start, split=overlapping(problem, start.path or self.torch_path, {}))
+        recipe, runner = self.fitted(start, allowed)
+        if not (recipe.split and recipe.steps):
+            return recipe, runner
+        steps = default_recipe(problem.cut(recipe.split), path).steps
+        return self.fitted(replace(recipe, steps=steps), allowed)
+
+    def too_small(self, allowed: int, needed: int, why: str) -> MemoryLimitError:
+        return MemoryLimitError(
+            f"einsum {self.problem.equation.text!r} needs {needed} bytes ({format_bytes(needed)}) "
+            f"{why}, but the memory limit is {allowed} bytes ({format_bytes(allowed)})"
+        )

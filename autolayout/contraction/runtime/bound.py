@@ -1,0 +1,68 @@
+"""A recipe that is ready to run, and what it does when memory runs out."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.planning.recipe import Recipe
+from autolayout.contraction.planning.splitting import chunk_count
+from autolayout.contraction.runtime import kept_memory
+from autolayout.contraction.runtime.binding import Binder, Runner
+from autolayout.contraction.runtime.recycling import new_result
+from autolayout.errors import MemoryLimitError
+from autolayout.hardware.memory import DeviceMemoryError, is_out_of_memory
+from autolayout.interrupts import own
+
+_MAX_FURTHER_CHUNKS = 4096  # With finer ones, the caller is better served by the error.
+
+
+class Bound:
+    def __init__(self, binder: Binder, recipe: Recipe, runner: Runner) -> None:
+        self.binder = binder
+        self.recipe = recipe
+        self.runner = runner
+
+    def run(self, operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+        if self.binder.limited:
+            allocated = self.binder.problem.result.nbytes() if out is None else 0
+            kept_memory.keep_only(self.runner.workspace_bytes, allocated)
+        try:
+            return self.runner(operands, out)
+        except own(RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the failed attempt's tensors.
+            on_device = isinstance(error, torch.OutOfMemoryError)
+            giving_up = (DeviceMemoryError if on_device else MemoryLimitError), str(error)
+        return self._in_less_memory(operands, out, *giving_up)
+
+    def _in_less_memory(
+        self, operands: Sequence[Tensor], out: Tensor | None, kind: type[Exception], message: str
+    ) -> Tensor:
+        """Try again without kept memory, then in ever smaller chunks, for this call only.
+
+        Mostly something else is large just now, and the next call will find room again.
+        """
+        binder, runner = replace(self.binder, keep_workspace=False), self.runner
+        recipe = replace(self.recipe, steps=self.recipe.uncompiled or self.recipe.steps)
+        most = _MAX_FURTHER_CHUNKS + chunk_count(binder.problem, recipe.split)
+        kept_memory.release()
+        while chunk_count(binder.problem, recipe.split) <= most:
+            try:
+                if out is None and runner is not self.runner:  # No chunk makes it smaller.
+                    out = new_result(binder.problem.result, recycle=False)
+                return runner(operands, out)
+            except own(RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if not runner.peak_bytes or (out is None and runner is not self.runner):
+                break
+            try:
+                recipe, runner = binder.fitted(recipe, runner.peak_bytes // 2)
+            except MemoryLimitError:
+                break
+            runner.prepare()
+        raise kind(message)

@@ -1,0 +1,193 @@
+"""Runs a contraction chunk by chunk, wherever its operands live."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from autolayout.contraction.planning.overlap import streamed_seconds
+from autolayout.contraction.planning.problem import Home, Operand, Problem, widened
+from autolayout.contraction.planning.splitting import Split, chunk_count, loop_order
+from autolayout.contraction.planning.torch_rules import Plain
+from autolayout.contraction.runtime import kept_memory as workspaces
+from autolayout.contraction.runtime import streaming
+from autolayout.contraction.runtime.kept_memory import Workspace
+from autolayout.contraction.runtime.program import Program
+from autolayout.contraction.runtime.recycling import new_result
+from autolayout.contraction.runtime.streaming import Chunk, Traffic
+from autolayout.contraction.runtime.transfers import Link, link_for
+from autolayout.hardware.allocation import copy_into, empty_strided
+from autolayout.interrupts import finishing
+from autolayout.progress import ProgressBar
+
+Inner = Program | Plain
+
+
+class Chunked:
+    """Chunks of one block of the result follow each other, and add up in a wide accumulator."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        split: Split,
+        make_inner: Callable[[Problem], Inner],
+        keep_workspace: bool = False,
+    ) -> None:
+        self.problem = problem
+        self.count = chunk_count(problem, split)
+        self._make_inner = make_inner
+        self._recycles = keep_workspace
+        self._keep_workspace = keep_workspace and problem.device.type == "cpu"
+        self.traffic = Traffic()  # Of the latest call.
+        self._inners: dict[tuple[int, ...], Inner] = {}
+        output = problem.result.labels
+        self.split = {label: split[label] for label in loop_order(problem, split)}
+        self._sums = any(label not in output for label in split)
+        self._partials: dict[tuple[int, ...], Operand] = {}
+        wholes = (*problem.operands, problem.result)
+        remote = [x for x in wholes if problem.home(x) is Home.REMOTE]
+        self._largest_block = max((x.cut(split).nbytes() for x in remote), default=0)
+
+        inner = self._inner(self.split)
+        self.steps = inner.steps
+        self.seconds = streamed_seconds(problem, split, inner.seconds)
+        self.copied_bytes = inner.copied_bytes * self.count
+        self._buffers = [
+            (frozenset(whole.labels), streaming.staging_bytes(problem, whole, split))
+            for whole in wholes
+        ]
+        if self._sums:
+            self._buffers += [(frozenset(output), self._partial(self.split).nbytes())] * 2
+        self.buffers = inner.buffers + self._buffers
+
+    @property
+    def peak_bytes(self) -> int:
+        """Over the chunks built so far: the first, or after `add_edges` all."""
+        inners = self._inners.values()
+        return max(inner.peak_bytes for inner in inners) + sum(n for _, n in self._buffers)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(inner.workspace_bytes for inner in self._inners.values())
+
+    def add_edges(self) -> None:
+        """Build the programs of the smaller chunks at the ends."""
+        sizes = [{n, self.problem.sizes[label] % n or n} for label, n in self.split.items()]
+        for edge in itertools.product(*sizes):
+            self._inner(dict(zip(self.split, edge, strict=True)))
+
+    def prepare(self) -> None:
+        self.add_edges()
+        for inner in self._inners.values():
+            inner.prepare()
+
+    def _partial(self, sizes: Split) -> Operand:
+        key = tuple(sizes.values())
+        if key not in self._partials:
+            block = self.problem.result.cut(sizes).packed(self.problem.device)
+            self._partials[key] = replace(block, dtype=widened(block.dtype))
+        return self._partials[key]
+
+    def _inner(self, sizes: Split) -> Inner:
+        key = tuple(sizes.values())
+        if key not in self._inners:
+            chunk = self.problem.cut(sizes)
+            result = streaming.as_computed(chunk, chunk.result)
+            self._inners[key] = self._make_inner(
+                replace(
+                    chunk,
+                    operands=tuple(streaming.as_computed(chunk, x) for x in chunk.operands),
+                    result=self._partial(sizes) if self._sums else result,
+                )
+            )
+        return self._inners[key]
+
+    def _chunks(self, share: range) -> Iterator[Chunk]:
+        whole = self.problem.sizes
+        grid = itertools.product(*(range(0, whole[x], n) for x, n in self.split.items()))
+        for corner in itertools.islice(grid, share.start, share.stop):
+            starts = dict(zip(self.split, corner, strict=True))
+            yield Chunk(starts, {x: min(n, whole[x] - starts[x]) for x, n in self.split.items()})
+
+    def __call__(
+        self,
+        operands: Sequence[Tensor],
+        out: Tensor | None = None,
+        share: range | None = None,
+    ) -> Tensor:
+        """Compute the chunks in `share`, by default all. The rest of `out` is left alone."""
+        problem, result = self.problem, self.problem.result
+        if out is None:
+            out = new_result(result, self._recycles)
+        traffic = self.traffic = Traffic()
+        link = link_for(problem.device, self._largest_block)
+        nbytes = self.workspace_bytes
+        workspace = (workspaces.borrow if self._keep_workspace else Workspace)(nbytes, link.device)
+        sources = [
+            self._blocks(whole, tensor, streaming.Uploaded, link, traffic)
+            for whole, tensor in zip(problem.operands, operands, strict=True)
+        ]
+        sink = self._blocks(result, out, streaming.Downloaded, link, traffic)
+        chunks = range(self.count) if share is None else share
+        finishing(lambda: self._run(chunks, sources, sink, workspace), link.drain)
+        if self._keep_workspace:
+            workspaces.give_back(workspace)
+        return out
+
+    def _blocks(
+        self,
+        whole: Operand,
+        tensor: Tensor,
+        staged: type[streaming.Uploaded | streaming.Downloaded],
+        link: Link,
+        traffic: Traffic,
+    ) -> streaming.Local:
+        home = self.problem.home(whole)
+        if home is Home.REMOTE:
+            return staged(whole, tensor, self.split, link, traffic)
+        if home is Home.MAPPED:
+            return streaming.Mapped(whole, tensor, traffic)
+        return streaming.Local(whole, tensor)
+
+    def _run(
+        self,
+        share: range,
+        sources: list[streaming.Local],
+        sink: streaming.Local,
+        workspace: Workspace,
+    ) -> None:
+        buffers = []
+        if self._sums:
+            full = self._partial(self.split)
+            buffers = [
+                empty_strided(full.shape, full.strides, full.dtype, full.device) for _ in "ab"
+            ]
+        total = None
+        chunks = itertools.pairwise(itertools.chain([None], self._chunks(share), [None]))
+        with ProgressBar(self.problem.equation.text) as bar:
+            for done, (chunk, following) in enumerate(chunks):
+                if chunk is not None:
+                    blocks = [source.take(chunk) for source in sources]
+                    inner = self._inners[tuple(chunk.sizes.values())]
+                    if self._sums:
+                        at = self._partial(chunk.sizes)
+                        part = buffers[total is not None].as_strided(at.shape, at.strides)
+                        inner(blocks, part, workspace)
+                        total = part if total is None else total.add_(part)
+                    else:
+                        inner(blocks, sink.take(chunk), workspace)
+                    for source in sources:
+                        source.done(chunk, following)
+                    if following is None or sink.key(following) != sink.key(chunk):
+                        if total is not None:
+                            copy_into(sink.take(chunk), total)
+                            total = None
+                        sink.done(chunk, None)
+                # Transfers come after the computing is queued, so that they overlap with it.
+                if following is not None:
+                    for source in sources:
+                        source.prefetch(following)
+                sink.collect(but=chunk)
+                bar.update(done, len(share))
+        sink.collect()

@@ -1,0 +1,1 @@
+"""What runs when a contraction has no plan."""

@@ -1,0 +1,212 @@
+"""The race of one contraction: its budget, its trial inputs, and how a recipe enters."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from autolayout.contraction.lowerings import has_kernels
+from autolayout.contraction.planning.overlap import overlapping
+from autolayout.contraction.planning.paths import path_seconds
+from autolayout.contraction.planning.recipe import Recipe
+from autolayout.contraction.planning.splitting import chunk_count, shared_among
+from autolayout.contraction.runtime import kept_memory
+from autolayout.contraction.runtime.binding import Binder
+from autolayout.contraction.search.inputs import Trial, make_trial
+from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, summary
+from autolayout.hardware.allocation import trim_heap
+from autolayout.hardware.devices import backend_for
+from autolayout.plan import NATIVE, Choice, Condition, Decision
+from autolayout.progress import ProgressBar
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.race import Race, Stopwatch
+from autolayout.tuning.timing import Candidate
+from autolayout.units import format_bytes
+
+_WHOLE_UP_TO_SECONDS = 0.03  # A call that the cost model puts above this is first timed on a slice.
+_FIRST_SLICE_SECONDS = 0.01
+_KERNEL_MARGIN = 1.08  # Kernels cost each new process a fraction of a second, not several.
+_TRIM_FROM_BYTES = 16 << 20  # Freed buffers of this size pile up in the heap, beside the limit.
+_HINT_SLICE_SECONDS = 0.003
+_FAR_BEHIND = 3
+_SURPRISE = 20  # A first run that takes this many times its estimate has paid for something else.
+
+
+def _budget_seconds(plain_seconds: float) -> float:
+    """Ten plain calls for a short one, and less than one for a long one."""
+    if plain_seconds < 0.3:
+        return min(10 * plain_seconds + 0.1, 2.0)
+    return max(1.2, 0.8 * plain_seconds)
+
+
+def _then_trim(stopwatch: Stopwatch, run: Callable[[], object]) -> float:
+    seconds = stopwatch(run)
+    trim_heap()
+    return seconds
+
+
+class Contest:
+    """Call `open` or `open_briefly`, then `enter` recipes."""
+
+    trial: Trial
+
+    def __init__(
+        self,
+        binder: Binder,
+        tensors: Sequence[Tensor],
+        allowed: int | None,
+        strategies: Sequence[str],
+        bar: ProgressBar,
+    ) -> None:
+        if binder.limited:  # Candidates differ in what they need, so none may leave memory behind.
+            kept_memory.release()
+            binder = replace(binder, keep_workspace=False)
+        self.binder = binder
+        self.allowed = allowed
+        self.strategies = strategies
+        self.stopwatch: Stopwatch = backend_for(binder.problem.device).seconds
+        if binder.limited and (allowed or 0) >= _TRIM_FROM_BYTES:
+            self.stopwatch = functools.partial(_then_trim, self.stopwatch)
+        self.budget = Budget(_budget_seconds(0.0))
+        self.race = Race(self.stopwatch, self.budget, binder.problem.device.type == "cpu")
+        self.wanted_bytes = 0  # The most that a candidate with a chance would take if it could.
+        self._tensors = tensors
+        self._bar = bar
+        self._plain = binder.runner(Recipe())
+        self._plain_fits = allowed is None or self._plain.peak_bytes <= allowed
+        self._whole: Trial | None = None
+        self._entered: list[tuple[Choice, Recipe]] = []
+
+    def open(self, first: Recipe, effort: float) -> None:
+        """Size the budget and the trial by first timings, and enter the plain call."""
+        own = self._first_seconds(first)
+        if self._plain.seconds < _FAR_BEHIND * self.binder.runner(first).seconds:
+            self.wanted_bytes = self._plain.peak_bytes
+        plain = self._first_seconds(Recipe()) if self._plain_fits else 2 * own
+        budget = self.budget.seconds = _budget_seconds(min(plain, 1.5 + 3 * own)) * effort
+        self.trial = self._trial(first, budget / 24 / own if own > 0.02 else 1.0)
+        far_behind = self._plain_fits and plain > _FAR_BEHIND * own and plain > budget / 8
+        self._enter_plain(self._trial(Recipe(), budget / 24 / plain) if far_behind else self.trial)
+
+    def open_briefly(self, hint: Recipe) -> None:
+        """To tell a good hint from a bad one, a small slice is enough."""
+        self.trial = self._trial(hint, _HINT_SLICE_SECONDS / self._plain.seconds)
+        self._enter_plain(self.trial)
+
+    def enter(self, recipe: Recipe) -> None:
+        """Cut a recipe to the limit, name its strategy, and warm it up and check it."""
+        problem = self.binder.problem
+        strategy = "compiled" if has_kernels(recipe) else "lowered"
+        name = str(recipe)
+        try:
+            if strategy not in self.strategies and not recipe.split:
+                recipe = replace(recipe, split=shared_among(problem, recipe.path, {}, 2))
+            self.wanted_bytes = max(self.wanted_bytes, self._unlimited_bytes(recipe))
+            recipe, _ = self.binder.fitted(recipe, self.allowed)
+            needs = {strategy} if strategy == "compiled" or not recipe.split else set()
+            if recipe.split:
+                needs.add("chunked")
+                labels = problem.equation.as_typed("".join(recipe.split))
+                name += f" in {chunk_count(problem, recipe.split)} chunks along {labels}"
+                # Kernels whose chunks only serve the cache must win by the compiled margin.
+                if strategy == "lowered" or not self._fits_whole(recipe):
+                    strategy = "chunked"
+            if not needs.issubset(self.strategies):
+                raise UnfitPlanError("`strategies` leaves it out")
+            if any(recipe == entered for _, entered in self._entered):
+                return
+            stored = recipe if strategy == "chunked" else replace(recipe, uncompiled=())
+            candidate = self._candidate(name, stored.choice(strategy), recipe, self.trial)
+        except (UnfitPlanError, MemoryLimitError) as error:
+            self.exclude(name, strategy, error)
+            return
+        self._entered.append((candidate.choice, recipe))
+        self.race.enter(candidate, self._check)
+        self._settle_first_use()
+        self._bar.update(self.budget.spent(), self.budget.seconds)
+
+    def exclude(self, name: str, strategy: str, error: Exception) -> None:
+        self.race.exclude(name, strategy, str(error) if name == "compiled" else summary(error))
+        if isinstance(error, CompilerError):
+            self.race.conditions.add(Condition("compiler", str(error)))
+
+    def leader(self) -> Recipe | None:
+        """The fastest recipe so far, the plain call aside."""
+        choices = [candidate.choice for candidate, _ in self.race.standings()]
+        return next((r for best in choices for c, r in self._entered if c is best), None)
+
+    def decide(self) -> Decision:
+        native_may_win = "native" in self.strategies
+        self.race.run_final(native_may_win)
+        return self.race.decide(native_may_win, _KERNEL_MARGIN)
+
+    def _settle_first_use(self) -> None:
+        """On an accelerator a warm-up may take the whole budget, which a sample then refunds."""
+        if self.binder.problem.device.type != "cpu":
+            self.race.time_newcomers()
+
+    def _check(self, result: Tensor) -> str | None:
+        """On an accelerator, a check's time is mostly the first use of its own kernels."""
+        with contextlib.nullcontext() if result.is_cpu else self.budget.paused():
+            return self.trial.check(result)
+
+    def _unlimited_bytes(self, recipe: Recipe) -> int:
+        """What a recipe would take if only speed chose its chunks."""
+        problem = self.binder.problem
+        split = overlapping(problem, recipe.path, {}) if problem.streams() else {}
+        return self.binder.runner(replace(recipe, split=split)).peak_bytes
+
+    def _fits_whole(self, recipe: Recipe) -> bool:
+        whole = replace(recipe, split={})
+        return self.allowed is None or self.binder.runner(whole).peak_bytes <= self.allowed
+
+    def _enter_plain(self, trial: Trial) -> None:
+        if self._plain_fits:
+            self.race.enter(self._candidate("native", NATIVE, Recipe(), trial))
+            self._settle_first_use()
+        else:
+            needed = format_bytes(self._plain.peak_bytes)
+            self.race.exclude("native", "native", f"it needs {needed}")
+
+    def _first_seconds(self, recipe: Recipe) -> float:
+        estimate = self.binder.fitted(recipe, self.allowed)[1].seconds
+        fraction = 1.0 if estimate < _WHOLE_UP_TO_SECONDS else _FIRST_SLICE_SECONDS / estimate
+        candidate = self._candidate("", NATIVE, recipe, self._trial(recipe, fraction))
+        seconds = first = self.stopwatch(candidate.run)
+        # That run paid for set-up. Only a long one is not worth a second to find out how much.
+        is_surprising = first > _SURPRISE * estimate / candidate.scale
+        if first < _WHOLE_UP_TO_SECONDS or candidate.scale > 4 or is_surprising:
+            seconds = min(first, self.stopwatch(candidate.run))
+            self.budget.refund_set_up(first, seconds)
+        return max(seconds * candidate.scale, 1e-7)
+
+    def _trial(self, recipe: Recipe, fraction: float) -> Trial:
+        path = recipe.path or self.binder.torch_path
+        with contextlib.nullcontext() if self._tensors[0].is_cpu else self.budget.paused():
+            if fraction < 0.75:
+                return make_trial(self.binder, self._tensors, self.allowed, path, fraction)
+            if self._whole is None:
+                self._whole = make_trial(self.binder, self._tensors, self.allowed, path, 1.0)
+        return self._whole
+
+    def _candidate(self, name: str, choice: Choice, recipe: Recipe, trial: Trial) -> Candidate:
+        _, whole = self.binder.fitted(recipe, self.allowed)
+        _, runner = trial.binder.fitted(recipe, trial.allowed)
+        with self.budget.paused():
+            runner.prepare()
+        scale = 1.0
+        if trial.binder.problem.sizes != self.binder.problem.sizes:
+            scale = _work(self.binder, recipe) / _work(trial.binder, recipe)
+        run = functools.partial(getattr(runner, "shortcut", None) or runner, trial.tensors)
+        return Candidate(name, choice, run, whole.peak_bytes, whole.copied_bytes, scale)
+
+
+def _work(binder: Binder, recipe: Recipe) -> float:
+    """A measure that grows with a slice as the recipe's time does."""
+    if binder.problem.streams():  # A slice has fewer chunks, and so hides less of its transfers.
+        return binder.runner(recipe).seconds
+    if recipe.steps:
+        return path_seconds(binder.problem, recipe.path)
+    return binder.runner(Recipe()).seconds

@@ -1,0 +1,143 @@
+"""Times the best-ranked variants of each step, on the layouts that the step will really get."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.lowerings.builder import Builder, Step
+from autolayout.contraction.planning.paths import path_seconds
+from autolayout.contraction.planning.problem import Problem
+from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.runtime import kept_memory as workspaces
+from autolayout.contraction.runtime import streaming
+from autolayout.contraction.runtime.program import Program, lower, ranked_variants, try_variant
+from autolayout.contraction.search.inputs import Trial
+from autolayout.hardware.allocation import empty_strided
+from autolayout.kernels import toolchain
+from autolayout.plan import Choice
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.race import Race, Stopwatch
+from autolayout.tuning.timing import Candidate
+
+_HOPELESS = 5.0  # The cost model is not wrong by this factor.
+_LONG_SECONDS = 0.001  # From here on it is right to within half of that, and trials are dear.
+_THOROUGH_ABOVE = 4  # A longer shortlist takes the variants as they are ranked,
+_THOROUGH_SLACK = 20.0  # up to this factor behind the best.
+_MINOR_SHARE = 0.03  # A step with less of the whole time is left to the cost model.
+_TINY_SECONDS = 5e-6
+
+Ranked = list[tuple[Variant, Builder]]
+
+
+def shortlist(ranked: Ranked, count: int) -> Ranked:
+    """The best variant of each lowering, then the next best. Equal costs mean equal work."""
+    distinct = {(v.lowering, trial.seconds): (v, trial) for v, trial in reversed(ranked)}
+    hopeful = sorted(distinct.values(), key=lambda pair: pair[1].seconds)
+    best = hopeful[0][1].seconds if hopeful else 0.0
+    hopeful = [pair for pair in hopeful if pair[1].seconds <= _THOROUGH_SLACK * best]
+    if count <= _THOROUGH_ABOVE:
+        slack = _HOPELESS if best < _LONG_SECONDS else _HOPELESS / 2
+        hopeful = [
+            (variant, trial)
+            for index, (variant, trial) in enumerate(hopeful)
+            if trial.seconds <= slack * best
+            and not any(_only_copies_more(variant, better) for better, _ in hopeful[:index])
+        ]
+    leaders = list({pair[0].lowering: pair for pair in reversed(hopeful)}.values())
+    leaders.sort(key=lambda pair: pair[1].seconds)
+    return (leaders + [pair for pair in hopeful if pair not in leaders])[:count]
+
+
+def _only_copies_more(variant: Variant, other: Variant) -> bool:
+    """For a matrix product, a copy that the cost model sees no gain in seldom has one."""
+    same = replace(variant, pack=other.pack, buffered=other.buffered) == other
+    more = variant.pack & other.pack == other.pack and variant.buffered >= other.buffered
+    return same and more and (variant.lowering != "tiles" or variant.pack == other.pack)
+
+
+@dataclass(frozen=True)
+class StepTuner:
+    trial: Trial
+    stopwatch: Stopwatch
+    budget: Budget
+    count: int  # Variants timed per step.
+
+    def tune(self, recipe: Recipe, seconds: float, compiled: bool, forced: bool) -> Recipe:
+        """New steps for `recipe`. Its own step takes part, unless kernels are `forced`."""
+        problem, tensors = self._first_chunk(recipe)
+        result = problem.result
+        out = empty_strided(result.shape, result.strides, result.dtype, result.device)
+        total = path_seconds(problem, recipe.path)
+        allowed = self.trial.allowed
+        if allowed is not None and not self.trial.binder.problem.is_local():
+            allowed -= sum(block.nbytes() for block in (*problem.operands, result))
+
+        def choose(index: int, builder: Builder, step: Step) -> Variant:
+            with self.budget.paused() if compiled else contextlib.nullcontext():
+                ranked = ranked_variants(builder, step, compiled)
+            own = try_variant(builder, step, recipe.steps[index])
+            if compiled and not (forced and ranked):
+                ranked += (
+                    [(recipe.steps[index], own)] if own else ranked_variants(builder, step)[:1]
+                )
+                ranked.sort(key=lambda pair: pair[1].seconds)
+            fitting = [p for p in ranked if allowed is None or p[1].workspace_bytes <= allowed]
+            if not fitting:
+                return min(ranked, key=lambda pair: pair[1].workspace_bytes)[0]
+            field = shortlist(fitting, self.count)
+            estimate = field[0][1].seconds
+            if len(field) == 1 or estimate < max(_MINOR_SHARE * total, _TINY_SECONDS):
+                return field[0][0]
+            return self._race(field, tensors, out, seconds * min(estimate / total, 1.0))
+
+        return replace(recipe, steps=tuple(lower(problem, recipe.path, recipe.widen, choose).steps))
+
+    def _first_chunk(self, recipe: Recipe) -> tuple[Problem, list[Tensor]]:
+        """One chunk, with its blocks on the computing device."""
+        whole = self.trial.binder.problem
+        chunk = whole.cut(recipe.split)
+        operands, tensors = [], []
+        for tensor, block in zip(self.trial.tensors, chunk.operands, strict=True):
+            tensor, local = (
+                block.block(tensor, {}, chunk.sizes),
+                streaming.as_computed(chunk, block),
+            )
+            if local is not block:
+                shape = local.compact_shape()
+                moved = empty_strided(shape, local.strides, local.dtype, local.device)
+                tensor = moved.copy_(tensor[tuple(map(slice, shape))]).as_strided(
+                    local.shape, local.strides
+                )
+            operands.append(local)
+            tensors.append(tensor)
+        return replace(
+            chunk, operands=tuple(operands), result=chunk.result.packed(chunk.device)
+        ), tensors
+
+    def _race(
+        self, field: Ranked, tensors: Sequence[Tensor], out: Tensor, seconds: float
+    ) -> Variant:
+        with self.budget.paused():
+            toolchain.load([source for _, trial in field for source in trial.sources])
+        nbytes = max(trial.workspace_bytes for _, trial in field)
+        keep = self.trial.binder.keep_workspace and out.is_cpu
+        workspace = (workspaces.borrow if keep else workspaces.Workspace)(nbytes, out.device)
+        workspace[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
+        race = Race(self.stopwatch, self.budget, out.is_cpu)
+        deadline = self.budget.spent() + seconds
+        for index, (_, trial) in enumerate(field):
+            if index > 1 and self.budget.spent() > deadline:
+                break
+            run = functools.partial(Program(trial), tensors, out, workspace)
+            race.enter(Candidate(str(index), Choice("lowered"), run))
+            if not out.is_cpu:  # There a first use may take the whole time, and is refunded.
+                race.time_newcomers()
+        race.run(deadline - self.budget.spent(), rounds=4)
+        if keep:
+            workspaces.give_back(workspace)
+        standings = race.standings()
+        return field[int(standings[0][0].name) if standings else 0][0]

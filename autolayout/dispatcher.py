@@ -1,0 +1,394 @@
+"""The way of a call whose signature is new: spec, store, tuner, bind. Both front ends share it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Protocol, TypeVar
+
+from autolayout.errors import PlanMissError, UnfitPlanError, warn_once
+from autolayout.hardware import devices
+from autolayout.hardware.forks import guard_forks
+from autolayout.interrupts import unwind
+from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
+from autolayout.profiling import logger, named_range
+from autolayout.provisional import Expiring, History
+from autolayout.report import Report
+from autolayout.settings import EFFORTS, Settings, renew
+from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.statistics import Miss, ledger
+from autolayout.store.access import Store, open_store
+from autolayout.torch_private import deterministic_mode
+from autolayout.torch_state import keeper_of_state
+from autolayout.tuning.turn import in_turn
+
+Bound = TypeVar("Bound")
+Bound_co = TypeVar("Bound_co", covariant=True)
+Value = TypeVar("Value")
+
+BUSY = "another tuning is under way"
+
+_LOCK_WAIT_SECONDS = 2.0
+_MAX_KNOWN_SPECS = 20_000
+
+
+class Call(Protocol[Bound_co]):
+    """What a front end tells the dispatcher about one call."""
+
+    spec: ArgumentSpec
+    max_tunings: int  # Per function and process.
+    names_compiled: bool  # The user listed "compiled" in `strategies`.
+
+    def timing_obstacle(self) -> str | None:
+        """Why this call cannot be timed now, if so."""
+
+    def default(self) -> Choice:
+        """The choice for a call without a plan. It must bind."""
+
+    def bind(self, choice: Choice) -> Bound_co:
+        """Make a choice runnable for this exact call, or raise `UnfitPlanError`."""
+
+    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
+        """Race the candidates or, given hints, those and the plain call only."""
+
+    def understands(self, choice: Choice) -> bool:
+        """Whether this release knows all the names in it. If not, a later one wrote it."""
+
+    def is_gone(self, condition: Condition) -> bool:
+        """Whether a condition of a provisional plan has passed. One that is unknown has not."""
+
+
+@dataclass(frozen=True)
+class Resolution(Generic[Bound]):
+    """How to make a call. Unless it is `lasting`, the next equal call must resolve again."""
+
+    bound: Bound
+    spec: ArgumentSpec
+    source: str
+    decision: Decision
+    lasting: bool = True
+    uses: int | None = None  # If it is provisional, it lasts for this many calls.
+
+    def report(self) -> Report:
+        return Report.of(self.spec, self.source, self.decision)
+
+
+class BoundedTable(dict[Hashable, Value]):
+    """A dict that forgets its older half when full. Reading it costs what a dict costs."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+
+    def remember(self, key: Hashable, value: Value) -> None:
+        if len(self) >= self._capacity:
+            for old in list(self)[: self._capacity // 2]:
+                self.pop(old, None)
+        self[key] = value
+
+    def expiring(
+        self, key: Hashable, run: Callable[..., Any], uses: int | None
+    ) -> Callable[..., Any]:
+        """`run`, which takes the entry `key` out after that many calls. None is never."""
+        return run if uses is None else Expiring(run, uses, lambda: self.pop(key, None))
+
+
+@dataclass
+class _Memory:
+    """What this process knows of one store."""
+
+    plans: BoundedTable[Plan] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
+    tuned: dict[Hashable, list[ArgumentSpec]] = field(default_factory=lambda: defaultdict(list))
+    retuned: set[ArgumentSpec] = field(default_factory=set)
+    foreign: set[ArgumentSpec] = field(default_factory=set)  # Their stored plans must stay.
+    # For `frozen` and `strict`: plans of a close machine, by the spec that they stand in for.
+    borrowed: BoundedTable[Plan] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
+    waited_for: BoundedTable[bool] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
+    histories: BoundedTable[History] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
+
+
+_memories: dict[Hashable, _Memory] = defaultdict(_Memory)
+# The function hashes met in this process: a plan for one of them is not a stale one.
+_sources_met: BoundedTable[bool] = BoundedTable(_MAX_KNOWN_SPECS)
+
+
+def resolve(call: Call[Bound], settings: Settings) -> Resolution[Bound]:
+    """Find, load or tune the plan of a call, as the mode says, and bind it."""
+    guard_forks()
+    if settings.mode == "off":
+        decision = Decision(call.default(), 'the mode is "off"')
+        return Resolution(call.bind(decision.choice), call.spec, "untuned", decision)
+    try:
+        return _Lookup(call, settings).resolve()
+    except BaseException as error:
+        unwind(error)
+        raise
+
+
+def history_of(spec: ArgumentSpec, settings: Settings) -> History:
+    """What this process has done about a provisional plan or binding."""
+    histories = _memories[settings.cache_dir, settings.plans].histories
+    if (history := histories.get(spec)) is None:
+        histories.remember(spec, history := History())
+    return history
+
+
+def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> None:
+    """Put `decision` in place of a plan that proved wrong as it ran."""
+    memory = _memories[settings.cache_dir, settings.plans]
+    effort = known.effort if (known := memory.plans.get(spec)) else settings.effort
+    plan = Plan(spec, effort, decision.under(Condition("guard", "a guard dropped its plan")))
+    memory.plans.remember(spec, plan)
+    ledger.note(spec, decision)
+    if settings.mode in ("tune", "retune") and spec not in memory.foreign:
+        open_store(settings).put(plan)
+    logger.info("%s: plan replaced by %s: %s", spec.name, decision.choice.strategy, decision.reason)
+
+
+def forget_tuning_counts() -> None:
+    """Start the caps on tunings afresh, for a caller that lists its specs on purpose."""
+    for memory in list(_memories.values()):
+        memory.tuned.clear()
+
+
+class _Lookup(Generic[Bound]):
+    def __init__(self, call: Call[Bound], settings: Settings) -> None:
+        self.call = call
+        self.spec = call.spec
+        self.settings = settings
+        self.memory = _memories[settings.cache_dir, settings.plans]
+        self.may_tune = settings.mode in ("tune", "retune")
+        self._reconsidered: str | None = None  # The reason of a provisional plan that is due.
+
+    @property
+    def store(self) -> Store:
+        return open_store(self.settings)
+
+    @property
+    def history(self) -> History:
+        return history_of(self.spec, self.settings)
+
+    @property
+    def tuned_here(self) -> list[ArgumentSpec]:
+        spec = self.spec
+        return self.memory.tuned[spec.kind, spec.target, dict(spec.fields).get("source")]
+
+    def resolve(self) -> Resolution[Bound]:
+        _sources_met.remember(dict(self.spec.fields).get("source"), True)
+        if found := self._planned():
+            return found
+        if not self.may_tune:
+            return self._frozen()
+        deterministic = "deterministic mode is on" if deterministic_mode() else None
+        if obstacle := deterministic or self.call.timing_obstacle():
+            return self._without_tuning(obstacle, lasting=bool(deterministic))
+        if len(self.tuned_here) >= self.call.max_tunings and self.spec not in self.tuned_here:
+            return self._without_tuning(self._capped())
+        # One wait per spec: a long tuning elsewhere must not slow down every call here.
+        wait = 0.0 if self.spec in self.memory.waited_for else _LOCK_WAIT_SECONDS
+
+        def tune() -> Resolution[Bound] | None:
+            return self.store.while_locked(self.spec, wait, lambda: self._planned() or self._tune())
+
+        if found := in_turn(self.spec, wait, tune):
+            return found
+        self.memory.waited_for.remember(self.spec, True)
+        return self._planned() or self._without_tuning(BUSY, lasting=False)
+
+    def _planned(self, any_effort: bool = False) -> Resolution[Bound] | None:
+        """The plan of this spec, from memory or else from the store."""
+        known = self.memory.plans.get(self.spec)
+        if known is not None and (any_effort or self._suffices(known)):
+            return self._bind(known)
+        for stored in self.store.of_this_machine(self.spec):
+            if (any_effort or self._suffices(stored)) and (found := self._load(stored)):
+                return found
+        return None
+
+    def _suffices(self, plan: Plan) -> bool:
+        if not self.may_tune:
+            return True
+        if self.settings.mode == "retune" and self.spec not in self.memory.retuned:
+            return False
+        if EFFORTS.index(plan.effort) < EFFORTS.index(self.settings.effort):
+            return False
+        decision = plan.decision
+        if decision.conditions and self.history.is_due(plan, self.call.is_gone):
+            self._reconsidered = decision.reason
+            return False
+        return True
+
+    def _resolution(self, bound: Bound, source: str, decision: Decision) -> Resolution[Bound]:
+        ledger.note(self.spec, decision)
+        uses = self.history.uses() if decision.conditions and self.may_tune else None
+        return Resolution(bound, self.spec, source, decision, uses=uses)
+
+    def _load(self, plan: Plan) -> Resolution[Bound] | None:
+        found = self._bind(plan)
+        if found is not None:
+            own = plan.spec == self.spec
+            (self.memory.plans if own else self.memory.borrowed).remember(self.spec, plan)
+            ledger.planned(self.spec, "cache")
+            logger.info("%s: %s, from the cache", self.spec.name, found.decision.choice.strategy)
+        return found
+
+    def _bind(self, plan: Plan) -> Resolution[Bound] | None:
+        decision = plan.decision
+        compiled = decision.choice.strategy == "compiled"
+        if compiled and self.settings.effort == "quick" and not self.call.names_compiled:
+            decision = _uncompiled(decision, 'the effort is "quick"')
+        while True:
+            try:
+                return self._resolution(self.call.bind(decision.choice), "cache", decision)
+            except UnfitPlanError as error:
+                message = f"the stored plan of {self.spec.name} cannot be used: {error}"
+                if not self._understands(plan):
+                    self.memory.foreign.add(self.spec)
+                    message += ". It is kept for the release that wrote it"
+                warn_once(("unfit", self.spec.target, str(error)), message)
+                if decision.choice.strategy != "compiled":
+                    return None
+                decision = _uncompiled(decision, str(error))
+
+    def _frozen(self) -> Resolution[Bound]:
+        if (borrowed := self.memory.borrowed.get(self.spec)) and (found := self._bind(borrowed)):
+            return found
+        plans = self.store.from_other_machines(self.spec)
+        if (released := self.spec.as_first_released()) != self.spec:
+            plans += self.store.of_this_machine(released) + self.store.from_other_machines(released)
+        for plan in plans:
+            if plan.spec.machine.is_close_to(self.spec.machine) and (found := self._load(plan)):
+                return found
+        reason = f'no plan is stored, and the mode is "{self.settings.mode}"'
+        if self.settings.mode == "strict":
+            miss = self._miss(reason)
+            ledger.missed(miss)
+            raise PlanMissError(_describe(miss))
+        if ledger.is_new_miss(self.spec):
+            self._warn_if_stale("runs untuned")
+        return self._untuned(reason, lasting=True)
+
+    def _without_tuning(self, reason: str, lasting: bool = True) -> Resolution[Bound]:
+        return self._planned(any_effort=True) or self._untuned(reason, lasting)
+
+    def _untuned(self, reason: str, lasting: bool) -> Resolution[Bound]:
+        decision = Decision(self.call.default(), reason)
+        if ledger.is_new_miss(self.spec):
+            ledger.missed(self._miss(reason))
+            logger.info("%s: %s, untuned: %s", self.spec.name, decision.choice.strategy, reason)
+        return Resolution(self.call.bind(decision.choice), self.spec, "untuned", decision, lasting)
+
+    def _miss(self, reason: str) -> Miss:
+        differences = map(self.spec.differences, self.store.specs_like(self.spec))
+        return Miss(self.spec.name, reason, min(differences, key=len, default={}), self.spec)
+
+    def _warn_if_stale(self, outcome: str) -> None:
+        """Say why a call that once had a plan has none: a new torch, or an edit."""
+        if self.spec in self.memory.plans or self.settings.mode == "retune":
+            return
+        nearby = [self.spec.differences(stored) for stored in self.store.specs_like(self.spec)]
+        if {} in nearby:
+            return
+        start, place = f"the stored plan of {self.spec.name}", self.settings.cache_dir
+        for changed in nearby:
+            if changed.keys() == {"machine.torch"}:
+                ours, theirs = changed["machine.torch"]
+                cause = f"is for torch {theirs}, and this is torch {ours}"
+                warn_once(("stale", place), f"{start} {cause}; the call {outcome}")
+                return
+        # Lambdas share a name, as do torch's own modules: there another source is no edit.
+        if "<lambda>" in self.spec.target or self.spec.target.startswith("torch."):
+            return
+        older = [changed["source"][1] for changed in nearby if changed.keys() == {"source"}]
+        is_new = all("source" in changed for changed in nearby)
+        if older and is_new and not any(source in _sources_met for source in older):
+            cause = "is for another version of its source, its helpers or its closure"
+            warn_once(("stale", place, self.spec.target), f"{start} {cause}; the call {outcome}")
+
+    def _capped(self) -> str:
+        values = Counter(
+            name
+            for name, _ in {pair for spec in self.tuned_here for pair in spec.as_dict().items()}
+        )
+        reason = (
+            f"it was tuned {self.call.max_tunings} times, "
+            f"and {values.most_common(1)[0][0]} keeps changing"
+        )
+        message = f"new specs of {self.spec.name} run untuned: {reason}"
+        warn_once(("capped", self.settings.cache_dir, self.spec.target), message)
+        return reason
+
+    def _hints(self) -> list[Choice]:
+        """Another machine's winner and its fall-back."""
+        if self.settings.mode == "retune":
+            return []
+        for plan in self.store.from_other_machines(self.spec):
+            decision = plan.decision
+            if not decision.conditions and self._understands(plan) and self._suffices(plan):
+                hints = list(filter(None, (decision.choice, decision.fallback)))
+                quick = self.settings.effort == "quick" and not self.call.names_compiled
+                return hints[-1:] if quick else hints
+        return []
+
+    def _understands(self, plan: Plan) -> bool:
+        choices = (plan.decision.choice, plan.decision.fallback)
+        return all(map(self.call.understands, filter(None, choices)))
+
+    def _tune(self) -> Resolution[Bound]:
+        self._warn_if_stale("is tuned again")
+        decision = self._decide()
+        is_repeat = self.memory.histories.get(self.spec, History()).decisions > 0
+        if decision.conditions:
+            decision = self.history.record(decision)
+        bound = self.call.bind(decision.choice)
+        # Watching a function change its state once more only confirms its plan.
+        confirms = decision.reason.startswith(LEFT_ALONE) and self._reconsidered == decision.reason
+        source = "cache" if confirms else "tuned"
+        if not is_repeat:
+            ledger.planned(self.spec, source)
+        self._keep(Plan(self.spec, self.settings.effort, decision))
+        logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
+        return self._resolution(bound, source, decision)
+
+    def _decide(self) -> Decision:
+        hints = self._hints()
+        start, restore_state = devices.clock(), keeper_of_state()
+        try:
+            with named_range("tune"):
+                return self.call.tune(self.settings.effort, hints)
+        except BaseException as error:
+            unwind(error)
+            restore_state()
+            raise
+        finally:
+            ledger.tuning_seconds += devices.clock() - start
+
+    def _keep(self, plan: Plan) -> None:
+        """Store first: an interrupt in between then costs a look-up, and not the plan."""
+        if all(map(self._understands, self.store.replaced_by_put(self.spec))):
+            self.store.put(plan)
+        else:
+            self.memory.foreign.add(self.spec)
+        if self.spec not in self.tuned_here:
+            self.tuned_here.append(self.spec)
+        if self.settings.mode == "retune":
+            self.memory.retuned.add(self.spec)
+        # Signatures met under other settings may be bound to what this plan replaces.
+        renew(at_once=False)
+        self.memory.plans.remember(self.spec, plan)
+
+
+def _uncompiled(decision: Decision, why: str) -> Decision:
+    fallback = decision.fallback
+    choice = NATIVE if fallback is None or fallback.strategy == "compiled" else fallback
+    return replace(decision, choice=choice, reason=f"the best uncompiled candidate, since {why}")
+
+
+def _describe(miss: Miss) -> str:
+    text = f"{miss.function}: {miss.reason}. "
+    if not miss.differences:
+        return text + "No usable plan is stored for it with any other spec either."
+    fields = (
+        f"{name} is {ours} here and {theirs} there"
+        for name, (ours, theirs) in miss.differences.items()
+    )
+    return text + f"The nearest stored spec differs: {'; '.join(fields)}."

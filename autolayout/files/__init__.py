@@ -1,0 +1,1 @@
+"""Reading and writing files and URLs, for the store and the command line."""

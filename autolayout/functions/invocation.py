@@ -1,0 +1,40 @@
+"""The arguments of one call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from autolayout.functions.options import Function
+from autolayout.lazy import lazy
+from autolayout.spec.containers import distinct_tensors, swap_tensors
+
+
+@dataclass(frozen=True)
+class Invocation:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def apply(self, function: Function) -> Any:
+        return function(*self.args, **self.kwargs)
+
+    @lazy
+    def tensors(self) -> list[Tensor]:
+        """Each tensor among the arguments, once."""
+        return distinct_tensors((*self.args, *self.kwargs.values()))
+
+    def swapped(self, replacements: dict[int, Tensor]) -> "Invocation":
+        """The same call with each tensor whose `id` is a key replaced."""
+        if not replacements:
+            return self
+        return Invocation(
+            tuple([swap_tensors(value, replacements) for value in self.args]),
+            {name: swap_tensors(value, replacements) for name, value in self.kwargs.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Made:
+    """The result of a call that was made while tuning, and must not be made again."""
+
+    result: Any

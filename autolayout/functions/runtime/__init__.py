@@ -1,0 +1,1 @@
+"""What runs on every call whose plan is not the plain call."""

@@ -1,0 +1,141 @@
+"""Contiguous copies for functions that cannot take the strides of their arguments."""
+
+from typing import Any
+
+import torch
+
+from autolayout.functions.effects.output_graph import Wiring
+from autolayout.functions.effects.snapshot import Snapshot, rng_states
+from autolayout.functions.invocation import Invocation
+from autolayout.functions.options import Function
+from autolayout.functions.runtime.copies import checksum, is_inflated, overwrite
+from autolayout.functions.runtime.guard import Copies, CopyStep
+from autolayout.functions.target import Target
+from autolayout.hardware.devices import backend_for
+from autolayout.interrupts import own
+from autolayout.spec.containers import tensors_in
+from autolayout.torch_private import next_node_number
+
+_TORCHS_WORDS = (
+    "view size is not compatible with input tensor's size and stride",
+    "self.stride(-1) must be 1 to view",
+    "Tensor must have a last dimension with stride 1",
+    "Tensor must have a stride divisible by 2",
+    "must be divisible by 2 to view",
+)
+
+
+def is_stride_error(error: BaseException) -> bool:
+    """Whether torch refused a tensor only because of its strides."""
+    return type(error) is RuntimeError and any(words in str(error) for words in _TORCHS_WORDS)
+
+
+def contiguous_steps(call: Invocation) -> tuple[CopyStep, ...]:
+    """A step for each argument that is not contiguous."""
+    return tuple(
+        CopyStep("an argument", position, tuple(range(tensor.dim())))
+        for position, tensor in enumerate(call.tensors)
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_contiguous())
+    )
+
+
+class OnCopies:
+    """Runs a function on contiguous copies, and carries its writes over to the originals."""
+
+    def __init__(self, function: Function, unseen_writes: bool, checks_saved: bool) -> None:
+        self._checks_saved = checks_saved
+        self._function = function
+        self._unseen_writes = unseen_writes
+        self._changed: list[int] | None = None  # Which copies changed when that was last looked at.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = Invocation(args, kwargs)
+        first_node = next_node_number()
+        copies = Copies(call, contiguous_steps(call))
+        looks = self._unseen_writes and self._may_read(copies)
+        sums = [checksum(copy) for copy in copies.tensors] if looks else []
+        result = None
+        try:
+            result = copies.call.apply(self._function)
+        finally:
+            if looks:
+                self._changed = [i for i, t in enumerate(copies.tensors) if checksum(t) != sums[i]]
+            known = sorted({*copies.written(), *(self._changed or ())})
+            if self._unseen_writes and not looks:
+                _copy_back_quietly(copies, known)
+            result = copies.write_back(result, known)
+        # The result may be of any kind, and a function that writes has changed the graph.
+        watched = self._checks_saved and copies.tensors and not copies.written()
+        outputs = [t for t in tensors_in(result) if t.layout is torch.strided] if watched else []
+        if any(tensor.grad_fn is not None for tensor in outputs):
+            wiring = Wiring.of(outputs, copies.tensors, first_node)
+            if not any(tensor.is_inference() for tensor in copies.originals):
+                wiring.watch(outputs, copies.originals)
+        return result
+
+    def _may_read(self, copies: Copies) -> bool:
+        """A checksum waits for an accelerator, so there only the first call takes any."""
+        if all(copy.is_cpu for copy in copies.tensors):
+            return True
+        return self._changed is None and not any(map(_is_captured, copies.tensors))
+
+
+def _is_captured(tensor: torch.Tensor) -> bool:
+    return backend_for(tensor.device).is_capturing()
+
+
+def _copy_back_quietly(copies: Copies, known: list[int]) -> None:
+    """In case the function wrote to the other copies too. If not, no value or version changes."""
+    for index, (original, copy) in enumerate(zip(copies.originals, copies.tensors, strict=True)):
+        if index not in known and not is_inflated(original):
+            overwrite(original, copy)
+
+
+def on_copies(target: Target) -> OnCopies:
+    # A kernel that ignores strides does run plain, and its backward then checks the argument.
+    checks_saved = target.options.contiguous_only
+    return OnCopies(target.function, target.survey.may_need_contiguous, checks_saved)
+
+
+class Unplanned:
+    """The plain call, for calls that were never probed. Its first run learns if it needs copies."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._known: Function | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._known is not None:
+            return self._known(*args, **kwargs)
+        target, call = self._target, Invocation(args, kwargs)
+        steps = contiguous_steps(call)
+        if not steps:
+            self._known = target.function
+        elif target.options.contiguous_only and target.survey.may_need_contiguous:
+            self._known = on_copies(target)
+        else:
+            snapshot = Snapshot(target.survey.bindings, call)
+            inference = [tensor for tensor in call.tensors if tensor.is_inference()]
+            inference = [tensor for tensor in inference if not _is_captured(tensor)]
+            sums = [checksum(tensor) for tensor in inference]
+            rng = rng_states(backend_for(call.tensors[steps[0].position].device))
+            try:
+                result = call.apply(target.function)
+            except own(RuntimeError) as error:
+                if (
+                    not is_stride_error(error)
+                    or snapshot.iterator
+                    or snapshot.change()
+                    or snapshot.was_written()
+                    or sums != [checksum(tensor) for tensor in inference]
+                ):
+                    raise
+                for backend, state in rng.items():
+                    backend.set_rng_state(state)
+                self._known = on_copies(target)
+            else:
+                self._known = target.function
+                return result
+        return call.apply(self._known)

@@ -1,0 +1,1 @@
+"""What runs when a dispatched call has no plan."""

@@ -1,0 +1,251 @@
+"""Runs ways of making a call on trial inputs, and compares them with the plain call."""
+
+import cmath
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.functions.effects.output_graph import Wiring
+from autolayout.functions.effects.probe import Probe, is_strided
+from autolayout.functions.invocation import Invocation
+from autolayout.functions.options import Function
+from autolayout.functions.runtime.copies import memory_of
+from autolayout.functions.search.backward import Backward, detached
+from autolayout.functions.search.rounding import other_rounding
+from autolayout.hardware.devices import Backend
+from autolayout.hardware.memory import is_out_of_memory
+from autolayout.interrupts import finishing, own
+from autolayout.lazy import lazy
+from autolayout.spec.containers import leaves, outline, tensors_in
+from autolayout.torch_private import next_node_number
+from autolayout.tuning.check import Distance, mismatch, tolerance
+from autolayout.tuning.noise import noise_like
+
+_SAMPLE = 64
+# One ReLU that falls the other way changes a gradient a hundred times more than all rounding, and
+# a run has few such events or none. Larger errors make sure that the measured run has some.
+_GRADIENT_GAIN = 16.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Any
+    gradients: list[Tensor | None]
+
+
+@dataclass
+class Reference:
+    """All that one plain call leaves behind."""
+
+    call: Invocation
+    outcome: Outcome
+    buffers: list[Tensor]
+    generators: list[Tensor]
+    # By the gain of the rounding errors, measured when a check first needs it.
+    noise: dict[float, dict[int, Distance]] = field(default_factory=dict)
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.outcome.result, self.buffers, self.outcome.gradients))
+
+
+class Judge:
+    def __init__(
+        self,
+        plain: Function,
+        call: Invocation,
+        probe: Probe,
+        backward: Backward | None,
+        backend: Backend,
+        wiring: Wiring | None = None,
+    ) -> None:
+        self.wiring = wiring
+        self.call = detached(call)
+        self.probe = probe
+        self.backward = backward
+        self._plain = plain
+        self._backend = backend
+
+    def step(self, function: Function, call: Invocation | None = None) -> Outcome:
+        """What a candidate is timed on: the call, and backward where gradients are needed."""
+        call = call or self.call
+        result = call.apply(function)
+        return Outcome(result, self.backward.gradients(result, call) if self.backward else [])
+
+    def reference(self, outcome: Outcome, call: Invocation | None = None) -> Reference:
+        """Keep the outcome of a plain step that began from the rewound state."""
+        buffers = [buffer.detach().clone() for buffer in self.probe.buffers]
+        return Reference(call or self.call, outcome, buffers, self.probe.generator_states())
+
+    def read_wiring(self) -> Wiring:
+        """From a run of its own: under the probe, some of torch's operators save other tensors."""
+        self.probe.rewind()
+        first_node = next_node_number()
+        outputs = tensors_in(self.call.apply(self._plain))
+        self.wiring = Wiring.of(outputs, self.call.tensors, first_node)
+        return self.wiring
+
+    def backward_effect(self) -> str | None:
+        """Why backward must not be run for a trial, if so."""
+        if self.backward is None:
+            return None
+        rehearsal = Probe(self._plain, self.call, self._backend, rehearsal=True)
+        try:
+            rehearsal.run(lambda *_, **__: self.step(self._plain), with_backward=True)
+        finally:
+            rehearsal.undo()
+        self.probe.findings.terms += rehearsal.findings.terms
+        effect = rehearsal.findings.effect
+        return effect and f"in backward, {effect}"
+
+    def recheck(self, function: Function, reference: Reference) -> str | None:
+        """Run a candidate from the rewound state, and say how it differs."""
+        self.probe.rewind()
+        return self.difference(self.step(function, reference.call), reference)
+
+    def difference(self, outcome: Outcome, reference: Reference) -> str | None:
+        """How a step that has just ended differs from the plain call's, or None."""
+        ours, theirs = outcome.result, reference.outcome.result
+        if outline(ours) != outline(theirs):
+            return "its result has another structure"
+        # Measuring the noise rewinds the buffers and the generators.
+        buffers = [buffer.detach().clone() for buffer in self.probe.buffers]
+        same_draws = all(map(torch.equal, self.probe.generator_states(), reference.generators))
+        for got, want in zip(leaves(ours), leaves(theirs), strict=True):
+            if fault := self._leaf_difference(got, want, reference):
+                return fault
+        for got, want in zip(buffers, reference.buffers, strict=True):
+            if fault := self._tensor_difference(got, want, reference):
+                return f"in a buffer, {fault}"
+        if not same_draws:
+            return "it draws other random numbers"
+        return self._gradient_difference(outcome.gradients, reference)
+
+    def _gradient_difference(self, ours: list[Tensor | None], reference: Reference) -> str | None:
+        theirs = reference.outcome.gradients
+        # A gradient that is zero in exact arithmetic, as a bias's before a norm, is all rounding.
+        sizes = [g.to_dense().abs().mean().item() for g in theirs if g is not None and g.numel()]
+        scale = max(filter(cmath.isfinite, sizes), default=0.0)
+        for got, want in zip(ours, theirs, strict=True):
+            if got is None or want is None:
+                if got is not want:
+                    return "it differs in which gradients exist"
+            elif fault := self._tensor_difference(
+                got.to_dense(), want.to_dense(), reference, scale, _GRADIENT_GAIN
+            ):
+                return f"in a gradient, {fault}"
+        return None
+
+    def _leaf_difference(self, got: Any, want: Any, reference: Reference) -> str | None:
+        if isinstance(got, Tensor) and isinstance(want, Tensor):
+            return self._tensor_difference(got, want, reference)
+        if type(got) is type(want) and isinstance(want, float | complex):
+            allowed = tolerance(self._coarsest or torch.float32, self.probe.findings.terms)
+            same = cmath.isclose(got, want, rel_tol=allowed) or (got != got and want != want)
+        else:
+            same = type(got) is type(want) and got == want
+        return None if same else "a value in its result differs"
+
+    def _tensor_difference(
+        self, got: Tensor, want: Tensor, reference: Reference, scale: float = 0.0, gain: float = 1.0
+    ) -> str | None:
+        """First by a bound on rounding errors, and beyond that by their measured effect."""
+        if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
+            return mismatch(got, want, 1)
+        if want.dtype is torch.complex32:  # Torch cannot compare these.
+            got, want = (torch.view_as_real(t.resolve_conj()) for t in (got, want))
+        if torch.equal(got, want):
+            return None
+        # A result is only as exact as the coarsest step on the way to it, as under autocast.
+        dtype, coarsest = want.dtype, self._coarsest
+        if coarsest and want.is_floating_point() and coarsest.itemsize < want.element_size():
+            dtype = coarsest
+        fault = mismatch(got.to(dtype), want.to(dtype), self.probe.findings.terms, scale)
+        if fault is None or not (want.is_floating_point() or want.is_complex()):
+            return fault
+        distance = Distance.of(got, want)
+        noise = self._noise(reference, gain).get(id(want)) if distance.may_be_rounding() else None
+        if noise is None:
+            return fault
+        if distance.is_like(noise):
+            return None
+        return f"{fault}: {distance.norm:.2g} of the norm, and rounding explains {noise.norm:.2g}"
+
+    def _noise(self, reference: Reference, gain: float) -> dict[int, Distance]:
+        """How far other rounding errors move each tensor of the reference, by its `id`."""
+        if gain not in reference.noise:
+            noise = reference.noise[gain] = {}
+            disturbed = self._with_other_rounding(reference.call, gain)
+            pairs = zip(disturbed.tensors() if disturbed else (), reference.tensors(), strict=False)
+            for got, want in pairs:
+                is_real = want.is_floating_point() or want.is_complex()
+                if is_real and is_strided(want) and want.numel() and got.shape == want.shape:
+                    noise[id(want)] = Distance.of(got, want)
+        return reference.noise[gain]
+
+    def _with_other_rounding(self, call: Invocation, gain: float) -> Reference | None:
+        def step(*_: Any, **__: Any) -> Reference:
+            with other_rounding(gain):
+                outcome = self.step(self._plain, call)
+            return self.reference(outcome, call)
+
+        self.probe.rewind()
+        # Other values may take the function down a path that has effects, or that raises.
+        rehearsal = Probe(self._plain, call, self._backend, rehearsal=True)
+        try:
+            return finishing(lambda: rehearsal.run(step, with_backward=True), rehearsal.undo)
+        except own(Exception) as error:
+            if is_out_of_memory(error):
+                raise
+            return None
+
+    @lazy
+    def _coarsest(self) -> torch.dtype | None:
+        # Float32 steps in float64 work are mostly masks and constants, which excuse nothing.
+        halves = {torch.float16, torch.bfloat16} & self.probe.findings.dtypes
+        return max(halves, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+    @lazy
+    def on_noise(self) -> Reference | None:
+        """The plain call with noise for its constant arguments, on which any code may agree."""
+        constant = [tensor for tensor in self.call.tensors if _is_constant(tensor)]
+        floats = [t for t in constant if t.is_floating_point() or t.is_complex()]
+        # Integers that are constant beside real data are masks, which mean what they say.
+        choices = [constant, floats] if len(constant) == len(self.call.tensors) else [floats]
+        for chosen in filter(None, choices):
+            for positive in (False, True):
+                if reference := self._try_noise(chosen, positive):
+                    return reference
+        return None
+
+    def _try_noise(self, chosen: list[Tensor], positive: bool) -> Reference | None:
+        noise = {}
+        for seed, tensor in enumerate(chosen):
+            values = noise_like(tensor, seed)
+            if positive and values.is_floating_point():
+                memory_of(values).abs_().clamp_(0.05, 0.95)
+            noise[id(tensor)] = values.requires_grad_(tensor.requires_grad)
+        call = self.call.swapped(noise)
+        # Other values may take the function down a path that has effects, or that raises.
+        rehearsal = Probe(self._plain, call, self._backend, rehearsal=True)
+        try:
+            try:
+                shapes = [tensor.shape for tensor in tensors_in(rehearsal.run(self._plain))]
+            finally:
+                rehearsal.undo()
+            if rehearsal.findings.effect is not None or not shapes:
+                return None
+            self.probe.rewind()
+            return self.reference(self.step(self._plain, call), call)
+        except own(Exception):
+            return None
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    if tensor.numel() < 2:
+        return False
+    data = tensor.detach()
+    first = data[(0,) * data.dim()]
+    corner = data[(slice(None, max(2, int(_SAMPLE ** (1 / data.dim())))),) * data.dim()]
+    return bool((corner == first).all()) and torch.equal(data, first.expand_as(data))

@@ -1,0 +1,267 @@
+"""A dispatched function, and what can be known of it without running it."""
+
+import inspect
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from types import BuiltinFunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autolayout.dispatcher import BoundedTable
+from autolayout.functions.implicit_self import accepting_self
+from autolayout.functions.invocation import Invocation
+from autolayout.functions.options import Function, Options
+from autolayout.interrupts import own
+from autolayout.lazy import lazy
+from autolayout.spec import identity
+from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.spec.arguments import Description, OpaqueError, sign, sign_owner
+from autolayout.spec.containers import is_container
+from autolayout.spec.context import (
+    context_fields,
+    context_signature,
+    convolution_fields,
+    this_machine,
+)
+from autolayout.spec.modules import module_fields, module_signature
+from autolayout.spec.reach import Binding, is_trusted, reach_of
+from autolayout.spec.signature import walks, write_walk
+from autolayout.spec.tensors import tensor_fields
+
+_ASKS_FOR_STRIDES = frozenset({"stride", "is_contiguous", "storage_offset"})
+_TOUCHES_MEMORY = frozenset({"data_ptr", "numpy", "untyped_storage", "to_dlpack", "ops"})
+_MAX_COMPILED_VARIANTS = 64
+_MAX_STUDIES = 256
+_grad_enabled = torch.is_grad_enabled
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a function names. It is taken at the first call, when its globals exist."""
+
+    source: str
+    bindings: tuple[Binding, ...]
+    modules: tuple[weakref.ref[nn.Module], ...]
+    captured: str  # A hash of the layouts of the tensors that it names.
+    captures_grad: bool
+    asks_for_strides: bool
+    may_need_contiguous: bool  # It looks at strides, or hands memory to foreign code.
+
+
+@dataclass(frozen=True)
+class Described:
+    """The spec of a call, and what was found while making it."""
+
+    spec: ArgumentSpec
+    arguments: Description
+    device: torch.device
+    opaque: str | None = None  # The type of an argument that the spec cannot see into.
+
+
+class Target:
+    def __init__(self, function: Function, options: Options, name: str | None = None) -> None:
+        self.function = function
+        self.options = options
+        self.name = name or identity.short_name(function)
+        self.compiled: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
+        self.studies: BoundedTable[Any] = BoundedTable(_MAX_STUDIES)
+        self.compile_failure: str | None = None
+        self._parameters, self._positional = _parameter_names(function)
+        self._takes_self = self._parameters[:1] in (["self"], ["cls"])
+        self._owner = function.__self__ if isinstance(function, MethodType) else None
+        self._key = options.key
+        self.implementations = options.implementations
+        # A decorator may hide the `self` of a module's `forward`.
+        if self._takes_self or (name is not None and name.endswith(".forward")):
+            self._key = None if options.key is None else accepting_self(options.key, function)
+            self.implementations = {
+                label: accepting_self(other, function)
+                for label, other in self.implementations.items()
+            }
+        self._has_surroundings: bool | None = None  # Known once the function is surveyed.
+        self._sources: BoundedTable[str] = BoundedTable(64)
+
+    @lazy
+    def survey(self) -> Survey:
+        reach = reach_of(self.function)
+        values = [binding.get() for binding in reach.bindings]
+        tensors = [value for value in values if _is_ordinary_tensor(value)]
+        extensions = [
+            value
+            for value in reach.foreign
+            if isinstance(value, BuiltinFunctionType) and value.__module__ and not is_trusted(value)
+        ]
+        asks = not _ASKS_FOR_STRIDES.isdisjoint(reach.names)
+        others = [identity.source_hash(reach_of(f)) for f in self.options.implementations.values()]
+        return Survey(
+            source=identity.digest([identity.source_hash(reach), others]),
+            bindings=tuple(reach.bindings),
+            modules=tuple(weakref.ref(m) for m in reach.modules if m is not self._owner),
+            captured=identity.digest([tensor_fields("", t, False) for t in tensors]),
+            captures_grad=any(tensor.requires_grad for tensor in tensors),
+            asks_for_strides=asks,
+            may_need_contiguous=bool(asks or extensions or _TOUCHES_MEMORY & reach.names.keys()),
+        )
+
+    def signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """The exact key of a call. Equal signatures imply equal specs."""
+        extra: Any = self._key and repr(self._key(*args, **kwargs))
+        values = args
+        try:
+            if self._has_surroundings is not False:
+                values, surroundings = self._sign_surroundings(args)
+                extra = (extra, surroundings) if surroundings else extra
+            if kwargs:
+                extra, values = (extra, *kwargs), (*values, *kwargs.values())
+            types = tuple(map(type, values))
+            walk = walks.get(types) or write_walk(types)
+            return walk(*values), _grad_enabled(), context_signature(), extra
+        except own(OpaqueError, RuntimeError):
+            if (opaque := self._opaque(args, kwargs)) is None:
+                raise
+            return opaque, context_signature()
+
+    def _sign_surroundings(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Hashable]:
+        """The arguments other than `self`, and the signature of `self` and of named modules."""
+        modules, owner = self.survey.modules, self._owner
+        self._has_surroundings = bool(modules) or self._takes_self or owner is not None
+        if self._takes_self and args and _is_owner(args[0]):
+            owner, args = args[0], args[1:]
+        parts = [module_signature(module) for module in _alive(modules)]
+        if owner is not None:
+            parts.append(sign_owner(owner))
+        return args, tuple(parts)
+
+    def _opaque(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """The type of an argument that a spec cannot see into, if there is one."""
+        owner = self._owner
+        if self._takes_self and args and _is_owner(args[0]):
+            owner, args = args[0], args[1:]
+        try:
+            if owner is not None and not isinstance(owner, nn.Module):
+                sign_owner(owner)
+            sign((*args, *kwargs.values()), {})
+        except OpaqueError as error:
+            return str(error)
+        except RecursionError:
+            return "container that holds itself"
+        return None
+
+    def describe(self, call: Invocation) -> Described:
+        """The spec of a call."""
+        found = Description()
+        opaque = self._opaque(call.args, call.kwargs)
+        owner = None
+        if opaque is None:
+            owner = self._describe_arguments(call, found)
+        else:
+            found.fields["opaque"] = opaque
+        device = _computing_device(found)
+        options = self.options
+        fields = {
+            "source": self._source(owner, found),
+            **found.fields,
+            **dict(context_fields(device) + convolution_fields(device)),
+        }
+        fields["layout"] = options.layout
+        if options.strategies is not None:
+            names = [entry for entry in options.strategies if isinstance(entry, str)]
+            fields["strategies"] = " ".join([*names, *options.implementations])
+        if options.memory_limit is not None:
+            fields["memory_limit"] = str(options.memory_limit)
+        if self._key is not None and opaque is None:
+            fields["key"] = self._key_field(repr(call.apply(self._key)))
+        name = identity.qualified_name(self.function)
+        spec = ArgumentSpec(
+            "dispatch", name, tuple(fields.items()), this_machine(device), self.name
+        )
+        return Described(spec, found, device, opaque)
+
+    def _describe_arguments(self, call: Invocation, found: Description) -> Any:
+        """Fill `found`, and return the `self` of the call, if it has one."""
+        args = list(enumerate(call.args))
+        owner = self._owner
+        if self._takes_self and args and _is_owner(call.args[0]):
+            owner = args.pop(0)[1]
+        if owner is not None:
+            found.add_owner("self", owner)
+        for index, value in args:
+            found.add(self._parameters[index] if index < self._positional else f"#{index}", value)
+        for name in self._keywords(call):
+            found.add(name, call.kwargs[name])
+        survey = self.survey
+        for index, module in enumerate(_alive(survey.modules)):
+            found.modules.append(module)
+            found.fields.update(module_fields(f"module#{index}", module))
+        needs_grad = survey.captures_grad and _grad_enabled()
+        found.fields["captured"] = survey.captured[:8] + (" grad" if needs_grad else "")
+        return owner
+
+    def in_order(self, call: Invocation) -> list[Any]:
+        """The arguments of a call, the same whether they came by position or by keyword."""
+        return [*call.args, *(call.kwargs[name] for name in self._keywords(call))]
+
+    def _keywords(self, call: Invocation) -> list[str]:
+        if len(call.kwargs) < 2:
+            return list(call.kwargs)
+        order = {name: index for index, name in enumerate(self._parameters)}
+        return sorted(call.kwargs, key=lambda name: order.get(name, len(order)))
+
+    def _source(self, owner: Any, found: Description) -> str:
+        """The function's hash, with the code that it reaches through `self`."""
+        if isinstance(owner, nn.Module):
+            return identity.digest([self.survey.source, found.fields["self.structure"]])
+        if owner is None or owner is self._owner:
+            return self.survey.source
+        kind = owner if isinstance(owner, type) else type(owner)
+        source = self._sources.get(kind)
+        if source is None:
+            methods = identity.source_hash(reach_of(self.function, kind))
+            source = identity.digest([self.survey.source, methods])
+            self._sources.remember(kind, source)
+        return source
+
+    def _key_field(self, text: str) -> str:
+        if " at 0x" in text:
+            raise TypeError(
+                f"the key of {self.name} returned {text}, which will not be the same in the next "
+                "run; return numbers, strings, or tuples of them"
+            )
+        return text if len(text) <= 80 else identity.digest(text)
+
+
+def _is_owner(value: Any) -> bool:
+    return isinstance(value, nn.Module) or not (
+        isinstance(value, Tensor) or is_container(type(value))
+    )
+
+
+def _is_ordinary_tensor(value: Any) -> bool:
+    return (
+        type(value) in (Tensor, nn.Parameter)
+        and value.layout is torch.strided
+        and not value.is_nested
+    )
+
+
+def _alive(modules: tuple[weakref.ref[nn.Module], ...]) -> list[nn.Module]:
+    return [module for reference in modules if (module := reference()) is not None]
+
+
+def _parameter_names(function: Function) -> tuple[list[str], int]:
+    """The names of the parameters, and how many of them can be given by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Most builtins have none.
+        return [], 0
+    positional = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+    return [parameter.name for parameter in parameters], positional
+
+
+def _computing_device(found: Description) -> torch.device:
+    weights = [next(module.parameters(), None) for module in found.modules]
+    devices = [t.device for t in (*found.tensors.values(), *weights) if t is not None]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

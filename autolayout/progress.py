@@ -1,0 +1,67 @@
+"""A progress bar on a terminal, for work that turns out to be long."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from autolayout.hardware import devices
+from autolayout.interrupts import own
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_QUIET_SECONDS = 2.0
+_REDRAW_SECONDS = 0.1
+_showing = False  # One bar at a time: the outermost work that has asked for one.
+
+
+class ProgressBar:
+    """Call `update` as work gets done. Nothing shows, or is imported, for short work."""
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+        self._due = devices.clock() + _QUIET_SECONDS
+        self._bar: Progress | None = None
+
+    def __enter__(self) -> "ProgressBar":
+        return self
+
+    def update(self, done: float, total: float) -> None:
+        now = devices.clock()
+        if now < self._due:
+            return
+        self._due = now + _REDRAW_SECONDS
+        if self._bar is None:
+            if _showing or not _on_terminal():
+                return
+            self._bar = self._open()
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total, refresh=True)
+
+    def _open(self) -> "Progress":
+        global _showing
+        from rich import console, markup, progress
+
+        # No thread of its own: it would disturb what is being timed.
+        bar = progress.Progress(
+            console=console.Console(stderr=True),
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        bar.add_task(markup.escape(self._description))
+        bar.start()
+        _showing = True
+        return bar
+
+    def __exit__(self, *exception: object) -> None:
+        global _showing
+        if self._bar is not None:
+            self._bar.stop()
+            _showing = False
+
+
+def _on_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except own(AttributeError, ValueError):  # It is None, a bare logger, or closed.
+        return False

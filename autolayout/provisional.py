@@ -1,0 +1,96 @@
+"""Decisions made under passing conditions: when to look at them again, and when to replace them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import psutil
+
+from autolayout.hardware import load
+from autolayout.plan import Condition, Decision, Plan
+from autolayout.units import format_bytes
+
+BUSY_MACHINE = Condition("busy", "other processes kept the cores busy")
+OUT_OF_MEMORY = Condition("memory", "memory ran out while tuning", 0)
+
+_MAX_DECISIONS = 3  # Per spec and process, so that a condition that comes and goes costs little.
+_MAX_DOUBLINGS = 12
+_BUSY_RESPITE_SECONDS = 60.0
+# A condition that seemed gone and was met again this often is a lasting fact.
+_LASTING_AFTER = {"compiler": 1, "state": 2}
+
+
+def short_of_memory(wanted: int, allowed: int) -> list[Condition]:
+    """The condition, if any, of a decision whose largest candidate needed `wanted` bytes.
+
+    It ends when that fits, or already with twice the memory, since chunks may then be larger.
+    """
+    if wanted <= allowed:
+        return []
+    text = f"only {format_bytes(allowed)} of memory could be used"
+    return [Condition("memory", text, min(wanted, 2 * allowed + 1))]
+
+
+def has_room(condition: Condition, allowed: int | None) -> bool:
+    """Whether a condition of the kind `memory` is gone."""
+    return allowed is None or allowed >= (condition.nbytes or 0)
+
+
+@dataclass
+class History:
+    """What this process has done about one spec whose plan or binding is provisional."""
+
+    looks: int = 0
+    decisions: int = 0
+    gone: set[str] = field(default_factory=set)  # Kinds of condition that seemed to have passed.
+    returns: Counter[str] = field(default_factory=Counter)
+
+    def uses(self) -> int:
+        """How many calls a binding may serve: one at first, then twice as many each time."""
+        self.looks += 1
+        return 1 << min(self.looks - 1, _MAX_DOUBLINGS)
+
+    def is_due(self, plan: Plan, is_gone: Callable[[Condition], bool]) -> bool:
+        """Whether to decide again. `is_gone` knows the conditions of the call's front end."""
+        if self.decisions >= _MAX_DECISIONS:
+            return False
+        self.gone = {
+            condition.kind
+            for condition in plan.decision.conditions
+            if (_is_quiet_since(plan) if condition.kind == "busy" else is_gone(condition))
+        }
+        return bool(self.gone)
+
+    def record(self, decision: Decision) -> Decision:
+        """Note a new decision, and return it without the conditions that have proved lasting."""
+        self.decisions += 1
+        self.returns.update(self.gone.intersection(c.kind for c in decision.conditions))
+        self.gone = set()
+        lasting = {kind for kind, times in _LASTING_AFTER.items() if self.returns[kind] >= times}
+        passing = tuple(c for c in decision.conditions if c.kind not in lasting)
+        return replace(decision, conditions=passing)
+
+
+def _is_quiet_since(plan: Plan) -> bool:
+    """Processes that start together keep the cores busy, and must not all tune one spec again."""
+    is_fresh = plan.created > max(
+        psutil.Process().create_time(), time.time() - _BUSY_RESPITE_SECONDS
+    )
+    return not is_fresh and not load.is_busy()
+
+
+class Expiring:
+    """A bound call that has itself looked up again after so many uses."""
+
+    def __init__(self, run: Callable[..., Any], uses: int, forget: Callable[[], object]) -> None:
+        self._run = run
+        self._uses = uses
+        self._forget = forget
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._uses -= 1
+        if self._uses <= 0:
+            self._forget()
+        return self._run(*args, **kwargs)

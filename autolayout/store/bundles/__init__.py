@@ -1,0 +1,1 @@
+"""Plans in JSON files, which travel between machines."""

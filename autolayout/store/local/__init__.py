@@ -1,0 +1,1 @@
+"""The plans on this machine's disk."""

@@ -1,0 +1,276 @@
+"""The race: warm up, check, drop those clearly behind in heats, and decide in a final."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from autolayout.errors import summary
+from autolayout.hardware.load import LoadMeter
+from autolayout.hardware.memory import is_out_of_memory
+from autolayout.interrupts import own
+from autolayout.plan import NATIVE, Condition, Decision, Trial
+from autolayout.provisional import BUSY_MACHINE, OUT_OF_MEMORY
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.timing import Candidate, Sample, Timing
+
+# How much faster a challenger must be than the plain call, and a compiled one than the others.
+MARGIN = 1.05
+COMPILED_MARGIN = 1.15
+_BUSY_MARGIN = 1.5  # Other processes also take the caches and the memory bus.
+
+# Shorter calls are repeated within one sample.
+_HEAT_SAMPLE_SECONDS = 2e-4
+_FINAL_SAMPLE_SECONDS = 5e-4
+_MAX_REPEATS = 100
+# In the final, short calls first run untimed, since the caches are as a rival left them.
+_LEAD_IN_SECONDS = 4e-3
+_LEAD_IN_RUNS = 3
+_ROUNDS = 9
+# After so many rounds, a candidate this many times slower than the leader is dropped.
+_CLEARLY_BEHIND = {1: 2.0, 2: 1.5, 4: 1.25}
+# A warm-up may include this much for loading kernels or planning, as cuBLAS and cuDNN do.
+_FIRST_USE_SECONDS = 1.0
+_HOPELESS = 8.0
+_COLD_FACTOR = 3.0
+_FINAL_WITHIN = 2.5
+_FINAL_ROUNDS = 2  # These run whatever the budget says, and twice as many for a lead in doubt.
+_CHEAP_SHARE = 0.05  # A run that takes less of the budget is dropped only after two samples.
+# Disturbed samples, from which the machine is busy. A quiet one has a stall now and then too.
+_BUSY_COUNT = 3
+_BUSY_SHARE = 0.12
+
+Stopwatch = Callable[[Callable[[], object]], float]
+
+
+class Race:
+    """Candidates `enter` one by one, `run` times them in heats, and `run_final` the leaders.
+
+    More may enter after a `run`, so that a costly one is built only if it can still win.
+    """
+
+    def __init__(self, stopwatch: Stopwatch, budget: Budget, on_host: bool = True) -> None:
+        self.conditions: set[Condition] = set()  # What kept a candidate out, and may pass.
+        self._stopwatch = stopwatch
+        self._budget = budget
+        self._meter = LoadMeter() if on_host else None
+        self._timings: list[Timing] = []
+        self._out: list[Trial] = []
+
+    def enter(self, candidate: Candidate, check: Callable[[Any], str | None] | None = None) -> bool:
+        """Warm a candidate up. It is out if it raises, or if `check` faults its result."""
+        results = []
+        try:
+            seconds = self._stopwatch(lambda: results.append(candidate.run()))
+            fault = check(results.pop()) if check else None
+        except own(Exception) as error:
+            fault = self.failure(error)
+        if fault is not None:
+            self.exclude(candidate.name, candidate.choice.strategy, fault, "rejected")
+            return False
+        self._timings.append(Timing(candidate, seconds))
+        return True
+
+    def failure(self, error: Exception) -> str:
+        """Note a candidate's error, and return it as the reason for a rejection."""
+        if is_out_of_memory(error):
+            self.conditions.add(OUT_OF_MEMORY)
+        return summary(error)
+
+    def exclude(self, name: str, strategy: str, reason: str, status: str = "skipped") -> None:
+        """Record why a candidate does not take part."""
+        self._out.append(Trial(name, strategy, status, reason=reason))
+
+    def reject(self, name: str, reason: str) -> None:
+        """Take out a candidate that failed a check after it was timed."""
+        timing = next(timing for timing in self._timings if timing.candidate.name == name)
+        self._timings.remove(timing)
+        self._out.append(timing.trial("rejected", reason))
+
+    def best_seconds(self) -> float:
+        return min((timing.seconds for timing in self._timings), default=math.inf)
+
+    def standings(self) -> list[tuple[Candidate, float]]:
+        """The candidates that are still in, with their times, fastest first."""
+        return [(timing.candidate, timing.seconds) for timing in self._ranked()]
+
+    def time_newcomers(self) -> None:
+        """Give each candidate its first sample, and the budget what it paid for first use."""
+        for timing in [timing for timing in self._timings if not timing.samples]:
+            at_best = (timing.warm_up - _FIRST_USE_SECONDS) * timing.candidate.scale
+            if at_best <= _HOPELESS * self.best_seconds() and self._heat(timing):
+                self._budget.refund_set_up(timing.warm_up, timing.run_seconds)
+
+    def run(self, seconds: float = math.inf, rounds: int = _ROUNDS) -> None:
+        """Time the candidates in turn, for at most `seconds` and what is left of the budget."""
+        floor = max(self._budget.left() - seconds, 0.0)
+        self.time_newcomers()
+        field = [timing for timing in self._timings if timing.heats]
+        for done in range(1, rounds):
+            cutoff = self.best_seconds() * _CLEARLY_BEHIND.get(done, math.inf)
+            field = [t for t in field if t.seconds <= cutoff or self._needs_another_sample(t)]
+            if len(field) < 2 or _cost(field) > self._budget.left() - floor:
+                return
+            for timing in _in_turn(field, done):
+                if not self._heat(timing):
+                    field.remove(timing)
+
+    def run_final(self, native_may_win: bool = True) -> None:
+        """Time the leaders and the plain call afresh, side by side, until one is clearly ahead.
+
+        Among many candidates one will have been lucky, and a shared machine changes speed. So
+        only the samples of the final decide.
+        """
+        self.time_newcomers()
+        for timing in self._timings:
+            timing.heats += timing.final.values()
+            timing.final = {}
+        field = self._finalists(native_may_win)
+        for done in range(_ROUNDS):
+            rivals = [timing for timing in field if native_may_win or timing.strategy != "native"]
+            if len(rivals if done else field) < 2 or not self._affords(field, done):
+                return
+            for timing in _in_turn(field, done):
+                if sample := self._sample(timing, _FINAL_SAMPLE_SECONDS, _LEAD_IN_SECONDS):
+                    timing.final[done] = sample
+                else:
+                    field.remove(timing)
+            field = _still_close(field, native_may_win)
+
+    def decide(
+        self, native_may_win: bool = True, compiled_margin: float = COMPILED_MARGIN
+    ) -> Decision:
+        """Choose a finalist. The plain call stays unless another beats it by the margin."""
+        native = next((t for t in self._timings if t.strategy == "native"), None)
+        others = [timing for timing in self._ranked() if timing is not native]
+        compiled = next((t for t in others if t.strategy == "compiled"), None)
+        uncompiled = next((t for t in others if t.strategy != "compiled"), None)
+        uncompiled = self._better(native if native_may_win else None, uncompiled, MARGIN)
+        winner = self._better(uncompiled, compiled, compiled_margin) or native
+        trials = (*(t.trial("won" if t is winner else "lost") for t in self._timings), *self._out)
+        conditions = tuple(sorted(self.conditions, key=str))
+        conditions += (BUSY_MACHINE,) if others and self._was_busy() else ()
+        if winner is None or winner is native:
+            reason = "nothing beat the plain call by more than the noise"
+            choice = winner.candidate.choice if winner else NATIVE
+            reason = reason if others else "no other candidate ran"
+            return Decision(choice, reason, trials, None, conditions)
+        reason = "the fastest candidate"
+        if native is not None:
+            reason = f"{native.seconds / max(winner.seconds, 1e-12):.2f}x the plain call's speed"
+        fallback = None
+        if winner is compiled:
+            fallback = uncompiled.candidate.choice if uncompiled else NATIVE
+        return Decision(winner.candidate.choice, reason, trials, fallback, conditions)
+
+    def _ranked(self) -> list[Timing]:
+        """Finalists come first: the other times are from another moment."""
+        return sorted(self._timings, key=lambda timing: (not timing.final, timing.seconds))
+
+    def _better(
+        self, holder: Timing | None, challenger: Timing | None, margin: float
+    ) -> Timing | None:
+        if holder is None or challenger is None:
+            return holder or challenger
+        if bool(holder.final) != bool(challenger.final):
+            return holder if holder.final else challenger
+        # Waiting for a core slows a parallel call far more than a serial one.
+        if holder.strategy == "native" and self._was_busy():
+            is_certain = challenger.fastest * _BUSY_MARGIN < holder.least_if_quiet
+            return challenger if is_certain else holder
+        return challenger if challenger.beats(holder, margin) else holder
+
+    def _was_busy(self) -> bool:
+        disturbed = [sample.disturbed for timing in self._timings for sample in timing.samples]
+        return sum(disturbed) >= max(_BUSY_COUNT, _BUSY_SHARE * len(disturbed)) or any(
+            timing.final and not timing.quiet_rounds() for timing in self._timings
+        )
+
+    def _finalists(self, native_may_win: bool) -> list[Timing]:
+        """The plain call, the best two others, and the best with and without a compiler."""
+        ranked = self._ranked()
+        native = [timing for timing in ranked if timing.strategy == "native"]
+        others = [timing for timing in ranked if timing not in native]
+        best = min((t.seconds for t in others + native * native_may_win), default=0.0)
+        close = [t for t in others if t.fastest <= _FINAL_WITHIN * best or self._is_cheap(t)]
+        field = close[:2]
+        for compiled, among in ((True, close), (False, others if close else [])):
+            field += [t for t in among if (t.strategy == "compiled") == compiled][:1]
+        return [*native, *dict.fromkeys(field)]
+
+    def _affords(self, field: list[Timing], rounds_done: int) -> bool:
+        if rounds_done < _FINAL_ROUNDS or _cost(field) <= self._budget.left():
+            return True
+        leader = min(field, key=lambda timing: timing.seconds)
+        in_doubt = len(leader.quiet_rounds()) < rounds_done or any(
+            len(timing.quiet_rounds()) < rounds_done or not leader.beats(timing, MARGIN**4)
+            for timing in field
+            if timing.strategy == "native" and leader.seconds * MARGIN < timing.seconds
+        )
+        return in_doubt and rounds_done < 2 * _FINAL_ROUNDS
+
+    def _is_cheap(self, timing: Timing) -> bool:
+        return timing.run_seconds < self._budget.seconds * _CHEAP_SHARE
+
+    def _needs_another_sample(self, timing: Timing) -> bool:
+        """The second run too may pay for fresh pages, while the heap grows to its steady size."""
+        if len(timing.heats) == 1 and timing.seconds <= _COLD_FACTOR * self.best_seconds():
+            return True
+        return (len(timing.heats) < 2 and self._is_cheap(timing)) or (
+            len(timing.heats) < 3 and all(sample.disturbed for sample in timing.heats)
+        )
+
+    def _heat(self, timing: Timing) -> bool:
+        sample = self._sample(timing, _HEAT_SAMPLE_SECONDS)
+        if sample is not None:
+            timing.heats.append(sample)
+        return sample is not None
+
+    def _sample(self, timing: Timing, seconds: float, lead_in: float = 0.0) -> Sample | None:
+        """Time a candidate for about `seconds`, or once. If it raises, it is out."""
+        each = max(timing.run_seconds, 1e-9)
+        untimed = min(int(lead_in / each), _LEAD_IN_RUNS)
+        repeats = max(1, untimed, min(_MAX_REPEATS, int(seconds / each)))
+        run, times = timing.candidate.run, []
+
+        def repeat() -> None:
+            for _ in range(repeats):
+                run()
+
+        def timed() -> float:
+            times.append(self._stopwatch(repeat) / repeats)
+            return 0.0
+
+        try:
+            for _ in range(untimed):
+                run()
+            waiting = self._meter.waiting_share(timed) if self._meter else timed()
+        except own(Exception) as error:
+            self._timings.remove(timing)
+            self._out.append(replace(timing.trial("rejected", self.failure(error)), seconds=None))
+            return None
+        return Sample(times[0], waiting)
+
+
+def _cost(field: list[Timing]) -> float:
+    return sum(timing.run_seconds for timing in field)
+
+
+def _in_turn(field: list[Timing], rounds_done: int) -> list[Timing]:
+    """Alternating the order evens out what one candidate leaves in the caches for the next."""
+    return field[:: -1 if rounds_done % 2 else 1]
+
+
+def _still_close(field: list[Timing], native_may_win: bool) -> list[Timing]:
+    """The finalists that could still win. One is out if its best is far from the leader's usual."""
+    rivals = [t for t in field if t.quiet_rounds() and (native_may_win or t.strategy != "native")]
+    if not rivals:
+        return field
+    leader = min(rivals, key=lambda timing: timing.seconds)
+
+    def is_behind(timing: Timing) -> bool:
+        shared = len(timing.quiet_rounds().keys() & leader.quiet_rounds().keys())
+        factors = [factor for rounds, factor in _CLEARLY_BEHIND.items() if rounds <= shared]
+        return timing.fastest > leader.typical * min(factors, default=math.inf)
+
+    return [timing for timing in field if not is_behind(timing)]
