@@ -1,34 +1,35 @@
 """The way of a call whose signature is new: spec, store, tuner, bind. Both front ends share it."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from autolayout.errors import PlanMissError, UnfitPlanError, warn_once
+from autolayout.errors import PlanMissError, UnfitPlanError, UnknownNameError, warn_once
 from autolayout.hardware import devices
 from autolayout.hardware.forks import guard_forks
 from autolayout.interrupts import unwind
 from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
 from autolayout.profiling import logger, named_range
-from autolayout.provisional import Expiring, History
+from autolayout.provisional import History
 from autolayout.report import Report
-from autolayout.settings import EFFORTS, Settings, renew
+from autolayout.settings import EFFORTS, Settings
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.statistics import Miss, ledger
 from autolayout.store.access import Store, open_store
+from autolayout.tables import BoundedTable, forget_bindings
 from autolayout.torch_private import deterministic_mode
 from autolayout.torch_state import keeper_of_state
 from autolayout.tuning.turn import in_turn
 
 Bound = TypeVar("Bound")
 Bound_co = TypeVar("Bound_co", covariant=True)
-Value = TypeVar("Value")
 
 BUSY = "another tuning is under way"
 
 _LOCK_WAIT_SECONDS = 2.0
-_MAX_KNOWN_SPECS = 20_000
+_spec_table: Callable[[], BoundedTable[Any]] = functools.partial(BoundedTable, 20_000)
 
 
 class Call(Protocol[Bound_co]):
@@ -36,7 +37,7 @@ class Call(Protocol[Bound_co]):
 
     spec: ArgumentSpec
     max_tunings: int  # Per function and process.
-    names_compiled: bool  # The user listed "compiled" in `strategies`.
+    may_compile: bool  # The effort is above "quick", or `strategies` asks for it.
 
     def timing_obstacle(self) -> str | None:
         """Why this call cannot be timed now, if so."""
@@ -50,8 +51,11 @@ class Call(Protocol[Bound_co]):
     def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
         """Race the candidates or, given hints, those and the plain call only."""
 
-    def understands(self, choice: Choice) -> bool:
-        """Whether this release knows all the names in it. If not, a later one wrote it."""
+    def compiles(self, choice: Choice) -> bool:
+        """Whether it needs a compiler, and so has the plan's fall-back in reserve."""
+
+    def read(self, choice: Choice) -> object:
+        """Its recipe. Raises `UnknownNameError` if a later release wrote it."""
 
     def is_gone(self, condition: Condition) -> bool:
         """Whether a condition of a provisional plan has passed. One that is unknown has not."""
@@ -59,56 +63,35 @@ class Call(Protocol[Bound_co]):
 
 @dataclass(frozen=True)
 class Resolution(Generic[Bound]):
-    """How to make a call. Unless it is `lasting`, the next equal call must resolve again."""
+    """How to make a call, and why."""
 
     bound: Bound
     spec: ArgumentSpec
     source: str
     decision: Decision
-    lasting: bool = True
-    uses: int | None = None  # If it is provisional, it lasts for this many calls.
+    uses: int | None = None  # After this many calls the signature must resolve again.
 
     def report(self) -> Report:
         return Report.of(self.spec, self.source, self.decision)
-
-
-class BoundedTable(dict[Hashable, Value]):
-    """A dict that forgets its older half when full. Reading it costs what a dict costs."""
-
-    def __init__(self, capacity: int) -> None:
-        super().__init__()
-        self._capacity = capacity
-
-    def remember(self, key: Hashable, value: Value) -> None:
-        if len(self) >= self._capacity:
-            for old in list(self)[: self._capacity // 2]:
-                self.pop(old, None)
-        self[key] = value
-
-    def expiring(
-        self, key: Hashable, run: Callable[..., Any], uses: int | None
-    ) -> Callable[..., Any]:
-        """`run`, which takes the entry `key` out after that many calls. None is never."""
-        return run if uses is None else Expiring(run, uses, lambda: self.pop(key, None))
 
 
 @dataclass
 class _Memory:
     """What this process knows of one store."""
 
-    plans: BoundedTable[Plan] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
+    plans: BoundedTable[Plan] = field(default_factory=_spec_table)
     tuned: dict[Hashable, list[ArgumentSpec]] = field(default_factory=lambda: defaultdict(list))
     retuned: set[ArgumentSpec] = field(default_factory=set)
     foreign: set[ArgumentSpec] = field(default_factory=set)  # Their stored plans must stay.
     # For `frozen` and `strict`: plans of a close machine, by the spec that they stand in for.
-    borrowed: BoundedTable[Plan] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
-    waited_for: BoundedTable[bool] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
-    histories: BoundedTable[History] = field(default_factory=lambda: BoundedTable(_MAX_KNOWN_SPECS))
+    borrowed: BoundedTable[Plan] = field(default_factory=_spec_table)
+    waited_for: BoundedTable[bool] = field(default_factory=_spec_table)
+    histories: BoundedTable[History] = field(default_factory=_spec_table)
 
 
 _memories: dict[Hashable, _Memory] = defaultdict(_Memory)
 # The function hashes met in this process: a plan for one of them is not a stale one.
-_sources_met: BoundedTable[bool] = BoundedTable(_MAX_KNOWN_SPECS)
+_sources_met: BoundedTable[bool] = _spec_table()
 
 
 def resolve(call: Call[Bound], settings: Settings) -> Resolution[Bound]:
@@ -127,9 +110,7 @@ def resolve(call: Call[Bound], settings: Settings) -> Resolution[Bound]:
 def history_of(spec: ArgumentSpec, settings: Settings) -> History:
     """What this process has done about a provisional plan or binding."""
     histories = _memories[settings.cache_dir, settings.plans].histories
-    if (history := histories.get(spec)) is None:
-        histories.remember(spec, history := History())
-    return history
+    return histories.get(spec) or histories.remember(spec, History())
 
 
 def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> None:
@@ -233,9 +214,8 @@ class _Lookup(Generic[Bound]):
 
     def _bind(self, plan: Plan) -> Resolution[Bound] | None:
         decision = plan.decision
-        compiled = decision.choice.strategy == "compiled"
-        if compiled and self.settings.effort == "quick" and not self.call.names_compiled:
-            decision = _uncompiled(decision, 'the effort is "quick"')
+        if self.call.compiles(decision.choice) and not self.call.may_compile:
+            decision = self._uncompiled(decision, 'the effort is "quick"')
         while True:
             try:
                 return self._resolution(self.call.bind(decision.choice), "cache", decision)
@@ -245,9 +225,15 @@ class _Lookup(Generic[Bound]):
                     self.memory.foreign.add(self.spec)
                     message += ". It is kept for the release that wrote it"
                 warn_once(("unfit", self.spec.target, str(error)), message)
-                if decision.choice.strategy != "compiled":
+                if not self.call.compiles(decision.choice):
                     return None
-                decision = _uncompiled(decision, str(error))
+                decision = self._uncompiled(decision, str(error))
+
+    def _uncompiled(self, decision: Decision, why: str) -> Decision:
+        fallback = decision.fallback
+        choice = NATIVE if fallback is None or self.call.compiles(fallback) else fallback
+        reason = f"the best uncompiled candidate, since {why}"
+        return replace(decision, choice=choice, reason=reason)
 
     def _frozen(self) -> Resolution[Bound]:
         if (borrowed := self.memory.borrowed.get(self.spec)) and (found := self._bind(borrowed)):
@@ -275,7 +261,8 @@ class _Lookup(Generic[Bound]):
         if ledger.is_new_miss(self.spec):
             ledger.missed(self._miss(reason))
             logger.info("%s: %s, untuned: %s", self.spec.name, decision.choice.strategy, reason)
-        return Resolution(self.call.bind(decision.choice), self.spec, "untuned", decision, lasting)
+        uses = None if lasting else 1
+        return Resolution(self.call.bind(decision.choice), self.spec, "untuned", decision, uses)
 
     def _miss(self, reason: str) -> Miss:
         differences = map(self.spec.differences, self.store.specs_like(self.spec))
@@ -325,13 +312,17 @@ class _Lookup(Generic[Bound]):
             decision = plan.decision
             if not decision.conditions and self._understands(plan) and self._suffices(plan):
                 hints = list(filter(None, (decision.choice, decision.fallback)))
-                quick = self.settings.effort == "quick" and not self.call.names_compiled
-                return hints[-1:] if quick else hints
+                return hints if self.call.may_compile else hints[-1:]
         return []
 
     def _understands(self, plan: Plan) -> bool:
-        choices = (plan.decision.choice, plan.decision.fallback)
-        return all(map(self.call.understands, filter(None, choices)))
+        for choice in filter(None, (plan.decision.choice, plan.decision.fallback)):
+            try:
+                self.call.read(choice)
+            except UnfitPlanError as error:
+                if isinstance(error, UnknownNameError):
+                    return False
+        return True
 
     def _tune(self) -> Resolution[Bound]:
         self._warn_if_stale("is tuned again")
@@ -343,6 +334,9 @@ class _Lookup(Generic[Bound]):
         # Watching a function change its state once more only confirms its plan.
         confirms = decision.reason.startswith(LEFT_ALONE) and self._reconsidered == decision.reason
         source = "cache" if confirms else "tuned"
+        is_planned = self.spec in self.memory.plans or self.spec in self.memory.borrowed
+        if is_planned or not ledger.is_new_miss(self.spec):
+            forget_bindings()  # Other signatures may be bound to what this plan replaces.
         if not is_repeat:
             ledger.planned(self.spec, source)
         self._keep(Plan(self.spec, self.settings.effort, decision))
@@ -372,15 +366,7 @@ class _Lookup(Generic[Bound]):
             self.tuned_here.append(self.spec)
         if self.settings.mode == "retune":
             self.memory.retuned.add(self.spec)
-        # Signatures met under other settings may be bound to what this plan replaces.
-        renew(at_once=False)
         self.memory.plans.remember(self.spec, plan)
-
-
-def _uncompiled(decision: Decision, why: str) -> Decision:
-    fallback = decision.fallback
-    choice = NATIVE if fallback is None or fallback.strategy == "compiled" else fallback
-    return replace(decision, choice=choice, reason=f"the best uncompiled candidate, since {why}")
 
 
 def _describe(miss: Miss) -> str:

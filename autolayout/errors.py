@@ -22,6 +22,10 @@ class UnfitPlanError(Exception):
     """A plan or candidate cannot run on this call or machine. It never reaches the user."""
 
 
+class UnknownNameError(UnfitPlanError):
+    """A plan has a strategy, field or lowering that this release lacks: a later one wrote it."""
+
+
 class CompilerError(UnfitPlanError):
     """There is no C++ compiler, or it failed."""
 
@@ -59,3 +63,8 @@ def summary(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     text = lines[0][:200] if lines else ""
     return text if isinstance(error, UnfitPlanError) else f"{type(error).__name__}: {text}"
+
+
+def printable(text: object) -> str:
+    """Text from a file, made harmless to a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

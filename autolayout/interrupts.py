@@ -14,7 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 E = TypeVar("E", bound=BaseException)
 T = TypeVar("T")
@@ -41,6 +41,15 @@ def own(*kinds: type[E]) -> tuple[type[E], ...]:
             raise cause from None
         cause = cause.__context__
     return kinds
+
+
+def faults_of(error: Any) -> list[Any]:
+    """The faults of pydantic's `ValidationError`. It takes an interrupt in a validator for one."""
+    faults = error.errors(include_url=False)
+    for cause in (fault.get("ctx", {}).get("error") for fault in faults):
+        if isinstance(cause, BaseException) and _is_interrupt(cause):
+            raise cause from None
+    return faults
 
 
 class suppress:

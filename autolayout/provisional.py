@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import psutil
 
@@ -79,18 +78,3 @@ def _is_quiet_since(plan: Plan) -> bool:
         psutil.Process().create_time(), time.time() - _BUSY_RESPITE_SECONDS
     )
     return not is_fresh and not load.is_busy()
-
-
-class Expiring:
-    """A bound call that has itself looked up again after so many uses."""
-
-    def __init__(self, run: Callable[..., Any], uses: int, forget: Callable[[], object]) -> None:
-        self._run = run
-        self._uses = uses
-        self._forget = forget
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._uses -= 1
-        if self._uses <= 0:
-            self._forget()
-        return self._run(*args, **kwargs)

@@ -1,11 +1,15 @@
 """What `explain` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from autolayout.errors import printable
 from autolayout.plan import Decision, Trial
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.units import format_bytes, format_seconds
+
+COLUMNS = ("candidate", "status", "time", "peak", "copied", "reason")
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,24 +56,22 @@ class Report:
         ]
 
     def __repr__(self) -> str:
-        table = [("candidate", "status", "time", "peak", "copied", "reason")]
-        table += [
-            (
-                trial.name,
-                trial.status,
-                "-" if trial.seconds is None else format_seconds(trial.seconds),
-                "-" if trial.peak_bytes is None else format_bytes(trial.peak_bytes),
-                "-" if trial.copied_bytes is None else format_bytes(trial.copied_bytes),
-                trial.reason,
-            )
-            for trial in self._trials
-        ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [f"{self.spec.name}: {self.winner} ({self.source}): {self.reason}"]
-        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        lines += ["  " + line for line in aligned([COLUMNS, *candidate_cells(self)])]
         lines += [f"  {name}: {show_detail(name, value)}" for name, value in self.details.items()]
-        # Names may come from a file, and must not act as terminal codes.
-        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+        return "\n".join(map(printable, lines))
+
+
+def candidate_cells(report: Report) -> list[list[str]]:
+    """A report's rows as text, under `COLUMNS`."""
+    names = ("candidate", "status", "seconds", "peak_bytes", "copied_bytes", "reason")
+    return [[show_detail(name, row[name]) for name in names] for row in report.rows()]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Rows of cells as lines."""
+    widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def show_detail(name: str, value: Any) -> str:

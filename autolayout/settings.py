@@ -6,17 +6,19 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, Literal, get_args
 
 from autolayout.errors import one_of
 from autolayout.units import MemoryLimit, parse_limit
 
 MODES = ("tune", "retune", "frozen", "strict", "off")
-EFFORTS = ("quick", "normal", "full")
-LAYOUTS = ("same", "contiguous", "any")
+Effort = Literal["quick", "normal", "full"]
+Layout = Literal["same", "contiguous", "any"]
+EinsumStrategy = Literal["native", "lowered", "compiled", "chunked"]
+EFFORTS, LAYOUTS, EINSUM_STRATEGIES = map(get_args, (Effort, Layout, EinsumStrategy))
 
 Location = str | os.PathLike[str]
 
@@ -77,6 +79,21 @@ def _parse(name: str, value: Any, what: str) -> Any:
     return one_of(what, word, MODES if name == "mode" else EFFORTS)
 
 
+def strategy_list(given: Any, valid: Collection[str], callables: bool = False) -> tuple[Any, ...]:
+    """The option `strategies`: its names in order, each once, and then its callables."""
+    if isinstance(given, str) or (callables and callable(given)):
+        given = [given]
+    if not isinstance(given, Iterable):
+        raise TypeError(
+            f"strategies must be a list of names{' and callables' * callables}, not {given!r}"
+        )
+    entries = list(given)
+    if not entries:
+        raise ValueError(f"strategies is empty; valid: {', '.join(map(repr, valid))}")
+    own = [entry for entry in entries if callables and callable(entry)]
+    return *sorted({one_of("strategy", x, valid) for x in entries if x not in own}), *own
+
+
 def _location(value: object, what: str) -> str:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{what} must be a path, not {value!r}")
@@ -130,16 +147,6 @@ def _refresh(thread_changes: dict[str, Any] | None) -> None:
     vars(_thread).clear()
     if own is not None:
         _thread.settings, _thread.changes = own, thread_changes
-
-
-def renew(at_once: bool = True) -> None:
-    """Make equal settings a new object, so that calls look for their plans again.
-
-    Unless `at_once`, the settings in effect stay as they are until the next `configure`.
-    """
-    _interned.cache_clear()
-    if at_once:
-        _refresh(_thread.changes)
 
 
 def _opens_with_block(caller: FrameType) -> bool:

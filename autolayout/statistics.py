@@ -87,8 +87,11 @@ ledger = Ledger()
 def stats() -> Stats:
     """What this process has tuned, loaded from the store, and run without a plan.
 
-    >>> import autolayout
-    >>> autolayout.stats().tuning_seconds >= 0
-    True
+    >>> import autolayout, torch
+    >>> before = autolayout.stats().untuned
+    >>> with autolayout.configure(mode="frozen"):
+    ...     _ = autolayout.einsum("abc,cba->b", torch.ones(2, 3, 4), torch.ones(4, 3, 2))
+    >>> autolayout.stats().untuned - before
+    1
     """
     return ledger.snapshot()

@@ -6,7 +6,7 @@ import gc
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -38,7 +38,7 @@ fp32_precision = _C._get_fp32_precision_getter
 is_zero_without_memory = Tensor._is_zerotensor
 
 _dispatch_modes = _C._len_torch_dispatch_stack
-_function_modes = _C._len_torch_function_stack
+function_modes = _C._len_torch_function_stack
 _functorch_active = _C._are_functorch_transforms_active
 _jit_tracing = _C._is_tracing
 
@@ -56,7 +56,7 @@ def interception() -> str | None:
         return "the call is being traced"
     if forward_ad._current_level >= 0:
         return "forward-mode autograd is active"
-    if _function_modes() and not all(
+    if function_modes() and not all(
         isinstance(mode, DeviceContext)
         for mode in torch.overrides._get_current_function_mode_stack()
     ):
@@ -84,7 +84,7 @@ def saved_tensor_hooks_active() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def einsum_along(equation: str, operands: list[Tensor], path: list[int] | None) -> Tensor:
+def einsum_along(equation: str, operands: Sequence[Tensor], path: list[int] | None) -> Tensor:
     """`torch.einsum` along a given flat path, without its own search."""
     return torch._VF.einsum(equation, operands, path=path)  # type: ignore[attr-defined]
 
@@ -367,3 +367,23 @@ def share_write_count(one: Tensor, other: Tensor) -> bool:
     with torch.autograd._unsafe_preserve_version_counter(one):
         torch.autograd.graph.increment_version(one)
         return other._version != before
+
+
+def is_dynamo_mark(attribute: str) -> bool:
+    """Whether Dynamo left an attribute on a tensor or a function that it has seen."""
+    return attribute.startswith(("_dynamo", "_torchdynamo"))
+
+
+# The attribute by which a callable object tells Dynamo the function to trace in its place.
+TRACED_INSTEAD = "_torchdynamo_inline"
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test of whether other tensors are just like these, and all distinct.
+
+    It compares the type, sizes, strides, dtype, device and `requires_grad`, and the dispatch keys,
+    which tell the layout, lazy bits, names and inference mode. It does not keep the tensors.
+    Given a nested tensor, it aborts the process.
+    """
+    guards: Any = _C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -9,12 +9,11 @@ import functools
 from statistics import geometric_mean
 from unittest import mock
 
-from autolayout.cli.workload.operands import make_operands
+from autolayout.cli.workload.running import make_operands
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.prepare import prepare
-from autolayout.contraction.runtime.program import try_variant
-from autolayout.settings import current
+from autolayout.contraction.lowerings.lower import try_variant
+from autolayout.contraction.prepare import Unplanned, prepare
 from benchmarks.einsum import arguments, chosen_cases
 from benchmarks.harness import empty_cache, interleaved
 
@@ -36,9 +35,11 @@ def without(name):
 
 def tuned(case, operands, effort):
     with empty_cache(effort=effort):
-        prepared = prepare(case.equation, operands, Options(), current())
-    steps = prepared.resolution.bound.recipe.steps if prepared.resolution else ()
-    return functools.partial(prepared.run, operands), {step.lowering for step in steps}
+        found = prepare(case.equation, operands, Options())
+    if isinstance(found, Unplanned):
+        return functools.partial(found.run, operands), set()
+    lowerings = {step.lowering for step in found.bound.recipe.steps}
+    return functools.partial(found.bound.entry(), operands), lowerings
 
 
 def main():

@@ -121,22 +121,31 @@ def reported(options):
     return (_common_targets(rows)[0] if rows else []), rows
 
 
-def overhead(options):
-    def fn(a, b):
-        return a + b
-
-    a, b = torch.randn(4, 4), torch.randn(4, 4)
+def _added_microseconds(fn, *args):
     with harness.empty_cache():
         calls = {"plain": fn, "dispatch": autolayout.dispatch(fn), "compile": torch.compile(fn)}
         best = dict.fromkeys(calls, float("inf"))
         for _ in range(30):
             for name, call in calls.items():
-                seconds = timeit.timeit(lambda call=call: call(a, b), number=2000) / 2000
+                seconds = timeit.timeit(lambda call=call: call(*args), number=2000) / 2000
                 best[name] = min(best[name], seconds)
-    added = {name: 1e6 * (best[name] - best["plain"]) for name in ("dispatch", "compile")}
-    print(f"added per call: dispatch {added['dispatch']:.2f} µs, compile {added['compile']:.2f} µs")
-    share = added["dispatch"] / added["compile"]
-    return [harness.target("overhead over torch.compile's", share, at_most=0.25)], added
+    return {name: 1e6 * (best[name] - best["plain"]) for name in ("dispatch", "compile")}
+
+
+def overhead(options):
+    a, b, c = (torch.randn(4, 4) for _ in range(3))
+    added = {
+        "two tensors": _added_microseconds(lambda a, b: a + b, a, b),
+        "a list and a dict": _added_microseconds(lambda x, y: x[0] + y["b"], [a, 2], {"b": b}),
+        "three tensors, two levels deep": _added_microseconds(
+            lambda x: x["pair"][0] + x["pair"][1] + x["c"], {"pair": (a, b), "c": c}
+        ),
+    }
+    met = []
+    for name, us in added.items():
+        text = f"{name}: {us['dispatch']:.2f} µs added, over torch.compile's {us['compile']:.1f} µs"
+        met.append(harness.target(text, us["dispatch"] / us["compile"], at_most=0.15))
+    return met, added
 
 
 def shapes(options):

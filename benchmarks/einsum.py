@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 import time
 from pathlib import Path
 from statistics import geometric_mean
@@ -11,10 +12,10 @@ import torch
 
 import autolayout
 from autolayout.cli.workload.case import read_workload
-from autolayout.cli.workload.operands import make_operands
+from autolayout.cli.workload.running import make_operands
 from autolayout.tuning.budget import Budget
 from autolayout.units import format_seconds
-from benchmarks.harness import CASES, empty_cache, interleaved, once, save, target
+from benchmarks.harness import CASES, empty_cache, exit_code, interleaved, once, save, target
 from benchmarks.peers import numpy_peer, torch_peers
 from benchmarks.roofline import Limits, least_work
 
@@ -42,6 +43,14 @@ def with_backward(call, operands, seed):
     return lambda: torch.autograd.grad(call(), operands, seed)
 
 
+def check(name, ours, theirs):
+    """In norm: a few roundings in half precision, and a long sum's worth otherwise."""
+    roundings = 2 if theirs.dtype.itemsize == 2 else 500
+    wide = torch.promote_types(theirs.dtype, torch.float32)
+    error = (ours.to(wide) - theirs.to(wide)).norm() / theirs.to(wide).norm()
+    assert error <= roundings * torch.finfo(theirs.dtype).eps, f"{name} is off by {error}"
+
+
 def measure(case, options):
     equation, operands = case.equation, make_operands(case)
     expected = torch.einsum(equation, *operands)
@@ -67,8 +76,10 @@ def measure(case, options):
         "compiling": sum(compiling),
         "seconds": interleaved(calls, options.seconds, warm=True),
     }
-    error = (autolayout.einsum(equation, *operands) - expected).abs().max() / expected.abs().max()
-    assert error < torch.finfo(expected.dtype).eps ** 0.5, f"{case.name} is off by {error}"
+    check(case.name, autolayout.einsum(equation, *operands), expected)
+    if options.backward:
+        for ours, theirs in zip(calls["autolayout"](), calls["torch"](), strict=True):
+            check(f"a gradient of {case.name}", ours, theirs)
     if not options.backward:
         row["work"] = least_work(equation, operands, expected)
     if "cotengra" in calls and (peer := numpy_peer(equation, operands)):
@@ -175,7 +186,8 @@ def main():
         if not options.backward:
             print(f"machine: {limits}")
     print(save(options.output, rows))
+    return exit_code()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -12,6 +12,8 @@ import autolayout
 CASES = Path(__file__).parent / "cases" / "einsum.json"
 RESULTS = Path(__file__).parent / "results"
 
+_verdicts = []
+
 
 def once(call, wait=lambda: None):
     """The seconds of one call. `wait` returns when a device has done what is queued."""
@@ -59,8 +61,14 @@ def target(name, value, *, at_least=None, at_most=None, unit=""):
     """Print a figure beside its target, and return whether it is met."""
     met = value >= at_least if at_most is None else value <= at_most
     goal = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
+    _verdicts.append(met)
     print(f"{'met   ' if met else 'MISSED'} {name}: {value:.3g}{unit} ({goal}{unit})", flush=True)
     return met
+
+
+def exit_code():
+    """1 if any target was missed."""
+    return 0 if all(_verdicts) else 1
 
 
 def append(path, row):

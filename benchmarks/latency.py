@@ -1,12 +1,13 @@
 """einsum's targets beside the workload: tiny calls, decoding, planning, and two big gains."""
 
 import statistics
+import sys
 
 import opt_einsum.testing
 import torch
 
 import autolayout
-from benchmarks.harness import empty_cache, interleaved, once, target
+from benchmarks.harness import empty_cache, exit_code, interleaved, once, target
 
 
 def gain(equation, *operands):
@@ -30,7 +31,7 @@ def decoding(equation, first_shape):
         if autolayout.stats().tuned == tuned:
             binds.append(first - second)
     target(f"decoding {equation}: tunings", autolayout.stats().tuned - before, at_most=13)
-    target("  median bind", 1e3 * statistics.median(binds), at_most=0.2, unit=" ms")
+    target("  median bind", 1e3 * statistics.median(binds), at_most=0.1, unit=" ms")
     print(f"         binds that compiled a kernel: {sum(seconds > 0.02 for seconds in binds)}")
 
 
@@ -55,7 +56,8 @@ def main():
         shapes = [big[1:], big[:3], big, big, (500, 1024, 9, 9)]
         equation = "jrl,ijr,ijrk,ijrl,ikmn->imn"
         target(equation, gain(equation, *map(torch.randn, shapes)), at_least=3, unit="x")
+    return exit_code()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

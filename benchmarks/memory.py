@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 import autolayout
 from autolayout.cli.workload.case import read_workload
-from autolayout.cli.workload.operands import make_operands
+from autolayout.cli.workload.running import make_operands
 from autolayout.units import format_bytes, format_seconds
 from benchmarks.harness import empty_cache, interleaved, once, save, target
 from benchmarks.resident import Growth

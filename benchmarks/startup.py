@@ -17,7 +17,7 @@ from pathlib import Path
 import autolayout
 from autolayout import settings
 from autolayout.cli.workload.case import read_workload
-from autolayout.cli.workload.operands import make_operands
+from autolayout.cli.workload.running import make_operands
 from autolayout.store.access import open_store
 from autolayout.store.bundles.format import bundle_bytes
 from autolayout.store.records import entry_of

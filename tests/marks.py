@@ -1,5 +1,5 @@
-import shutil
-
 import pytest
 
-needs_compiler = pytest.mark.skipif(shutil.which("g++") is None, reason="needs a C++ compiler")
+from autolayout.kernels import toolchain
+
+needs_compiler = pytest.mark.skipif(not toolchain.works(), reason="needs a C++ compiler")

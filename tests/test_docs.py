@@ -9,10 +9,14 @@ from pathlib import Path
 import pytest
 
 import autolayout
+from autolayout.contraction.planning import symbolic
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [getattr(autolayout, name) for name in autolayout.__all__] + [autolayout.compat.einsum]
+PUBLIC = [getattr(autolayout, name) for name in autolayout.__all__] + [
+    autolayout.compat.einsum,
+    symbolic,
+]
 
 
 def snippets(page):
@@ -35,28 +39,50 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     run_script(script, cwd=tmp_path)
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
+
+
+def test_the_tree_of_the_architecture_names_every_folder_and_top_level_module():
+    text = (ROOT / "docs/architecture.md").read_text()
+    package = ROOT / "autolayout"
+    names = [f"{path.parent.name}/" for path in package.glob("*/**/__init__.py")]
+    names += [path.stem for path in package.glob("[a-z]*.py")]
+    assert [name for name in names if name not in text] == []
 
 
 @pytest.mark.parametrize(
     "public",
     [x for x in PUBLIC if ">>>" in x.__doc__],
-    ids=lambda x: f"{x.__module__}.{x.__name__}",
+    ids=lambda x: x.__name__,
 )
 def test_docstring_examples(public, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    example = doctest.DocTestParser().get_doctest(public.__doc__, {}, public.__name__, None, 0)
+    names = {"trace": symbolic.trace} if public is symbolic else {}
+    example = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
+# Each example also compares its result with the plain call's.
+SHOWS = {
+    "bigger_than_memory.py": r"chunked \(tuned\).*in a mapped file",
+    "demo.py": r"tuned 4, loaded 0.*Second process.*tuned 0, loaded 4",
+    "layouts.py": r"\(tuned\).*won.*\(tuned\).*won",
+    "model.py": r"forward: \w+ \(tuned\).*XLNet's einsums: [1-9]\d* tuned",
+    "similarity.py": r"^\w+: the fastest that fits the memory limit.*rejected",
+    "tune_export_serve.py": r"holds 2 plans.*server: 0 tuned, 2 loaded, 1 untuned",
+}
+
+
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda x: x.name)
-def test_example_runs(example, tmp_path):
+def test_an_example_shows_what_it_is_about(example, tmp_path):
     output = run_script(example, "--small", cwd=tmp_path)
-    assert output.strip()
-    if example.name == "demo.py":
-        first, second = output.split("Second process")
-        assert "tuned 4, loaded 0" in first
-        assert "tuned 0, loaded 4" in second
+    assert re.search(SHOWS[example.name], output, re.DOTALL), output

@@ -21,6 +21,7 @@ import autolayout
 from autolayout import dispatcher, settings
 from autolayout.interrupts import finishing, own, suppress
 from autolayout.store.access import open_store
+from autolayout.tables import forget_bindings
 from autolayout.torch_private import interception
 from autolayout.tuning import race, turn
 from tests.contraction.like_torch import run_script
@@ -180,7 +181,7 @@ def test_an_interrupted_retuning_keeps_the_plan():
 
     def retune():
         dispatcher._memories.clear()
-        settings.renew()
+        forget_bindings()
         with autolayout.configure(mode="retune", effort="quick"):
             return interrupted(lambda: autolayout.einsum("ij,kj->ik", x, x), rng.randint(1, 1500))
 

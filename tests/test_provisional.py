@@ -93,9 +93,6 @@ def test_a_configured_limit_does_not_outlive_its_block():
 @pytest.mark.parametrize("command", ["no-such-compiler", "false"])
 def test_einsum_is_tuned_again_once_there_is_a_compiler(command, monkeypatch):
     monkeypatch.setattr(toolchain, "functions", {})
-    monkeypatch.setattr(
-        "autolayout.contraction.lowerings.cpp.launch.functions", toolchain.functions
-    )
     operands = torch.randn(2, 20000, 4, 4).unbind()
     with monkeypatch.context() as patch:
         patch.setenv("CXX", command)

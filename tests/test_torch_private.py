@@ -1,5 +1,7 @@
 """Each private API that we rely on, so that a new torch fails here first."""
 
+import weakref
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -170,3 +172,19 @@ def test_autocast_on_apples_gpu_is_seen(monkeypatch):
         assert is_on()
     finally:
         torch.set_autocast_enabled("mps", False)
+
+
+def test_tensor_guard():
+    x, y = torch.ones(3, 3, dtype=torch.complex64), torch.ones(1, 3)
+    accepts, gone = private.tensor_guard([x, y]), weakref.ref(x)
+    with torch.inference_mode():
+        inference = x.clone()
+    unlike = [x.T, x[:2], x.conj(), x.cdouble(), x.to("meta"), x.to_sparse(), torch.nn.Parameter(x)]
+    unlike += [x.clone().requires_grad_(), inference, x.to_sparse_csr(), x.to_sparse_bsc(1)]
+    unlike += [torch.ones(3, 3).to_mkldnn(), torch.quantize_per_tensor(y, 0.1, 0, torch.qint8)]
+    assert accepts(x.clone(), y * 2) and private.tensor_guard([])()
+    assert not any(accepts(other, y) for other in unlike)
+    assert not accepts(x, y.as_strided((1, 3), (1, 1)))
+    assert not private.tensor_guard([y, y.clone()])(y, y)
+    del x, unlike
+    assert gone() is None

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from autolayout import settings
-from autolayout.cli import options, output
-from autolayout.cli import plans as listing
+from autolayout.cli import options, output, plans
 from autolayout.report import Report
 from autolayout.units import format_bytes, parse_limit
 
@@ -34,11 +33,11 @@ def cache() -> None:
 @options.standard
 def list_plans(pattern: str | None, bundle: str | None, as_json: bool) -> None:
     """List the plans: all, or those whose id or name has PATTERN."""
-    entries = listing.matching(_entries(bundle), pattern)
+    entries = plans.matching(_entries(bundle), pattern)
     if as_json:
-        output.print_json([listing.overview(entry) for entry in entries])
+        output.print_json([plans.overview(entry) for entry in entries])
     elif entries:
-        listing.print_overview(entries)
+        plans.print_overview(entries)
     else:
         output.say("No plan matches." if pattern else "There are no plans.")
 
@@ -49,7 +48,7 @@ def list_plans(pattern: str | None, bundle: str | None, as_json: bool) -> None:
 @options.standard
 def show(pattern: str, bundle: str | None, as_json: bool) -> None:
     """Show the spec and candidates of the plans whose id or name has PATTERN."""
-    entries = listing.matching(_entries(bundle), pattern)
+    entries = plans.matching(_entries(bundle), pattern)
     if not entries:
         raise click.ClickException(f"no plan matches {pattern!r}; see `autolayout cache list`")
     if as_json:
@@ -58,12 +57,12 @@ def show(pattern: str, bundle: str | None, as_json: bool) -> None:
     for entry in entries:
         decision = entry.plan().decision
         output.say(f"{entry.spec.name}: {decision.choice.strategy}: {decision.reason}")
-        facts = {"id": listing.plan_id(entry), "effort": entry.effort, "created": entry.created}
+        facts = {"id": plans.plan_id(entry), "effort": entry.effort, "created": entry.created}
         if decision.conditions:
             facts["provisional"] = "; ".join(condition.text for condition in decision.conditions)
         output.print_table(("field", "value"), {**facts, **entry.spec.as_dict()}.items())
         output.say("")
-        output.print_candidates(Report.of(entry.spec, "cache", decision).rows())
+        output.print_candidates(Report.of(entry.spec, "cache", decision))
         output.say(f"recipe: {json.dumps(decision.choice.recipe)}")
         output.say("")
 
@@ -128,11 +127,10 @@ def prune(
     as_json: bool,
 ) -> None:
     """Remove damaged plans, and those that meet all the conditions given."""
-    from autolayout.cli.selection import Conditions
     from autolayout.store import maintenance
 
-    conditions = Conditions(pattern, older_than, other_torch, other_machines, _size(max_size))
-    pruned = maintenance.prune(_store(), conditions.select, dry_run)
+    selection = plans.Selection(pattern, older_than, other_torch, other_machines, _size(max_size))
+    pruned = maintenance.prune(_store(), selection.select, dry_run)
     if as_json:
         output.print_json({**asdict(pruned), "dry_run": dry_run})
     else:

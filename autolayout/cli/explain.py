@@ -7,8 +7,7 @@ import click
 
 from autolayout import settings
 from autolayout.cli import options, output
-from autolayout.errors import PlanMissError, summary
-from autolayout.files.json_text import printable
+from autolayout.errors import PlanMissError, printable, summary
 from autolayout.report import Report, show_detail
 
 if TYPE_CHECKING:
@@ -75,20 +74,19 @@ def explain(
         )
         return
     output.say(f"{equation}: {report.winner} ({report.source}): {report.reason}")
-    output.print_candidates(report.rows())
+    output.print_candidates(report)
     for name, value in report.details.items():
         output.say(f"{name}: {show_detail(name, value)}")
 
 
 def _report(case: "Case", plan_only: bool) -> Report:
     import autolayout
-    from autolayout.cli.workload import operands
-    from autolayout.cli.workload.running import explain_case
+    from autolayout.cli.workload import running
 
-    with operands.threads_of(case):
+    with running.threads_of(case):
         if not plan_only:
-            return explain_case(case)
+            return running.explain_case(case)
         # Planning needs no such device, and meta tensors stand for operands on the host.
-        keywords = operands.call_options(case.model_copy(update={"compute_device": None}))
+        keywords = running.call_options(case.model_copy(update={"compute_device": None}))
         keywords["device"] = case.compute_device or case.device
-        return autolayout.explain(case.equation, *operands.meta_operands(case), **keywords)
+        return autolayout.explain(case.equation, *running.meta_operands(case), **keywords)

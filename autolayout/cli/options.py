@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from autolayout import settings
-from autolayout.errors import AutolayoutWarning
-from autolayout.files.json_text import printable
+from autolayout.errors import AutolayoutWarning, printable
 
 Command = Callable[..., None]
 

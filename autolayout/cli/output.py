@@ -1,15 +1,18 @@
 """Tables, progress and JSON. Whatever came from a file prints as plain text."""
 
-import contextlib
 import json
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from autolayout.files.json_text import printable
-from autolayout.units import format_bytes, format_seconds
+from autolayout.errors import printable
+from autolayout.progress import ProgressBar, on_terminal
+from autolayout.report import COLUMNS, Report, aligned, candidate_cells
+from autolayout.units import format_seconds
+
+Item = TypeVar("Item")
 
 _PIPE_WIDTH = 1000  # Output that goes to `grep` keeps each row on one line.
 _MAX_DRAWN_ROWS = 500  # Past this, laying out a table takes seconds.
@@ -37,9 +40,7 @@ def print_table(
     console = Console(markup=False, emoji=False, highlight=False)
     cells = [[_encodable(printable(cell), console.encoding) for cell in row] for row in rows]
     if len(cells) > _MAX_DRAWN_ROWS:
-        widths = [min(max(map(len, column)), 60) for column in zip(header, *cells, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *cells))
-        click.echo("\n".join(lines))
+        click.echo("\n".join(aligned([header, *cells])))
         return
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
@@ -55,51 +56,25 @@ def print_table(
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
-def print_candidates(rows: Iterable[dict[str, Any]]) -> None:
-    """The rows of a report."""
-    print_table(
-        ("candidate", "status", "time", "peak", "copied", "reason"),
-        (
-            (
-                row["candidate"],
-                row["status"],
-                seconds(row["seconds"]),
-                nbytes(row["peak_bytes"]),
-                nbytes(row["copied_bytes"]),
-                row["reason"],
-            )
-            for row in rows
-        ),
-        right=("time", "peak", "copied"),
-    )
+def print_candidates(report: Report) -> None:
+    print_table(COLUMNS, candidate_cells(report), right=("time", "peak", "copied"))
 
 
-@contextlib.contextmanager
-def progress(total: int, prefix: str = "") -> Iterator[Callable[[str], None]]:
-    """Yield a function to call as each step starts. A log gets lines, a terminal a bar."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-    console = Console(stderr=True)
-    steps = iter(range(total))
-    if prefix or not console.is_terminal:
-        yield lambda name: say(f"{prefix}[{next(steps) + 1}/{total}] {name}", err=True)
-        return
-    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-    # A thread that redraws would disturb the timings.
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda name: bar.update(
-            task, description=printable(name), completed=next(steps), refresh=True
-        )
+def with_progress(
+    items: Sequence[Item], name: Callable[[Item], str], prefix: str
+) -> Iterator[Item]:
+    """Yield each item as its turn comes. A terminal gets a bar, and a log gets lines."""
+    with ProgressBar("", quiet_seconds=0) as bar:
+        for done, item in enumerate(items):
+            if prefix or not on_terminal():
+                say(f"{prefix}[{done + 1}/{len(items)}] {name(item)}", err=True)
+            else:
+                bar.update(done, len(items), f"[{done + 1}/{len(items)}] {name(item)}")
+            yield item
 
 
 def seconds(value: float | None) -> str:
     return "-" if value is None else format_seconds(value)
-
-
-def nbytes(value: int | None) -> str:
-    return "-" if value is None else format_bytes(value)
 
 
 def gain(value: float | None) -> str:

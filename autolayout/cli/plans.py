@@ -1,11 +1,14 @@
-"""Finding stored plans by id or name, and a line about each."""
+"""Selecting stored plans, and a line about each."""
 
+import importlib.metadata
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime, timedelta, timezone
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from autolayout.cli import output
-from autolayout.cli.timings import Timings
+from autolayout.report import Report
 
 if TYPE_CHECKING:
     from autolayout.store.records import Entry
@@ -30,6 +33,16 @@ def matching(entries: "Iterable[Entry]", pattern: str | None) -> "list[Entry]":
     return sorted(found, key=lambda entry: (entry.spec.name, entry.key))
 
 
+def timings(report: Report) -> tuple[float | None, float | None, float | None]:
+    """The seconds of the plain call and of the strategy in use, and the gain, where timed."""
+    rows = [row for row in report.rows() if row["seconds"]]
+    plain, winner = (
+        min((row["seconds"] for row in rows if row["strategy"] == name), default=None)
+        for name in ("native", report.winner)
+    )
+    return plain, winner, plain / winner if plain and winner else None
+
+
 def overview(entry: "Entry") -> dict[str, Any]:
     decision = entry.plan().decision
     return {
@@ -37,7 +50,7 @@ def overview(entry: "Entry") -> dict[str, Any]:
         "kind": entry.spec.kind,
         "name": entry.spec.name,
         "winner": decision.choice.strategy,
-        "gain": Timings.of(decision.trials, decision.choice.strategy).gain,
+        "gain": timings(Report.of(entry.spec, "cache", decision))[2],
         "effort": entry.effort,
         "provisional": [condition.text for condition in decision.conditions],
         "created": entry.created,
@@ -66,3 +79,48 @@ def print_overview(entries: "list[Entry]") -> None:
             f"machine {number}: {hardware}, {machine.capability}, "
             f"torch {machine.torch}, threads: {machine.threads}"
         )
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which plans `autolayout cache prune` removes."""
+
+    pattern: str | None = None
+    days: float | None = None
+    other_torch: bool = False
+    other_machines: bool = False
+    max_bytes: int | None = None
+
+    def select(self, entries: "list[Entry]") -> "list[Entry]":
+        """Those that meet every condition given, then the oldest of the rest past the size."""
+        chosen = self._meeting_all(entries)
+        if self.max_bytes is not None:
+            gone = {entry.key for entry in chosen}
+            rest = [entry for entry in entries if entry.key not in gone]
+            rest.sort(key=lambda entry: entry.created, reverse=True)
+            totals = accumulate(len(entry.text) for entry in rest)
+            chosen += [e for e, total in zip(rest, totals, strict=True) if total > self.max_bytes]
+        return chosen
+
+    def _meeting_all(self, entries: "list[Entry]") -> "list[Entry]":
+        if not (self.pattern or self.days is not None or self.other_torch or self.other_machines):
+            return []
+        chosen = matching(entries, self.pattern)
+        if self.days is not None:
+            cutoff = datetime.now(timezone.utc) - timedelta(days=self.days)
+            chosen = [entry for entry in chosen if entry.created_at < cutoff]
+        version = ".".join(importlib.metadata.version("torch").split(".")[:2])
+        if self.other_torch:
+            chosen = [entry for entry in chosen if entry.spec.machine.torch != version]
+        if self.other_machines:
+            import torch
+
+            from autolayout.store.sharing import machines_here
+
+            hardware = {
+                e.key: replace(e.spec.machine, torch=version, threads=torch.get_num_threads())
+                for e in chosen
+            }
+            here = machines_here(set(hardware.values()))
+            chosen = [entry for entry in chosen if hardware[entry.key] not in here]
+        return chosen

@@ -11,7 +11,7 @@ from autolayout import settings
 from autolayout.cli import options, output
 
 if TYPE_CHECKING:
-    from autolayout.cli.workload.running import Outcome
+    from autolayout.cli.workload.running import CaseResult
 
 
 @click.command()
@@ -57,24 +57,24 @@ def tune(
     if threads is not None:
         torch.set_num_threads(threads)
     with joined_ranks() as ranks:
-        share, outcomes = ranks.share(list(enumerate(cases, 1))), []
-        with output.progress(len(share), f"rank {ranks.rank} " * (ranks.size > 1)) as starting:
-            for number, case in share:
-                starting(case.name)
-                outcomes.append(tune_case(number, case))
-        outcomes = sorted(ranks.merge(outcomes), key=lambda outcome: outcome.number)
+        share = ranks.share(list(enumerate(cases, 1)))
+        prefix = f"rank {ranks.rank} " if ranks.size > 1 else ""
+        results = [tune_case(*x) for x in output.with_progress(share, lambda x: x[1].name, prefix)]
+        results = sorted(ranks.merge(results), key=lambda result: result.number)
         ranks.wait_for_all()
     # The first rank speaks for all: torchrun would kill it, mid-export, if another one failed.
     if ranks.rank == 0:
-        _conclude(outcomes, location, torch.get_num_threads(), as_json)
+        _conclude(results, location, torch.get_num_threads(), as_json)
 
 
-def _conclude(outcomes: "list[Outcome]", location: str | None, threads: int, as_json: bool) -> None:
-    counts = Counter(outcome.source for outcome in outcomes)
-    gains = [outcome.gain for outcome in outcomes if outcome.gain]
+def _conclude(
+    results: "list[CaseResult]", location: str | None, threads: int, as_json: bool
+) -> None:
+    counts = Counter(result.source for result in results)
+    gains = [result.gain for result in results if result.gain]
     mean = statistics.geometric_mean(gains) if gains else None
     if not as_json:
-        _print_outcomes(outcomes)
+        _print_results(results)
         output.say(
             f"{counts['tuned']} tuned, {counts['cache']} already had a plan, "
             f"{counts['untuned']} need none, {counts['failed']} failed; "
@@ -87,7 +87,7 @@ def _conclude(outcomes: "list[Outcome]", location: str | None, threads: int, as_
         if as_json:
             output.print_json(
                 {
-                    "cases": [asdict(outcome) for outcome in outcomes],
+                    "cases": [asdict(result) for result in results],
                     **{source: counts[source] for source in ("tuned", "untuned", "failed")},
                     "loaded": counts["cache"],
                     "gain": mean,
@@ -99,27 +99,27 @@ def _conclude(outcomes: "list[Outcome]", location: str | None, threads: int, as_
         options.require_saved()
     elif not as_json:
         output.say(exported)
-    failed = [outcome for outcome in outcomes if outcome.source == "failed"]
-    for outcome in failed:
-        output.say(f"Error: case {outcome.number} ({outcome.name}): {outcome.reason}", err=True)
+    failed = [result for result in results if result.source == "failed"]
+    for result in failed:
+        output.say(f"Error: case {result.number} ({result.name}): {result.reason}", err=True)
     if failed:
         raise SystemExit(1)
 
 
-def _print_outcomes(outcomes: "list[Outcome]") -> None:
+def _print_results(results: "list[CaseResult]") -> None:
     output.print_table(
         ("case", "source", "winner", "plain", "tuned", "gain", "note"),
         (
             (
-                outcome.name,
-                outcome.source,
-                outcome.winner or "-",
-                output.seconds(outcome.plain_seconds),
-                output.seconds(outcome.winner_seconds),
-                output.gain(outcome.gain),
-                "" if outcome.gain else outcome.reason,
+                result.name,
+                result.source,
+                result.winner or "-",
+                output.seconds(result.plain_seconds),
+                output.seconds(result.winner_seconds),
+                output.gain(result.gain),
+                "" if result.gain else result.reason,
             )
-            for outcome in outcomes
+            for result in results
         ),
         right=("plain", "tuned", "gain"),
     )

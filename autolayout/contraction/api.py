@@ -1,4 +1,4 @@
-"""`einsum`."""
+"""`einsum`: read the arguments, make the signature, and run what is bound to it."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,24 +8,32 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from autolayout.contraction import ranks
-from autolayout.contraction.arguments import Options, read_call, read_options, read_out
-from autolayout.contraction.describe import CPU
+from autolayout.contraction.arguments import Arguments, Options, read_call, read_options, read_out
+from autolayout.contraction.gradients import Differentiable
 from autolayout.contraction.out import can_write_directly, plain_call
-from autolayout.contraction.prepare import (
-    bound,
-    contract,
-    prepare,
-    tensor_signatures,
-    transposes,
-    with_out,
-)
-from autolayout.contraction.runtime.memmaps import is_mapped
+from autolayout.contraction.prepare import Run, Unplanned, prepare, transposes, without_autocast
+from autolayout.contraction.runtime import memmaps
+from autolayout.contraction.runtime.bound import Bound
+from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
+from autolayout.contraction.templates import Key, templates_for
 from autolayout.errors import one_of
+from autolayout.profiling import named_range
 from autolayout.settings import LAYOUTS, current
-from autolayout.spec.context import context_fields, context_signature
-from autolayout.torch_private import any_autocast_enabled, interception, profiler_enabled, script_as
+from autolayout.spec.context import context_signature
+from autolayout.tables import BindingTable, expiring
+from autolayout.torch_private import (
+    any_autocast_enabled,
+    einsum_path_search,
+    interception,
+    profiler_enabled,
+    script_as,
+)
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_ONLY_LAYOUT = {layout: Options(layout) for layout in LAYOUTS}
 _grad_enabled = torch.is_grad_enabled
+
+_bindings: BindingTable[Run] = BindingTable(4096)  # By signature.
 
 
 def einsum(
@@ -58,36 +66,14 @@ def einsum(
     """
     if is_compiling():
         return plain_call(*read_call(equation, operands), one_of("layout", layout, LAYOUTS), out)
-    usual = out is device is strategies is group is None and type(equation) is str
-    if usual and len(operands) == 1 and type(only := operands[0]) is Tensor:
-        dims = transposes.get((equation, only.dim()))
-        if dims and layout == "same" and memory_limit is None and not any_autocast_enabled():
-            return only.permute(dims)
-    if (
-        usual
-        and not (interception() or profiler_enabled())
-        and (signatures := tensor_signatures(operands)) is not None
-    ):
-        settings = current()
-        key = (
-            equation,
-            settings,
-            context_signature(),
-            _grad_enabled(),
-            layout,
-            memory_limit,
-            *signatures,
-        )
-        try:
-            run = bound.get(key)
-        except TypeError:  # Reading the options says which one is wrong.
-            run = None
-        if run is None:
-            prepared = prepare(
-                equation, operands, read_options(None, memory_limit, layout, None, None), settings
-            )
-            run = prepared.kept_under(key)
-        return run(operands)
+    if out is device is strategies is group is memory_limit is None and layout in LAYOUTS:
+        if len(operands) == 1 and type(only := operands[0]) is Tensor and type(equation) is str:
+            dims = transposes.get((equation, only.dim()))
+            if dims and layout == "same" and not any_autocast_enabled():
+                return only.permute(dims)
+        run = _bindings.get(signature(equation, operands, _ONLY_LAYOUT[layout], None))
+        if run is not None and not profiler_enabled():
+            return run(operands)
     return contract(
         *read_all(equation, operands, out, device, memory_limit, layout, strategies, group)
     )
@@ -105,43 +91,92 @@ def read_all(
     layout: str = "same",
     strategies: Iterable[str] | None = None,
     group: Any = None,
-) -> tuple[Any, Sequence[Any], Options, Tensor | None]:
+) -> Arguments:
     """The arguments of `contract`. With a group, only once all its ranks have the same."""
-    read: list[tuple[Any, Sequence[Any], Options, Tensor | None]] = []
 
-    def read_here() -> None:
+    def read() -> Arguments:
         options = read_options(device, memory_limit, layout, strategies, group)
-        read.append((*read_call(equation, operands), options, read_out(out)))
+        return *read_call(equation, operands), options, read_out(out)
 
-    def describe() -> dict[str, str]:
-        read_here()
-        return _description(*read[0])
-
-    if group is None:
-        read_here()
-    else:
-        ranks.agree(group, describe)
-    return read[0]
+    return read() if group is None else ranks.read_together(group, read)
 
 
-def _description(
+def signature(
     equation: Any, operands: Sequence[Any], options: Options, out: Tensor | None
-) -> dict[str, str]:
-    """What must be the same on all ranks. Their devices and their limits may differ."""
-    description = {
-        "equation": repr(equation),
-        "layout": options.layout,
-        "strategies": str(options.strategies),
-        "kind of device": str(options.device and options.device.type),
-        "context": str(
-            (interception(), context_fields(options.device or CPU), current().mode == "off")
-        ),
-        "use of out": str(out is not None and can_write_directly(out, operands)),
-    }
-    for index, x in enumerate(with_out(operands, out)):
-        grad = " with gradients" * (x.requires_grad and torch.is_grad_enabled())
-        description["out" if index == len(operands) else f"operand {index}"] = (
-            f"{'mapped ' * is_mapped(x)}{'conjugate ' * x.is_conj()}{x.dtype} {tuple(x.shape)} "
-            f"with strides {x.stride()} on {x.device.type}{grad}"
+) -> Key | None:
+    """The exact key of a call. None if it must go to torch as it is."""
+    if interception() or not isinstance(equation, str):
+        return None
+    search = len(operands) > 2 and einsum_path_search()
+    parts: list[Any] = [
+        (equation, options, out is None, current(), context_signature(), _grad_enabled(), search)
+    ]
+    for x in operands if out is None else (*operands, out):
+        if type(x) not in _PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
+            return None
+        memory = (is_mapped(x), is_read_only(x)) if memmaps.in_use else None
+        parts.append(
+            (
+                x.shape,
+                x.stride(),
+                x.dtype,
+                x.device,
+                x.requires_grad,
+                x.is_conj(),
+                x.is_neg(),
+                memory,
+            )
         )
-    return description
+    return tuple(parts)
+
+
+def contract(
+    equation: Any,
+    operands: Sequence[Any],
+    options: Options,
+    out: Tensor | None = None,
+    run: Run | None = None,
+) -> Tensor:
+    """Make a call whose arguments have been read: by `run`, or as its signature is bound."""
+    key = signature(equation, operands, options, out)
+    if key is None:
+        if options.dtype is not None:
+            operands = [operand.to(options.dtype) for operand in operands]
+        return plain_call(equation, operands, options.layout, out)
+    if out is not None and not can_write_directly(out, operands):
+        result = contract(equation, operands, options, None, run)
+        return plain_call("...->...", [result], "same", out)
+    run = run or _bindings.get(key) or _bind(key, equation, operands, options, out)
+    with named_range("einsum"):
+        if out is None:
+            return run(operands)
+        run(operands, out)
+    torch.autograd.graph.increment_version(out)  # Kernels write behind torch's back.
+    return out
+
+
+def _bind(
+    key: Key, text: str, tensors: Sequence[Tensor], options: Options, out: Tensor | None
+) -> Run:
+    templates, numbers = templates_for(key)
+    if bound := templates.fill(numbers):
+        return _bindings.remember(key, runnable(bound, tensors, options))
+    found = prepare(text, tensors, options, out)
+    if isinstance(found, Unplanned):
+        run = found.run
+    else:
+        templates.learn(numbers, found, options)
+        run = runnable(found.bound, tensors, options)
+    if found.uses != 1:
+        _bindings.remember(key, expiring(run, found.uses, lambda: _bindings.pop(key, None)))
+    return run
+
+
+def runnable(bound: Bound, tensors: Sequence[Tensor], options: Options) -> Run:
+    """A bound recipe, with autocast and autograd taken care of."""
+    run, problem = bound.entry(), bound.binder.problem
+    if any_autocast_enabled():
+        run = without_autocast(problem)(run)
+    if _grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return Differentiable(run, contract, problem, options, current())
+    return run

@@ -1,7 +1,7 @@
 """The forms in which people pass a call: sublists, a list of operands, NumPy arrays, options."""
 
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,8 @@ from torch import Tensor
 from autolayout.contraction.runtime.memmaps import mark_mapped
 from autolayout.errors import one_of
 from autolayout.hardware.devices import with_index
-from autolayout.settings import LAYOUTS
+from autolayout.settings import EINSUM_STRATEGIES, LAYOUTS, strategy_list
 from autolayout.units import MemoryLimit, parse_limit
-
-STRATEGIES = ("native", "lowered", "compiled", "chunked")
 
 # Tuples, since Dynamo cannot trace a union of these types.
 _NUMPY_TYPES = (np.ndarray, np.number, np.bool_)
@@ -31,14 +29,14 @@ class Options(NamedTuple):
     dtype: torch.dtype | None = None  # In a backward pass: what to convert the operands to.
 
 
+Arguments = tuple[Any, Sequence[Any], Options, Tensor | None]  # Equation, operands, options, out.
+
+
 def read_options(
     device: Any, memory_limit: Any, layout: str, strategies: Iterable[str] | None, group: Any
 ) -> Options:
     if strategies is not None:
-        names = [strategies] if isinstance(strategies, str) else list(strategies)
-        if not names:
-            raise ValueError(f"strategies is empty; valid: {', '.join(map(repr, STRATEGIES))}")
-        strategies = tuple(sorted({one_of("strategy", name, STRATEGIES) for name in names}))
+        strategies = strategy_list(strategies, EINSUM_STRATEGIES)
     return Options(
         one_of("layout", layout, LAYOUTS),
         None if memory_limit is None else parse_limit(memory_limit),

@@ -6,18 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from autolayout.contraction.arguments import STRATEGIES, Options
-from autolayout.contraction.lowerings import LOWERINGS, has_kernels
+from autolayout.contraction.arguments import Options
+from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.planning.paths import good_paths
-from autolayout.contraction.planning.recipe import Recipe, has_unknown_names, read_recipe
+from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import shared_among
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import Binder, Runner
 from autolayout.contraction.runtime.bound import Bound
-from autolayout.contraction.search.candidates import Contest
-from autolayout.contraction.search.tuner import EFFORTS, Search, try_hints
-from autolayout.dispatcher import BoundedTable
-from autolayout.errors import MemoryLimitError, UnfitPlanError, warn_once
+from autolayout.contraction.search.candidates import Candidates
+from autolayout.contraction.search.tuner import DEPTHS, Tuner
+from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError, warn_once
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own
@@ -26,20 +25,20 @@ from autolayout.lazy import lazy
 from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.progress import ProgressBar
 from autolayout.provisional import OUT_OF_MEMORY, has_room, short_of_memory
-from autolayout.settings import Settings
+from autolayout.settings import EINSUM_STRATEGIES, Settings
 from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.tables import BoundedTable
 from autolayout.units import MemoryLimit, format_bytes
 
 DEFAULT_LIMIT = MemoryLimit(share=0.9)
 
-_SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.
+SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.
 _TRUSTED_GAIN = 1.5  # Untimed, the cost model must promise this much over the plain call.
 # No tuning picks a recipe that the cost model puts above both: it was altered.
 _RUINOUS_SECONDS = 0.1
 _RUINOUS_FACTOR = 200
 
 
-_PLAIN = Recipe()
 # By the identity of a choice, which the entry keeps alive.
 _recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(1024)
 
@@ -60,8 +59,9 @@ class EinsumCall:
         self.spec = spec
         self.tensors = tensors
         self.settings = settings
-        self.strategies = options.strategies or STRATEGIES
+        self.strategies = options.strategies or EINSUM_STRATEGIES
         self.names_compiled = "compiled" in (options.strategies or ())
+        self.may_compile = self.names_compiled or settings.effort != "quick"
         self.limit = options.memory_limit or settings.memory_limit or DEFAULT_LIMIT
         self.only_plans = tensors[0].is_meta
         self.squeezed = False  # Something did not fit the memory that is free just now.
@@ -74,7 +74,7 @@ class EinsumCall:
         if not (self.binder.has_out or self.only_plans or limit == MemoryLimit()):
             nbytes = problem.result.nbytes()
             # An accelerator's allocator refuses for itself, and callers know its error.
-            if nbytes > _SURELY_FREE_BYTES and problem.result.device.type == "cpu":
+            if nbytes > SURELY_FREE_BYTES and problem.result.device.type == "cpu":
                 self._refuse_huge_result(nbytes)
             taken = nbytes if problem.result.device == problem.device else 0
         if limit.share is None:
@@ -103,11 +103,21 @@ class EinsumCall:
     def is_gone(self, condition: Condition) -> bool:
         if condition.kind == "memory":
             return has_room(condition, self.allowed)
-        compiles = self.settings.effort != "quick" or self.names_compiled
-        return condition.kind == "compiler" and compiles and toolchain.works()
+        return condition.kind == "compiler" and self.may_compile and toolchain.works()
 
-    def understands(self, choice: Choice) -> bool:
-        return choice.strategy in STRATEGIES and not has_unknown_names(choice, LOWERINGS)
+    def compiles(self, choice: Choice) -> bool:
+        return choice.strategy == "compiled"
+
+    def read(self, choice: Choice) -> Recipe:
+        """A choice belongs to one spec, so what holds for one of its sizes holds for all."""
+        known = _recipes.get(id(choice))
+        if known is None:
+            if choice.strategy not in EINSUM_STRATEGIES:
+                raise UnknownNameError("it names an unknown strategy")
+            recipe = read_recipe(choice)
+            self.binder.validate(recipe)
+            known = _recipes.remember(id(choice), (choice, recipe))
+        return known[1]
 
     def default(self) -> Choice:
         """The cost model's choice."""
@@ -131,39 +141,28 @@ class EinsumCall:
                 return NATIVE
             recipe = replace(recipe, split=shared_among(self.problem, path, {}, 2))
         return (
-            NATIVE if recipe == _PLAIN else recipe.choice("chunked" if recipe.split else "lowered")
+            NATIVE
+            if recipe == Recipe()
+            else recipe.choice("chunked" if recipe.split else "lowered")
         )
 
     def _fits(self, runner: Runner) -> bool:
         needed = runner.peak_bytes + self.problem.result.nbytes()
-        if self.limit is DEFAULT_LIMIT and needed <= _SURELY_FREE_BYTES:
+        if self.limit is DEFAULT_LIMIT and needed <= SURELY_FREE_BYTES:
             return True
         fits = self.allowed is None or runner.peak_bytes <= self.allowed
         self.squeezed |= not fits and self.limit.share is not None
         return fits
 
     def bind(self, choice: Choice) -> Bound:
-        if choice.strategy not in STRATEGIES:
-            raise UnfitPlanError("it names an unknown strategy")
-        recipe = _PLAIN if choice.strategy == "native" else self._validated(choice)
-        if not recipe.uncompiled:
-            return self._bind(recipe)
-        if self.settings.effort != "quick" or self.names_compiled:
+        recipe = Recipe() if choice.strategy == "native" else self.read(choice)
+        if recipe.uncompiled and self.may_compile:
             try:
                 return self._bind(recipe)
             except UnfitPlanError as error:
                 message = f"the stored plan of {self.spec.name} runs uncompiled: {error}"
                 warn_once(("unfit", self.spec.target, str(error)), message)
-        return self._bind(replace(recipe, steps=recipe.uncompiled, uncompiled=()))
-
-    def _validated(self, choice: Choice) -> Recipe:
-        """A choice belongs to one spec, so what holds for one of its sizes holds for all."""
-        known = _recipes.get(id(choice))
-        if known is None:
-            known = choice, read_recipe(choice)
-            self.binder.validate(known[1])
-            _recipes.remember(id(choice), known)
-        return known[1]
+        return self._bind(recipe.without_kernels())
 
     def _bind(self, recipe: Recipe) -> Bound:
         recipe, runner = self.binder.fitted(recipe, None)
@@ -199,19 +198,22 @@ class EinsumCall:
         hinted = list(filter(None, usable)) if usable and usable[0] else []
         if hinted and not hinted[0].steps:
             return Decision(NATIVE, "the plain call won on another machine")
-        level = EFFORTS[effort]
+        depth = DEPTHS[effort]
         if self.names_compiled:
-            level = replace(level, compile_from_seconds=0.0)
+            depth = replace(depth, compile_from_seconds=0.0)
         try:
             with torch.no_grad(), ProgressBar(f"tuning {self.spec.name}") as bar:
-                contest = Contest(self.binder, self.tensors, self.allowed, self.strategies, bar)
-                decision = try_hints(contest, hinted) if hinted else Search(contest, level).run()
+                candidates = Candidates(
+                    self.binder, self.tensors, self.allowed, self.strategies, bar
+                )
+                tuner = Tuner(candidates, depth)
+                decision = tuner.try_hints(hinted) if hinted else tuner.search()
         except own(RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             return Decision(self.default(), "the cost model's choice").under(OUT_OF_MEMORY)
         if self.limit.share is not None and self.allowed is not None:
-            decision = decision.under(*short_of_memory(contest.wanted_bytes, self.allowed))
+            decision = decision.under(*short_of_memory(candidates.wanted_bytes, self.allowed))
         statuses = {trial.status for trial in decision.trials}
         if "won" not in statuses and "rejected" in statuses and "chunked" in self.strategies:
             # The cost model would choose what has just failed.
@@ -226,7 +228,7 @@ class EinsumCall:
         """Another machine's recipe, as it binds here."""
         try:
             if self.settings.effort != "quick" and hint.strategy != "native":
-                return self._bind(self._validated(hint)).recipe
+                return self._bind(self.read(hint)).recipe
             return self.bind(hint).recipe
         except UnfitPlanError:
             return None

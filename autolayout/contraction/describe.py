@@ -1,26 +1,27 @@
 """Turns the tensors of a call into a problem and a spec."""
 
-import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from autolayout.contraction.arguments import Options
+from autolayout.contraction.call import EinsumCall
+from autolayout.contraction.lowerings.lower import free_order
+from autolayout.contraction.out import check_out
 from autolayout.contraction.planning import torch_rules
 from autolayout.contraction.planning.equation import Equation
 from autolayout.contraction.planning.paths import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import is_mapped
-from autolayout.contraction.runtime.program import free_order
-from autolayout.hardware.allocation import dense_strides
 from autolayout.interrupts import own
-from autolayout.settings import Settings
+from autolayout.settings import current
 from autolayout.spec.argument_spec import ArgumentSpec, Fields
-from autolayout.spec.context import autocast_dtype, context_fields, context_signature, this_machine
+from autolayout.spec.context import autocast_dtype, context_fields, this_machine
 from autolayout.spec.tensors import tensor_fields
+from autolayout.strides import dense_strides
 from autolayout.units import MemoryLimit
 
 CPU = torch.device("cpu")
@@ -42,33 +43,43 @@ def describe(labels: str, tensor: Tensor) -> Operand:
     return Operand(labels, shape, tensor.stride(), tensor.dtype, device, lazy, is_mapped(tensor))
 
 
-def make_binder(
-    equation: Equation,
-    sizes: dict[str, int],
-    tensors: Sequence[Tensor],
-    options: Options,
-    settings: Settings,
-) -> Binder:
+def describe_call(
+    equation: Equation, tensors: Sequence[Tensor], options: Options, out: Tensor | None
+) -> EinsumCall:
+    if options.device is not None:
+        options = options._replace(device=_indexed(options.device, tensors[0].is_meta))
+    binder = make_binder(equation, tuple(map(describe, equation.terms, tensors)), options)
+    needs_grad = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+    if out is not None:
+        result = binder.problem.result
+        check_out(out, result.shape, result.dtype, any(needs_grad))
+        problem = replace(binder.problem, result=describe(result.labels, out))
+        binder = replace(binder, problem=problem, plain_order=False, has_out=True)
+    spec = _make_spec(binder.problem, tensors, needs_grad, options)
+    return EinsumCall(binder, spec, tensors, options, current())
+
+
+def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Options) -> Binder:
     """The problem of a call, with the result that `torch.einsum` and the options ask for."""
-    operands = tuple(map(describe, equation.terms, tensors))
+    sizes = equation.sizes([operand.shape for operand in operands])
     home = CPU if any(x.device == CPU for x in operands) else operands[0].device
-    device = home if options.device is None else _indexed(options.device, tensors[0].is_meta)
-    path = torch_rules.torch_path(equation, [operand.shape for operand in operands])
+    device = options.device or home
+    path = torch_rules.torch_path(equation, sizes)
     autocast = None if options.dtype else autocast_dtype(home.type)
     probed = [replace(x, dtype=options.dtype) for x in operands] if options.dtype else operands
     try:
-        outcome = torch_rules.predict(equation, probed, path, autocast)
+        theirs = torch_rules.torch_result(equation, probed, path, autocast)
     except own(RuntimeError, TypeError) as error:
         raise DtypeError from error
 
     shape = tuple([sizes[label] for label in equation.output])
 
     def result(order: Sequence[int]) -> Operand:
-        return Operand(equation.output, shape, dense_strides(shape, order), outcome.dtype, home)
+        return Operand(equation.output, shape, dense_strides(shape, order), theirs.dtype, home)
 
-    dtype = options.dtype or _common_dtype(operands, outcome.dtype, autocast, device)
+    dtype = options.dtype or _common_dtype(operands, theirs.dtype, autocast, device)
     threads = torch.get_num_threads()
-    plain_result = result(outcome.order)
+    plain_result = result(theirs.order)
     problem = Problem(equation, operands, plain_result, sizes, device, dtype, threads)
     order: Sequence[int] | None = None
     if options.layout == "contiguous":
@@ -78,13 +89,8 @@ def make_binder(
     if order is not None:
         problem = replace(problem, result=result(order))
     plain_order = order is None or problem.result.live_strides() == plain_result.live_strides()
-    limited = (options.memory_limit or settings.memory_limit or _NO_LIMIT) != _NO_LIMIT
+    limited = (options.memory_limit or current().memory_limit or _NO_LIMIT) != _NO_LIMIT
     return Binder(problem, path, plain_order, not (limited and options.group), limited)
-
-
-def writing_to(binder: Binder, out: Tensor) -> Binder:
-    problem = replace(binder.problem, result=describe(binder.problem.result.labels, out))
-    return replace(binder, problem=problem, plain_order=False, has_out=True)
 
 
 def _indexed(device: torch.device, only_plans: bool) -> torch.device:
@@ -108,12 +114,8 @@ def _common_dtype(
     return result if lowerable and dtypes == {result} else None
 
 
-def make_spec(
-    problem: Problem,
-    tensors: Sequence[Tensor],
-    needs_grad: Sequence[bool],
-    options: Options,
-    settings: Settings,
+def _make_spec(
+    problem: Problem, tensors: Sequence[Tensor], needs_grad: Sequence[bool], options: Options
 ) -> ArgumentSpec:
     fields: Fields = ()
     for index, (tensor, operand) in enumerate(zip(tensors, problem.operands, strict=True)):
@@ -123,9 +125,14 @@ def make_spec(
             fields += ((f"{name}.memory", "mapped" if operand.mapped else "conjugate view"),)
     if tensors[0].is_meta:
         fields = tuple((name, "cpu" if value == "meta" else value) for name, value in fields)
-    limit = options.memory_limit or settings.memory_limit
-    fields += _option_fields(options.layout, options.strategies, limit)
-    fields += _device_fields(problem.device, problem.result.dtype, context_signature())
+    fields += (
+        ("layout", options.layout),
+        ("strategies", ",".join(options.strategies or ["all"])),
+        ("memory_limit", str(options.memory_limit or current().memory_limit or "default")),
+        ("device", problem.device.type),
+        ("dtype", str(problem.result.dtype).removeprefix("torch.")),
+        *context_fields(problem.device),
+    )
     absent = tensors[0].is_meta and not _is_present(problem.device)
     machine = this_machine(CPU if absent else problem.device)
     equation = problem.equation
@@ -135,22 +142,3 @@ def make_spec(
 def _is_present(device: torch.device) -> bool:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator is not None and accelerator.type == device.type
-
-
-@functools.lru_cache(maxsize=1024)
-def _option_fields(
-    layout: str,
-    strategies: tuple[str, ...] | None,
-    limit: MemoryLimit | None,
-) -> Fields:
-    return (
-        ("layout", layout),
-        ("strategies", ",".join(strategies or ["all"])),
-        ("memory_limit", str(limit or "default")),
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _device_fields(device: torch.device, dtype: torch.dtype, context: Hashable) -> Fields:
-    """`context` is only part of the cache's key."""
-    return (("device", device.type), ("dtype", str(dtype)[6:]), *context_fields(device))

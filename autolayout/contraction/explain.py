@@ -1,31 +1,26 @@
 """`explain` for an equation."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from autolayout.contraction.api import einsum, read_all
+from autolayout.contraction.api import contract, einsum, read_all, runnable, signature
 from autolayout.contraction.describe import CPU
-from autolayout.contraction.out import can_write_directly, plain_call
+from autolayout.contraction.out import can_write_directly
 from autolayout.contraction.planning.problem import Home, Operand, Problem
-from autolayout.contraction.prepare import (
-    contract,
-    obstacle_to_planning,
-    prepare,
-    with_out,
-)
+from autolayout.contraction.prepare import Unplanned, prepare
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.hardware import devices
 from autolayout.plan import NATIVE, Decision
 from autolayout.report import Report
-from autolayout.settings import current
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.spec.context import this_machine
+from autolayout.torch_private import interception
 from autolayout.units import format_bytes
 
 
@@ -34,26 +29,19 @@ def explain_einsum(equation: Any, *operands: Any, **keywords: Any) -> Report:
     if unknown := keywords.keys() - valid.keys():
         raise TypeError(f"einsum has no option {min(unknown)!r}; valid: {', '.join(valid)}")
     text, tensors, options, out = read_all(equation, operands, **keywords)
-    reason = obstacle_to_planning(text, with_out(tensors, out))
-    if reason is not None:
+    if signature(text, tensors, options, out) is None:
         contract(text, tensors, options, out)
-        return _left_to_torch(text, reason)
+        return _left_to_torch(text, interception() or "an operand is not an ordinary dense tensor")
     direct = out if out is not None and can_write_directly(out, tensors) else None
-    prepared = prepare(text, tensors, options, current(), direct, plans_meta=True)
-
-    def call() -> Tensor:
-        if direct is not None:
-            torch.autograd.graph.increment_version(direct)
-            return prepared.run(tensors, direct)
-        result = prepared.run(tensors)
-        return result if out is None else plain_call("...->...", [result], "same", out)
-
-    if prepared.resolution is None:
-        call()
-        return _left_to_torch(text, prepared.reason)
-    bound = prepared.resolution.bound
+    found = prepare(text, tensors, options, direct, plans_meta=True)
+    if isinstance(found, Unplanned):
+        contract(text, tensors, options, out, found.run)
+        return _left_to_torch(text, found.reason)
+    bound, report = found.bound, found.report()
+    call = functools.partial(
+        contract, text, tensors, options, out, runnable(bound, tensors, options)
+    )
     measured = {} if tensors[0].is_meta else _measure(call, bound, allocates_result=direct is None)
-    report = prepared.resolution.report()
     if bound.recipe.split and report.winner != "compiled":
         # The plan of a bucket may need chunks only at these sizes, or for these ranks.
         report = replace(report, winner="chunked")
@@ -68,7 +56,8 @@ def _left_to_torch(equation: Any, reason: str) -> Report:
 def _planned(bound: Bound) -> dict[str, Any]:
     problem, runner = bound.binder.problem, bound.runner
     split = runner.split if isinstance(runner, Chunked) else {}
-    details: dict[str, Any] = {"steps": [str(step) for step in runner.steps]}
+    steps = list(map(str, runner.steps)) or [f"torch.einsum({problem.equation.text!r})"]
+    details: dict[str, Any] = {"steps": steps}
     if len(bound.recipe.path) > 1:
         details["path"] = bound.recipe.path
     if isinstance(runner, Chunked):

@@ -17,12 +17,12 @@ from autolayout import settings as settings_module
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.planning.equation import LETTERS
-from autolayout.contraction.planning.paths import Link, good_paths, left_to_right, walk
+from autolayout.contraction.planning.paths import PathStep, good_paths, left_to_right, walk
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.torch_rules import torch_einsum
-from autolayout.hardware.allocation import order_of
 from autolayout.lazy import lazy
 from autolayout.settings import Settings
+from autolayout.strides import order_of
 from autolayout.torch_private import is_batched_gradient, saved_tensor_hooks_active
 from autolayout.units import MemoryLimit
 
@@ -75,16 +75,16 @@ class Differentiable:
         return _Contraction.apply(self, *operands)
 
     @lazy
-    def _sweep(self) -> list[Link] | None:
+    def _sweep(self) -> list[PathStep] | None:
         """The steps of a reverse sweep, which shares its work between the gradients."""
         problem = self._problem
         if len(problem.operands) < 3 or self._whole or not problem.is_local():
             return None
         path = good_paths(problem, left_to_right(len(problem.operands)))[0]
-        links = list(walk(self._labels[:-1], self._labels[-1], path))
-        kept = sum(problem.count(link.output) for link in links) * problem.result.dtype.itemsize
+        steps = list(walk(self._labels[:-1], self._labels[-1], path))
+        kept = sum(problem.count(step.output) for step in steps) * problem.result.dtype.itemsize
         given = sum(x.nbytes() for x in (*problem.operands, problem.result))
-        return links if kept <= max(_SWEEP_BYTES, _SWEEP_FACTOR * given) else None
+        return steps if kept <= max(_SWEEP_BYTES, _SWEEP_FACTOR * given) else None
 
     def backward(
         self, gradient: Tensor, saved: Sequence[Tensor | None], needs: Sequence[bool]
@@ -126,30 +126,30 @@ class Differentiable:
         return [next(found) if needed else None for needed in needs]
 
     def _swept(
-        self, links: list[Link], terms: dict[int, _Term], incoming: _Term, needs: Sequence[bool]
+        self, steps: list[PathStep], terms: dict[int, _Term], incoming: _Term, needs: Sequence[bool]
     ) -> dict[int, _Term]:
         count, wanted = len(needs), list(needs)
-        for link in links:
-            wanted.append(any(wanted[number] for number in link.numbers))
+        for step in steps:
+            wanted.append(any(wanted[number] for number in step.numbers))
 
         found = {len(wanted) - 1: incoming}
-        for made, link in reversed(list(enumerate(links, count))):
+        for made, step in reversed(list(enumerate(steps, count))):
             if wanted[made]:
                 outer = found.pop(made)
-                for side, number in enumerate(link.numbers):
+                for side, number in enumerate(step.numbers):
                     if wanted[number]:
-                        labels = self._own[number] if number < count else link.inputs[side]
-                        other = self._value(link.numbers[1 - side], links, terms)
+                        labels = self._own[number] if number < count else step.inputs[side]
+                        other = self._value(step.numbers[1 - side], steps, terms)
                         found[number] = self._gradient(outer, [other], labels)
             terms.pop(made, None)
         return found
 
-    def _value(self, number: int, links: list[Link], terms: dict[int, _Term]) -> _Term:
+    def _value(self, number: int, steps: list[PathStep], terms: dict[int, _Term]) -> _Term:
         """An operand, or an intermediate that is computed again and added to `terms`."""
         if number not in terms:
-            link = links[number - len(self._problem.operands)]
-            inputs = [self._value(i, links, terms) for i in link.numbers]
-            labels = "".join(sorted(link.output))
+            step = steps[number - len(self._problem.operands)]
+            inputs = [self._value(i, steps, terms) for i in step.numbers]
+            labels = "".join(sorted(step.output))
             terms[number] = self._product(inputs, labels, self._any)
         return terms[number]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autolayout.contraction.planning.torch_rules import torch_einsum
 from autolayout.contraction.runtime.memmaps import file_range
-from autolayout.tuning.noise import span
+from autolayout.strides import span
 
 
 def plain_call(equation: Any, operands: Sequence[Any], layout: str, out: Tensor | None) -> Tensor:

@@ -4,6 +4,7 @@ Every collective on data is preceded by an exchange of outcomes, so a rank that 
 fails makes all ranks raise instead of leaving them waiting.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,21 +15,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from autolayout.contraction.arguments import Arguments, Options
 from autolayout.contraction.call import EinsumCall
+from autolayout.contraction.describe import CPU
+from autolayout.contraction.lowerings.lower import default_recipe
+from autolayout.contraction.out import can_write_directly
 from autolayout.contraction.planning.problem import Problem, widened
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import Split, shared_among
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.memmaps import file_range, is_mapped, release_pages
-from autolayout.contraction.runtime.pieces import pieces
-from autolayout.contraction.runtime.program import default_recipe
+from autolayout.contraction.runtime.transfers import pieces
 from autolayout.dispatcher import Resolution, resolve
 from autolayout.errors import UnfitPlanError, summary
-from autolayout.hardware.allocation import empty_strided, order_of
+from autolayout.hardware.allocation import empty_strided
 from autolayout.hardware.devices import with_index
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own
+from autolayout.settings import current
+from autolayout.spec.context import context_fields
+from autolayout.strides import memory_order
+from autolayout.torch_private import interception
 
 Value = TypeVar("Value")
 
@@ -69,12 +77,16 @@ def jointly(group: Any, stage: str, work: Callable[[], Value]) -> Value:
     return kept.pop()
 
 
-def agree(
-    group: Any, describe: Callable[[], dict[str, str]], stage: str = "starting a call"
-) -> None:
-    """Raise on every rank unless all describe the same call."""
+def read_together(group: Any, read: Callable[[], Arguments]) -> Arguments:
+    """Read this rank's arguments. All ranks raise unless they have the same."""
     if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a torch.distributed process group, not {group!r}")
+    arguments = functools.cache(read)
+    _agree(group, "starting a call", lambda: _call_description(*arguments()))
+    return arguments()
+
+
+def _agree(group: Any, stage: str, describe: Callable[[], dict[str, str]]) -> None:
     first, *others = together(group, stage, describe)
     for rank, other in enumerate(others, 1):
         for name in {**first, **other}:
@@ -85,11 +97,34 @@ def agree(
                 )
 
 
-def plan_together(call: EinsumCall, group: Any) -> tuple[Resolution[Bound], Callable[..., Tensor]]:
+def _call_description(
+    equation: Any, operands: Sequence[Any], options: Options, out: Tensor | None
+) -> dict[str, str]:
+    """What must be the same on all ranks. Their devices and their limits may differ."""
+    description = {
+        "equation": repr(equation),
+        "layout": options.layout,
+        "strategies": str(options.strategies),
+        "kind of device": str(options.device and options.device.type),
+        "context": str(
+            (interception(), context_fields(options.device or CPU), current().mode == "off")
+        ),
+        "use of out": str(out is not None and can_write_directly(out, operands)),
+    }
+    for index, x in enumerate(operands if out is None else [*operands, out]):
+        grad = " with gradients" * (x.requires_grad and torch.is_grad_enabled())
+        description["out" if index == len(operands) else f"operand {index}"] = (
+            f"{'mapped ' * is_mapped(x)}{'conjugate ' * x.is_conj()}{x.dtype} {tuple(x.shape)} "
+            f"with strides {x.stride()} on {x.device.type}{grad}"
+        )
+    return description
+
+
+def plan_together(call: EinsumCall, group: Any) -> Resolution[Bound]:
     """The first rank finds the plan for the smallest limit, and every rank binds it."""
     problem, workers = call.problem, dist.get_world_size(group)
     # The contractions of a backward pass come here without having been compared.
-    agree(group, lambda: _description(problem), "comparing a contraction")
+    _agree(group, "comparing a contraction", lambda: _description(problem))
     if not call.only_plans:
         _compare_values(group, call.tensors)
     limits = together(group, "reading its limit", lambda: call.allowed)
@@ -108,10 +143,9 @@ def plan_together(call: EinsumCall, group: Any) -> tuple[Resolution[Bound], Call
     assert planned is not None
     recipe, found = planned
     runner = jointly(group, "binding", lambda: call.binder.chunked(recipe, recipe.split))
-    bound = Bound(call.binder, recipe, runner)
+    share = _Share(call, recipe, runner, group)
     # Free memory changes, and the ranks must not differ in whether they plan again.
-    resolution = Resolution(bound, found.spec, found.source, found.decision, lasting=False)
-    return resolution, _Share(bound, call.allowed, group)
+    return Resolution(share, found.spec, found.source, found.decision, uses=1)
 
 
 def _description(problem: Problem) -> dict[str, str]:
@@ -158,17 +192,17 @@ class _Part:
     buffer: Tensor
 
 
-class _Share:
+class _Share(Bound):
     """This rank's chunks, added to the other ranks'."""
 
-    def __init__(self, bound: Bound, allowed: int | None, group: Any) -> None:
-        self.bound = bound
-        self.allowed = allowed
+    def __init__(self, call: EinsumCall, recipe: Recipe, runner: Chunked, group: Any) -> None:
+        super().__init__(call.binder, recipe, runner)
+        self.allowed = call.allowed
         self.group = group
-        self._room = allowed  # What is left of the limit beside a widened result.
+        self._room = call.allowed  # What is left of the limit beside a widened result.
         self._part: _Part | None = None
 
-    def __call__(self, operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    def run(self, operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         if out is not None:
             self._refuse_shared(out)
         try:
@@ -182,7 +216,7 @@ class _Share:
         finally:
             self._part = None
         if out is None:
-            return total.to(self.bound.binder.problem.result.dtype)
+            return total.to(self.binder.problem.result.dtype)
         return out if total is out else out.copy_(total)
 
     def _refuse_shared(self, out: Tensor) -> None:
@@ -202,11 +236,11 @@ class _Share:
             if all(split == splits[0] for split in splits):
                 return
             finest = {x: min(s[x] for s in splits if x in s) for split in splits for x in split}
-            self.bound.recipe = replace(self.bound.recipe, split=finest)
+            self.recipe = replace(self.recipe, split=finest)
 
     def _bind(self) -> Split:
-        binder, self._room = self.bound.binder, self.allowed
-        recipe, runner = binder.fitted(self.bound.recipe, self._room)
+        binder, self._room = self.binder, self.allowed
+        recipe, runner = binder.fitted(self.recipe, self._room)
         result = binder.problem.result
         if widened(result.dtype) != result.dtype and not recipe.split.keys() <= set(result.labels):
             wide = replace(result.packed(result.device), dtype=widened(result.dtype))
@@ -223,14 +257,14 @@ class _Share:
         except UnfitPlanError:  # This rank has no compiler.
             chunk = binder.problem.cut(recipe.split)
             steps = recipe.uncompiled or default_recipe(chunk, recipe.path).steps
-            self.bound.recipe = replace(recipe, steps=steps, uncompiled=())
+            self.recipe = replace(recipe, steps=steps, uncompiled=())
             return self._bind()
-        self.bound.runner = chunked
+        self.runner = chunked
         return recipe.split
 
     def _compute(self, operands: Sequence[Tensor], out: Tensor | None) -> int:
         """Make this rank's part. Returns 0, or the bytes that were not to be had."""
-        chunked = self.bound.runner
+        chunked = self.runner
         assert isinstance(chunked, Chunked)
         rank, workers = dist.get_rank(self.group), dist.get_world_size(self.group)
         share = range(chunked.count * rank // workers, chunked.count * (rank + 1) // workers)
@@ -254,7 +288,7 @@ class _Share:
         dtype = torch.int32 if total.dtype == torch.int16 else total.dtype
         most = _PIECE_BYTES if self._room is None else min(_PIECE_BYTES, self._room // 2)
         elements = max(min(most // dtype.itemsize, total.numel()), 1)
-        device = _exchanging_device(self.group, (total.device, self.bound.binder.problem.device))
+        device = _exchanging_device(self.group, (total.device, self.binder.problem.device))
         return torch.empty(elements, dtype=dtype, device=device)
 
     def _add_up(self) -> Tensor:
@@ -278,4 +312,4 @@ def _exchanging_device(group: Any, preferred: Sequence[torch.device]) -> torch.d
 
 
 def _in_memory_order(tensor: Tensor, most: int) -> Iterator[Tensor]:
-    return pieces(tensor.permute(order_of(tensor.shape, tensor.stride())), most)
+    return pieces(tensor.permute(memory_order(tensor)), most)

@@ -6,7 +6,9 @@ from collections.abc import Collection
 
 from pydantic import ValidationError
 
-from autolayout.files.json_text import printable, quoted
+from autolayout.errors import printable
+from autolayout.files.json_text import quoted
+from autolayout.interrupts import faults_of
 
 _ALIASES = {
     "float32": "fp32 f32 float single",
@@ -37,7 +39,7 @@ def dtype_name(text: object) -> str | None:
 
 def first_fault(error: ValidationError, known_fields: Collection[str] = ()) -> str:
     """One line that names the first wrong field and what is wrong with it."""
-    faults = error.errors(include_url=False)
+    faults = faults_of(error)
     # A misspelt field is also reported as missing; its own fault says more.
     fault = next((f for f in faults if f["type"] == "extra_forbidden"), faults[0])
     path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in fault["loc"])

@@ -3,15 +3,13 @@
 import json
 import re
 from collections import Counter
-from itertools import accumulate
 from typing import Any
 
+from autolayout.errors import printable
 from autolayout.interrupts import own
 
 MAX_DEPTH = 64
 
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
 _TRAILING_COMMA = re.compile(r",\s*[\]}]")
 _GIT_LFS = "version https://git-lfs"
@@ -19,11 +17,6 @@ _GIT_LFS = "version https://git-lfs"
 
 class FileError(ValueError):
     """A workload or bundle cannot be read or written. The message names the file and the cause."""
-
-
-def printable(text: object) -> str:
-    """Text from a file, made harmless to a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def quoted(value: object) -> str:
@@ -41,10 +34,12 @@ def parse_json(data: bytes, name: str) -> Any:
         raise FileError(f"{name}: line {line} is not UTF-8 or UTF-16; save it as UTF-8") from None
     if text.startswith(_GIT_LFS):
         raise FileError(f"{name} is a Git LFS pointer; run `git lfs pull`")
-    if depth(text) > MAX_DEPTH:
-        raise FileError(f"{name} is nested more than {MAX_DEPTH} levels deep")
     try:
         values = _values(text)
+        if is_deeper(values, MAX_DEPTH + 1):
+            raise RecursionError
+    except RecursionError:
+        raise FileError(f"{name} is nested more than {MAX_DEPTH} levels deep") from None
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise FileError(f"{name}: {place}: not valid JSON: {_cause(error)}") from None
@@ -55,13 +50,15 @@ def parse_json(data: bytes, name: str) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def depth(text: str) -> int:
-    """How deep JSON text nests, found without the recursion that parsing it would take."""
-    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
-    brackets = outside_strings.encode("ascii", "ignore").translate(None, _NOT_BRACKETS)
-    if b"[" * (MAX_DEPTH + 1) in brackets:
-        return MAX_DEPTH + 1
-    return max(accumulate(map(_STEP.__getitem__, brackets)), default=0)
+def is_deeper(value: Any, levels: int) -> bool:
+    """Whether parsed JSON has more than so many levels of lists and objects."""
+    level = [value]
+    for _ in range(levels + 1):
+        holders = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
+        if not holders:
+            return False
+        level = [item for holder in holders for item in holder]
+    return True
 
 
 def _values(text: str) -> list[Any]:

@@ -11,8 +11,8 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from autolayout.errors import summary
-from autolayout.files.json_text import FileError, printable
+from autolayout.errors import printable, summary
+from autolayout.files.json_text import FileError
 from autolayout.interrupts import own, suppress
 from autolayout.settings import Location
 from autolayout.units import format_bytes

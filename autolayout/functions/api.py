@@ -7,12 +7,16 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
+from autolayout.errors import one_of
 from autolayout.functions.modules import BoundForward, dispatch_module, origin_of, with_forward
 from autolayout.functions.options import Options
 from autolayout.functions.portable import portable
+from autolayout.functions.strategies import STRATEGIES
 from autolayout.functions.wrapper import dispatched_behind, wrap
 from autolayout.report import Report
+from autolayout.settings import LAYOUTS, strategy_list
 from autolayout.torch_private import module_parts
+from autolayout.units import parse_limit
 
 F = TypeVar("F", bound=Callable[..., Any])
 Strategies = Iterable[str | Callable[..., Any]] | None
@@ -71,7 +75,14 @@ def dispatch(
     >>> gather(torch.eye(3).T, torch.tensor([2]))
     tensor([[0., 0., 1.]])
     """
-    options = Options.parse(strategies, key, layout, memory_limit)
+    if key is not None and not callable(key):
+        raise TypeError(f"key must be a callable over the call's arguments, not {key!r}")
+    options = Options(
+        None if strategies is None else strategy_list(strategies, STRATEGIES, callables=True),
+        key,
+        one_of("layout", layout, LAYOUTS),
+        None if memory_limit is None else parse_limit(memory_limit),
+    )
     return functools.partial(_dispatch, options=options) if fn is None else _dispatch(fn, options)
 
 
@@ -114,14 +125,14 @@ def explain_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             "pass autolayout.dispatch(...) of it"
         )
     if not isinstance(target, nn.Module) or not module_parts(target)[3]:
-        return dispatched.explain(args, kwargs).report
+        return dispatched.explain(args, kwargs)[0]
     # The module's own hooks belong to the call, and may change its arguments.
     reports = []
 
     def forward(*given: Any, **keywords: Any) -> Any:
-        explained = dispatched.explain((target, *given), keywords)
-        reports.append(explained.report)
-        return explained.result
+        report, result = dispatched.explain((target, *given), keywords)
+        reports.append(report)
+        return result
 
     with_forward(target, forward)(*args[1:], **kwargs)
     return reports[-1]

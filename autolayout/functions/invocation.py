@@ -19,6 +19,11 @@ class Invocation:
         return function(*self.args, **self.kwargs)
 
     @lazy
+    def made(self) -> list[Any]:
+        """Its result, if tuning had to make the real call. It must then not be made again."""
+        return []
+
+    @lazy
     def tensors(self) -> list[Tensor]:
         """Each tensor among the arguments, once."""
         return distinct_tensors((*self.args, *self.kwargs.values()))
@@ -31,10 +36,3 @@ class Invocation:
             tuple([swap_tensors(value, replacements) for value in self.args]),
             {name: swap_tensors(value, replacements) for name, value in self.kwargs.items()},
         )
-
-
-@dataclass(frozen=True)
-class Made:
-    """The result of a call that was made while tuning, and must not be made again."""
-
-    result: Any

@@ -1,15 +1,15 @@
 """The options of `dispatch`, checked once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from autolayout.errors import one_of
-from autolayout.settings import LAYOUTS
 from autolayout.spec.identity import short_name
-from autolayout.units import MemoryLimit, parse_limit
+from autolayout.units import MemoryLimit
 
-STRATEGY_NAMES = ("native", "contiguous", "channels_last", "reordered", "compiled")
+# A callable of such a name is known by its position too. Stored keys have that, so the list is
+# closed: a later strategy yields its name to the user's callable.
+_TAKEN_NAMES = ("native", "contiguous", "channels_last", "reordered", "compiled")
 
 Function = Callable[..., Any]
 
@@ -20,17 +20,6 @@ class Options:
     key: Function | None = None
     layout: str = "same"
     memory_limit: MemoryLimit | None = None
-
-    @classmethod
-    def parse(cls, strategies: Any, key: Any, layout: Any, memory_limit: Any) -> "Options":
-        if key is not None and not callable(key):
-            raise TypeError(f"key must be a callable over the call's arguments, not {key!r}")
-        return cls(
-            _parse_strategies(strategies),
-            key,
-            one_of("layout", layout, LAYOUTS),
-            None if memory_limit is None else parse_limit(memory_limit),
-        )
 
     def names(self, strategy: str) -> bool:
         """Whether the user listed a strategy."""
@@ -50,19 +39,5 @@ class Options:
         for index, entry in enumerate(self.strategies or ()):
             if callable(entry):
                 name = short_name(entry).rpartition(".")[2]
-                found[f"{name}#{index}" if name in (*STRATEGY_NAMES, *found) else name] = entry
+                found[f"{name}#{index}" if name in (*_TAKEN_NAMES, *found) else name] = entry
         return found
-
-
-def _parse_strategies(strategies: Any) -> tuple[str | Function, ...] | None:
-    if strategies is None:
-        return None
-    if isinstance(strategies, str) or callable(strategies):
-        strategies = [strategies]
-    if not isinstance(strategies, Iterable):
-        raise TypeError(f"strategies must be a list of names and callables, not {strategies!r}")
-    entries = list(strategies)
-    if not entries:
-        raise ValueError(f"strategies is empty; valid: {', '.join(map(repr, STRATEGY_NAMES))}")
-    names = {one_of("strategy", entry, STRATEGY_NAMES) for entry in entries if not callable(entry)}
-    return (*sorted(names), *filter(callable, entries))

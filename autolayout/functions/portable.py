@@ -16,6 +16,7 @@ from typing import Any
 from autolayout.functions.options import Function, Options
 from autolayout.profiling import logger
 from autolayout.spec.arguments import FunctionLike
+from autolayout.torch_private import TRACED_INSTEAD
 
 Redispatch = Callable[[Any, Options], Any]
 
@@ -67,7 +68,7 @@ def portable(wrapper: Function, given: Any, options: Options, redispatch: Redisp
     if type(given) is FunctionType and not _found_by_name(given):
         return wrapper  # It is being decorated, or else `given` does not pickle either.
     # With a class of its own, a call goes straight to the wrapper, also in Dynamo's eyes.
-    entries = dict.fromkeys(("__call__", "_torchdynamo_inline"), staticmethod(wrapper))
+    entries = dict.fromkeys(("__call__", TRACED_INSTEAD), staticmethod(wrapper))
     kind = type("function", (Portable,), {**entries, "__slots__": ()})
     return kind(wrapper, given, options, redispatch)
 

@@ -1,27 +1,30 @@
 """The recipe of a `dispatch` plan: which arguments to copy, and what the result looks like."""
 
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-from autolayout.errors import UnfitPlanError
-from autolayout.functions.runtime.copies import Order
-from autolayout.interrupts import own
 from autolayout.plan import Choice
+from autolayout.recipes import write_choice
+from autolayout.strides import Order
 
 
 @dataclass(frozen=True)
 class Output:
     """One tensor of a candidate's result."""
 
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
     dtype: str
     grad: bool
-    shares: int  # The first output in the same memory, or one of the negative codes of `results`.
+    shares: int  # The first output in the same memory, or one of the negative codes of `sharing`.
     gives: Order  # The order in which the candidate makes it.
     wants: Order | None  # The plain call's order, if a copy may restore that.
 
 
 @dataclass(frozen=True)
 class Recipe:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
     copies: dict[str, Order] = field(default_factory=dict)  # By the argument's name in the spec.
     outputs: tuple[Output, ...] | None = None
     required: bool = False  # The plain call cannot take these strides, so it is no fall-back.
@@ -32,61 +35,14 @@ class Recipe:
     # It draws as the plain call does although it is on copies, for Python values of this digest.
     draws_for: str | None = None
 
+    def __post_init__(self) -> None:
+        orders = list(self.copies.values())
+        for output in self.outputs or ():
+            orders += output.gives, output.wants or output.gives
+            if output.wants is not None and len(output.wants) != len(output.gives):
+                raise ValueError("the orders of an output differ in rank")
+        if any(sorted(order) != list(range(len(order))) for order in orders):
+            raise ValueError("an order must name each dimension once")
+
     def choice(self, strategy: str) -> Choice:
-        defaults = asdict(Recipe())
-        given = {name: value for name, value in asdict(self).items() if value != defaults[name]}
-        return Choice(strategy, _to_json(given))
-
-    @classmethod
-    def has_unknown_fields(cls, data: dict[str, Any]) -> bool:
-        outputs = data["outputs"] if isinstance(data.get("outputs"), list) else []
-        parts: list[Any] = [(cls, data), *((Output, x) for x in outputs if isinstance(x, dict))]
-        return any(part.keys() - {f.name for f in fields(kind)} for kind, part in parts)
-
-    @classmethod
-    def read(cls, data: dict[str, Any]) -> "Recipe":
-        """Check a recipe that may come from anywhere."""
-        try:
-            recipe = cls(**data)
-            outputs = recipe.outputs
-            return cls(
-                {name: _order(order) for name, order in recipe.copies.items()},
-                None if outputs is None else tuple(map(_output, outputs)),
-                _typed(recipe.required, bool),
-                _typed(recipe.branches, bool),
-                _typed(recipe.static_for, str, type(None)),
-                _typed(recipe.peak_bytes, int, type(None)),
-                tuple(_typed(count, int) for count in recipe.elements),
-                _typed(recipe.draws_for, str, type(None)),
-            )
-        except own(TypeError, ValueError, AttributeError) as error:
-            raise UnfitPlanError(f"its recipe is malformed ({error})") from None
-
-
-def _to_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _to_json(item) for name, item in value.items()}
-    return [_to_json(item) for item in value] if isinstance(value, tuple) else value
-
-
-def _typed(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError(f"expected {kinds[0].__name__}, got {type(value).__name__}")
-    return value
-
-
-def _order(dims: Any) -> Order:
-    order = tuple(_typed(dim, int) for dim in dims)
-    if sorted(order) != list(range(len(order))):
-        raise ValueError("an order must name each dimension once")
-    return order
-
-
-def _output(data: Any) -> Output:
-    given = Output(**data)
-    gives, wants = _order(given.gives), None if given.wants is None else _order(given.wants)
-    if wants is not None and len(wants) != len(gives):
-        raise ValueError("the orders of an output differ in rank")
-    return Output(
-        _typed(given.dtype, str), _typed(given.grad, bool), _typed(given.shares, int), gives, wants
-    )
+        return write_choice(strategy, self)

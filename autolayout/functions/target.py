@@ -1,8 +1,8 @@
 """A dispatched function, and what can be known of it without running it."""
 
+import functools
 import inspect
 import weakref
-from collections.abc import Hashable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, MethodType
 from typing import Any
@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autolayout.dispatcher import BoundedTable
+from autolayout.errors import MemoryLimitError
+from autolayout.functions.effects.shrinking import plain_need
 from autolayout.functions.implicit_self import accepting_self
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
-from autolayout.interrupts import own
+from autolayout.hardware.devices import Backend, backend_for
 from autolayout.lazy import lazy
+from autolayout.settings import current
 from autolayout.spec import identity
 from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.spec.arguments import Description, OpaqueError, sign, sign_owner
+from autolayout.spec.arguments import ArgumentFields, OpaqueError, sign, sign_owner
 from autolayout.spec.containers import is_container
 from autolayout.spec.context import (
     context_fields,
@@ -28,18 +30,19 @@ from autolayout.spec.context import (
 )
 from autolayout.spec.modules import module_fields, module_signature
 from autolayout.spec.reach import Binding, is_trusted, reach_of
-from autolayout.spec.signature import walks, write_walk
+from autolayout.spec.signature import Signature, Walk, walk_for
 from autolayout.spec.tensors import tensor_fields
+from autolayout.tables import BoundedTable
+from autolayout.units import format_bytes
 
 _ASKS_FOR_STRIDES = frozenset({"stride", "is_contiguous", "storage_offset"})
 _TOUCHES_MEMORY = frozenset({"data_ptr", "numpy", "untyped_storage", "to_dlpack", "ops"})
 _MAX_COMPILED_VARIANTS = 64
-_MAX_STUDIES = 256
-_grad_enabled = torch.is_grad_enabled
+_MAX_SPEC_FACTS = 256
 
 
 @dataclass(frozen=True)
-class Survey:
+class CodeFacts:
     """What a function names. It is taken at the first call, when its globals exist."""
 
     source: str
@@ -52,13 +55,44 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Described:
-    """The spec of a call, and what was found while making it."""
+class CallSpec:
+    """A call with its spec, and what was found while making that. Nothing bound may keep one."""
 
+    target: "Target"
+    call: Invocation
     spec: ArgumentSpec
-    arguments: Description
+    arguments: ArgumentFields
     device: torch.device
     opaque: str | None = None  # The type of an argument that the spec cannot see into.
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.device)
+
+    @lazy
+    def allowed(self) -> int | None:
+        """The memory limit in bytes."""
+        settings = current()
+        general = None if settings.mode == "off" else settings.memory_limit
+        limit = self.target.options.memory_limit or general
+        return None if limit is None else self.backend.allowed_bytes(limit)
+
+    @lazy
+    def plain_need(self) -> int | None:
+        """The plain call's working memory, if there is a limit and it can be told."""
+        if self.allowed is None or self.opaque:
+            return None
+        return plain_need(self.target.function, self.call, self.backend, self.allowed)
+
+    def plain_fits(self) -> bool:
+        return (self.plain_need or 0) <= (self.allowed or 0)
+
+    def too_large(self, why: str) -> MemoryLimitError:
+        return MemoryLimitError(
+            f"{self.target.name} needs about {format_bytes(self.plain_need or 0)} of working "
+            f"memory, and the limit is {format_bytes(self.allowed or 0)}; {why}. Raise "
+            "memory_limit, or list a leaner implementation in strategies"
+        )
 
 
 class Target:
@@ -67,7 +101,7 @@ class Target:
         self.options = options
         self.name = name or identity.short_name(function)
         self.compiled: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
-        self.studies: BoundedTable[Any] = BoundedTable(_MAX_STUDIES)
+        self.spec_facts: BoundedTable[Any] = BoundedTable(_MAX_SPEC_FACTS)
         self.compile_failure: str | None = None
         self._parameters, self._positional = _parameter_names(function)
         self._takes_self = self._parameters[:1] in (["self"], ["cls"])
@@ -81,11 +115,11 @@ class Target:
                 label: accepting_self(other, function)
                 for label, other in self.implementations.items()
             }
-        self._has_surroundings: bool | None = None  # Known once the function is surveyed.
+        self.last_walk: Walk = lambda args, kwargs: None  # The next call is likely to fit it.
         self._sources: BoundedTable[str] = BoundedTable(64)
 
     @lazy
-    def survey(self) -> Survey:
+    def code_facts(self) -> CodeFacts:
         reach = reach_of(self.function)
         values = [binding.get() for binding in reach.bindings]
         tensors = [value for value in values if _is_ordinary_tensor(value)]
@@ -96,7 +130,7 @@ class Target:
         ]
         asks = not _ASKS_FOR_STRIDES.isdisjoint(reach.names)
         others = [identity.source_hash(reach_of(f)) for f in self.options.implementations.values()]
-        return Survey(
+        return CodeFacts(
             source=identity.digest([identity.source_hash(reach), others]),
             bindings=tuple(reach.bindings),
             modules=tuple(weakref.ref(m) for m in reach.modules if m is not self._owner),
@@ -106,40 +140,40 @@ class Target:
             may_need_contiguous=bool(asks or extensions or _TOUCHES_MEMORY & reach.names.keys()),
         )
 
-    def signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """The exact key of a call. Equal signatures imply equal specs."""
-        extra: Any = self._key and repr(self._key(*args, **kwargs))
-        values = args
-        try:
-            if self._has_surroundings is not False:
-                values, surroundings = self._sign_surroundings(args)
-                extra = (extra, surroundings) if surroundings else extra
-            if kwargs:
-                extra, values = (extra, *kwargs), (*values, *kwargs.values())
-            types = tuple(map(type, values))
-            walk = walks.get(types) or write_walk(types)
-            return walk(*values), _grad_enabled(), context_signature(), extra
-        except own(OpaqueError, RuntimeError):
-            if (opaque := self._opaque(args, kwargs)) is None:
-                raise
-            return opaque, context_signature()
+    def signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+        """The exact description of a call. Equal signatures imply equal specs."""
+        walk = walk_for(self._without_owner(args)[1], kwargs)
+        if self.code_facts.modules or self._key or self._takes_self or self._owner is not None:
+            walk = functools.partial(Target._with_surroundings, weakref.proxy(self), walk)
+        self.last_walk = walk
+        if walked := walk(args, kwargs):
+            return walked
+        return (self._opaque(args, kwargs), current(), context_signature()), ()
 
-    def _sign_surroundings(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], Hashable]:
-        """The arguments other than `self`, and the signature of `self` and of named modules."""
-        modules, owner = self.survey.modules, self._owner
-        self._has_surroundings = bool(modules) or self._takes_self or owner is not None
+    def _with_surroundings(
+        self, walk: Walk, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Signature | None:
+        """Add `self`, the user's key, and the modules that the function names."""
+        owner, rest = self._without_owner(args)
+        if (walked := walk(rest, kwargs)) is None:
+            return None
+        try:
+            owners = owner is None or sign_owner(owner)
+        except OpaqueError:
+            return None
+        key = self._key and repr(self._key(*args, **kwargs))
+        named = map(module_signature, _alive(self.code_facts.modules))
+        return (walked[0], key, owners, *named), walked[1]
+
+    def _without_owner(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        """The `self` of a call, or None, and its other arguments."""
         if self._takes_self and args and _is_owner(args[0]):
-            owner, args = args[0], args[1:]
-        parts = [module_signature(module) for module in _alive(modules)]
-        if owner is not None:
-            parts.append(sign_owner(owner))
-        return args, tuple(parts)
+            return args[0], args[1:]
+        return self._owner, args
 
     def _opaque(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """The type of an argument that a spec cannot see into, if there is one."""
-        owner = self._owner
-        if self._takes_self and args and _is_owner(args[0]):
-            owner, args = args[0], args[1:]
+        owner, args = self._without_owner(args)
         try:
             if owner is not None and not isinstance(owner, nn.Module):
                 sign_owner(owner)
@@ -150,9 +184,9 @@ class Target:
             return "container that holds itself"
         return None
 
-    def describe(self, call: Invocation) -> Described:
+    def describe(self, call: Invocation) -> CallSpec:
         """The spec of a call."""
-        found = Description()
+        found = ArgumentFields()
         opaque = self._opaque(call.args, call.kwargs)
         owner = None
         if opaque is None:
@@ -178,26 +212,23 @@ class Target:
         spec = ArgumentSpec(
             "dispatch", name, tuple(fields.items()), this_machine(device), self.name
         )
-        return Described(spec, found, device, opaque)
+        return CallSpec(self, call, spec, found, device, opaque)
 
-    def _describe_arguments(self, call: Invocation, found: Description) -> Any:
+    def _describe_arguments(self, call: Invocation, found: ArgumentFields) -> Any:
         """Fill `found`, and return the `self` of the call, if it has one."""
-        args = list(enumerate(call.args))
-        owner = self._owner
-        if self._takes_self and args and _is_owner(call.args[0]):
-            owner = args.pop(0)[1]
+        owner, args = self._without_owner(call.args)
         if owner is not None:
             found.add_owner("self", owner)
-        for index, value in args:
+        for index, value in enumerate(args, len(call.args) - len(args)):
             found.add(self._parameters[index] if index < self._positional else f"#{index}", value)
         for name in self._keywords(call):
             found.add(name, call.kwargs[name])
-        survey = self.survey
-        for index, module in enumerate(_alive(survey.modules)):
+        code_facts = self.code_facts
+        for index, module in enumerate(_alive(code_facts.modules)):
             found.modules.append(module)
             found.fields.update(module_fields(f"module#{index}", module))
-        needs_grad = survey.captures_grad and _grad_enabled()
-        found.fields["captured"] = survey.captured[:8] + (" grad" if needs_grad else "")
+        needs_grad = code_facts.captures_grad and torch.is_grad_enabled()
+        found.fields["captured"] = code_facts.captured[:8] + (" grad" if needs_grad else "")
         return owner
 
     def in_order(self, call: Invocation) -> list[Any]:
@@ -210,17 +241,17 @@ class Target:
         order = {name: index for index, name in enumerate(self._parameters)}
         return sorted(call.kwargs, key=lambda name: order.get(name, len(order)))
 
-    def _source(self, owner: Any, found: Description) -> str:
+    def _source(self, owner: Any, found: ArgumentFields) -> str:
         """The function's hash, with the code that it reaches through `self`."""
         if isinstance(owner, nn.Module):
-            return identity.digest([self.survey.source, found.fields["self.structure"]])
+            return identity.digest([self.code_facts.source, found.fields["self.structure"]])
         if owner is None or owner is self._owner:
-            return self.survey.source
+            return self.code_facts.source
         kind = owner if isinstance(owner, type) else type(owner)
         source = self._sources.get(kind)
         if source is None:
             methods = identity.source_hash(reach_of(self.function, kind))
-            source = identity.digest([self.survey.source, methods])
+            source = identity.digest([self.code_facts.source, methods])
             self._sources.remember(kind, source)
         return source
 
@@ -261,7 +292,7 @@ def _parameter_names(function: Function) -> tuple[list[str], int]:
     return [parameter.name for parameter in parameters], positional
 
 
-def _computing_device(found: Description) -> torch.device:
+def _computing_device(found: ArgumentFields) -> torch.device:
     weights = [next(module.parameters(), None) for module in found.modules]
     devices = [t.device for t in (*found.tensors.values(), *weights) if t is not None]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

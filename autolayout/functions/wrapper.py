@@ -1,15 +1,181 @@
-"""The function that `dispatch` returns."""
+"""The function that `dispatch` returns, and what runs on its every call."""
 
 import functools
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from torch.compiler import is_compiling
 
-from autolayout.functions.dispatched import Dispatched
+from autolayout.dispatcher import Resolution, replace_plan, resolve
+from autolayout.functions.call import FunctionCall
+from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
-from autolayout.functions.target import Target
+from autolayout.functions.runtime import required_copies
+from autolayout.functions.runtime.guard import GuardedRun
+from autolayout.functions.runtime.outputs import make_contiguous
+from autolayout.functions.target import CallSpec, Target
+from autolayout.plan import LEFT_ALONE, NATIVE, Decision
+from autolayout.profiling import named_range
+from autolayout.report import Report
+from autolayout.settings import Settings, current
+from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.spec.arguments import extras_of
 from autolayout.spec.containers import map_tensors
+from autolayout.spec.signature import Signature
+from autolayout.statistics import ledger
+from autolayout.tables import BindingTable, expiring
+from autolayout.torch_private import (
+    in_backward,
+    interception,
+    is_compiler_failure,
+    is_dynamo_mark,
+    next_node_number,
+    operators_are_watched,
+    profiler_enabled,
+    saved_tensor_hooks_active,
+    tensor_guard,
+)
+
+_MAX_KEYS = 2048
+_MAX_GUARDS = 32
+
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+def _never(args: Args, kwargs: Keywords) -> bool:
+    return False
+
+
+class _Bindings(BindingTable[list[tuple[Callable[..., bool], Function]]]):
+    """By a signature's key: each guard of its tensors, with what is bound to that."""
+
+    # Whether a call has the last signature that was bound to the plain call.
+    is_plain_again: Callable[[Args, Keywords], object] = staticmethod(_never)
+
+    def clear(self) -> None:
+        super().clear()
+        vars(self).pop("is_plain_again", None)
+
+
+class Dispatched:
+    """Makes the signature of each call, and runs what is bound to it."""
+
+    def __init__(self, function: Function, options: Options, name: str | None) -> None:
+        self.target = Target(function, options, name)
+        self._plain = function
+        self.bindings = _Bindings(_MAX_KEYS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle copies a wrapper with its closure. What this process has bound stays here."""
+        return Dispatched, (self._plain, self.target.options, self.target.name)
+
+    def call(self, args: Args, kwargs: Keywords) -> Any:
+        if interception():
+            return self._without_plan(args, kwargs)
+        walked = self.target.last_walk(args, kwargs)
+        run = None if walked is None else self._find(walked)
+        if run is None:
+            run = self._find(signature := self.target.signature(args, kwargs))
+        # The plain call suits a recomputation too, so only other plans need to ask.
+        if run is not self._plain and _recomputation():
+            return self._without_plan(args, kwargs)
+        if run is not None and not profiler_enabled():
+            return run(*args, **kwargs)
+        call = Invocation(args, kwargs)
+        if run is None:
+            run = self._resolve(signature, self.target.describe(call)).bound
+        return self._run(run, call)
+
+    def call_for_contiguous(self, args: Args, kwargs: Keywords) -> Any:
+        first_node = None if interception() else next_node_number()
+        return make_contiguous(self.call(args, kwargs), first_node)
+
+    def explain(self, args: Args, kwargs: Keywords) -> tuple[Report, Any]:
+        """Make a call. Returns its report and its result."""
+        described = self.target.describe(Invocation(args, kwargs))
+        if reason := interception() or _recomputation():
+            report = Report.of(described.spec, "untuned", Decision(NATIVE, reason))
+            return report, self._without_plan(args, kwargs)
+        found = self._resolve(self.target.signature(args, kwargs), described)
+        run, decision = found.bound, found.decision
+        result = None if described.device.type == "meta" else self._run(run, described.call)
+        if isinstance(run, GuardedRun) and run.dropped:
+            decision = _dropped(run.dropped)
+        elif isinstance(run, GuardedRun) and run.stood_down:
+            reason = f"{decision.choice.strategy} stands down for this call, since {run.stood_down}"
+            decision = Decision(NATIVE, reason)
+        return Report.of(found.spec, found.source, decision), result
+
+    def _find(self, signature: Signature) -> Function | None:
+        key, tensors = signature
+        for guard, run in self.bindings.get(key, ()):
+            if guard(*tensors):
+                if run is self._plain and callable(matcher := key[0]):
+                    self.bindings.is_plain_again = matcher(key, guard) or _never
+                return run
+        return None
+
+    def _without_plan(self, args: Args, kwargs: Keywords) -> Any:
+        if current().mode == "off" or (interception() and not operators_are_watched()):
+            return self._plain(*args, **kwargs)
+        return required_copies.Unplanned(self.target)(*args, **kwargs)
+
+    def _resolve(self, signature: Signature, described: CallSpec) -> Resolution[Function]:
+        key, guard = signature[0], tensor_guard(signature[1])  # The call may change its tensors.
+        spec, settings = described.spec, current()
+        if described.device.type == "meta":
+            decision = Decision(NATIVE, "meta tensors cannot be timed")
+            return Resolution(self._plain, spec, "untuned", decision)
+        call = FunctionCall(described, settings, functools.partial(self._drop, spec, settings))
+        # Required copies are made for any tensor, so that plan must still be found.
+        plain = None if self.target.options.contiguous_only else _for_extras(call, described)
+        found = plain or resolve(call, settings)
+        # A signature has only the bucket of a large int, which may be a size to allocate.
+        if found.uses != 1 and (
+            described.allowed is None or not described.arguments.has_large_ints
+        ):
+            vars(self.bindings).pop("is_plain_again", None)
+            run = expiring(found.bound, found.uses, lambda: self.bindings.pop(key, None))
+            self.bindings.remember(key, [(guard, run), *self.bindings.get(key, ())][:_MAX_GUARDS])
+        return found
+
+    def _run(self, run: Function, call: Invocation) -> Any:
+        if call.made:
+            return call.made.pop()
+        with named_range(f"call {self.target.name}"):
+            return call.apply(run)
+
+    def _drop(
+        self, spec: ArgumentSpec, settings: Settings, reason: str, error: Exception | None
+    ) -> None:
+        if error is not None and self.target.compiled and is_compiler_failure(error):
+            self.target.compile_failure = reason  # The plan may be sound on other machines.
+        else:
+            replace_plan(spec, settings, _dropped(reason))
+        self.bindings.clear()
+
+
+def _dropped(reason: str) -> Decision:
+    return Decision(NATIVE, f"{LEFT_ALONE}its plan was dropped, since {reason}")
+
+
+def _recomputation() -> str | None:
+    """Checkpointing needs forward and its recomputation to save the same tensors."""
+    if saved_tensor_hooks_active():
+        return "saved-tensor hooks are set, as under checkpointing"
+    return "it is called inside backward" if in_backward() else None
+
+
+def _for_extras(call: FunctionCall, described: CallSpec) -> Resolution[Function] | None:
+    """No plan was checked on what an argument may carry beside its values."""
+    for name, tensor in described.arguments.tensors.items():
+        if extras := extras_of(tensor):
+            decision = Decision(call.default(), f"{LEFT_ALONE}{name} has {extras}")
+            ledger.note(described.spec, decision)
+            return Resolution(call.bind(decision.choice), described.spec, "untuned", decision)
+    return None
 
 
 class _Handle:
@@ -29,14 +195,16 @@ class _Handle:
 
 
 def wrap(function: Function, options: Options, name: str | None = None) -> Function:
-    dispatched = Dispatched(Target(function, options, name))
-    call = dispatched.call
+    dispatched = Dispatched(function, options, name)
     contiguous = options.layout == "contiguous"
+    call = dispatched.call_for_contiguous if contiguous else dispatched.call
 
     def template(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             result = function(*args, **kwargs)
             return map_tensors(result, lambda t: t.contiguous()) if contiguous else result
+        if not contiguous and dispatched.bindings.is_plain_again(args, kwargs):
+            return function(*args, **kwargs)
         return call(args, kwargs)
 
     # Dynamo limits recompilations per code object, so wrappers must not share one.
@@ -48,7 +216,7 @@ def wrap(function: Function, options: Options, name: str | None = None) -> Funct
         wrapper.__name__ = wrapper.__qualname__ = dispatched.target.name
     attributes = getattr(function, "__dict__", {}) if isinstance(function, FunctionType) else {}
     # Dynamo's marks on a compiled function would let it skip this wrapper.
-    vars(wrapper).update({k: v for k, v in attributes.items() if not k.startswith("_torchdynamo")})
+    vars(wrapper).update({k: v for k, v in attributes.items() if not is_dynamo_mark(k)})
     handle = _Handle(code, dispatched)
     vars(wrapper).update(__wrapped__=function, __prepare_scriptable__=handle, _autolayout=handle)
     return wrapper

@@ -37,21 +37,6 @@ def trim_heap() -> None:
         trim(ctypes.c_size_t(0))
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a tensor without gaps whose dimensions lie in `order`, outermost first."""
-    strides = [0] * len(shape)
-    step = 1
-    for dim in reversed(order):
-        strides[dim] = step
-        step *= shape[dim] or 1
-    return tuple(strides)
-
-
-def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions from the outermost in memory to the innermost."""
-    return tuple(sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)))
-
-
 def empty_strided(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:

@@ -28,10 +28,16 @@ _CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 class LoadMeter:
     """Watches the calling thread, and those that have computed the most."""
 
+    def __init__(self, on_host: bool = True) -> None:
+        self._on_host = on_host  # Work on an accelerator does not wait for cores.
+
     @lazy
     def _watched(self) -> set[str]:
         # More threads than cores wait for each other, however quiet the machine is.
-        if not os.path.isdir(_THREADS) or torch.get_num_threads() > _usable_cores():
+        if (
+            not (self._on_host and os.path.isdir(_THREADS))
+            or torch.get_num_threads() > _usable_cores()
+        ):
             return set()
         busiest = sorted(os.listdir(_THREADS), key=lambda thread: -_times(thread)[0])
         count = min(torch.get_num_threads(), _MAX_WATCHED)

@@ -36,21 +36,21 @@ C_TYPES = {
 
 _MAX_KERNELS = 4096  # A loaded library is never unloaded.
 _TIMEOUT_SECONDS = 120
-_HEADERS = "autolayout.contraction.lowerings.cpp"
 
 
-class Source(Protocol):
-    """A hashable description of a function `(const Index*, pointers...)`."""
+class Kernel(Protocol):
+    """A hashable description of a C++ function `(const Index* parameters, pointers...)`."""
 
-    def headers(self) -> tuple[str, ...]: ...
+    def headers(self) -> tuple[str, ...]:
+        """The texts that must come before its own."""
 
     def pointers(self) -> int: ...
 
     def text(self, name: str) -> str: ...
 
 
-# The function of each loaded source.
-functions: dict[Source, Callable[..., None]] = {}
+# The function of each loaded kernel.
+functions: dict[Kernel, Callable[..., None]] = {}
 
 _lock = threading.Lock()
 _working: dict[tuple[str, ...], bool] = {}  # By the compiler's command.
@@ -106,21 +106,25 @@ def works() -> bool:
     return _working[command]
 
 
-def load(sources: Sequence[Source]) -> None:
-    """Make `functions` hold these sources. Those that are new are compiled together."""
-    if all(source in functions for source in sources):
+@functools.cache
+def header(package: str, name: str) -> str:
+    return resources.files(package).joinpath(name).read_text()
+
+
+def load(kernels: Sequence[Kernel]) -> None:
+    """Make `functions` hold these kernels. Those that are new are compiled together."""
+    if all(kernel in functions for kernel in kernels):
         return
     with _lock, named_range("compile"):
-        new = [source for source in dict.fromkeys(sources) if source not in functions]
+        new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in functions]
         if len(functions) + len(new) > _MAX_KERNELS:
             raise UnfitPlanError(f"this process has compiled {_MAX_KERNELS} kernels")
-        headers = dict.fromkeys(header for source in new for header in source.headers())
-        texts = [resources.files(_HEADERS).joinpath(name).read_text() for name in headers]
-        texts += [source.text(f"kernel{i}") for i, source in enumerate(new)]
-        library = _build("\n".join(texts))
-        for i, source in enumerate(new):
-            prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + source.pointers()))
-            functions[source] = prototype((f"kernel{i}", library))
+        headers = dict.fromkeys(text for kernel in new for text in kernel.headers())
+        texts = [kernel.text(f"kernel{i}") for i, kernel in enumerate(new)]
+        library = _build("\n".join([*headers, *texts]))
+        for i, kernel in enumerate(new):
+            prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + kernel.pointers()))
+            functions[kernel] = prototype((f"kernel{i}", library))
 
 
 def _flag_sets() -> list[list[str]]:

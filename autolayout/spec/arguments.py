@@ -19,9 +19,10 @@ from autolayout.spec.identity import CONSTANTS, code_hash, digest, qualified_nam
 from autolayout.spec.modules import module_fields, module_signature
 from autolayout.spec.reach import attributes_of
 from autolayout.spec.tensors import bucket, tensor_fields
+from autolayout.tables import BoundedTable
+from autolayout.torch_private import is_dynamo_mark
 
 SMALL_INT = 16  # Larger ints are sizes or counters, and go by their bucket.
-_MAX_TYPES = 2048
 _STRIDED = torch.strided
 HAS_NAMES = hasattr(Tensor, "has_names")  # Named dimensions are gone from later versions of torch.
 
@@ -65,8 +66,7 @@ def sign(values: Iterable[Any], seen: Seen) -> tuple[Key, ...]:
 
 def extras_of(tensor: Tensor) -> str | None:
     """What a tensor carries that no spec describes and no check compares, if anything."""
-    # Dynamo leaves notes on the tensors that it has seen.
-    if names := [name for name in tensor.__dict__ if not name.startswith("_dynamo")]:
+    if names := [name for name in tensor.__dict__ if not is_dynamo_mark(name)]:
         return f"the Python attribute {names[0]!r}"
     return "named dimensions" if HAS_NAMES and any(getattr(tensor, "names", ())) else None
 
@@ -145,16 +145,18 @@ _KINDS: tuple[tuple[Any, Signer], ...] = (
     (BuiltinFunctionType, _builtin),
     (nn.Module, _module),
 )
-_signers: dict[type, Signer] = {}
+_signers: BoundedTable[Signer] = BoundedTable(2048)
 
 
 def _classify(kind: type) -> Signer:
     otherwise = _container if is_container(kind) else _opaque
     signer = next((signer for types, signer in _KINDS if issubclass(kind, types)), otherwise)
-    if len(_signers) >= _MAX_TYPES:
-        _signers.clear()
-    _signers[kind] = signer
-    return signer
+    return _signers.remember(kind, signer)
+
+
+def has_entries(kind: type) -> bool:
+    """Whether values of a type are signed by what they hold."""
+    return (_signers.get(kind) or _classify(kind)) in (_sequence, _container)
 
 
 def is_plain_value(value: Any) -> bool:
@@ -163,7 +165,7 @@ def is_plain_value(value: Any) -> bool:
 
 
 @dataclass
-class Description:
+class ArgumentFields:
     """The fields of a call's arguments, and what the walk met on the way."""
 
     fields: dict[str, str] = field(default_factory=dict)
@@ -197,7 +199,7 @@ class Description:
         if isinstance(owner, nn.Module):
             self.add(name, owner)
             return
-        held = Description()  # Its tensors are not arguments, and so are never copied.
+        held = ArgumentFields()  # Its tensors are not arguments, and so are never copied.
         for attribute, value in _visible_attributes(owner).items():
             held.add(f"{name}.{attribute}", value)
         self.fields.update({f"{name}.type": type(owner).__qualname__, **held.fields})

@@ -14,6 +14,7 @@ from autolayout.spec.argument_spec import CONV_PRECISION, Fields, Machine
 from autolayout.torch_private import any_autocast_enabled, deterministic_mode, fp32_precision
 
 _threads = torch.get_num_threads
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 def context_signature() -> Hashable:
@@ -22,11 +23,14 @@ def context_signature() -> Hashable:
         _threads(),
         deterministic_mode(),
         fp32_precision("mkldnn", "matmul"),
-        fp32_precision("cuda", "matmul"),
         fp32_precision("mkldnn", "conv"),
-        fp32_precision("cuda", "conv"),
+        _HAS_CUDA and cuda_precisions(),
         any_autocast_enabled() and _autocast_dtypes(),
     )
+
+
+def cuda_precisions() -> tuple[str, str]:
+    return fp32_precision("cuda", "matmul"), fp32_precision("cuda", "conv")
 
 
 def _autocast_dtypes() -> tuple[torch.dtype | None, ...]:

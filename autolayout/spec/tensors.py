@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,15 +16,13 @@ def bucket(size: int) -> int:
 
 def tensor_fields(name: str, tensor: torch.Tensor, needs_grad: bool) -> Fields:
     """Describe a strided tensor so that all sizes of one bucket look alike."""
-    shape = tensor.shape
-    return _fields(
-        name,
-        tensor.dtype,
-        tensor.device.type,
-        tuple([bucket(size) for size in shape]),
-        _stride_pattern(shape, tensor.stride()),
-        needs_grad,
-    )
+    buckets, pattern = layout_in_spec(tensor.shape, tensor.stride())
+    return _fields(name, tensor.dtype, tensor.device.type, buckets, pattern, needs_grad)
+
+
+def layout_in_spec(shape: Sequence[int], strides: Sequence[int]) -> tuple[Any, Any]:
+    """All that a spec says of a shape and its strides."""
+    return tuple([bucket(size) for size in shape]), _stride_pattern(shape, strides)
 
 
 def _stride_pattern(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, str], ...]:

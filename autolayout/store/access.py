@@ -17,7 +17,7 @@ from autolayout.settings import Settings
 from autolayout.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.store.bundles.format import best_entries
 from autolayout.store.bundles.index import Index
-from autolayout.store.bundles.sources import Source
+from autolayout.store.bundles.sources import BundleSource
 from autolayout.store.local.plans import LocalPlans
 from autolayout.store.network import SharedBundle
 from autolayout.store.records import (
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 _MAX_SPECS_LIKE = 1000
 
-_sources: dict[str, Source] = {}
+_sources: dict[str, BundleSource] = {}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Store:
     folders: Folders | None  # None where no database can be kept.
     local: LocalPlans
     shared: SharedBundle | None
-    sources: tuple[Source, ...] = ()
+    sources: tuple[BundleSource, ...] = ()
     repair: bool = True  # In a mode that never stores, a lookup writes nothing.
 
     def of_this_machine(self, spec: ArgumentSpec) -> list[Plan]:
@@ -156,8 +156,8 @@ def _on_disk(cache_dir: str | None) -> Store:
     return store
 
 
-def _source(location: str) -> Source:
-    return _sources.get(location) or _sources.setdefault(location, Source(location))
+def _source(location: str) -> BundleSource:
+    return _sources.get(location) or _sources.setdefault(location, BundleSource(location))
 
 
 def forget_sources_of(bundle: str) -> bool:

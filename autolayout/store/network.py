@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from autolayout.errors import warn_once
+from autolayout.errors import printable, warn_once
 from autolayout.files.folders import make_private
-from autolayout.files.json_text import FileError, printable
+from autolayout.files.json_text import FileError
 from autolayout.files.locations import MissingFileError, read_bytes
 from autolayout.files.locks import file_lock
 from autolayout.interrupts import own

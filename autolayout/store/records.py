@@ -14,11 +14,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from autolayout.files.faults import dtype_name, first_fault
-from autolayout.files.json_text import MAX_DEPTH, depth, quoted
+from autolayout.files.json_text import MAX_DEPTH, is_deeper, quoted
 from autolayout.interrupts import own, suppress
 from autolayout.lazy import lazy
 from autolayout.plan import Choice, Condition, Decision, Plan, Trial
-from autolayout.settings import EFFORTS
+from autolayout.settings import EFFORTS, Effort
 from autolayout.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.store.privacy import scrubbed
 
@@ -29,7 +29,6 @@ _BUNDLE_DEPTH = 2  # The levels that a bundle puts around a record.
 _CONDITION = "provisional"  # The status of a row of `trials` that holds a condition.
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 
-Effort = Literal["quick", "normal", "full"]
 Count = Annotated[int, Field(ge=0, le=2**63)]
 
 
@@ -230,12 +229,13 @@ def entry_from_text(text: str) -> Entry:
 
 
 def parsed_record(text: str) -> Any:
-    if depth(text) > MAX_DEPTH - _BUNDLE_DEPTH:
-        raise RecordError("it is nested too deeply")
     try:
-        return json.loads(text)
-    except own(ValueError):
+        data = json.loads(text)
+    except own(ValueError, RecursionError):
         raise RecordError("it is not JSON") from None
+    if is_deeper(data, MAX_DEPTH - _BUNDLE_DEPTH):
+        raise RecordError("it is nested too deeply")
+    return data
 
 
 def entry_from_data(data: Any) -> Entry:

@@ -13,6 +13,7 @@ from autolayout.store.access import forget_sources_of, open_store
 from autolayout.store.bundles import merging
 from autolayout.store.bundles.format import Refusal, best_entries, describe_refusals, parse_bundle
 from autolayout.store.records import Entry
+from autolayout.tables import forget_bindings
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def export_plans(destination: Location) -> Exported:
     with merging.export_lock(location):
         merge = merging.merge_into(location, entries)
     if forget_sources_of(locations.absolute(location)):
-        settings.renew()
+        forget_bindings()
     if merge.dropped:
         message = f"the export {describe_refusals(merge.dropped)}"
         warnings.warn(message, AutolayoutWarning, stacklevel=2)
@@ -114,7 +115,7 @@ def take_plans(entries: list[Entry], refused: list[Refusal]) -> Imported:
     entries = list(best_entries(entries).values())
     added = open_store(settings.current()).merge(entries) if entries else 0
     if added:
-        settings.renew()
+        forget_bindings()
     here = machines_here({entry.spec.machine for entry in entries})
     fit = sum(entry.spec.machine in here for entry in entries)
     return Imported(fit, len(entries) - fit, refused, added)

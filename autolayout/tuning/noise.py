@@ -3,12 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def span(tensor: Tensor) -> int:
-    """The number of storage elements from a tensor's first element to its last."""
-    if tensor.numel() == 0:
-        return 0
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+from autolayout.strides import span
 
 
 def noise_like(tensor: Tensor, seed: int) -> Tensor:

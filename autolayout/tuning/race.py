@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Generic
 
 from autolayout.errors import summary
 from autolayout.hardware.load import LoadMeter
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own
-from autolayout.plan import NATIVE, Condition, Decision, Trial
+from autolayout.plan import NATIVE, Choice, Condition, Decision, Trial
 from autolayout.provisional import BUSY_MACHINE, OUT_OF_MEMORY
 from autolayout.tuning.budget import Budget
-from autolayout.tuning.timing import Candidate, Sample, Timing
+from autolayout.tuning.timing import Candidate, Payload, Sample, Timing
 
 # How much faster a challenger must be than the plain call, and a compiled one than the others.
 MARGIN = 1.05
@@ -24,8 +24,9 @@ _HEAT_SAMPLE_SECONDS = 2e-4
 _FINAL_SAMPLE_SECONDS = 5e-4
 _MAX_REPEATS = 100
 # In the final, short calls first run untimed, since the caches are as a rival left them.
+# The allocator may take turns between two blocks for a result, and each must be met a few times.
 _LEAD_IN_SECONDS = 4e-3
-_LEAD_IN_RUNS = 3
+_LEAD_IN_RUNS = 6
 _ROUNDS = 9
 # After so many rounds, a candidate this many times slower than the leader is dropped.
 _CLEARLY_BEHIND = {1: 2.0, 2: 1.5, 4: 1.25}
@@ -43,33 +44,62 @@ _BUSY_SHARE = 0.12
 Stopwatch = Callable[[Callable[[], object]], float]
 
 
-class Race:
+@dataclass(frozen=True)
+class Verdict(Generic[Payload]):
+    """The outcome of a race. Without a winner, no candidate ran."""
+
+    winner: Candidate[Payload] | None
+    fallback: Candidate[Payload] | None  # The best uncompiled one, if the winner is compiled.
+    reason: str
+    trials: tuple[Trial, ...]
+    conditions: tuple[Condition, ...]
+
+    def decision(self, choice_of: Callable[[Candidate[Payload]], Choice]) -> Decision:
+        """The verdict as it is stored."""
+        choice, fallback = (choice_of(c) if c else NATIVE for c in (self.winner, self.fallback))
+        compiled = self.winner is not None and self.winner.is_compiled
+        return Decision(
+            choice, self.reason, self.trials, fallback if compiled else None, self.conditions
+        )
+
+
+class Race(Generic[Payload]):
     """Candidates `enter` one by one, `run` times them in heats, and `run_final` the leaders.
 
     More may enter after a `run`, so that a costly one is built only if it can still win.
     """
 
-    def __init__(self, stopwatch: Stopwatch, budget: Budget, on_host: bool = True) -> None:
+    def __init__(
+        self, stopwatch: Stopwatch, budget: Budget, on_host: bool = True, plain_may_win: bool = True
+    ) -> None:
         self.conditions: set[Condition] = set()  # What kept a candidate out, and may pass.
         self._stopwatch = stopwatch
         self._budget = budget
-        self._meter = LoadMeter() if on_host else None
+        self._plain_may_win = plain_may_win
+        self._meter = LoadMeter(on_host)
         self._timings: list[Timing] = []
         self._out: list[Trial] = []
 
-    def enter(self, candidate: Candidate, check: Callable[[Any], str | None] | None = None) -> bool:
-        """Warm a candidate up. It is out if it raises, or if `check` faults its result."""
+    def enter(self, candidate: Candidate[Payload]) -> Any:
+        """Warm a candidate up, and return that run's result. If it raises it is out: None."""
         results = []
         try:
             seconds = self._stopwatch(lambda: results.append(candidate.run()))
-            fault = check(results.pop()) if check else None
+        except own(Exception) as error:
+            self.exclude(candidate.name, candidate.strategy, self.failure(error), "rejected")
+            return None
+        self._timings.append(Timing(candidate, seconds))
+        return results.pop()
+
+    def check(self, candidate: Candidate[Payload], find_fault: Callable[[], str | None]) -> bool:
+        """Reject a candidate if `find_fault` gives a reason or raises. Returns whether it stays."""
+        try:
+            fault = find_fault()
         except own(Exception) as error:
             fault = self.failure(error)
         if fault is not None:
-            self.exclude(candidate.name, candidate.choice.strategy, fault, "rejected")
-            return False
-        self._timings.append(Timing(candidate, seconds))
-        return True
+            self.reject(candidate, fault)
+        return fault is None
 
     def failure(self, error: Exception) -> str:
         """Note a candidate's error, and return it as the reason for a rejection."""
@@ -81,18 +111,18 @@ class Race:
         """Record why a candidate does not take part."""
         self._out.append(Trial(name, strategy, status, reason=reason))
 
-    def reject(self, name: str, reason: str) -> None:
-        """Take out a candidate that failed a check after it was timed."""
-        timing = next(timing for timing in self._timings if timing.candidate.name == name)
+    def reject(self, candidate: Candidate[Payload], reason: str) -> None:
+        """Take out a candidate that has entered."""
+        timing = next(timing for timing in self._timings if timing.candidate is candidate)
         self._timings.remove(timing)
-        self._out.append(timing.trial("rejected", reason))
+        self._out.append(replace(timing.trial("rejected", reason), seconds=None))
 
     def best_seconds(self) -> float:
         return min((timing.seconds for timing in self._timings), default=math.inf)
 
-    def standings(self) -> list[tuple[Candidate, float]]:
-        """The candidates that are still in, with their times, fastest first."""
-        return [(timing.candidate, timing.seconds) for timing in self._ranked()]
+    def standings(self) -> list[Candidate[Payload]]:
+        """The candidates that are still in, fastest first."""
+        return [timing.candidate for timing in self._ranked()]
 
     def time_newcomers(self) -> None:
         """Give each candidate its first sample, and the budget what it paid for first use."""
@@ -115,7 +145,7 @@ class Race:
                 if not self._heat(timing):
                     field.remove(timing)
 
-    def run_final(self, native_may_win: bool = True) -> None:
+    def run_final(self) -> None:
         """Time the leaders and the plain call afresh, side by side, until one is clearly ahead.
 
         Among many candidates one will have been lucky, and a shared machine changes speed. So
@@ -125,9 +155,9 @@ class Race:
         for timing in self._timings:
             timing.heats += timing.final.values()
             timing.final = {}
-        field = self._finalists(native_may_win)
+        field = self._finalists()
         for done in range(_ROUNDS):
-            rivals = [timing for timing in field if native_may_win or timing.strategy != "native"]
+            rivals = list(filter(self._may_win, field))
             if len(rivals if done else field) < 2 or not self._affords(field, done):
                 return
             for timing in _in_turn(field, done):
@@ -135,33 +165,34 @@ class Race:
                     timing.final[done] = sample
                 else:
                     field.remove(timing)
-            field = _still_close(field, native_may_win)
+            field = _still_close(field, self._may_win)
 
-    def decide(
-        self, native_may_win: bool = True, compiled_margin: float = COMPILED_MARGIN
-    ) -> Decision:
+    def decide(self, compiled_margin: float = COMPILED_MARGIN) -> Verdict[Payload]:
         """Choose a finalist. The plain call stays unless another beats it by the margin."""
-        native = next((t for t in self._timings if t.strategy == "native"), None)
-        others = [timing for timing in self._ranked() if timing is not native]
-        compiled = next((t for t in others if t.strategy == "compiled"), None)
-        uncompiled = next((t for t in others if t.strategy != "compiled"), None)
-        uncompiled = self._better(native if native_may_win else None, uncompiled, MARGIN)
-        winner = self._better(uncompiled, compiled, compiled_margin) or native
+        plain = next((t for t in self._timings if t.candidate.is_plain), None)
+        others = [timing for timing in self._ranked() if timing is not plain]
+        compiled = next((t for t in others if t.candidate.is_compiled), None)
+        uncompiled = next((t for t in others if not t.candidate.is_compiled), None)
+        uncompiled = self._better(plain if self._plain_may_win else None, uncompiled, MARGIN)
+        margin = COMPILED_MARGIN if uncompiled is plain else compiled_margin
+        winner = self._better(uncompiled, compiled, margin) or plain
+        if not others:
+            reason = "no other candidate ran"
+        elif winner is None or winner is plain:
+            reason = "nothing beat the plain call by more than the noise"
+        elif plain is None:
+            reason = "the fastest candidate"
+        else:
+            reason = f"{plain.seconds / max(winner.seconds, 1e-12):.2f}x the plain call's speed"
         trials = (*(t.trial("won" if t is winner else "lost") for t in self._timings), *self._out)
         conditions = tuple(sorted(self.conditions, key=str))
-        conditions += (BUSY_MACHINE,) if others and self._was_busy() else ()
-        if winner is None or winner is native:
-            reason = "nothing beat the plain call by more than the noise"
-            choice = winner.candidate.choice if winner else NATIVE
-            reason = reason if others else "no other candidate ran"
-            return Decision(choice, reason, trials, None, conditions)
-        reason = "the fastest candidate"
-        if native is not None:
-            reason = f"{native.seconds / max(winner.seconds, 1e-12):.2f}x the plain call's speed"
-        fallback = None
-        if winner is compiled:
-            fallback = uncompiled.candidate.choice if uncompiled else NATIVE
-        return Decision(winner.candidate.choice, reason, trials, fallback, conditions)
+        if others and self._was_busy():
+            conditions += (BUSY_MACHINE,)
+        fallback = uncompiled.candidate if uncompiled and winner is compiled else None
+        return Verdict(winner.candidate if winner else None, fallback, reason, trials, conditions)
+
+    def _may_win(self, timing: Timing) -> bool:
+        return self._plain_may_win or not timing.candidate.is_plain
 
     def _ranked(self) -> list[Timing]:
         """Finalists come first: the other times are from another moment."""
@@ -175,7 +206,7 @@ class Race:
         if bool(holder.final) != bool(challenger.final):
             return holder if holder.final else challenger
         # Waiting for a core slows a parallel call far more than a serial one.
-        if holder.strategy == "native" and self._was_busy():
+        if holder.candidate.is_plain and self._was_busy():
             is_certain = challenger.fastest * _BUSY_MARGIN < holder.least_if_quiet
             return challenger if is_certain else holder
         return challenger if challenger.beats(holder, margin) else holder
@@ -186,17 +217,17 @@ class Race:
             timing.final and not timing.quiet_rounds() for timing in self._timings
         )
 
-    def _finalists(self, native_may_win: bool) -> list[Timing]:
+    def _finalists(self) -> list[Timing]:
         """The plain call, the best two others, and the best with and without a compiler."""
         ranked = self._ranked()
-        native = [timing for timing in ranked if timing.strategy == "native"]
-        others = [timing for timing in ranked if timing not in native]
-        best = min((t.seconds for t in others + native * native_may_win), default=0.0)
+        others = [timing for timing in ranked if not timing.candidate.is_plain]
+        best = min((timing.seconds for timing in ranked if self._may_win(timing)), default=0.0)
         close = [t for t in others if t.fastest <= _FINAL_WITHIN * best or self._is_cheap(t)]
-        field = close[:2]
-        for compiled, among in ((True, close), (False, others if close else [])):
-            field += [t for t in among if (t.strategy == "compiled") == compiled][:1]
-        return [*native, *dict.fromkeys(field)]
+        field = [timing for timing in ranked if timing.candidate.is_plain] + close[:2]
+        if close:
+            field += [timing for timing in close if timing.candidate.is_compiled][:1]
+            field += [timing for timing in others if not timing.candidate.is_compiled][:1]
+        return list(dict.fromkeys(field))
 
     def _affords(self, field: list[Timing], rounds_done: int) -> bool:
         if rounds_done < _FINAL_ROUNDS or _cost(field) <= self._budget.left():
@@ -205,7 +236,7 @@ class Race:
         in_doubt = len(leader.quiet_rounds()) < rounds_done or any(
             len(timing.quiet_rounds()) < rounds_done or not leader.beats(timing, MARGIN**4)
             for timing in field
-            if timing.strategy == "native" and leader.seconds * MARGIN < timing.seconds
+            if timing.candidate.is_plain and leader.seconds * MARGIN < timing.seconds
         )
         return in_doubt and rounds_done < 2 * _FINAL_ROUNDS
 
@@ -230,24 +261,22 @@ class Race:
         """Time a candidate for about `seconds`, or once. If it raises, it is out."""
         each = max(timing.run_seconds, 1e-9)
         untimed = min(int(lead_in / each), _LEAD_IN_RUNS)
-        repeats = max(1, untimed, min(_MAX_REPEATS, int(seconds / each)))
+        repeats = max(1, min(untimed, 3), min(_MAX_REPEATS, int(seconds / each)))
         run, times = timing.candidate.run, []
 
         def repeat() -> None:
             for _ in range(repeats):
                 run()
 
-        def timed() -> float:
+        def timed() -> None:
             times.append(self._stopwatch(repeat) / repeats)
-            return 0.0
 
         try:
             for _ in range(untimed):
                 run()
-            waiting = self._meter.waiting_share(timed) if self._meter else timed()
+            waiting = self._meter.waiting_share(timed)
         except own(Exception) as error:
-            self._timings.remove(timing)
-            self._out.append(replace(timing.trial("rejected", self.failure(error)), seconds=None))
+            self.reject(timing.candidate, self.failure(error))
             return None
         return Sample(times[0], waiting)
 
@@ -261,9 +290,9 @@ def _in_turn(field: list[Timing], rounds_done: int) -> list[Timing]:
     return field[:: -1 if rounds_done % 2 else 1]
 
 
-def _still_close(field: list[Timing], native_may_win: bool) -> list[Timing]:
+def _still_close(field: list[Timing], may_win: Callable[[Timing], bool]) -> list[Timing]:
     """The finalists that could still win. One is out if its best is far from the leader's usual."""
-    rivals = [t for t in field if t.quiet_rounds() and (native_may_win or t.strategy != "native")]
+    rivals = [t for t in field if t.quiet_rounds() and may_win(t)]
     if not rivals:
         return field
     leader = min(rivals, key=lambda timing: timing.seconds)

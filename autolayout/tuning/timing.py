@@ -3,22 +3,27 @@
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from autolayout.hardware.load import DISTURBED_FROM
-from autolayout.plan import Choice, Trial
+from autolayout.plan import Trial
 from autolayout.units import format_seconds
+
+Payload = TypeVar("Payload")
 
 _ROUNDS_TO_WIN = 0.7  # The share of the final's rounds in which a winner must be ahead.
 
 
-@dataclass(frozen=True)
-class Candidate:
+@dataclass(eq=False)
+class Candidate(Generic[Payload]):
     """One way to make the call, ready to run on the trial inputs."""
 
     name: str
-    choice: Choice
+    strategy: str
+    payload: Payload  # What its front end needs to know of it, should it win.
     run: Callable[[], Any]
+    is_plain: bool = False
+    is_compiled: bool = False
     peak_bytes: int | None = None
     copied_bytes: int | None = None
     scale: float = 1.0  # The whole call takes this many times as long as `run`, a slice of it.
@@ -38,14 +43,10 @@ class Sample:
 class Timing:
     """The warm-up is no sample: it also pays for page faults and for set-up on first use."""
 
-    candidate: Candidate
+    candidate: Candidate[Any]
     warm_up: float
     heats: list[Sample] = field(default_factory=list)
     final: dict[int, Sample] = field(default_factory=dict)  # By round.
-
-    @property
-    def strategy(self) -> str:
-        return self.candidate.choice.strategy
 
     @property
     def samples(self) -> list[Sample]:
@@ -99,7 +100,7 @@ class Timing:
         candidate = self.candidate
         return Trial(
             candidate.name,
-            self.strategy,
+            candidate.strategy,
             status,
             self.seconds,
             candidate.peak_bytes,

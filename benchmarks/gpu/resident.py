@@ -11,7 +11,7 @@ from opt_einsum.parser import parse_einsum_input
 
 import autolayout
 from autolayout.cli.workload.case import read_workload
-from autolayout.cli.workload.operands import make_operands
+from autolayout.cli.workload.running import make_operands
 from autolayout.units import format_seconds
 from benchmarks import harness
 from benchmarks.gpu.bench import require_close

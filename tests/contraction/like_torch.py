@@ -1,14 +1,18 @@
 """What it means for a call to be the same as torch's."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
 
 import autolayout
+from autolayout.contraction.lowerings.operations import Launch
+from autolayout.contraction.runtime import calls
 from tests.contraction.random_calls import assert_right, live_strides
 
 # In mode "frozen" each of these runs without timing. Kernels run only after a tuning.
@@ -81,3 +85,18 @@ def run_script(source, **variables):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+@contextlib.contextmanager
+def counting_launches():
+    """Yields a list that gets the kernel of each launch, in programs bound within the block."""
+    launches, bind = [], calls.bind
+
+    def counted(operation, problem):
+        call = bind(operation, problem)
+        if not isinstance(operation, Launch):
+            return call
+        return lambda slots: (launches.append(operation.kernel), call(slots))
+
+    with mock.patch.object(calls, "bind", counted):
+        yield launches

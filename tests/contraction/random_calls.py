@@ -6,9 +6,8 @@ import string
 import torch
 
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.describe import make_binder
+from autolayout.contraction.describe import describe, make_binder
 from autolayout.contraction.planning.equation import parse
-from autolayout.settings import current
 
 SMALL = (1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 17)
 
@@ -54,8 +53,7 @@ def random_call(rng, dtype, operands=None, sizes=SMALL, labels=None, max_volume=
 
 def binder_of(equation, tensors, **options):
     parsed = parse(equation, tuple(tensor.dim() for tensor in tensors))
-    sizes = parsed.sizes([tensor.shape for tensor in tensors])
-    return make_binder(parsed, sizes, tensors, Options(**options), current())
+    return make_binder(parsed, tuple(map(describe, parsed.terms, tensors)), Options(**options))
 
 
 def live_strides(tensor):

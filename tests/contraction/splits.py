@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from autolayout.contraction.lowerings.lower import default_recipe
 from autolayout.contraction.planning.paths import good_paths
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count
-from autolayout.contraction.runtime.program import default_recipe
 from tests.contraction.random_calls import binder_of
 
 

@@ -10,10 +10,11 @@ import torch
 import autolayout
 from autolayout import errors, settings
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.runtime.program import default_recipe
+from autolayout.contraction.lowerings.lower import default_recipe
 from autolayout.dispatcher import replace_plan
 from autolayout.plan import Choice, Decision
-from tests.contraction.like_torch import assert_like_torch
+from autolayout.tables import forget_bindings
+from tests.contraction.like_torch import assert_like_torch, counting_launches
 from tests.contraction.random_calls import binder_of, random_call
 from tests.marks import needs_compiler
 
@@ -32,13 +33,16 @@ def plant(equation, tensors, choice):
         warnings.simplefilter("always")
         report = autolayout.explain(equation, *meta)
     replace_plan(report.spec, settings.current(), Decision(choice, "planted"))
-    settings.renew()
+    forget_bindings()
     errors._warned.clear()
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         assert assert_like_torch(equation, tensors) is not None
         report = autolayout.explain(equation, *tensors)
-    assert report.reason == "planted" or report.source == "cache" or warned, choice
+    # It runs as planted, or a warning says why not. Only kernels may go without one.
+    ran = report.reason == "planted" and report.winner in (choice.strategy, "chunked")
+    assert ran or warned or 'the effort is "quick"' in report.reason, choice
+    assert not (ran and any("cannot be used" in str(warning.message) for warning in warned)), choice
     assert all(warning.category is autolayout.AutolayoutWarning for warning in warned)
     return [str(warning.message) for warning in warned]
 
@@ -95,8 +99,9 @@ def test_altered_recipes(dtype):
 
 @needs_compiler
 def test_altered_recipes_with_kernels():
-    with autolayout.configure(effort="normal"):
-        assert refusals(random.Random(0), torch.float32, list(LOWERINGS), 16) < 16
+    with autolayout.configure(effort="normal"), counting_launches() as launches:
+        assert refusals(random.Random(0), torch.float32, ["loops", "tiles"], 48) <= 32
+    assert len(set(launches)) >= 8
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction import prepare
 from autolayout.spec import context
+from autolayout.tables import forget_bindings
 from tests.devices import simulator
 
 SIMULATED = os.environ.get("SIMULATED_DEVICE") == "1"
@@ -25,7 +25,7 @@ def device(cache_dir):
     else:
         for dtype in (torch.float32, torch.float16):  # cuBLAS allocates its workspace once.
             torch.ones(64, 64, dtype=dtype, device="cuda").matrix_power(2)
-    prepare.bound.clear()
+    forget_bindings()
     context._machine.cache_clear()
     autolayout.configure(effort="quick", mode="frozen")
     return torch.device("sim:0" if SIMULATED else "cuda:0")

@@ -3,7 +3,7 @@
 Work is queued, and runs only when something waits for it, so a missing wait gives wrong numbers.
 Each operator can be made to pay for its first use, and a wait during a graph capture raises.
 Freed memory is handed out again at once, as by CUDA's caching allocator. `torch.sim` has the part
-of `torch.cuda` that autolayout uses, so the real `CudaLink` and `Cuda` run on it.
+of `torch.cuda` that autolayout uses, so the real `CudaTransfer` and `Cuda` run on it.
 
 Installing it lasts for the whole process.
 """
@@ -302,7 +302,7 @@ _libraries = []
 def install():
     """Register the device with torch, and have autolayout treat it as it treats CUDA."""
 
-    class SimLink(transfers.CudaLink):
+    class SimTransfer(transfers.CudaTransfer):
         def pinned(self, nbytes):
             return machine.pin(torch.full((nbytes,), 255, dtype=torch.uint8))
 
@@ -318,7 +318,7 @@ def install():
     library.impl("_copy_from", lambda source, to, flag=False: _copy(to, source), "PrivateUse1")
     _libraries.append(library)
     devices.BACKENDS["sim"] = devices.Cuda
-    transfers.LINKS["sim"] = SimLink
+    transfers.TRANSFERS["sim"] = SimTransfer
     _count_as_plain()
 
 

@@ -6,7 +6,7 @@ import torch
 import autolayout
 from autolayout.contraction.planning import overlap
 from autolayout.contraction.runtime import transfers
-from autolayout.contraction.runtime.transfers import CudaLink
+from autolayout.contraction.runtime.transfers import CudaTransfer
 from autolayout.contraction.search import candidates
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
@@ -49,7 +49,7 @@ def test_several_splits_race(device, monkeypatch):
 @pytest.mark.parametrize("split", [{}, {"i": 16}, {"j": 16}, {"i": 24, "k": 16}])
 def test_pinned_memory_crosses_as_it_lies(device, monkeypatch, split):
     monkeypatch.setattr(transfers, "DIRECT_FROM_BYTES", 32)
-    monkeypatch.setattr(type(transfers.link_for(device, 1)), "pinned", None)
+    monkeypatch.setattr(type(transfers.transfer_for(device, 1)), "pinned", None)
     a, b, out = [pinned(torch.randn(shape)) for shape in ((64, 48), (48, 40), (64, 40))]
     in_chunks(MATMUL, [a, b], split, out=out, device=device)
     assert_right(out, MATMUL, [a, b])
@@ -63,8 +63,8 @@ def test_a_conjugate_view_of_pinned_memory_is_packed(device):
 @pytest.mark.parametrize("waits", [True, False])
 def test_a_slot_waits_for_its_download(device, machine, monkeypatch, waits):
     if not waits:
-        download = CudaLink.download
-        monkeypatch.setattr(CudaLink, "download", lambda *given: download(*given) and None)
+        download = CudaTransfer.download
+        monkeypatch.setattr(CudaTransfer, "download", lambda *given: download(*given) and None)
     machine.prompt = "computing"
     a, b, out = map(pinned, torch.randint(9, (3, 24, 24)).float())
     in_chunks(MATMUL, [a, b], {"i": 4}, out=out, device=device)

@@ -5,7 +5,7 @@ import torch
 
 import autolayout
 from autolayout.contraction.runtime import streaming, transfers
-from autolayout.contraction.runtime.transfers import CudaLink
+from autolayout.contraction.runtime.transfers import CudaTransfer
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
 
@@ -33,14 +33,14 @@ def is_right_in_every_order(device, machine):
 )
 def test_removing_a_wait_gives_wrong_numbers(device, machine, monkeypatch, wait):
     assert is_right_in_every_order(device, machine)
-    monkeypatch.setattr(CudaLink, wait, lambda self, event: None)
+    monkeypatch.setattr(CudaTransfer, wait, lambda self, event: None)
     assert not is_right_in_every_order(device, machine)
 
 
 @pytest.mark.parametrize("waits", [True, False])
 def test_a_slot_waits_for_earlier_users_of_its_memory(device, machine, monkeypatch, waits):
     if not waits:
-        monkeypatch.setattr(CudaLink, "_before_upload", lambda self, event: None)
+        monkeypatch.setattr(CudaTransfer, "_before_upload", lambda self, event: None)
     machine.prompt = "copies"
     earlier = torch.ones(8, 8).to(device).sum()  # Queued, and its input is already free.
     streamed(device, [torch.zeros(8, 8), torch.zeros(8, 8)], {})
@@ -54,7 +54,7 @@ def test_no_transfer_outlives_an_interrupted_call(device, machine, monkeypatch, 
 
     monkeypatch.setattr(streaming.Uploaded, "take", interrupt)
     if not waits:
-        monkeypatch.setattr(CudaLink, "drain", lambda self: None)
+        monkeypatch.setattr(CudaTransfer, "drain", lambda self: None)
     with pytest.raises(KeyboardInterrupt):
         streamed(device, [torch.ones(8, 8), torch.ones(8, 8)], {"i": 4})
     assert any(stream.work for stream in machine.streams[1:]) != waits
@@ -78,7 +78,7 @@ def test_transfers_do_not_wait_for_the_chunk_that_is_being_computed(device, mach
     for name, blocks in (("upload", [False] * 2 + [True] * 5), ("download", [True] * 5 + [False])):
         overlapped.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(CudaLink, name, watched(getattr(CudaLink, name)))
+            patch.setattr(CudaTransfer, name, watched(getattr(CudaTransfer, name)))
             streamed(device, [torch.randn(24, 8), torch.randn(8, 8)], {"i": 4})
         assert overlapped == blocks
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.functions.options import STRATEGY_NAMES
-from autolayout.functions.strategies import LAYOUT_STRATEGIES
+from autolayout.functions.strategies import STRATEGIES
 
 
 @pytest.fixture(autouse=True)
@@ -55,12 +54,12 @@ def inductor():
         pytest.skip(reason)
 
 
-@pytest.fixture(params=STRATEGY_NAMES)
+@pytest.fixture(params=STRATEGIES)
 def strategy(request):
     return request.param
 
 
-@pytest.fixture(params=LAYOUT_STRATEGIES)
+@pytest.fixture(params=[name for name, strategy in STRATEGIES.items() if strategy.copies])
 def layout_strategy(request):
     return request.param
 

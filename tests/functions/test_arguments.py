@@ -10,8 +10,6 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout import dispatch, explain
-from autolayout.functions.options import STRATEGY_NAMES
-from autolayout.functions.strategies import LAYOUT_STRATEGIES
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -24,10 +22,6 @@ class Box:
 
 def assert_same(actual, expected):
     assert_close(actual, expected, check_stride=True, rtol=1e-4, atol=1e-4)
-
-
-def test_every_strategy_has_a_name():
-    assert set(STRATEGY_NAMES) == {"native", "compiled", *LAYOUT_STRATEGIES}
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_thousands_of_shapes_stay_bounded(monkeypatch):
         for size in range(2, 2500):
             fast(torch.ones(2, size).T)
     assert len(warnings) == 1 and autolayout.stats().tuned == before + 4
-    assert len(fast._autolayout.dispatched._table) <= 2048
+    assert len(fast._autolayout.dispatched.bindings) <= 2048
 
 
 @pytest.mark.parametrize("needs_grad", [False, True])

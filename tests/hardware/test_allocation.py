@@ -3,7 +3,8 @@ import itertools
 import pytest
 import torch
 
-from autolayout.hardware.allocation import copy_strided, dense_strides, empty_strided, order_of
+from autolayout.hardware.allocation import copy_strided, empty_strided
+from autolayout.strides import dense_strides, order_of
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autolayout import AutolayoutWarning, dispatcher, errors, settings
-from autolayout.errors import UnfitPlanError
+from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.plan import NATIVE, Choice, Decision, Plan, Trial
 from autolayout.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.store import access
 from autolayout.store.bundles.format import bundle_bytes
 from autolayout.store.records import checksum, entry_of
+from autolayout.tables import forget_bindings
 
 ROOT = Path(__file__).parents[2]
 MACHINE = Machine("Sample CPU", "AVX2", "", "2.13", 4)
@@ -58,7 +59,7 @@ def restart():
     dispatcher._memories.clear()
     dispatcher._sources_met.clear()
     errors._warned.clear()
-    settings.renew()
+    forget_bindings()
 
 
 def database_path():
@@ -136,8 +137,16 @@ class FakeCall:
             raise UnfitPlanError(f"{choice.strategy} cannot run here")
         return choice
 
-    def understands(self, choice):
-        return choice.strategy not in self.unknown
+    @property
+    def may_compile(self):
+        return self.names_compiled or settings.current().effort != "quick"
+
+    def compiles(self, choice):
+        return choice.strategy == "compiled"
+
+    def read(self, choice):
+        if choice.strategy in self.unknown:
+            raise UnknownNameError(choice.strategy)
 
     def tune(self, effort, hints):
         self.tunings.append((effort, hints[0] if hints else None))

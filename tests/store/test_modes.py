@@ -147,7 +147,7 @@ def test_a_waiting_process_waits_once_and_takes_the_plan_when_it_appears(monkeyp
     finally:
         done.set()
         holder.join()
-    assert [(r.source, r.lasting) for r in results] == [("untuned", False)] * 2 + [("cache", True)]
+    assert [(r.source, r.uses) for r in results] == [("untuned", 1)] * 2 + [("cache", None)]
     assert waits == [0.05, 0]
 
 

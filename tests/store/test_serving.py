@@ -8,7 +8,7 @@ import torch
 
 import autolayout
 from autolayout.tuning.race import Race
-from tests.store.samples import ROOT, python
+from tests.store.samples import ROOT
 
 
 def explain(a, b):
@@ -59,9 +59,3 @@ def test_every_plan_of_a_bundle_matches_the_schema(operands, tmp_path):
     data = json.loads((tmp_path / "plans.json").read_text())
     jsonschema.validate(data, json.loads((ROOT / "cache_schema/bundle.v1.schema.json").read_text()))
     assert [record["kind"] for record in data["plans"]] == ["dispatch", "einsum"]
-
-
-def test_the_example_runs():
-    result = python(ROOT / "examples" / "tune_export_serve.py", "--small")
-    assert result.returncode == 0, result.stderr
-    assert "server: 0 tuned, 2 loaded, 1 untuned" in result.stdout

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 import autolayout
-from autolayout.functions.strategies import LAYOUT_STRATEGIES
-from tests.sweep.layouts import LAYOUTS, Call, other_layouts, relaid, strided_tensors
+from tests.sweep.layouts import COPYING, LAYOUTS, Call, other_layouts, relaid, strided_tensors
 from tests.sweep.observing import NUMERIC, Observation, agree, differing, observe
 
 
@@ -62,7 +61,7 @@ def _twice(function: Callable, call: Call) -> list[Observation]:
 def _strategies(call: Call, layout: str) -> list[str]:
     """Those that have something to do. Compiling is slow, so it gets one layout."""
     tensors = {str(index): tensor for index, tensor in enumerate(strided_tensors(call))}
-    copying = [name for name, propose in LAYOUT_STRATEGIES.items() if any(propose(tensors))]
+    copying = [name for name, propose in COPYING.items() if any(propose(tensors))]
     return [*copying, "compiled"] if layout == "column-major" else copying
 
 

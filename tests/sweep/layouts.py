@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from autolayout.functions.strategies import LAYOUT_STRATEGIES
+from autolayout.functions.strategies import channels_last, contiguous, reordered
 
 
 class Call(NamedTuple):
@@ -59,6 +59,11 @@ def with_gaps(tensor: Tensor) -> Tensor:
     return tensor.new_zeros((*tensor.shape, 2))[..., 0].copy_(tensor.detach())
 
 
+COPYING = {
+    "contiguous": contiguous.orders,
+    "channels_last": channels_last.orders,
+    "reordered": reordered.orders,
+}
 LAYOUTS = {"as given": as_given, "column-major": column_major, "with gaps": with_gaps}
 
 
@@ -66,7 +71,7 @@ def other_layouts(call: Call) -> Iterator[Call]:
     """The call in each layout that a strategy might copy it into."""
     tensors = {str(id(tensor)): tensor for tensor in strided_tensors(call)}
     yield relaid(call, lambda t: in_order(t, tuple(range(t.dim()))))
-    for propose in LAYOUT_STRATEGIES.values():
+    for propose in COPYING.values():
         for orders in propose(tensors):
             yield relaid(
                 call, lambda t, o=orders: in_order(t, o[str(id(t))]) if str(id(t)) in o else t

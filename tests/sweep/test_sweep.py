@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import autolayout
-from autolayout.functions.runtime import outputs
+from autolayout.functions.runtime import guard
 from tests.sweep.checking import Tally, check
 from tests.sweep.layouts import Call
 
@@ -30,7 +30,7 @@ def test_a_slice_matches_the_plain_call(tmp_path):
 
 
 def test_the_sweep_notices_a_fault(monkeypatch):
-    monkeypatch.setattr(outputs, "restore_strides", lambda result, *_: result)
+    monkeypatch.setattr(guard, "restore_strides", lambda result, *_: result)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     tally = Tally("exp")
     with autolayout.configure(effort="quick"):

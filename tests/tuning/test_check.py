@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from autolayout.strides import span
 from autolayout.tuning.check import mismatch, tolerance
-from autolayout.tuning.noise import noise_like, span
+from autolayout.tuning.noise import noise_like
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64])

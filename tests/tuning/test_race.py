@@ -15,8 +15,10 @@ class Track:
     def __init__(self):
         self.now, self.order = 0.0, []
 
-    def race(self, budget=100.0, **seconds):
-        race = Race(devices.backend_for(torch.device("cpu")).seconds, Budget(budget))
+    def race(self, budget=100.0, plain_may_win=True, **seconds):
+        race = Race(
+            devices.backend_for(torch.device("cpu")).seconds, Budget(budget), True, plain_may_win
+        )
         for name, times in seconds.items():
             race.enter(self.candidate(name, times))
         return race
@@ -32,7 +34,7 @@ class Track:
                 raise time
             self.now += time
 
-        return Candidate(name, Choice(name), run)
+        return Candidate(name, name, None, run, name == "native", name == "compiled")
 
 
 @pytest.fixture
@@ -42,10 +44,14 @@ def track(monkeypatch):
     return track
 
 
-def decide(race, **options):
+def decided(race, *margin):
+    return race.decide(*margin).decision(lambda candidate: Choice(candidate.name))
+
+
+def decide(race, *margin):
     race.run()
-    race.run_final(**options)
-    return race.decide(**options)
+    race.run_final()
+    return decided(race, *margin)
 
 
 @pytest.mark.parametrize(
@@ -64,13 +70,20 @@ def test_a_challenger_must_win_by_its_margin(seconds, winner, track):
     assert decide(track.race(**seconds)).choice.strategy == winner
 
 
+def test_a_smaller_margin_for_kernels_does_not_hold_against_the_plain_call(track):
+    assert decide(track.race(native=1.0, compiled=0.9), 1.08).choice.strategy == "native"
+    assert (
+        decide(track.race(native=2.0, copy=1.0, compiled=0.9), 1.08).choice.strategy == "compiled"
+    )
+
+
 def test_a_compiled_winner_names_the_best_of_the_rest(track):
     assert decide(track.race(native=1.0, copy=0.5, compiled=0.1)).fallback == Choice("copy")
 
 
 def test_a_plain_call_that_may_not_win_is_still_the_fall_back(track):
-    assert decide(track.race(native=1.0, copy=2.0), native_may_win=False).choice == Choice("copy")
-    assert decide(track.race(native=1.0), native_may_win=False).choice == Choice("native")
+    assert decide(track.race(native=1.0, copy=2.0, plain_may_win=False)).choice == Choice("copy")
+    assert decide(track.race(native=1.0, plain_may_win=False)).choice == Choice("native")
 
 
 def test_close_candidates_alternate_and_slow_ones_are_dropped(track):
@@ -96,8 +109,9 @@ def test_a_pause_is_not_charged(track):
 
 def test_failures_keep_their_reasons(track):
     race = track.race(native=1.0, early=ValueError("no"), late=[0.1, KeyError("x")], checked=0.1)
-    race.enter(track.candidate("wrong", 0.1), check=lambda _: "its values differ")
-    race.reject("checked", "found out later")
+    race.enter(wrong := track.candidate("wrong", 0.1))
+    assert not race.check(wrong, lambda: "its values differ")
+    race.reject(next(c for c in race.standings() if c.name == "checked"), "found out later")
     race.exclude("unbuilt", "unbuilt", "it cannot win")
     assert {t.name: (t.status, t.reason) for t in decide(race).trials} == {
         "native": ("won", ""),
@@ -113,7 +127,7 @@ def test_one_stalled_sample_does_not_cost_the_plain_call_the_race(track):
     race = track.race(native=[1e-3, 8e-3, 1e-3], copy=2e-3, other=2.2e-3)
     race.time_newcomers()
     race.run_final()
-    assert race.decide().choice.strategy == "native"
+    assert decided(race).choice.strategy == "native"
 
 
 def test_two_stalls_do_not_drop_a_cheap_challenger(track):
@@ -124,7 +138,7 @@ def test_the_final_forgets_times_from_when_the_machine_was_faster(track):
     race = track.race(native=[1.0, 1.0, 2.0], copy=1.5)
     race.time_newcomers()
     race.run_final()
-    assert race.decide().choice.strategy == "copy"
+    assert decided(race).choice.strategy == "copy"
 
 
 @pytest.mark.parametrize("set_up", [0.02, 0.15, 0.9])
@@ -157,7 +171,7 @@ def test_a_lead_in_one_round_of_several_is_no_lead(track):
     race = track.race(budget=14.0, native=1.0, erratic=[1.1, 1.1, 0.3, 1.1])
     race.time_newcomers()
     race.run_final()
-    assert race.decide().choice.strategy == "native"
+    assert decided(race).choice.strategy == "native"
 
 
 def test_a_compiled_candidate_whose_first_runs_are_slow_still_wins(track):
@@ -201,4 +215,4 @@ def test_one_cold_sample_does_not_drop_the_best_candidate(track):
     race = track.race(budget=20.0, native=0.6, cold=[1.3, 1.25, 0.2], near=0.8, other=0.9)
     race.run(rounds=3)
     race.run_final()
-    assert race.decide().choice.strategy == "cold"
+    assert decided(race).choice.strategy == "cold"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
@@ -15,10 +15,11 @@ from pydantic import (
     model_validator,
 )
 
-from autolayout.cli.equations import check_equation
+from autolayout.contraction.planning.equation import EquationError, parse
 from autolayout.files.faults import DTYPES, dtype_name, first_fault
 from autolayout.files.json_text import FileError, parse_json, quoted
 from autolayout.files.locations import display_name, read_bytes
+from autolayout.settings import EinsumStrategy, Layout
 from autolayout.units import parse_limit
 
 MAX_BYTES = 16 * 2**20
@@ -86,8 +87,8 @@ class Case(BaseModel):
     threads: Threads | None = Field(None, description="For torch.set_num_threads.")
     autocast: bool | Dtype = Field(False, description="A dtype, or true for the device's own.")
     memory_limit: int | str | None = Field(None, description='Bytes, "2GiB", "80%" or "none".')
-    layout: Literal["same", "contiguous", "any"] = Field("same", description="As for einsum.")
-    strategies: list[Literal["native", "lowered", "compiled", "chunked"]] | None = Field(
+    layout: Layout = Field("same", description="As for einsum.")
+    strategies: list[EinsumStrategy] | None = Field(
         None, min_length=1, description="As for einsum."
     )
     name: str = Field("", description="For people. The equation, if absent.")
@@ -156,15 +157,22 @@ class Case(BaseModel):
 
     @model_validator(mode="after")
     def _agree(self) -> "Case":
-        check_equation(self.equation, self.shapes)
+        if (named := self.equation.partition("->")[0].count(",") + 1) != len(self.shapes):
+            given = len(self.shapes)
+            raise ValueError(
+                f'field "shapes": {given} given, but the equation has {named} operands'
+            )
+        try:
+            parse(self.equation, tuple(map(len, self.shapes))).sizes(self.shapes)
+        except EquationError as error:
+            name = "equation" if error.operand is None else f"shapes[{error.operand}]"
+            raise ValueError(f'field "{name}": {error}') from None
         for name, values in (("strides", self.strides), ("requires_grad", self.requires_grad)):
             if isinstance(values, list) and len(values) != len(self.shapes):
                 count = f"{len(values)} given for {len(self.shapes)} operands"
                 raise ValueError(f'field "{name}": {count}')
-        for index, (shape, strides) in enumerate(
-            zip(self.shapes, self.strides or (), strict=False)
-        ):
-            if strides is not None and len(strides) != len(shape):
+        for index, strides in enumerate(self.strides or ()):
+            if strides is not None and len(strides) != len(shape := self.shapes[index]):
                 count = f"{len(strides)} given for {len(shape)} dimensions"
                 raise ValueError(f'field "strides[{index}]": {count}')
         if any(self.gradients()) and "float" not in self.dtype and "complex" not in self.dtype:

@@ -1,28 +1,30 @@
-"""What lowerings build with: views of buffers, operations on them, and their cost."""
+"""What lowerings build a program with: views, which go by labels, and room for buffers.
+
+Take `ij,jk->ik` at sizes 2, 3 and 4, where the second operand is transposed. Its step is
+
+    inputs  View(slot 0, {i: 3, j: 1}), View(slot 1, {j: 1, k: 3})
+    target  View(slot 2, {i: 4, k: 1})
+
+A lowering that wants that operand row-major asks for `new(["j", "k"])`. It gets View(slot 3,
+{j: 4, k: 1}) at the start of the workspace, and `copy` emits the `Copy` that fills it. Operations
+know no labels, so `dims` merges those that are neighbours in every view, and `windows` turns the
+views into shapes and strides. Here nothing merges: the copy is from strides (1, 3) to (4, 1), at
+shape (3, 4). After its `Matmul` the lowering calls `free`, so the next step can use that room.
+"""
 
 import copy
-import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import torch
-from torch import Tensor
 
+from autolayout.contraction.lowerings.operations import Copy, Dim, Operation, Program, Window
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Variant
-from autolayout.contraction.runtime.kept_memory import ALIGNMENT
-from autolayout.hardware.allocation import copy_into
-from autolayout.kernels.toolchain import Source
-from autolayout.profiling import logger, named_range
 
-# The operands, the result, and the workspace in the working dtype and in the problem's.
-Slots = list[Tensor]
-Operation = Callable[[Slots], object]
-Getter = Callable[[Slots], Tensor]
-
+ALIGNMENT = 64  # Of each buffer, in bytes.
 SPARE_LABEL = "#"  # For a dimension that a lowering adds; no equation has it.
 
 
@@ -42,21 +44,15 @@ class View:
     def innermost(self) -> str:
         return min(self.strides, key=self.strides.__getitem__, default="")
 
+    def window(self, shape: tuple[int, ...] = (), strides: tuple[int, ...] = ()) -> Window:
+        return Window(self.slot, self.dtype, self.offset, shape, strides)
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
     inputs: tuple[View, ...]
     output: frozenset[str]
     target: View | None  # Where the last step should write, if it can.
-
-
-@dataclass(frozen=True, slots=True)
-class Dim:
-    """Labels that merge into one dimension in each of some views. `label` is the innermost."""
-
-    label: str
-    size: int
-    strides: tuple[int, ...]
 
 
 class Builder:
@@ -69,24 +65,27 @@ class Builder:
         self.sizes = problem.sizes
         self.result_slot = len(problem.operands)
         self.operations: list[Operation] = []
-        self.sources: list[Source] = []  # Of the kernels that the operations need.
         self.steps: list[Variant] = []
         self.buffers: list[tuple[frozenset[str], int]] = []
-        # The whole program as one torch call that allocates the result, if it is one.
-        self.shortcut: Callable[[Sequence[Tensor]], Tensor] | None = None
-        self.seconds = 0.0
         self.copied_bytes = 0
         self.workspace_bytes = 0
         self.hidden_bytes = 0  # The most that a torch operator allocates for itself.
-        self._taken: dict[int, int] = {}  # The end of each live buffer, by its start.
+        self._taken: list[tuple[int, int]] = []  # The start and the end of each live buffer.
 
     def fork(self) -> "Builder":
         """A builder for trying a step: the same live buffers, and no operations yet."""
         fork = copy.copy(self)
-        fork.operations, fork.sources, fork.steps, fork.buffers = [], [], [], []
-        fork.seconds, fork.copied_bytes = 0.0, 0
-        fork._taken = dict(self._taken)
+        fork.operations, fork.steps, fork.buffers, fork.copied_bytes = [], [], [], 0
+        fork._taken = list(self._taken)
         return fork
+
+    def program(self) -> Program:
+        lists = tuple(self.operations), tuple(self.steps), tuple(self.buffers)
+        sizes = self.copied_bytes, self.workspace_bytes, self.hidden_bytes
+        return Program(self.problem, self.dtype, *lists, *sizes)
+
+    def emit(self, operation: Operation) -> None:
+        self.operations.append(operation)
 
     def count(self, labels: Iterable[str]) -> int:
         return math.prod([self.sizes[label] for label in labels])
@@ -106,11 +105,11 @@ class Builder:
         nbytes = elements * dtype.itemsize
         nbytes += -nbytes % ALIGNMENT
         start = 0
-        for taken, end in sorted(self._taken.items()):
+        for taken, end in sorted(self._taken):
             if taken - start >= nbytes:
                 break
             start = end
-        self._taken[start] = start + nbytes
+        self._taken.append((start, start + nbytes))
         self.workspace_bytes = max(self.workspace_bytes, start + nbytes)
         self.buffers.append((labels, nbytes))
         slot = self.result_slot + (1 if dtype == self.dtype else 2)
@@ -119,11 +118,8 @@ class Builder:
     def free(self, *views: View) -> None:
         for view in views:
             if view.slot > self.result_slot:
-                del self._taken[view.offset * view.dtype.itemsize]
-
-    def emit(self, operation: Operation, seconds: float) -> None:
-        self.operations.append(operation)
-        self.seconds += seconds
+                start = view.offset * view.dtype.itemsize
+                self._taken.remove(next(room for room in self._taken if room[0] == start))
 
     def dims(self, order: Sequence[str], views: Sequence[View]) -> list[Dim]:
         """Merge neighbours in `order` wherever every view allows. An absent label has stride 0."""
@@ -136,65 +132,22 @@ class Builder:
                 dims.append(Dim(label, size, strides))
         return dims[::-1]
 
-    def getter(self, view: View, shape: tuple[int, ...], strides: tuple[int, ...]) -> Getter:
-        """A function from the slots to `view` as a tensor of this shape."""
-        slot, offset = view.slot, view.offset
-        if slot > self.result_slot:
-            return lambda slots: slots[slot].as_strided(shape, strides, offset)
-        held = self.problem.result if slot == self.result_slot else self.problem.operands[slot]
-        if held.shape == shape and held.strides == strides:
-            return itemgetter(slot)
-        return lambda slots: slots[slot].as_strided(shape, strides)
-
-    def getters(self, order: Sequence[str], views: Sequence[View]) -> list[Getter]:
+    def windows(self, order: Sequence[str], views: Sequence[View]) -> list[Window]:
         """The views as tensors of one shape, expanded where they lack a label."""
         dims = self.dims(order, views)
-        shape = tuple(dim.size for dim in dims)
+        shape = tuple([dim.size for dim in dims])
         return [
-            self.getter(view, shape, tuple(dim.strides[i] for dim in dims))
+            view.window(shape, tuple([dim.strides[i] for dim in dims]))
             for i, view in enumerate(views)
         ]
 
-    def pass_seconds(self, order: Sequence[str], views: Sequence[View]) -> float:
-        """An elementwise torch operator over `order`: short rows and strided reads are slow."""
-        dims = self.dims(order, views)
-        seconds = self.rates.call * (1 + len(views))
-        seconds += sum(self.count(view.strides) for view in views) / self.rates.elements
-        if dims and self.problem.device.type == "cpu":
-            per_element = 8e-9 / dims[-1].size + (0.8e-9 if max(dims[-1].strides) > 1 else 0.1e-9)
-            seconds += self.count(order) * per_element / self.problem.threads
-        return seconds
-
     def copy(self, source: View, target: View) -> View:
         """Copy, convert and broadcast `source` into `target`, and free it."""
-        order = target.order(target.strides)
-        to, read = self.getters(order, (target, source))
-        nbytes = self.count(order) * target.dtype.itemsize
-        name = self.problem.equation.text
-
-        def operation(slots: Slots) -> None:
-            if logger.isEnabledFor(logging.DEBUG):
-                logger.debug("%s: copy of %d bytes", name, nbytes)
-            with named_range("copy"):
-                copy_into(to(slots), read(slots))
-
-        self.emit(operation, self.pass_seconds(order, (target, source)))
-        self.copied_bytes += nbytes
+        self.emit(Copy(*self.windows(target.order(target.strides), (source, target))))
+        self.copied_bytes += self.count(target.strides) * target.dtype.itemsize
         self.free(source)
         return target
 
     def converted(self, view: View, dtype: torch.dtype | None = None) -> View:
         """A copy of `view` in its own order, by default in the working dtype."""
         return self.copy(view, self.new(view.order(view.strides), dtype))
-
-
-def offsets(dims: Sequence[Dim], bases: list[int]) -> list[list[int]]:
-    """For each index of `dims`, its offset in each view."""
-    found = [bases]
-    for dim in dims:
-        found = [
-            [at + i * stride for at, stride in zip(start, dim.strides, strict=True)]
-            for start in found
-            for i in range(dim.size)
-        ]
-    return found

@@ -4,26 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import torch
-
-from autolayout.contraction.lowerings.builder import (
-    Builder,
-    Dim,
-    Operation,
-    Slots,
-    Step,
-    View,
-    offsets,
-)
+from autolayout.contraction.lowerings.builder import Builder, Step, View
+from autolayout.contraction.lowerings.operations import Dim, Matmul
 from autolayout.contraction.lowerings.pairs import as_matrices, shared_sum, two_inputs
-from autolayout.contraction.lowerings.reduce import is_contiguous, offer_shortcut
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
 
 _MAX_CALLS = 4096
 _ABSENT = Dim("", 1, (0, 0, 0))
-_NAIVE_BELOW = 400  # Torch multiplies smaller matrices in a plain loop, without BLAS.
 _LEFT, _RIGHT, _OUT = range(3)
 
 
@@ -61,26 +50,19 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
         variant.swap and 1 in (rows.size, columns.size)
     ):  # Batched products are fast only with a row-major result.
         sides = [(_RIGHT, columns, inner), (_LEFT, inner, rows), (_OUT, columns, rows)]
-    layouts = []
+    windows = []
     for side, first, second in sides:
         shape: tuple[int, ...] = (first.size, second.size)
         strides: tuple[int, ...] = _blas_strides(side, first, second) or ()
         if batch is not _ABSENT:
             shape, strides = (batch.size, *shape), (batch.strides[side], *strides)
-        layouts.append((shape, strides))
+        windows.append(views[side].window(shape, strides))
 
-    operation: Operation
-    if calls == 1:
-        product = torch.mm if batch is _ABSENT else torch.bmm
-        x, y, z = [builder.getter(views[s[0]], *at) for s, at in zip(sides, layouts, strict=True)]
-        operation = lambda slots: product(x(slots), y(slots), out=z(slots))  # noqa: E731
-        offer_shortcut(builder, m.out, *layouts[2], lambda slots: product(x(slots), y(slots)))
-    else:
-        operation = _loop(views, [side for side, _, _ in sides], layouts, looped, summed)
-    seconds = _seconds(builder, rows.size, columns.size, inner.size, is_contiguous(*layouts[2]))
-    moved = sum(math.prod(n for n, s in zip(*at, strict=True) if s) for at in layouts)
-    seconds = seconds * batch.size + moved / builder.rates.elements + 4 * builder.rates.call
-    builder.emit(operation, calls * seconds)
+    def by_side(dims: list[Dim]) -> tuple[Dim, ...]:
+        return tuple(d._replace(strides=tuple(d.strides[s] for s, _, _ in sides)) for d in dims)
+
+    left, right, target = windows
+    builder.emit(Matmul(left, right, target, by_side(looped), by_side(summed)))
     builder.free(m.left, m.right)
     return m.out
 
@@ -115,44 +97,3 @@ def _largest_product(groups: Sequence[list[Dim]]) -> tuple[Dim, Dim, Dim]:
     if best is None:
         raise UnfitPlanError("a matrix has no unit stride")
     return best
-
-
-def _seconds(builder: Builder, rows: int, columns: int, inner: int, dense_out: bool) -> float:
-    """The arithmetic of one matrix product in a batch."""
-    threads = builder.problem.threads
-    if builder.problem.device.type != "cpu":
-        return (rows + 16) * (columns + 16) * (inner + 4) / builder.rates.products
-    if rows * columns * inner < _NAIVE_BELOW:
-        return rows * columns * (inner + 3) * 1e-9 / threads
-    start = 3e-7 / threads if dense_out else 2.5e-6
-    return start + (rows + 6) * (columns + 6) * (inner + 4) / builder.rates.products
-
-
-def _loop(
-    views: list[View],
-    sides: list[int],
-    layouts: list[tuple[tuple[int, ...], tuple[int, ...]]],
-    looped: list[Dim],
-    summed: list[Dim],
-) -> Operation:
-    batched = len(layouts[0][0]) == 3
-    product = torch.bmm if batched else torch.mm
-    accumulate = torch.Tensor.baddbmm_ if batched else torch.Tensor.addmm_
-    x_at, y_at, z_at = layouts
-    x_side, y_side, _ = sides
-
-    def operation(slots: Slots) -> None:
-        x, y, z = [slots[views[side].slot] for side in sides]
-        bases = [int(slots[view.slot].storage_offset()) + view.offset for view in views]
-        terms = offsets(summed, [0, 0, 0])
-        for start in offsets(looped, bases):
-            out = z.as_strided(*z_at, start[_OUT])
-            for term in terms:
-                left = x.as_strided(*x_at, start[x_side] + term[x_side])
-                right = y.as_strided(*y_at, start[y_side] + term[y_side])
-                if term is terms[0]:
-                    product(left, right, out=out)
-                else:
-                    accumulate(out, left, right)
-
-    return operation

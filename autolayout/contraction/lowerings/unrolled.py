@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-import torch
-
-from autolayout.contraction.lowerings.builder import Builder, Slots, Step, View, offsets
+from autolayout.contraction.lowerings.builder import Builder, Step, View
+from autolayout.contraction.lowerings.operations import Multiply
 from autolayout.contraction.lowerings.pairs import (
     following,
     in_working_dtype,
@@ -40,20 +39,7 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
         else:
             inputs[i] = in_working_dtype(builder, view)
     out = (None if variant.buffered else step.target) or builder.new(order)
-    order = out.order(order)
-    views = (*inputs, out)
-    x, y, z = builder.getters(order, views)
-    shifts = offsets(builder.dims(summed, inputs), [0, 0])[1:]
-
-    def operation(slots: Slots) -> None:
-        left, right, total = x(slots), y(slots), z(slots)
-        torch.mul(left, right, out=total)
-        for left_shift, right_shift in shifts:
-            total.addcmul_(
-                left.as_strided(left.shape, left.stride(), left.storage_offset() + left_shift),
-                right.as_strided(right.shape, right.stride(), right.storage_offset() + right_shift),
-            )
-
-    builder.emit(operation, (1 + len(shifts)) * 0.7 * builder.pass_seconds(order, views))
+    x, y, z = builder.windows(out.order(order), (*inputs, out))
+    builder.emit(Multiply(x, y, z, tuple(builder.dims(summed, inputs))))
     builder.free(*inputs)
     return out

@@ -18,6 +18,8 @@ class Rates:
     products: float  # Multiply-adds per second in a large matrix product.
     elements: float  # Elements per second through memory.
     call: float  # Seconds per torch operator.
+    threads: int
+    on_host: bool
 
     def step_seconds(self, products: float, elements: float) -> float:
         return 3 * self.call + products / self.products + elements / self.elements
@@ -37,13 +39,13 @@ def _rates(device_type: str, dtype: torch.dtype, threads: int) -> Rates:
     per_product = dtype.itemsize * (2 if dtype.is_complex else 1) / 4
     if device_type != "cpu":
         products = 3e14 if dtype in HALF_DTYPES else 2e13 / per_product
-        return Rates(products, 2.5e12 / dtype.itemsize, 3e-6)
+        return Rates(products, 2.5e12 / dtype.itemsize, 3e-6, threads, False)
     products = 3.5e10 * threads / per_product
     if not (dtype.is_floating_point or dtype.is_complex) or (
         dtype in HALF_DTYPES and not has_fast_half(device_type, dtype)
     ):
         products = 5e8 * threads
-    return Rates(products, 1.2e10 * min(threads, 8) / dtype.itemsize, 2e-6)
+    return Rates(products, 1.2e10 * min(threads, 8) / dtype.itemsize, 2e-6, threads, True)
 
 
 @functools.cache

@@ -13,6 +13,10 @@ LETTERS = string.ascii_lowercase + string.ascii_uppercase
 class EquationError(Exception):
     """The equation is malformed, or does not fit the operands."""
 
+    def __init__(self, message: str, operand: int | None = None) -> None:
+        super().__init__(message)
+        self.operand = operand  # The one whose shape is at fault, if the equation is sound.
+
 
 @dataclass(frozen=True)
 class Equation:
@@ -32,7 +36,8 @@ class Equation:
                 if size != shape[term.index(label)]:
                     raise EquationError(
                         f"label {self.typed_names[label]!r} is repeated in operand {index}, of "
-                        f"shape {tuple(shape)}, with sizes {shape[term.index(label)]} and {size}"
+                        f"shape {tuple(shape)}, with sizes {shape[term.index(label)]} and {size}",
+                        index,
                     )
                 known = sizes.get(label, 1)
                 if known == 1:
@@ -52,7 +57,8 @@ class Equation:
         return EquationError(
             f"label {self.typed_names[label]!r} has size {known} in operand {first}, of shape "
             f"{tuple(shapes[first])}, but size {size} in operand {index}, of shape "
-            f"{tuple(shapes[index])}; they must be equal, or 1 in one of two operands"
+            f"{tuple(shapes[index])}; they must be equal, or 1 in one of two operands",
+            index,
         )
 
     def as_typed(self, labels: str) -> str:
@@ -114,6 +120,6 @@ def _covered(index: int, term: str, rank: int) -> int:
     if rank < named or (rank > named and _ELLIPSIS not in term):
         typed = term.replace(_ELLIPSIS, "...")
         raise EquationError(
-            f"operand {index} has {rank} dimensions, but its labels {typed!r} name {named}"
+            f"operand {index} has {rank} dimensions, but its labels {typed!r} name {named}", index
         )
     return rank - named

@@ -21,7 +21,7 @@ _SECONDS_PER_MOVE = 5e-6
 
 
 @dataclass(frozen=True)
-class Link:
+class PathStep:
     """The labels of one step of a path."""
 
     numbers: tuple[int, ...]
@@ -31,14 +31,14 @@ class Link:
 
 def walk(
     terms: Sequence[Sequence[str] | dict[str, int]], output: str, path: Path
-) -> Iterator[Link]:
+) -> Iterator[PathStep]:
     """The steps of `path`. Each sums the labels that nothing later needs."""
     held = dict(enumerate(map(frozenset, terms)))
     for number, numbers in enumerate(path, len(terms)):
         inputs = tuple([held.pop(i) for i in numbers])
         present = frozenset().union(*inputs)
         held[number] = present.intersection(frozenset(output).union(*held.values()))
-        yield Link(numbers, inputs, held[number])
+        yield PathStep(numbers, inputs, held[number])
 
 
 def is_valid(path: Path, operands: int) -> bool:
@@ -59,10 +59,10 @@ def path_seconds(problem: Problem, path: Path) -> float:
     rates, count = rates_of(problem), problem.count
     return sum(
         rates.step_seconds(
-            count(frozenset().union(*link.inputs)),
-            sum(map(count, link.inputs)) + count(link.output),
+            count(frozenset().union(*step.inputs)),
+            sum(map(count, step.inputs)) + count(step.output),
         )
-        for link in walk(problem.live_strides(), problem.result.labels, path)
+        for step in walk(problem.live_strides(), problem.result.labels, path)
     )
 
 

@@ -1,14 +1,11 @@
 """The part of an einsum plan that is stored. Every recipe that validates computes the same."""
 
-import functools
-from collections.abc import Container
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from autolayout.contraction.planning.paths import Path
-from autolayout.errors import UnfitPlanError
-from autolayout.interrupts import own
 from autolayout.plan import Choice
+from autolayout.recipes import parse_recipe, write_choice
 
 
 @dataclass(frozen=True)
@@ -58,30 +55,13 @@ class Recipe:
             names = [f"{len(names)} steps ({', '.join(lowerings)})"]
         return ", ".join(names or ["torch.einsum"]) + " in float32" * self.widen
 
+    def without_kernels(self) -> "Recipe":
+        """The recipe with its steps in reserve, if it has any."""
+        return replace(self, steps=self.uncompiled or self.steps, uncompiled=())
+
     def choice(self, strategy: str) -> Choice:
-        return Choice(strategy, _adapter().dump_python(self, mode="json", exclude_defaults=True))
+        return write_choice(strategy, self)
 
 
 def read_recipe(choice: Choice) -> Recipe:
-    """The recipe of a stored choice, with every field of the right type."""
-    try:
-        return _adapter().validate_python(choice.recipe)
-    except own(ValueError) as error:
-        raise UnfitPlanError("its recipe is malformed") from error
-
-
-def has_unknown_names(choice: Choice, lowerings: Container[str]) -> bool:
-    """Whether a recipe has a field or a lowering that this release does not know."""
-    try:
-        recipe = _adapter().validate_python(choice.recipe)
-    except own(ValueError) as error:
-        faults = error.errors()  # type: ignore[attr-defined]
-        return any(fault["type"] == "unexpected_keyword_argument" for fault in faults)
-    return any(step.lowering not in lowerings for step in recipe.steps + recipe.uncompiled)
-
-
-@functools.cache
-def _adapter() -> Any:
-    import pydantic  # Mode "off" never gets here, and need not wait for it.
-
-    return pydantic.TypeAdapter(Recipe)
+    return parse_recipe(Recipe, choice)

@@ -3,18 +3,20 @@
 from dataclasses import dataclass, replace
 
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.planning import torch_rules
+from autolayout.contraction.lowerings.lower import build, default_recipe
+from autolayout.contraction.lowerings.operations import Program
+from autolayout.contraction.lowerings.plain import plain_program
 from autolayout.contraction.planning.overlap import overlapping
 from autolayout.contraction.planning.paths import Path, is_valid
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import Split, chunk_count, effective, next_split
-from autolayout.contraction.runtime.chunks import Chunked, Inner
-from autolayout.contraction.runtime.program import build, default_recipe
-from autolayout.errors import MemoryLimitError, UnfitPlanError
+from autolayout.contraction.runtime.chunks import Chunked
+from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
 from autolayout.units import format_bytes
 
-Runner = Inner | Chunked
+Runner = BoundProgram | Chunked
 
 # So many chunks of so little work would spend minutes in Python: the limit is refused instead.
 _MANY_CHUNKS = 1 << 18
@@ -32,6 +34,8 @@ class Binder:
 
     def validate(self, recipe: Recipe) -> None:
         """Refuse a stored recipe that does not belong to this equation."""
+        if any(step.lowering not in LOWERINGS for step in recipe.steps + recipe.uncompiled):
+            raise UnknownNameError("it names an unknown lowering")
         count = len(self.problem.operands)
         if recipe.path and not is_valid(recipe.path, count):
             raise UnfitPlanError("its path does not fit the equation")
@@ -40,26 +44,26 @@ class Binder:
         for steps in filter(None, (recipe.steps, recipe.uncompiled)):
             if len(steps) != len(recipe.path) or self.problem.dtype is None:
                 raise UnfitPlanError("its steps do not fit the call")
-            if any(step.lowering not in LOWERINGS for step in steps):
-                raise UnfitPlanError("it names an unknown lowering")
         if any(x not in self.problem.sizes or size < 1 for x, size in recipe.split.items()):
             raise UnfitPlanError("its split does not fit the equation")
 
+    def program(self, recipe: Recipe) -> Program:
+        """The program of a recipe that needs no chunks."""
+        if recipe.steps:
+            return build(self.problem, recipe)
+        path = recipe.path or self.torch_path
+        return plain_program(self.problem, path, self.plain_order and path == self.torch_path)
+
     def runner(self, recipe: Recipe) -> Runner:
         """The recipe as it is, whatever memory it needs. Its kernels are not compiled yet."""
-        problem, path = self.problem, recipe.path or self.torch_path
-        split = effective(problem, recipe.split)
-        if split or not problem.is_local():
+        split = effective(self.problem, recipe.split)
+        if split or not self.problem.is_local():
             return self.chunked(recipe, split)
-        if recipe.steps:
-            return build(problem, recipe, self.keep_workspace)
-        return torch_rules.Plain(problem, path, self.plain_order and path == self.torch_path)
+        return BoundProgram(self.program(recipe), self.keep_workspace and bool(recipe.steps))
 
     def chunked(self, recipe: Recipe, split: Split) -> Chunked:
-        def make_inner(chunk: Problem) -> Inner:
-            if recipe.steps:
-                return build(chunk, recipe)
-            return torch_rules.Plain(chunk, recipe.path or self.torch_path, False)
+        def make_inner(chunk: Problem) -> BoundProgram:
+            return BoundProgram(replace(self, problem=chunk, plain_order=False).program(recipe))
 
         return Chunked(self.problem, split, make_inner, self.keep_workspace)
 

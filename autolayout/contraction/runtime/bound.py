@@ -1,7 +1,7 @@
 """A recipe that is ready to run, and what it does when memory runs out."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import Binder, Runner
-from autolayout.contraction.runtime.recycling import new_result
+from autolayout.contraction.runtime.kept_memory import new_result
 from autolayout.errors import MemoryLimitError
 from autolayout.hardware.memory import DeviceMemoryError, is_out_of_memory
 from autolayout.interrupts import own
@@ -24,6 +24,11 @@ class Bound:
         self.binder = binder
         self.recipe = recipe
         self.runner = runner
+
+    def entry(self) -> Callable[..., Tensor]:
+        """`run`, or something shorter that does the same."""
+        is_usual = not (self.binder.has_out or self.binder.limited)
+        return (is_usual and self.runner.shortcut) or self.run
 
     def run(self, operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         if self.binder.limited:
@@ -47,7 +52,7 @@ class Bound:
         Mostly something else is large just now, and the next call will find room again.
         """
         binder, runner = replace(self.binder, keep_workspace=False), self.runner
-        recipe = replace(self.recipe, steps=self.recipe.uncompiled or self.recipe.steps)
+        recipe = self.recipe.without_kernels()
         most = _MAX_FURTHER_CHUNKS + chunk_count(binder.problem, recipe.split)
         kept_memory.release()
         while chunk_count(binder.problem, recipe.split) <= most:

@@ -9,29 +9,26 @@ from torch import Tensor
 from autolayout.contraction.planning.overlap import streamed_seconds
 from autolayout.contraction.planning.problem import Home, Operand, Problem, widened
 from autolayout.contraction.planning.splitting import Split, chunk_count, loop_order
-from autolayout.contraction.planning.torch_rules import Plain
-from autolayout.contraction.runtime import kept_memory as workspaces
-from autolayout.contraction.runtime import streaming
-from autolayout.contraction.runtime.kept_memory import Workspace
-from autolayout.contraction.runtime.program import Program
-from autolayout.contraction.runtime.recycling import new_result
+from autolayout.contraction.runtime import kept_memory, streaming
+from autolayout.contraction.runtime.kept_memory import Workspace, new_result
+from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.runtime.streaming import Chunk, Traffic
-from autolayout.contraction.runtime.transfers import Link, link_for
+from autolayout.contraction.runtime.transfers import Transfer, transfer_for
 from autolayout.hardware.allocation import copy_into, empty_strided
 from autolayout.interrupts import finishing
 from autolayout.progress import ProgressBar
-
-Inner = Program | Plain
 
 
 class Chunked:
     """Chunks of one block of the result follow each other, and add up in a wide accumulator."""
 
+    shortcut = None
+
     def __init__(
         self,
         problem: Problem,
         split: Split,
-        make_inner: Callable[[Problem], Inner],
+        make_inner: Callable[[Problem], BoundProgram],
         keep_workspace: bool = False,
     ) -> None:
         self.problem = problem
@@ -40,7 +37,7 @@ class Chunked:
         self._recycles = keep_workspace
         self._keep_workspace = keep_workspace and problem.device.type == "cpu"
         self.traffic = Traffic()  # Of the latest call.
-        self._inners: dict[tuple[int, ...], Inner] = {}
+        self._inners: dict[tuple[int, ...], BoundProgram] = {}
         output = problem.result.labels
         self.split = {label: split[label] for label in loop_order(problem, split)}
         self._sums = any(label not in output for label in split)
@@ -59,7 +56,7 @@ class Chunked:
         ]
         if self._sums:
             self._buffers += [(frozenset(output), self._partial(self.split).nbytes())] * 2
-        self.buffers = inner.buffers + self._buffers
+        self.buffers = (*inner.buffers, *self._buffers)
 
     @property
     def peak_bytes(self) -> int:
@@ -89,7 +86,7 @@ class Chunked:
             self._partials[key] = replace(block, dtype=widened(block.dtype))
         return self._partials[key]
 
-    def _inner(self, sizes: Split) -> Inner:
+    def _inner(self, sizes: Split) -> BoundProgram:
         key = tuple(sizes.values())
         if key not in self._inners:
             chunk = self.problem.cut(sizes)
@@ -121,18 +118,20 @@ class Chunked:
         if out is None:
             out = new_result(result, self._recycles)
         traffic = self.traffic = Traffic()
-        link = link_for(problem.device, self._largest_block)
+        transfer = transfer_for(problem.device, self._largest_block)
         nbytes = self.workspace_bytes
-        workspace = (workspaces.borrow if self._keep_workspace else Workspace)(nbytes, link.device)
+        workspace = (kept_memory.borrow if self._keep_workspace else Workspace)(
+            nbytes, transfer.device
+        )
         sources = [
-            self._blocks(whole, tensor, streaming.Uploaded, link, traffic)
+            self._blocks(whole, tensor, streaming.Uploaded, transfer, traffic)
             for whole, tensor in zip(problem.operands, operands, strict=True)
         ]
-        sink = self._blocks(result, out, streaming.Downloaded, link, traffic)
+        sink = self._blocks(result, out, streaming.Downloaded, transfer, traffic)
         chunks = range(self.count) if share is None else share
-        finishing(lambda: self._run(chunks, sources, sink, workspace), link.drain)
+        finishing(lambda: self._run(chunks, sources, sink, workspace), transfer.drain)
         if self._keep_workspace:
-            workspaces.give_back(workspace)
+            kept_memory.give_back(workspace)
         return out
 
     def _blocks(
@@ -140,12 +139,12 @@ class Chunked:
         whole: Operand,
         tensor: Tensor,
         staged: type[streaming.Uploaded | streaming.Downloaded],
-        link: Link,
+        transfer: Transfer,
         traffic: Traffic,
     ) -> streaming.Local:
         home = self.problem.home(whole)
         if home is Home.REMOTE:
-            return staged(whole, tensor, self.split, link, traffic)
+            return staged(whole, tensor, self.split, transfer, traffic)
         if home is Home.MAPPED:
             return streaming.Mapped(whole, tensor, traffic)
         return streaming.Local(whole, tensor)

@@ -8,9 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from autolayout.hardware.allocation import advise
-from autolayout.tuning.noise import span
+from autolayout.strides import span
 
 _SHARED_MODES = ("r", "r+", "w+")
+
+# Empty until an array is mapped or read-only. So long, signatures need not look at storages.
+in_use: set[bool] = set()
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ def mark_mapped(tensor: Tensor, array: np.ndarray) -> None:
         notes["autolayout_mapped"] = owner.mode in _SHARED_MODES
         if owner.filename is not None:
             notes["autolayout_file"] = (owner.filename, owner.ctypes.data - owner.offset)
+    if any(notes.values()):
+        in_use.add(True)
 
 
 def is_mapped(tensor: Tensor) -> bool:

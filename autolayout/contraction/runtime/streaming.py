@@ -10,10 +10,10 @@ from torch import Tensor
 from autolayout.contraction.planning.problem import Home, Operand, Problem
 from autolayout.contraction.planning.splitting import run_bytes
 from autolayout.contraction.runtime.memmaps import read_ahead, release_pages
-from autolayout.contraction.runtime.transfers import Event, Link
+from autolayout.contraction.runtime.transfers import Event, Transfer
 from autolayout.hardware import devices
-from autolayout.hardware.allocation import order_of
 from autolayout.profiling import logger, named_range
+from autolayout.strides import order_of
 
 _FAULT_AROUND_BYTES = 1 << 16  # Touching a page of a file maps its neighbours too.
 
@@ -117,22 +117,27 @@ class _Staged(Local):
     """Blocks that pass through two slots in turn, or through one if there is only one block."""
 
     def __init__(
-        self, whole: Operand, tensor: Tensor, split: Mapping[str, int], link: Link, traffic: Traffic
+        self,
+        whole: Operand,
+        tensor: Tensor,
+        split: Mapping[str, int],
+        transfer: Transfer,
+        traffic: Traffic,
     ) -> None:
         super().__init__(whole, tensor)
-        self.link = link
+        self.transfer = transfer
         self.traffic = traffic
         self.waiting: deque[tuple[Chunk, _Slot]] = deque()  # Computed, and not yet downloaded.
         block = whole.cut(split)
         elements = block.nbytes() // whole.dtype.itemsize
         self.slots = []
         for _ in range(1 if block.shape == whole.shape else 2):
-            memory = torch.empty(elements, dtype=whole.dtype, device=link.device)
+            memory = torch.empty(elements, dtype=whole.dtype, device=transfer.device)
             # The allocator may hand out memory that queued work still uses.
-            self.slots.append(_Slot(memory, link.mark()))
+            self.slots.append(_Slot(memory, transfer.mark()))
 
     def in_slot(self, chunk: Chunk, slot: _Slot) -> Tensor:
-        layout = self.whole.cut(chunk.sizes).packed(self.link.device)
+        layout = self.whole.cut(chunk.sizes).packed(self.transfer.device)
         return slot.memory.as_strided(layout.shape, layout.strides)
 
     def ends(self, chunk: Chunk, slot: _Slot) -> tuple[Tensor, Tensor]:
@@ -160,16 +165,16 @@ class Uploaded(_Staged):
         slot, start = self.slots[0], devices.clock()
         near, far = self.ends(chunk, slot)
         with named_range("transfer"):
-            slot.moved = self.link.upload(near, far, slot.computed)
+            slot.moved = self.transfer.upload(near, far, slot.computed)
         slot.key = key
         self.count(near.nbytes, start)
 
     def take(self, chunk: Chunk) -> Tensor:
-        self.link.compute_waits(self.slots[0].moved)
+        self.transfer.compute_waits(self.slots[0].moved)
         return self.in_slot(chunk, self.slots[0])
 
     def done(self, chunk: Chunk, following: Chunk | None) -> None:
-        self.slots[0].computed = self.link.mark()
+        self.slots[0].computed = self.transfer.mark()
 
 
 class Downloaded(_Staged):
@@ -178,11 +183,11 @@ class Downloaded(_Staged):
     def take(self, chunk: Chunk) -> Tensor:
         self.slots.reverse()
         if self.slots[0].moved is not None:
-            self.link.compute_waits(self.slots[0].moved)
+            self.transfer.compute_waits(self.slots[0].moved)
         return self.in_slot(chunk, self.slots[0])
 
     def done(self, chunk: Chunk, following: Chunk | None) -> None:
-        self.slots[0].computed = self.link.mark()
+        self.slots[0].computed = self.transfer.mark()
         self.waiting.append((chunk, self.slots[0]))
 
     def collect(self, but: Chunk | None = None) -> None:
@@ -190,5 +195,5 @@ class Downloaded(_Staged):
             (chunk, slot), start = self.waiting.popleft(), devices.clock()
             near, far = self.ends(chunk, slot)
             with named_range("transfer"):
-                slot.moved = self.link.download(far, near, slot.computed)
+                slot.moved = self.transfer.download(far, near, slot.computed)
             self.count(near.nbytes, start)

@@ -1,7 +1,7 @@
 """Moves blocks between the host and the computing device while that device computes."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.runtime.memmaps import release_pages
-from autolayout.contraction.runtime.pieces import pieces
 from autolayout.hardware.allocation import copy_into
 from autolayout.lazy import lazy
 
@@ -21,10 +20,10 @@ PIECE_BYTES = 32 << 20
 DIRECT_FROM_BYTES = 1 << 20
 
 
-class Link:
+class Transfer:
     """Plain blocking copies, for devices without streams. The base of the others.
 
-    The two tensors of a transfer have one shape, and the one on the device is contiguous.
+    Both tensors of an upload or a download have one shape. That on the device is contiguous.
     """
 
     def __init__(self, device: torch.device, largest_block: int) -> None:
@@ -35,7 +34,7 @@ class Link:
         self._copy(target, source)
 
     def download(self, target: Tensor, source: Tensor, after: Event) -> Event:
-        """Likewise. `target` is full once the link is drained."""
+        """Likewise. `target` is full once the transfer is drained."""
         self._copy(target, source)
 
     def mark(self) -> Event:
@@ -63,7 +62,7 @@ class _Pinned:
         return self.memory[: piece.nbytes].view(piece.dtype).view(piece.shape)
 
 
-class CudaLink(Link):
+class CudaTransfer(Transfer):
     """A side stream for each direction. Only contiguous memory of one dtype crosses the bus.
 
     Pinned memory crosses as it lies. Other memory passes through two pinned buffers in turn: the
@@ -96,7 +95,7 @@ class CudaLink(Link):
     def upload(self, target: Tensor, source: Tensor, after: Event) -> Event:
         self._before_upload(after)
         if run := self._direct_run(source):
-            return self._transfer(self._up, pieces(target, run), pieces(source, run))
+            return self._move(self._up, pieces(target, run), pieces(source, run))
         for to, part in zip(pieces(target, self._most), pieces(source, self._most), strict=True):
             self._outgoing.reverse()
             buffer = self._outgoing[0]
@@ -107,18 +106,18 @@ class CudaLink(Link):
             else:
                 packed.copy_(part)
             release_pages(part)
-            buffer.moved = self._transfer(self._up, [to], [packed])
+            buffer.moved = self._move(self._up, [to], [packed])
         return self._outgoing[0].moved
 
     def download(self, target: Tensor, source: Tensor, after: Event) -> Event:
         self._before_download(after)
         if run := self._direct_run(target):
-            return self._transfer(self._down, pieces(target, run), pieces(source, run))
+            return self._move(self._down, pieces(target, run), pieces(source, run))
         under_way: deque[tuple[Tensor, _Pinned]] = deque()
         for to, part in zip(pieces(target, self._most), pieces(source, self._most), strict=True):
             self._incoming.reverse()
             buffer = self._incoming[0]
-            buffer.moved = self._transfer(self._down, [buffer.like(part)], [part])
+            buffer.moved = self._move(self._down, [buffer.like(part)], [part])
             under_way.append((to, buffer))
             if len(under_way) == 2:
                 self._unpack(*under_way.popleft())
@@ -144,7 +143,7 @@ class CudaLink(Link):
             run = run[0]
         return run.nbytes if run is block or run.nbytes >= DIRECT_FROM_BYTES else 0
 
-    def _transfer(self, stream: Any, targets: Iterable[Tensor], sources: Iterable[Tensor]) -> Event:
+    def _move(self, stream: Any, targets: Iterable[Tensor], sources: Iterable[Tensor]) -> Event:
         # Leaving a stream sets the previous device's, which would start a context there.
         with self._cuda.device(self.device), self._cuda.stream(stream):
             for target, source in zip(targets, sources, strict=True):
@@ -170,10 +169,21 @@ class CudaLink(Link):
         buffer.moved.synchronize()
 
 
-LINKS: dict[str, type[Link]] = {"cuda": CudaLink}
+TRANSFERS: dict[str, type[Transfer]] = {"cuda": CudaTransfer}
 
 
-def link_for(device: torch.device, largest_block: int) -> Link:
-    """A link for blocks of up to `largest_block` bytes. With 0, nothing is set up."""
-    kind = LINKS.get(device.type, Link) if largest_block else Link
+def transfer_for(device: torch.device, largest_block: int) -> Transfer:
+    """A transfer for blocks of up to `largest_block` bytes. With 0, nothing is set up."""
+    kind = TRANSFERS.get(device.type, Transfer) if largest_block else Transfer
     return kind(device, largest_block)
+
+
+def pieces(tensor: Tensor, most: int) -> Iterator[Tensor]:
+    """Views of at most `most` bytes, in row-major order. The cuts follow from the shape alone."""
+    if tensor.nbytes <= most or tensor.dim() == 0:
+        yield tensor
+    elif rows := most * len(tensor) // tensor.nbytes:
+        yield from tensor.split(rows)
+    else:
+        for row in tensor.unbind():
+            yield from pieces(row, most)

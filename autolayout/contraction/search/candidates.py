@@ -1,4 +1,4 @@
-"""The race of one contraction: its budget, its trial inputs, and how a recipe enters."""
+"""The candidates of one contraction: their budget, their trial inputs, and how one enters."""
 
 import contextlib
 import functools
@@ -14,11 +14,11 @@ from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count, shared_among
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import Binder
-from autolayout.contraction.search.inputs import Trial, make_trial
+from autolayout.contraction.search.inputs import TrialInputs, trial_inputs
 from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, summary
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import backend_for
-from autolayout.plan import NATIVE, Choice, Condition, Decision
+from autolayout.plan import Choice, Condition, Decision
 from autolayout.progress import ProgressBar
 from autolayout.tuning.budget import Budget
 from autolayout.tuning.race import Race, Stopwatch
@@ -47,10 +47,10 @@ def _then_trim(stopwatch: Stopwatch, run: Callable[[], object]) -> float:
     return seconds
 
 
-class Contest:
+class Candidates:
     """Call `open` or `open_briefly`, then `enter` recipes."""
 
-    trial: Trial
+    trial: TrialInputs
 
     def __init__(
         self,
@@ -70,14 +70,15 @@ class Contest:
         if binder.limited and (allowed or 0) >= _TRIM_FROM_BYTES:
             self.stopwatch = functools.partial(_then_trim, self.stopwatch)
         self.budget = Budget(_budget_seconds(0.0))
-        self.race = Race(self.stopwatch, self.budget, binder.problem.device.type == "cpu")
+        on_host = binder.problem.device.type == "cpu"
+        self.race: Race[Recipe] = Race(self.stopwatch, self.budget, on_host, "native" in strategies)
         self.wanted_bytes = 0  # The most that a candidate with a chance would take if it could.
         self._tensors = tensors
         self._bar = bar
         self._plain = binder.runner(Recipe())
         self._plain_fits = allowed is None or self._plain.peak_bytes <= allowed
-        self._whole: Trial | None = None
-        self._entered: list[tuple[Choice, Recipe]] = []
+        self._whole: TrialInputs | None = None
+        self._entered: list[Recipe] = []
 
     def open(self, first: Recipe, effort: float) -> None:
         """Size the budget and the trial by first timings, and enter the plain call."""
@@ -115,15 +116,16 @@ class Contest:
                     strategy = "chunked"
             if not needs.issubset(self.strategies):
                 raise UnfitPlanError("`strategies` leaves it out")
-            if any(recipe == entered for _, entered in self._entered):
+            if recipe in self._entered:
                 return
-            stored = recipe if strategy == "chunked" else replace(recipe, uncompiled=())
-            candidate = self._candidate(name, stored.choice(strategy), recipe, self.trial)
+            candidate = self._candidate(name, strategy, recipe, self.trial)
         except (UnfitPlanError, MemoryLimitError) as error:
             self.exclude(name, strategy, error)
             return
-        self._entered.append((candidate.choice, recipe))
-        self.race.enter(candidate, self._check)
+        self._entered.append(recipe)
+        if (result := self.race.enter(candidate)) is not None:
+            self.race.check(candidate, functools.partial(self._check, result))
+            del result
         self._settle_first_use()
         self._bar.update(self.budget.spent(), self.budget.seconds)
 
@@ -134,13 +136,11 @@ class Contest:
 
     def leader(self) -> Recipe | None:
         """The fastest recipe so far, the plain call aside."""
-        choices = [candidate.choice for candidate, _ in self.race.standings()]
-        return next((r for best in choices for c, r in self._entered if c is best), None)
+        return next((c.payload for c in self.race.standings() if not c.is_plain), None)
 
     def decide(self) -> Decision:
-        native_may_win = "native" in self.strategies
-        self.race.run_final(native_may_win)
-        return self.race.decide(native_may_win, _KERNEL_MARGIN)
+        self.race.run_final()
+        return self.race.decide(_KERNEL_MARGIN).decision(_choice_of)
 
     def _settle_first_use(self) -> None:
         """On an accelerator a warm-up may take the whole budget, which a sample then refunds."""
@@ -162,9 +162,9 @@ class Contest:
         whole = replace(recipe, split={})
         return self.allowed is None or self.binder.runner(whole).peak_bytes <= self.allowed
 
-    def _enter_plain(self, trial: Trial) -> None:
+    def _enter_plain(self, trial: TrialInputs) -> None:
         if self._plain_fits:
-            self.race.enter(self._candidate("native", NATIVE, Recipe(), trial))
+            self.race.enter(self._candidate("native", "native", Recipe(), trial))
             self._settle_first_use()
         else:
             needed = format_bytes(self._plain.peak_bytes)
@@ -173,7 +173,7 @@ class Contest:
     def _first_seconds(self, recipe: Recipe) -> float:
         estimate = self.binder.fitted(recipe, self.allowed)[1].seconds
         fraction = 1.0 if estimate < _WHOLE_UP_TO_SECONDS else _FIRST_SLICE_SECONDS / estimate
-        candidate = self._candidate("", NATIVE, recipe, self._trial(recipe, fraction))
+        candidate = self._candidate("", "", recipe, self._trial(recipe, fraction))
         seconds = first = self.stopwatch(candidate.run)
         # That run paid for set-up. Only a long one is not worth a second to find out how much.
         is_surprising = first > _SURPRISE * estimate / candidate.scale
@@ -182,16 +182,18 @@ class Contest:
             self.budget.refund_set_up(first, seconds)
         return max(seconds * candidate.scale, 1e-7)
 
-    def _trial(self, recipe: Recipe, fraction: float) -> Trial:
+    def _trial(self, recipe: Recipe, fraction: float) -> TrialInputs:
         path = recipe.path or self.binder.torch_path
         with contextlib.nullcontext() if self._tensors[0].is_cpu else self.budget.paused():
             if fraction < 0.75:
-                return make_trial(self.binder, self._tensors, self.allowed, path, fraction)
+                return trial_inputs(self.binder, self._tensors, self.allowed, path, fraction)
             if self._whole is None:
-                self._whole = make_trial(self.binder, self._tensors, self.allowed, path, 1.0)
+                self._whole = trial_inputs(self.binder, self._tensors, self.allowed, path, 1.0)
         return self._whole
 
-    def _candidate(self, name: str, choice: Choice, recipe: Recipe, trial: Trial) -> Candidate:
+    def _candidate(
+        self, name: str, strategy: str, recipe: Recipe, trial: TrialInputs
+    ) -> Candidate[Recipe]:
         _, whole = self.binder.fitted(recipe, self.allowed)
         _, runner = trial.binder.fitted(recipe, trial.allowed)
         with self.budget.paused():
@@ -199,8 +201,18 @@ class Contest:
         scale = 1.0
         if trial.binder.problem.sizes != self.binder.problem.sizes:
             scale = _work(self.binder, recipe) / _work(trial.binder, recipe)
-        run = functools.partial(getattr(runner, "shortcut", None) or runner, trial.tensors)
-        return Candidate(name, choice, run, whole.peak_bytes, whole.copied_bytes, scale)
+        run = functools.partial(runner.shortcut or runner, trial.tensors)
+        kind, sizes = (
+            (strategy == "native", strategy == "compiled"),
+            (whole.peak_bytes, whole.copied_bytes),
+        )
+        return Candidate(name, strategy, recipe, run, *kind, *sizes, scale)
+
+
+def _choice_of(candidate: Candidate[Recipe]) -> Choice:
+    """A compiled winner has the plan's fall-back, so only a chunked one keeps steps in reserve."""
+    recipe, strategy = candidate.payload, candidate.strategy
+    return (recipe if strategy == "chunked" else replace(recipe, uncompiled=())).choice(strategy)
 
 
 def _work(binder: Binder, recipe: Recipe) -> float:

@@ -15,8 +15,9 @@ from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import release_pages
 from autolayout.lazy import lazy
 from autolayout.spec.context import float32_precision
+from autolayout.strides import span
 from autolayout.tuning.check import mismatch
-from autolayout.tuning.noise import noise_like, span
+from autolayout.tuning.noise import noise_like
 
 _SAMPLE_ELEMENTS = 256
 _FEW_ELEMENTS = 16
@@ -24,7 +25,7 @@ _MAX_EXTRA_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialInputs:
     binder: Binder
     tensors: Sequence[Tensor]
     allowed: int | None  # What is left of the limit beside the trial's own tensors.
@@ -36,8 +37,8 @@ class Trial:
         actual, expected = _sampled(result, problem.result, self._grid), self._reference
         if result.dtype.to_real() == torch.float32 and float32_precision(kind) != "ieee":
             actual, expected = _in_bfloat16(actual), _in_bfloat16(expected)
-        links = walk([x.labels for x in problem.operands], problem.result.labels, self.path)
-        terms = sum(problem.count(frozenset().union(*x.inputs) - x.output) for x in links)
+        steps = walk([x.labels for x in problem.operands], problem.result.labels, self.path)
+        terms = sum(problem.count(frozenset().union(*x.inputs) - x.output) for x in steps)
         return mismatch(actual, expected, terms, self._typical())
 
     @lazy
@@ -82,9 +83,9 @@ class Trial:
         return typical
 
 
-def make_trial(
+def trial_inputs(
     binder: Binder, tensors: Sequence[Tensor], allowed: int | None, path: Path, fraction: float
-) -> Trial:
+) -> TrialInputs:
     """A trial with about `fraction` of the work. Operands that prove nothing become noise."""
     problem = binder.problem
     spare = _MAX_EXTRA_BYTES if allowed is None else min(allowed // 4, _MAX_EXTRA_BYTES)
@@ -107,7 +108,7 @@ def make_trial(
             block, noise = noise_like(block, seed), noise + nbytes
         inputs.append(block)
     left = None if allowed is None else allowed - extra - noise
-    return Trial(replace(binder, problem=piece), inputs, left, path)
+    return TrialInputs(replace(binder, problem=piece), inputs, left, path)
 
 
 def _in_bfloat16(tensor: Tensor) -> Tensor:

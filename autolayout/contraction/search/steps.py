@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,16 +10,15 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.lowerings.builder import Builder, Step
+from autolayout.contraction.lowerings.lower import Draft, lower, ranked_variants, try_variant
 from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe, Variant
-from autolayout.contraction.runtime import kept_memory as workspaces
-from autolayout.contraction.runtime import streaming
-from autolayout.contraction.runtime.program import Program, lower, ranked_variants, try_variant
-from autolayout.contraction.search.inputs import Trial
+from autolayout.contraction.runtime import kept_memory, streaming
+from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.contraction.search.inputs import TrialInputs
 from autolayout.hardware.allocation import empty_strided
 from autolayout.kernels import toolchain
-from autolayout.plan import Choice
 from autolayout.tuning.budget import Budget
 from autolayout.tuning.race import Race, Stopwatch
 from autolayout.tuning.timing import Candidate
@@ -29,27 +29,30 @@ _THOROUGH_ABOVE = 4  # A longer shortlist takes the variants as they are ranked,
 _THOROUGH_SLACK = 20.0  # up to this factor behind the best.
 _MINOR_SHARE = 0.03  # A step with less of the whole time is left to the cost model.
 _TINY_SECONDS = 5e-6
+_by_seconds = operator.attrgetter("seconds")
 
-Ranked = list[tuple[Variant, Builder]]
 
-
-def shortlist(ranked: Ranked, count: int) -> Ranked:
+def shortlist(ranked: list[Draft], count: int) -> list[Draft]:
     """The best variant of each lowering, then the next best. Equal costs mean equal work."""
-    distinct = {(v.lowering, trial.seconds): (v, trial) for v, trial in reversed(ranked)}
-    hopeful = sorted(distinct.values(), key=lambda pair: pair[1].seconds)
-    best = hopeful[0][1].seconds if hopeful else 0.0
-    hopeful = [pair for pair in hopeful if pair[1].seconds <= _THOROUGH_SLACK * best]
+    distinct = {(draft.variant.lowering, draft.seconds): draft for draft in reversed(ranked)}
+    hopeful = sorted(distinct.values(), key=_by_seconds)
+    best = hopeful[0].seconds if hopeful else 0.0
+    hopeful = [draft for draft in hopeful if draft.seconds <= _THOROUGH_SLACK * best]
     if count <= _THOROUGH_ABOVE:
         slack = _HOPELESS if best < _LONG_SECONDS else _HOPELESS / 2
         hopeful = [
-            (variant, trial)
-            for index, (variant, trial) in enumerate(hopeful)
-            if trial.seconds <= slack * best
-            and not any(_only_copies_more(variant, better) for better, _ in hopeful[:index])
+            draft
+            for index, draft in enumerate(hopeful)
+            if draft.seconds <= slack * best
+            and not any(_only_copies_more(draft.variant, x.variant) for x in hopeful[:index])
         ]
-    leaders = list({pair[0].lowering: pair for pair in reversed(hopeful)}.values())
-    leaders.sort(key=lambda pair: pair[1].seconds)
-    return (leaders + [pair for pair in hopeful if pair not in leaders])[:count]
+    leaders = {draft.variant.lowering: draft for draft in reversed(hopeful)}
+    others = [draft for draft in hopeful if draft is not leaders[draft.variant.lowering]]
+    return (sorted(leaders.values(), key=_by_seconds) + others)[:count]
+
+
+def compile_drafts(drafts: list[Draft]) -> None:
+    toolchain.load([kernel for draft in drafts for kernel in draft.program.kernels()])
 
 
 def _only_copies_more(variant: Variant, other: Variant) -> bool:
@@ -61,7 +64,7 @@ def _only_copies_more(variant: Variant, other: Variant) -> bool:
 
 @dataclass(frozen=True)
 class StepTuner:
-    trial: Trial
+    trial: TrialInputs
     stopwatch: Stopwatch
     budget: Budget
     count: int  # Variants timed per step.
@@ -79,22 +82,21 @@ class StepTuner:
         def choose(index: int, builder: Builder, step: Step) -> Variant:
             with self.budget.paused() if compiled else contextlib.nullcontext():
                 ranked = ranked_variants(builder, step, compiled)
-            own = try_variant(builder, step, recipe.steps[index])
             if compiled and not (forced and ranked):
-                ranked += (
-                    [(recipe.steps[index], own)] if own else ranked_variants(builder, step)[:1]
+                own = try_variant(builder, step, recipe.steps[index])
+                ranked = sorted(
+                    [*ranked, own or ranked_variants(builder, step)[0]], key=_by_seconds
                 )
-                ranked.sort(key=lambda pair: pair[1].seconds)
-            fitting = [p for p in ranked if allowed is None or p[1].workspace_bytes <= allowed]
+            fitting = [x for x in ranked if allowed is None or x.program.workspace_bytes <= allowed]
             if not fitting:
-                return min(ranked, key=lambda pair: pair[1].workspace_bytes)[0]
+                return min(ranked, key=lambda draft: draft.program.workspace_bytes).variant
             field = shortlist(fitting, self.count)
-            estimate = field[0][1].seconds
+            estimate = field[0].seconds
             if len(field) == 1 or estimate < max(_MINOR_SHARE * total, _TINY_SECONDS):
-                return field[0][0]
+                return field[0].variant
             return self._race(field, tensors, out, seconds * min(estimate / total, 1.0))
 
-        return replace(recipe, steps=tuple(lower(problem, recipe.path, recipe.widen, choose).steps))
+        return replace(recipe, steps=lower(problem, recipe.path, recipe.widen, choose).steps)
 
     def _first_chunk(self, recipe: Recipe) -> tuple[Problem, list[Tensor]]:
         """One chunk, with its blocks on the computing device."""
@@ -102,42 +104,38 @@ class StepTuner:
         chunk = whole.cut(recipe.split)
         operands, tensors = [], []
         for tensor, block in zip(self.trial.tensors, chunk.operands, strict=True):
-            tensor, local = (
-                block.block(tensor, {}, chunk.sizes),
-                streaming.as_computed(chunk, block),
-            )
+            tensor = block.block(tensor, {}, chunk.sizes)
+            local = streaming.as_computed(chunk, block)
             if local is not block:
                 shape = local.compact_shape()
                 moved = empty_strided(shape, local.strides, local.dtype, local.device)
-                tensor = moved.copy_(tensor[tuple(map(slice, shape))]).as_strided(
-                    local.shape, local.strides
-                )
+                moved.copy_(tensor[tuple(map(slice, shape))])
+                tensor = moved.as_strided(local.shape, local.strides)
             operands.append(local)
             tensors.append(tensor)
-        return replace(
-            chunk, operands=tuple(operands), result=chunk.result.packed(chunk.device)
-        ), tensors
+        result = chunk.result.packed(chunk.device)
+        return replace(chunk, operands=tuple(operands), result=result), tensors
 
     def _race(
-        self, field: Ranked, tensors: Sequence[Tensor], out: Tensor, seconds: float
+        self, field: list[Draft], tensors: Sequence[Tensor], out: Tensor, seconds: float
     ) -> Variant:
         with self.budget.paused():
-            toolchain.load([source for _, trial in field for source in trial.sources])
-        nbytes = max(trial.workspace_bytes for _, trial in field)
+            compile_drafts(field)
+        nbytes = max(draft.program.workspace_bytes for draft in field)
         keep = self.trial.binder.keep_workspace and out.is_cpu
-        workspace = (workspaces.borrow if keep else workspaces.Workspace)(nbytes, out.device)
+        workspace = (kept_memory.borrow if keep else kept_memory.Workspace)(nbytes, out.device)
         workspace[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
-        race = Race(self.stopwatch, self.budget, out.is_cpu)
+        race: Race[Variant] = Race(self.stopwatch, self.budget, out.is_cpu)
         deadline = self.budget.spent() + seconds
-        for index, (_, trial) in enumerate(field):
+        for index, draft in enumerate(field):
             if index > 1 and self.budget.spent() > deadline:
                 break
-            run = functools.partial(Program(trial), tensors, out, workspace)
-            race.enter(Candidate(str(index), Choice("lowered"), run))
+            run = functools.partial(BoundProgram(draft.program), tensors, out, workspace)
+            race.enter(Candidate(str(draft.variant), "lowered", draft.variant, run))
             if not out.is_cpu:  # There a first use may take the whole time, and is refunded.
                 race.time_newcomers()
         race.run(deadline - self.budget.spent(), rounds=4)
         if keep:
-            workspaces.give_back(workspace)
+            kept_memory.give_back(workspace)
         standings = race.standings()
-        return field[int(standings[0][0].name) if standings else 0][0]
+        return standings[0].payload if standings else field[0].variant

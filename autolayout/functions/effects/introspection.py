@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from autolayout.functions.effects.snapshot import Snapshot
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.runtime import copies
+from autolayout.functions.runtime.copies import is_pinned
 from autolayout.spec.reach import Binding, Reach, is_installed, nested_code, package_of
+from autolayout.strides import is_dense_in, memory_order
 from autolayout.torch_private import storage_id, view_base
 
 
@@ -37,7 +38,7 @@ _QUESTIONS = (
         "requires_grad enable_grad set_grad_enabled",
         lambda t: t.requires_grad and not torch.is_grad_enabled(),
     ),
-    _Question.of("is_pinned pin_memory", copies.is_pinned),
+    _Question.of("is_pinned pin_memory", is_pinned),
     _Question.of("is_shared", lambda t: t.is_shared()),
     _Question.of("is_inference", lambda t: t.is_inference()),
     _Question.of("_base _is_view storage_offset", lambda t: view_base(t) is not None),
@@ -46,7 +47,7 @@ _QUESTIONS = (
     # Their result has the gaps of their argument.
     _Question.of(
         "slice_scatter select_scatter diagonal_scatter",
-        lambda t: not copies.is_dense_in(t, copies.order_of(t)),
+        lambda t: not is_dense_in(t, memory_order(t)),
     ),
 )
 _COMPARES_MEMORY = frozenset({"data_ptr", "untyped_storage", "storage", "is_set_to"})
@@ -55,14 +56,14 @@ _ONLY_IN_USER_CODE = frozenset({"grad", "id"})
 
 
 @dataclass(frozen=True)
-class Telling:
+class Introspection:
     """What the code of a call asks about tensors, other than their values and shapes."""
 
     questions: tuple[tuple[str, Callable[[Tensor], bool]], ...]
     compares_identity: bool
 
     @classmethod
-    def of(cls, reach: Reach) -> "Telling":
+    def of(cls, reach: Reach) -> "Introspection":
         names = {*(reach.names.keys() - _ONLY_IN_USER_CODE), *reach.user_names}
         for function in reach.foreign:
             names.update(_foreign_names(function))
@@ -77,7 +78,7 @@ class Telling:
             or any(map(_may_be_keyed_by_tensors, values)),
         )
 
-    def objection(
+    def obstacle(
         self, call: Invocation, copied: list[Tensor], bindings: tuple[Binding, ...], branches: bool
     ) -> str | None:
         """Why these arguments of a call must not be copied, if so."""

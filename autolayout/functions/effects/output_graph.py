@@ -19,7 +19,7 @@ from autolayout.torch_private import (
 
 
 @dataclass(frozen=True)
-class Wiring:
+class OutputGraph:
     """The graph of a plain call, with an entry for each output."""
 
     parents: tuple[frozenset[int], ...]  # The outputs that it is directly computed from.
@@ -27,7 +27,7 @@ class Wiring:
     saved: tuple[frozenset[int], ...]  # What its backward reads, among arguments and then outputs.
 
     @classmethod
-    def of(cls, outputs: list[Tensor], arguments: list[Tensor], first_node: int) -> "Wiring":
+    def of(cls, outputs: list[Tensor], arguments: list[Tensor], first_node: int) -> "OutputGraph":
         """Read the graph. Nodes before `first_node` are the caller's."""
         tensors = list(enumerate((*arguments, *outputs)))
         found, saved = [], []

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from autolayout.functions.effects.safe_operators import is_safe
-from autolayout.functions.effects.snapshot import Snapshot, rng_states
+from autolayout.functions.effects.snapshot import Snapshot, restore_rng, rng_states
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
-from autolayout.functions.runtime.copies import checksum, memory_of, overwrite
+from autolayout.functions.runtime.copies import fingerprint, memory_of, overwrite
 from autolayout.hardware.devices import Backend, backend_for, with_index
+from autolayout.interrupts import finishing
 from autolayout.spec.arguments import extras_of, is_plain_value
 from autolayout.spec.containers import leaves, tensors_in
 from autolayout.spec.reach import reach_of
@@ -66,7 +67,7 @@ class Probe:
     ) -> None:
         self.findings = Findings()
         self.stopped = False
-        self._call = call
+        self.call = call
         self._rehearsal = rehearsal
         given = [leaf for leaf in leaves((call.args, call.kwargs)) if not isinstance(leaf, Tensor)]
         reach = reach_of(function, *given, *global_module_hooks())
@@ -89,22 +90,26 @@ class Probe:
     def run(self, function: Function, with_backward: bool = False) -> Any:
         """Call `function`. A rehearsal that was stopped returns None."""
         self._expects_backward = with_backward
-        sums = [checksum(tensor) for tensor in self._call.tensors]
+        sums = [fingerprint(tensor) for tensor in self.call.tensors]
         result = None
         try:
             with contextlib.suppress(_Stopped), watching_operators(self._on_operator):
-                result = self._call.apply(function)
+                result = self.call.apply(function)
         finally:
             self.findings.effect = self.findings.effect or self._lasting_effect(sums)
         if unseen := _READS_VALUES_UNSEEN & self._names:
             self.findings.branches = True
             self.findings.unsafe = self.findings.unsafe or min(unseen)
-        if "grad" in self._names and any(tensor.requires_grad for tensor in self._call.tensors):
+        if "grad" in self._names and any(tensor.requires_grad for tensor in self.call.tensors):
             self.findings.layout_matters = "it may read an argument's .grad, which a copy lacks"
         self.findings.terms = min(self.findings.terms, _MAX_TERMS)
         if not with_backward:
             self.findings.effect = self.findings.effect or self._unrepeatable(result)
         return result
+
+    def rehearse(self, function: Function, with_backward: bool = False) -> Any:
+        """`run`, and leave no trace of it."""
+        return finishing(lambda: self.run(function, with_backward), self.undo)
 
     @property
     def buffers(self) -> list[Tensor]:
@@ -128,8 +133,7 @@ class Probe:
         for buffer, saved in self._saved.values():
             overwrite(buffer, saved)
         if self.findings.draws:
-            for backend, state in self._rng.items():
-                backend.set_rng_state(state)
+            restore_rng(self._rng)
             for generator, state in reversed(self._generators):  # The earliest state stays.
                 generator.set_state(state)
 
@@ -139,7 +143,7 @@ class Probe:
         self.snapshot.restore_python()
 
     def _lasting_effect(self, sums: list[int | None]) -> str | None:
-        if sums != [checksum(tensor) for tensor in self._call.tensors]:
+        if sums != [fingerprint(tensor) for tensor in self.call.tensors]:
             return "it writes to an argument"
         changed = self.snapshot.change()
         self.findings.may_be_set_up = changed is not None

@@ -20,7 +20,7 @@ from autolayout.functions.runtime.copies import memory_of, overwrite
 from autolayout.hardware.devices import Backend, backend_for
 from autolayout.interrupts import own
 from autolayout.spec.reach import Binding, attributes_of, is_trusted, package_of
-from autolayout.torch_private import gradient_hooks, storage_id, write_count
+from autolayout.torch_private import gradient_hooks, is_dynamo_mark, storage_id, write_count
 
 _DEPTH = 3  # Containers and objects below a variable, an argument or a module.
 _MAX_ENTRIES = 1000  # A larger container is watched, but its entries are not.
@@ -34,6 +34,11 @@ def rng_states(backend: Backend) -> dict[Backend, Tensor]:
     """The states of the default generators of the host and of the computing device."""
     backends = (_HOST,) if backend is _HOST or backend.is_capturing() else (_HOST, backend)
     return {each: each.rng_state() for each in backends}
+
+
+def restore_rng(states: dict[Backend, Tensor]) -> None:
+    for backend, state in states.items():
+        backend.set_rng_state(state)
 
 
 def is_only_worker() -> bool:
@@ -166,7 +171,7 @@ class Snapshot:
 
     def _add_state(self, label: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
         state = get()
-        self._watch(label, lambda: [_fingerprint(get())], lambda _: put(state))
+        self._watch(label, lambda: [_hashed(get())], lambda _: put(state))
 
     def _add(self, value: Any, label: str, depth: int) -> None:
         kind = type(value)
@@ -285,7 +290,7 @@ def _state(tensor: Tensor) -> list[Any]:
 
 
 def _attributes(tensor: Tensor) -> list[Any]:
-    own = {name: v for name, v in tensor.__dict__.items() if not name.startswith("_dynamo")}
+    own = {name: v for name, v in tensor.__dict__.items() if not is_dynamo_mark(name)}
     return [*own, *own.values()]
 
 
@@ -305,12 +310,12 @@ def _differs(tensor: Tensor, saved: Tensor) -> bool:
     return not bool(((now == saved) | ((now != now) & (saved != saved))).all())
 
 
-def _fingerprint(state: Any) -> Any:
+def _hashed(state: Any) -> Any:
     if isinstance(state, np.ndarray):
         return state.tobytes()
     if isinstance(state, tuple | dict):
         parts = state.values() if isinstance(state, dict) else state
-        return hash(tuple([part if type(part) is int else _fingerprint(part) for part in parts]))
+        return hash(tuple([part if type(part) is int else _hashed(part) for part in parts]))
     return state
 
 

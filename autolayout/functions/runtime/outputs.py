@@ -10,9 +10,10 @@ from torch import Tensor
 from autolayout.errors import UnfitPlanError, warn_once
 from autolayout.functions.effects import output_graph
 from autolayout.functions.recipe import Output
-from autolayout.functions.runtime import copies as layouts
+from autolayout.functions.runtime.copies import copy_in_order, is_pinned
 from autolayout.spec.arguments import extras_of
 from autolayout.spec.containers import distinct_tensors, swap_tensors
+from autolayout.strides import Order, dense_strides, follows, is_dense_in, is_inflated, memory_order
 from autolayout.torch_private import next_node_number, node_number, storage_id, view_base
 
 _IN_ARGUMENT = -1
@@ -28,7 +29,7 @@ def sharing(
     return [owners.setdefault(storage_id(tensor), index) for index, tensor in enumerate(outputs)]
 
 
-def describe(
+def describe_outputs(
     outputs: list[Tensor], shares: list[int], plain: list[Tensor], layout: str
 ) -> tuple[Output, ...]:
     """How to turn a candidate's outputs into the plain call's, or `UnfitPlanError`."""
@@ -45,26 +46,26 @@ def describe(
             raise UnfitPlanError("its result differs in whether it requires gradients")
         if (ours.is_conj(), ours.is_neg()) != (theirs.is_conj(), theirs.is_neg()):
             raise UnfitPlanError("its result differs in its conjugate or negative bit")
-        order = layouts.order_of(theirs)
+        order = memory_order(theirs)
         alike = all(
             size < 2 or one == other
             for size, one, other in zip(ours.shape, ours.stride(), theirs.stride(), strict=True)
         )
         # A copy would cut an output off from those that it overlaps, itself included.
-        tied = tenants[storage_id(theirs)] > 1 or layouts.is_inflated(theirs)
+        tied = tenants[storage_id(theirs)] > 1 or is_inflated(theirs)
         if tied and not alike and layout == "same":
             raise UnfitPlanError("its outputs overlap, and cannot be given the plain strides")
-        gaps = not layouts.is_dense_in(theirs, order)
+        gaps = not is_dense_in(theirs, order)
         if gaps and not alike and layout == "same":
             raise UnfitPlanError("the plain result has gaps, which a copy cannot be given")
         stays = layout != "same" or tied or gaps
-        gives = layouts.order_of(ours)
+        gives = memory_order(ours)
         wants = None if stays else order
         described.append(Output(str(ours.dtype), ours.requires_grad, owner, gives, wants))
     return tuple(described)
 
 
-def misfit(
+def misfit_of(
     outputs: list[Tensor], shares: list[int], expected: tuple[Output, ...], any_order: bool
 ) -> str | None:
     """How a result differs from the one that the plan was made for, if it does."""
@@ -76,9 +77,7 @@ def misfit(
         form = tensor.dim(), str(tensor.dtype), tensor.requires_grad
         if form != (len(output.gives), output.dtype, output.grad):
             return "its result has another rank, dtype or need of gradients for some inputs"
-        if tensor.layout is not torch.strided or not (
-            any_order or layouts.follows(tensor, output.gives)
-        ):
+        if tensor.layout is not torch.strided or not (any_order or follows(tensor, output.gives)):
             return "its result has another layout for some inputs"
         if tensor.__dict__ and (extras := extras_of(tensor)):
             return f"its result has {extras}"
@@ -89,8 +88,8 @@ def would_lose_gaps(outputs: list[Tensor], expected: tuple[Output, ...]) -> bool
     """Whether restoring the order would make a slice dense. Plans of 0.1.0 may ask for that."""
     return any(
         output.wants is not None
-        and not (tensor.is_contiguous() or layouts.is_dense_in(tensor, output.gives))
-        and not layouts.is_dense_in(tensor, layouts.order_of(tensor))
+        and not (tensor.is_contiguous() or is_dense_in(tensor, output.gives))
+        and not is_dense_in(tensor, memory_order(tensor))
         for tensor, output in zip(outputs, expected, strict=True)
     )
 
@@ -105,8 +104,7 @@ def restore_strides(
     moves = {
         id(tensor): (tensor, output.wants)
         for tensor, output in zip(outputs, expected, strict=True)
-        if output.wants is not None
-        and tensor.stride() != layouts.dense_strides(tensor.shape, output.wants)
+        if output.wants is not None and tensor.stride() != dense_strides(tensor.shape, output.wants)
     }
     if not moves:
         return result
@@ -114,7 +112,7 @@ def restore_strides(
     for tensor, order in moves.values():
         in_place = _is_own(tensor, first_node)
         # The backward of its users may have saved it, and expect the strides that forward saw.
-        if id(tensor) in ancestors and not (in_place and layouts.is_dense_in(tensor, order)):
+        if id(tensor) in ancestors and not (in_place and is_dense_in(tensor, order)):
             raise UnfitPlanError(
                 "another output is computed from one whose strides would have to be restored"
             )
@@ -124,7 +122,7 @@ def restore_strides(
             and (tensor.is_leaf or output_graph.is_hooked(tensor))
         ):
             raise UnfitPlanError("restoring the strides would cut an output from its gradient")
-        if tensor.is_cpu and (tensor.is_shared() or layouts.is_pinned(tensor)):
+        if tensor.is_cpu and (tensor.is_shared() or is_pinned(tensor)):
             raise UnfitPlanError("its result is in shared or pinned memory, and a copy is not")
     return swap_tensors(result, {k: _moved(*move, first_node) for k, move in moves.items()})
 
@@ -136,7 +134,7 @@ def _is_own(tensor: Tensor, first_node: int) -> bool:
     return first_node <= node_number(tensor.grad_fn) < next_node_number()
 
 
-def _moved(tensor: Tensor, order: layouts.Order, first_node: int) -> Tensor:
+def _moved(tensor: Tensor, order: Order, first_node: int) -> Tensor:
     if not _is_own(tensor, first_node):
         return _in_order(tensor, order)
     # A copy would be a new node. This keeps the old one, with its hooks and its version.
@@ -144,11 +142,11 @@ def _moved(tensor: Tensor, order: layouts.Order, first_node: int) -> Tensor:
     return tensor
 
 
-def _in_order(tensor: Tensor, order: layouts.Order) -> Tensor:
-    if layouts.is_dense_in(tensor, order):
+def _in_order(tensor: Tensor, order: Order) -> Tensor:
+    if is_dense_in(tensor, order):
         # Strides of size-1 dimensions still decide the memory format that later layers pick.
-        return tensor.as_strided(tensor.shape, layouts.dense_strides(tensor.shape, order))
-    return layouts.copy_into(tensor, order, "the result")
+        return tensor.as_strided(tensor.shape, dense_strides(tensor.shape, order))
+    return copy_in_order(tensor, order, "the result")
 
 
 def make_contiguous(result: Any, first_node: int | None) -> Any:
@@ -175,7 +173,7 @@ def make_contiguous(result: Any, first_node: int | None) -> Any:
                 "cut from the gradient that reaches it; call .contiguous() where it is made",
             )
         elif id(tensor) not in own and (id(view_base(tensor)) in own or not tensor.is_contiguous()):
-            replacements[id(tensor)] = _like(tensor, layouts.copy_into(tensor, order, "the result"))
+            replacements[id(tensor)] = _like(tensor, copy_in_order(tensor, order, "the result"))
     for tensor in strided:
         if id(tensor) in own:
             _moved(tensor, tuple(range(tensor.dim())), first_node)

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from autolayout.functions.effects.output_graph import Wiring
-from autolayout.functions.effects.snapshot import Snapshot, rng_states
+from autolayout.functions.effects.output_graph import OutputGraph
+from autolayout.functions.effects.snapshot import Snapshot, restore_rng, rng_states
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
-from autolayout.functions.runtime.copies import checksum, is_inflated, overwrite
-from autolayout.functions.runtime.guard import Copies, CopyStep
+from autolayout.functions.runtime.copies import Copies, CopyStep, fingerprint, overwrite
 from autolayout.functions.target import Target
 from autolayout.hardware.devices import backend_for
 from autolayout.interrupts import own
 from autolayout.spec.containers import tensors_in
+from autolayout.strides import is_inflated
 from autolayout.torch_private import next_node_number
 
 _TORCHS_WORDS = (
@@ -55,13 +55,13 @@ class OnCopies:
         first_node = next_node_number()
         copies = Copies(call, contiguous_steps(call))
         looks = self._unseen_writes and self._may_read(copies)
-        sums = [checksum(copy) for copy in copies.tensors] if looks else []
+        sums = copies.fingerprints() if looks else []
         result = None
         try:
             result = copies.call.apply(self._function)
         finally:
             if looks:
-                self._changed = [i for i, t in enumerate(copies.tensors) if checksum(t) != sums[i]]
+                self._changed = copies.changed_since(sums)
             known = sorted({*copies.written(), *(self._changed or ())})
             if self._unseen_writes and not looks:
                 _copy_back_quietly(copies, known)
@@ -70,13 +70,13 @@ class OnCopies:
         watched = self._checks_saved and copies.tensors and not copies.written()
         outputs = [t for t in tensors_in(result) if t.layout is torch.strided] if watched else []
         if any(tensor.grad_fn is not None for tensor in outputs):
-            wiring = Wiring.of(outputs, copies.tensors, first_node)
+            graph = OutputGraph.of(outputs, copies.tensors, first_node)
             if not any(tensor.is_inference() for tensor in copies.originals):
-                wiring.watch(outputs, copies.originals)
+                graph.watch(outputs, copies.originals)
         return result
 
     def _may_read(self, copies: Copies) -> bool:
-        """A checksum waits for an accelerator, so there only the first call takes any."""
+        """A fingerprint waits for an accelerator, so there only the first call takes any."""
         if all(copy.is_cpu for copy in copies.tensors):
             return True
         return self._changed is None and not any(map(_is_captured, copies.tensors))
@@ -96,7 +96,7 @@ def _copy_back_quietly(copies: Copies, known: list[int]) -> None:
 def on_copies(target: Target) -> OnCopies:
     # A kernel that ignores strides does run plain, and its backward then checks the argument.
     checks_saved = target.options.contiguous_only
-    return OnCopies(target.function, target.survey.may_need_contiguous, checks_saved)
+    return OnCopies(target.function, target.code_facts.may_need_contiguous, checks_saved)
 
 
 class Unplanned:
@@ -113,13 +113,13 @@ class Unplanned:
         steps = contiguous_steps(call)
         if not steps:
             self._known = target.function
-        elif target.options.contiguous_only and target.survey.may_need_contiguous:
+        elif target.options.contiguous_only and target.code_facts.may_need_contiguous:
             self._known = on_copies(target)
         else:
-            snapshot = Snapshot(target.survey.bindings, call)
+            snapshot = Snapshot(target.code_facts.bindings, call)
             inference = [tensor for tensor in call.tensors if tensor.is_inference()]
             inference = [tensor for tensor in inference if not _is_captured(tensor)]
-            sums = [checksum(tensor) for tensor in inference]
+            sums = [fingerprint(tensor) for tensor in inference]
             rng = rng_states(backend_for(call.tensors[steps[0].position].device))
             try:
                 result = call.apply(target.function)
@@ -129,11 +129,10 @@ class Unplanned:
                     or snapshot.iterator
                     or snapshot.change()
                     or snapshot.was_written()
-                    or sums != [checksum(tensor) for tensor in inference]
+                    or sums != [fingerprint(tensor) for tensor in inference]
                 ):
                     raise
-                for backend, state in rng.items():
-                    backend.set_rng_state(state)
+                restore_rng(rng)
                 self._known = on_copies(target)
             else:
                 self._known = target.function

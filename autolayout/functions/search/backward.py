@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.runtime.copies import dense_strides, order_of
 from autolayout.interrupts import finishing
 from autolayout.spec.containers import distinct_tensors
+from autolayout.strides import dense_strides, memory_order
 from autolayout.torch_private import gradient_hooks, node_number
 from autolayout.tuning.noise import noise_like
 from autolayout.tuning.turn import shared_with_backward
@@ -60,7 +60,7 @@ def _differentiable(result: Any) -> list[Tensor]:
 
 
 def _seed(output: Tensor, seed: int) -> Tensor:
-    strides = dense_strides(output.shape, order_of(output))
+    strides = dense_strides(output.shape, memory_order(output))
     return noise_like(output.new_empty_strided(output.shape, strides), seed)
 
 

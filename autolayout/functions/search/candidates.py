@@ -1,227 +1,163 @@
-"""The race of one `dispatch` call: who enters, how they are checked, and what is decided."""
+"""The candidates of one `dispatch` call: how each enters the race, and how it is checked."""
 
 import functools
-import itertools
 import re
-import weakref
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from autolayout.errors import UnfitPlanError
-from autolayout.functions.effects.footprint import result_bytes
+from autolayout.functions.effects.footprint import peak_beside, result_bytes
 from autolayout.functions.effects.probe import Probe
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
-from autolayout.functions.runtime import outputs
-from autolayout.functions.runtime.guard import Copies, GuardedRun
-from autolayout.functions.search.draft import Contender
-from autolayout.functions.search.reference import Judge, Outcome, Reference
-from autolayout.functions.target import Target
-from autolayout.hardware.devices import Backend, stopwatch_for
+from autolayout.functions.runtime.copies import Copies
+from autolayout.functions.runtime.guard import GuardedRun, Route
+from autolayout.functions.runtime.outputs import make_contiguous
+from autolayout.functions.search.draft import Draft
+from autolayout.functions.search.reference import Checker, StepResult
+from autolayout.functions.strategies import NATIVE_STRATEGY
+from autolayout.functions.target import CallSpec
+from autolayout.hardware.devices import stopwatch_for
 from autolayout.interrupts import finishing, own
-from autolayout.plan import Choice, Condition, Decision
+from autolayout.plan import Condition
 from autolayout.spec.containers import tensors_in
 from autolayout.torch_private import is_compiler_failure, recording_allocations
 from autolayout.tuning.budget import Budget
-from autolayout.tuning.race import Race
+from autolayout.tuning.race import Race, Verdict
 from autolayout.tuning.timing import Candidate
 
 # A larger result takes longer to compare than to make, so only a leader's is checked.
 _CHECKED_AT_ONCE_BYTES = 1 << 20
 
 
-class Contest:
-    """Made with the plain call's run, whose outcome is the reference."""
+class Candidates:
+    """Starts with the plain call, whose first run is the reference."""
 
-    def __init__(self, target: Target, judge: Judge, backend: Backend, budget: Budget) -> None:
-        backends = judge.probe.backends
-        self.race = Race(stopwatch_for(backends), budget, on_host=len(backends) == 1)
-        self.contenders: dict[str, Contender] = {}
-        self._target = target
-        self._judge = judge
-        self._backend = backend
-        self._budget = budget
-        judge.probe.rewind()
-        native = self.contenders["native"] = Contender(
-            "native", "native", target.function, checked=True
-        )
-        self.reference: Reference | None = None
-        outcome = self._warm_up(native, target.function)
-        if outcome is not None:
-            self.reference = judge.reference(outcome)
+    def __init__(self, described: CallSpec, checker: Checker, budget: Budget) -> None:
+        backends, target = checker.probe.backends, described.target
+        may_win = target.options.allows("native")
+        self.race: Race[Draft] = Race(stopwatch_for(backends), budget, len(backends) == 1, may_win)
+        self.checker = checker
+        self.budget = budget
+        self._described = described
+        self._layout = target.options.layout
+        checker.probe.rewind()
+        plain = Draft("native", NATIVE_STRATEGY, Recipe(), Route(target.function), is_checked=True)
+        self.plain, made = self._warm_up(plain, target.function)
+        self.reference = None if made is None else checker.reference(made)
 
-    def enter(self, contender: Contender, check_later: bool = False) -> bool:
-        """Warm a contender up and check it. Returns whether it is in the race."""
+    def enter(self, draft: Draft) -> Candidate[Draft] | None:
+        """Warm a candidate up, check it, and time it once. None if it is out by then."""
         assert self.reference is not None
-        plain = tensors_in(self.reference.outcome.result)
-        self._judge.probe.rewind()
-        self.contenders[contender.name] = contender
-        first = contender.learning(plain, self._target.options.layout, self._judge.wiring)
-        outcome = self._warm_up(contender, first)
-        if outcome is None:
-            return False
-        put_off = check_later and result_bytes(plain) > _CHECKED_AT_ONCE_BYTES
-        passed = put_off or self._passes(contender, outcome)
-        del outcome
+        if not self._may_run(draft):
+            return None
+        plain = tensors_in(self.reference.step.result)
+        self.checker.probe.rewind()
+        first = draft.learning(plain, self._layout, self.checker.graph)
+        candidate, made = self._warm_up(draft, first)
+        puts_off = draft.strategy.copies and result_bytes(plain) > _CHECKED_AT_ONCE_BYTES
+        if made is not None and not puts_off:
+            self._passes(candidate, made)
+        del made
         self.race.time_newcomers()
-        return passed and any(c.name == contender.name for c, _ in self.race.standings())
+        return candidate if candidate in self.race.standings() else None
 
-    def enter_implementation(self, contender: Contender) -> bool:
-        """The user's own code may have effects that the function has not, so it is rehearsed."""
-        rehearsal = Probe(contender.function, self._judge.call, self._backend, rehearsal=True)
-        try:
-            rehearsal.run(contender.function)
-            fault = rehearsal.findings.effect if rehearsal.stopped else None
-        except own(Exception) as error:
-            fault = self.race.failure(error)
-        finally:
-            rehearsal.rewind()
-        if rehearsal.findings.draws and not self._judge.probe.findings.draws:
-            fault = "it draws random numbers, and the plain call does not"
-        if fault is not None:
-            self.race.exclude(contender.name, contender.strategy, fault, "rejected")
-        return fault is None and self.enter(contender)
-
-    def draws_alike(self, contender: Contender) -> bool:
-        """Whether its random operators see the plain call's layouts, as after a `flatten`."""
-        judge = self._judge
-        judge.probe.rewind()
-        try:
-            call = Copies(judge.call, contender.steps).call
-            rehearsal = Probe(contender.function, call, self._backend, rehearsal=True)
-            finishing(lambda: rehearsal.run(contender.function), rehearsal.undo)
-        except own(Exception) as error:
-            self.race.exclude(contender.name, contender.strategy, self.race.failure(error))
-            return False
-        if not (alike := rehearsal.findings.draws == judge.probe.findings.draws):
-            reason = "it draws random numbers, which would fall on other elements in this layout"
-            self.race.exclude(contender.name, contender.strategy, reason)
-        return alike
-
-    def enter_compiled(self, contender: Contender) -> bool:
-        """Compile outside the budget and the clock, then enter."""
-        try:
-            with self._budget.paused():
-                self._judge.step(contender.function)
-        except own(Exception) as error:
-            reason = self.race.failure(error)
-            if is_compiler_failure(error):
-                self.race.conditions.add(Condition("compiler", "compiling failed"))
-                if re.search("compiler|triton", str(error), re.I):
-                    self._target.compile_failure = reason
-            self.race.exclude(contender.name, contender.strategy, reason, "rejected")
-            return False
-        return self.enter(contender)
-
-    def leaders(self) -> Iterator[Contender]:
-        """The contenders that are ahead of the plain call, fastest first."""
-        ranked = (self.contenders[candidate.name] for candidate, _ in self.race.standings())
-        return itertools.takewhile(lambda contender: contender.strategy != "native", ranked)
-
-    def decide(self, native_may_win: bool, base: Recipe) -> Decision:
-        """Choose, and write the winner's recipe on top of `base`."""
-        decision = self._final(native_may_win)
-        trials = tuple(
-            replace(trial, peak_bytes=entry.peak_bytes, copied_bytes=entry.copied_bytes)
-            if (entry := self.contenders.get(trial.name)) and trial.seconds is not None
-            else trial
-            for trial in decision.trials
-        )
-        fallback = decision.fallback and self._choice(decision.fallback, base)
-        choice = self._choice(decision.choice, base)
-        return replace(decision, choice=choice, trials=trials, fallback=fallback)
-
-    def guarded(self, contender: Contender) -> Function:
-        """The contender as its plan would run, apart from the first call."""
-        if contender.strategy == "native":
-            return contender.function
-        return GuardedRun(
-            contender.route(self._judge.wiring),
-            self._target.function,
-            _refuse,
-            self._target.survey.bindings,
-            self._backend,
-            self._judge.probe.findings.branches,
-            has_run=True,
-        )
-
-    def _final(self, native_may_win: bool) -> Decision:
+    def decide(self) -> Verdict[Draft]:
         """Run the final again for as long as its winners fail a check that was put off."""
         while True:
-            self.race.run_final(native_may_win)
-            decision = self.race.decide(native_may_win)
-            chosen = map(self._contender, filter(None, (decision.choice, decision.fallback)))
-            if all(contender.checked or self._passes(contender, None) for contender in chosen):
-                return decision
+            self.race.run_final()
+            verdict = self.race.decide()
+            chosen = filter(None, (verdict.winner, verdict.fallback))
+            if all(each.payload.is_checked or self._passes(each, None) for each in chosen):
+                return verdict
 
-    def _contender(self, entered: Choice) -> Contender:
-        return self.contenders[entered.recipe.get("candidate", "native")]
+    def _may_run(self, draft: Draft) -> bool:
+        """Do what must come before a first timed run: compiling, or a rehearsal."""
+        strategy, status = draft.strategy, "rejected"
+        fault = None
+        try:
+            if strategy.compiles:
+                with self.budget.paused():
+                    self.checker.step(draft.route.function)
+            elif strategy.is_own:
+                fault = self._own_effect(draft.route.function)
+            elif draft.route.draws:
+                status, fault = "skipped", self._other_draws(draft.route)
+        except own(Exception) as error:
+            fault = self.race.failure(error)
+            if strategy.compiles and is_compiler_failure(error):
+                self.race.conditions.add(Condition("compiler", "compiling failed"))
+                if re.search("compiler|triton", str(error), re.I):
+                    self._described.target.compile_failure = fault
+        if fault is not None:
+            self.race.exclude(draft.name, strategy.name, fault, status)
+        return fault is None
 
-    def _choice(self, entered: Choice, base: Recipe) -> Choice:
-        contender = self._contender(entered)
-        recipe = replace(base, peak_bytes=contender.peak_bytes if base.elements else None)
-        if contender.strategy != "native":
-            recipe = replace(
-                recipe,
-                copies=contender.copies,
-                outputs=contender.outputs,
-                branches=self._judge.probe.findings.branches,
-                static_for=contender.static_for,
-                draws_for=contender.draws_for,
-            )
-        return recipe.choice(contender.strategy)
+    def _own_effect(self, function: Function) -> str | None:
+        """The user's own code may have effects that the plain call has not."""
+        rehearsal = Probe(function, self.checker.call, self._described.backend, rehearsal=True)
+        finishing(lambda: rehearsal.run(function), rehearsal.rewind)
+        if rehearsal.findings.draws and not self.checker.probe.findings.draws:
+            return "it draws random numbers, and the plain call does not"
+        return rehearsal.findings.effect if rehearsal.stopped else None
 
-    def _warm_up(self, contender: Contender, first: Function) -> Outcome | None:
-        """Enter the race with `first` as the warm-up run, and return that run's outcome."""
-        judge, contiguous = self._judge, self._target.options.layout == "contiguous"
-        # The race holds `run`. A cycle through `self` would keep the caller's tensors alive.
-        guarded = weakref.WeakMethod(self.guarded)
-        later = functools.cache(lambda: guarded()(contender))  # type: ignore[misc]
-        outcomes: list[Outcome] = []
-        pending = [first]
-
-        def run() -> Any:
-            outcome = judge.step(pending.pop() if pending else later())
-            if contiguous:
-                outputs.make_contiguous(outcome.result, first_node=None)
-            return outcome
-
-        choice = Choice(contender.strategy, {"candidate": contender.name})
-        with recording_allocations() as sizes:
-            entered = self.race.enter(Candidate(contender.name, choice, run), outcomes.append)
-        if not entered:
+    def _other_draws(self, route: Route) -> str | None:
+        """None if its random operators see the plain call's layouts, as after a `flatten`."""
+        self.checker.probe.rewind()
+        call = Copies(self.checker.call, route.steps).call
+        rehearsal = Probe(route.function, call, self._described.backend, rehearsal=True)
+        rehearsal.rehearse(route.function)
+        if rehearsal.findings.draws == self.checker.probe.findings.draws:
             return None
-        if sizes:
-            kept = result_bytes([outcomes[0].result, outcomes[0].gradients])
-            contender.peak_bytes = max(max(itertools.accumulate(sizes)) - kept, 0)
-        return outcomes.pop()
+        return "it draws random numbers, which would fall on other elements in this layout"
 
-    def _fault(self, contender: Contender, outcome: Outcome | None) -> str | None:
+    def _warm_up(self, draft: Draft, first: Function) -> tuple[Candidate[Draft], StepResult | None]:
+        """Enter the race with `first` as the warm-up run, and return that run's result too."""
+        # The race holds `run`. A cycle through `self` would keep the caller's tensors alive.
+        checker, contiguous, pending = self.checker, self._layout == "contiguous", [first]
+        later = functools.cache(functools.partial(as_planned, self._described, checker))
+
+        def run() -> StepResult:
+            made = checker.step(pending.pop() if pending else later(draft))
+            if contiguous:
+                make_contiguous(made.result, first_node=None)
+            return made
+
+        strategy = draft.strategy
+        kind = strategy is NATIVE_STRATEGY, strategy.compiles
+        candidate = Candidate(draft.name, strategy.name, draft, run, *kind)
+        with recording_allocations() as sizes:
+            made = self.race.enter(candidate)
+        if made is not None:
+            candidate.peak_bytes = peak_beside(sizes, [made.result, made.gradients])
+            candidate.copied_bytes = draft.copied_bytes
+        return candidate, made
+
+    def _passes(self, candidate: Candidate[Draft], made: StepResult | None) -> bool:
+        candidate.payload.is_checked = True
+        with self.budget.paused():  # Else a check would take the time of later candidates.
+            return self.race.check(candidate, lambda: self._fault(candidate.payload, made))
+
+    def _fault(self, draft: Draft, made: StepResult | None) -> str | None:
         assert self.reference is not None
-        judge = self._judge
-        if outcome is None:
-            fault = judge.recheck(self.guarded(contender), self.reference)
+        checker = self.checker
+        if made is None:
+            fault = checker.recheck(as_planned(self._described, checker, draft), self.reference)
         else:
-            fault = judge.difference(outcome, self.reference)
-        if fault is None and (noise := judge.on_noise) is not None:
-            first = replace(contender).learning(
-                tensors_in(noise.outcome.result), self._target.options.layout, None
-            )
-            fault = judge.recheck(first, noise)
+            fault = checker.difference(made, self.reference)
+        if fault is None and (noise := checker.on_noise) is not None:
+            first = replace(draft).learning(tensors_in(noise.step.result), self._layout, None)
+            fault = checker.recheck(first, noise)
             return fault and f"on noise, {fault}"
         return fault
 
-    def _passes(self, contender: Contender, outcome: Outcome | None) -> bool:
-        try:
-            with self._budget.paused():  # Else a check would take the time of later candidates.
-                fault = self._fault(contender, outcome)
-        except own(Exception) as error:
-            fault = self.race.failure(error)
-        contender.checked = True
-        if fault is not None:
-            self.race.reject(contender.name, fault)
-        return fault is None
+
+def as_planned(described: CallSpec, checker: Checker, draft: Draft) -> Function:
+    """A candidate as its plan would run, apart from the first call."""
+    target, branches = described.target, checker.probe.findings.branches
+    if draft.strategy is NATIVE_STRATEGY:
+        return target.function
+    guards = _refuse, target.code_facts.bindings, described.backend, branches
+    return GuardedRun(draft.route, target.function, *guards, has_run=True)
 
 
 def _refuse(reason: str, error: Exception | None) -> None:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.functions.effects.output_graph import Wiring
+from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.probe import Probe, is_strided
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import memory_of
 from autolayout.functions.search.backward import Backward, detached
 from autolayout.functions.search.rounding import other_rounding
-from autolayout.hardware.devices import Backend
+from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import finishing, own
+from autolayout.interrupts import own
 from autolayout.lazy import lazy
 from autolayout.spec.containers import leaves, outline, tensors_in
 from autolayout.torch_private import next_node_number
@@ -30,7 +30,7 @@ _GRADIENT_GAIN = 16.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     result: Any
     gradients: list[Tensor | None]
 
@@ -40,61 +40,51 @@ class Reference:
     """All that one plain call leaves behind."""
 
     call: Invocation
-    outcome: Outcome
+    step: StepResult
     buffers: list[Tensor]
     generators: list[Tensor]
     # By the gain of the rounding errors, measured when a check first needs it.
     noise: dict[float, dict[int, Distance]] = field(default_factory=dict)
 
     def tensors(self) -> list[Tensor]:
-        return tensors_in((self.outcome.result, self.buffers, self.outcome.gradients))
+        return tensors_in((self.step.result, self.buffers, self.step.gradients))
 
 
-class Judge:
-    def __init__(
-        self,
-        plain: Function,
-        call: Invocation,
-        probe: Probe,
-        backward: Backward | None,
-        backend: Backend,
-        wiring: Wiring | None = None,
-    ) -> None:
-        self.wiring = wiring
-        self.call = detached(call)
+class Checker:
+    def __init__(self, described: CallSpec, probe: Probe, backward: Backward | None = None) -> None:
+        """`probe` has watched the plain call on the trial inputs."""
+        self.graph: OutputGraph | None = None
+        self.call = detached(probe.call)
         self.probe = probe
         self.backward = backward
-        self._plain = plain
-        self._backend = backend
+        self._plain = described.target.function
+        self._backend = described.backend
 
-    def step(self, function: Function, call: Invocation | None = None) -> Outcome:
+    def step(self, function: Function, call: Invocation | None = None) -> StepResult:
         """What a candidate is timed on: the call, and backward where gradients are needed."""
         call = call or self.call
         result = call.apply(function)
-        return Outcome(result, self.backward.gradients(result, call) if self.backward else [])
+        return StepResult(result, self.backward.gradients(result, call) if self.backward else [])
 
-    def reference(self, outcome: Outcome, call: Invocation | None = None) -> Reference:
-        """Keep the outcome of a plain step that began from the rewound state."""
+    def reference(self, made: StepResult, call: Invocation | None = None) -> Reference:
+        """Keep the result of a plain step that began from the rewound state."""
         buffers = [buffer.detach().clone() for buffer in self.probe.buffers]
-        return Reference(call or self.call, outcome, buffers, self.probe.generator_states())
+        return Reference(call or self.call, made, buffers, self.probe.generator_states())
 
-    def read_wiring(self) -> Wiring:
+    def read_graph(self) -> OutputGraph:
         """From a run of its own: under the probe, some of torch's operators save other tensors."""
         self.probe.rewind()
         first_node = next_node_number()
         outputs = tensors_in(self.call.apply(self._plain))
-        self.wiring = Wiring.of(outputs, self.call.tensors, first_node)
-        return self.wiring
+        self.graph = OutputGraph.of(outputs, self.call.tensors, first_node)
+        return self.graph
 
     def backward_effect(self) -> str | None:
         """Why backward must not be run for a trial, if so."""
         if self.backward is None:
             return None
-        rehearsal = Probe(self._plain, self.call, self._backend, rehearsal=True)
-        try:
-            rehearsal.run(lambda *_, **__: self.step(self._plain), with_backward=True)
-        finally:
-            rehearsal.undo()
+        rehearsal = self._rehearsal(self.call)
+        rehearsal.rehearse(lambda *_, **__: self.step(self._plain), with_backward=True)
         self.probe.findings.terms += rehearsal.findings.terms
         effect = rehearsal.findings.effect
         return effect and f"in backward, {effect}"
@@ -104,9 +94,9 @@ class Judge:
         self.probe.rewind()
         return self.difference(self.step(function, reference.call), reference)
 
-    def difference(self, outcome: Outcome, reference: Reference) -> str | None:
+    def difference(self, made: StepResult, reference: Reference) -> str | None:
         """How a step that has just ended differs from the plain call's, or None."""
-        ours, theirs = outcome.result, reference.outcome.result
+        ours, theirs = made.result, reference.step.result
         if outline(ours) != outline(theirs):
             return "its result has another structure"
         # Measuring the noise rewinds the buffers and the generators.
@@ -120,10 +110,14 @@ class Judge:
                 return f"in a buffer, {fault}"
         if not same_draws:
             return "it draws other random numbers"
-        return self._gradient_difference(outcome.gradients, reference)
+        return self._gradient_difference(made.gradients, reference)
+
+    def _rehearsal(self, call: Invocation) -> Probe:
+        """Other values may take the function down a path that has effects, or that raises."""
+        return Probe(self._plain, call, self._backend, rehearsal=True)
 
     def _gradient_difference(self, ours: list[Tensor | None], reference: Reference) -> str | None:
-        theirs = reference.outcome.gradients
+        theirs = reference.step.gradients
         # A gradient that is zero in exact arithmetic, as a bias's before a norm, is all rounding.
         sizes = [g.to_dense().abs().mean().item() for g in theirs if g is not None and g.numel()]
         scale = max(filter(cmath.isfinite, sizes), default=0.0)
@@ -187,14 +181,12 @@ class Judge:
     def _with_other_rounding(self, call: Invocation, gain: float) -> Reference | None:
         def step(*_: Any, **__: Any) -> Reference:
             with other_rounding(gain):
-                outcome = self.step(self._plain, call)
-            return self.reference(outcome, call)
+                made = self.step(self._plain, call)
+            return self.reference(made, call)
 
         self.probe.rewind()
-        # Other values may take the function down a path that has effects, or that raises.
-        rehearsal = Probe(self._plain, call, self._backend, rehearsal=True)
         try:
-            return finishing(lambda: rehearsal.run(step, with_backward=True), rehearsal.undo)
+            return self._rehearsal(call).rehearse(step, with_backward=True)
         except own(Exception) as error:
             if is_out_of_memory(error):
                 raise
@@ -227,14 +219,9 @@ class Judge:
                 memory_of(values).abs_().clamp_(0.05, 0.95)
             noise[id(tensor)] = values.requires_grad_(tensor.requires_grad)
         call = self.call.swapped(noise)
-        # Other values may take the function down a path that has effects, or that raises.
-        rehearsal = Probe(self._plain, call, self._backend, rehearsal=True)
+        rehearsal = self._rehearsal(call)
         try:
-            try:
-                shapes = [tensor.shape for tensor in tensors_in(rehearsal.run(self._plain))]
-            finally:
-                rehearsal.undo()
-            if rehearsal.findings.effect is not None or not shapes:
+            if not tensors_in(rehearsal.rehearse(self._plain)) or rehearsal.findings.effect:
                 return None
             self.probe.rewind()
             return self.reference(self.step(self._plain, call), call)

@@ -1,223 +1,257 @@
 """Tuning a `dispatch` call: the real call under the probe, then, if it may run again, a race."""
 
+import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from autolayout.errors import summary, warn_once
-from autolayout.functions.effects import footprint
-from autolayout.functions.effects.facts import study_of
+from autolayout.errors import UnfitPlanError, summary, warn_once
+from autolayout.functions.effects.facts import facts_of
+from autolayout.functions.effects.footprint import result_bytes
+from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.probe import Probe
-from autolayout.functions.invocation import Invocation, Made
+from autolayout.functions.effects.shrinking import shrinkings
 from autolayout.functions.recipe import Recipe
-from autolayout.functions.runtime import copies as layouts
-from autolayout.functions.runtime import required_copies
-from autolayout.functions.runtime.guard import Copies
+from autolayout.functions.runtime.required_copies import contiguous_steps, is_stride_error
 from autolayout.functions.search.backward import Backward
-from autolayout.functions.search.candidates import Contest
-from autolayout.functions.search.entrants import Entrants, Room
-from autolayout.functions.search.reference import Judge, Outcome
-from autolayout.functions.search.shrinking import ShrunkenTuning, plain_need
-from autolayout.functions.target import Described, Target
-from autolayout.hardware import devices
+from autolayout.functions.search.candidates import Candidates
+from autolayout.functions.search.draft import Draft
+from autolayout.functions.search.reference import Checker
+from autolayout.functions.search.room import Room, ShrunkenRoom
+from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
+from autolayout.functions.strategies import strategies_of
+from autolayout.functions.strategies.copying import Orders
+from autolayout.functions.strategies.strategy import Evidence, Proposal, Strategy
+from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import finishing, own
 from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision
 from autolayout.provisional import OUT_OF_MEMORY
+from autolayout.recipes import parse_recipe
 from autolayout.spec.containers import tensors_in
 from autolayout.torch_private import next_node_number
 from autolayout.tuning.budget import Budget
-from autolayout.tuning.noise import span
+from autolayout.tuning.timing import Candidate
 from autolayout.units import format_bytes
-
-ON_COPIES = Recipe(required=True).choice("contiguous")
 
 _SET_UP = Condition("state", "the change may be a one-time set-up")
 _REMEDY = "It is tuned once a call changes nothing; if every call does, dispatch only its pure part"
 
-
-@dataclass(frozen=True)
-class Allowance:
-    """What a race may cost: so many plain calls, and so many seconds more."""
-
-    calls: int
-    seconds: float
-
-
-_ALLOWANCES = {
-    "quick": Allowance(8, 0.06),
-    "normal": Allowance(11, 0.11),
-    "full": Allowance(60, 2.0),
-}
+# By effort, a race may cost so many plain calls, and so many seconds more.
+_ALLOWANCES = {"quick": (8, 0.06), "normal": (11, 0.11), "full": (60, 2.0)}
+_SHRUNKEN_SECONDS = 1.0
+_ENTRY_SHARE = 0.6  # Of the budget. The rest is for telling the close ones apart.
+# No copy is faster than this, with its guard; a shorter call cannot gain from one.
+_COPY_SECONDS = 1.5e-5
+_HOST_BYTES_PER_SECOND, _DEVICE_BYTES_PER_SECOND = 3e10, 3e12
 
 
 class Tuner:
-    def __init__(
-        self, target: Target, call: Invocation, described: Described, allowed: int | None
-    ) -> None:
-        self.made: Made | None = None
-        self._target = target
-        self._call = call
-        self._described = described
-        self._allowed = allowed
-        self._backend = devices.backend_for(described.device)
-        self._need: int | None = None
-        self.wanted_bytes = 0  # The limit under which no candidate would have been left out.
+    candidates: Candidates
 
-    def decide(self, effort: str, hints: Sequence[Choice]) -> Decision:
-        target, call = self._target, self._call
-        if opaque := self._described.opaque:
-            return _left_alone(f"it takes a {opaque}, which a spec cannot see into")
-        if self._allowed is not None:
-            need = self._need = plain_need(target, call, self._backend, self._allowed)
-            if need is None:
-                message = f"the memory of {target.name} cannot be predicted, so it is not limited"
-                warn_once(("unpredictable", self._described.spec.target), message)
-            elif need > self._allowed:
-                self.wanted_bytes = need
-                return ShrunkenTuning(
-                    target, call, self._described, self._backend, effort, need, self._allowed
-                ).decide()
-        probe = Probe(target.function, call, self._backend)
+    def __init__(self, described: CallSpec, effort: str, hints: Sequence[Choice]) -> None:
+        self.room = Room(described)
+        self._described = described
+        self._target = described.target
+        self._strategies = strategies_of(described.target)
+        self._effort = effort
+        self._hints = hints
+        self._tried: list[Orders] = []
+
+    def decide(self) -> Decision:
+        described, target, call = self._described, self._target, self._described.call
+        if described.opaque:
+            return _left_alone(f"it takes a {described.opaque}, which a spec cannot see into")
+        if described.allowed is not None and described.plain_need is None:
+            message = f"the memory of {target.name} cannot be predicted, so it is not limited"
+            warn_once(("unpredictable", described.spec.target), message)
+        if not described.plain_fits():
+            return self._decide_on_shrunken_inputs()
+        probe = Probe(target.function, call, described.backend)
         if obstacle := probe.obstacle():
             return _left_alone(obstacle)
-        strided = bool(required_copies.contiguous_steps(call))
-        if target.options.contiguous_only and strided and (decision := self._start_on_copies()):
+        strided = bool(contiguous_steps(call))
+        if target.options.contiguous_only and strided and (decision := start_on_copies(described)):
             return decision
-        first_node = next_node_number()
+        first_node, findings = next_node_number(), probe.findings
         try:
             result = probe.run(target.function)
         except own(RuntimeError) as error:
-            if not (strided and required_copies.is_stride_error(error)) or probe.findings.effect:
+            if not (strided and is_stride_error(error)) or findings.effect:
                 raise
             probe.rewind()
             return Decision(ON_COPIES, "the plain call fails on these strides")
-        if effect := probe.findings.effect:
-            self.made = Made(result)
-            if probe.findings.may_be_set_up:
-                return _left_alone(f"{effect}. {_REMEDY}").under(_SET_UP)
-            return _left_alone(effect)
+        if findings.effect:
+            call.made.append(result)
+            if findings.may_be_set_up:
+                return _left_alone(f"{findings.effect}. {_REMEDY}").under(_SET_UP)
+            return _left_alone(findings.effect)
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
-        probe.findings.branches |= self._described.arguments.has_varying_numbers
-        if probe.findings.draws and probe.findings.branches:
-            probe.findings.layout_matters = "it draws random numbers, which depend on the layout"
-        needs_grad = any(tensor.requires_grad for tensor in tensors_in(result))
-        backward = Backward.of(result, call, first_node)
-        judge = Judge(target.function, call, probe, backward, self._backend)
-        held = footprint.result_bytes(result)
+        findings.branches |= described.arguments.has_varying_numbers
+        if findings.draws and findings.branches:
+            findings.layout_matters = "it draws random numbers, which depend on the layout"
+        has_graph = any(tensor.requires_grad for tensor in tensors_in(result))
+        checker = Checker(described, probe, Backward.of(result, call, first_node))
+        held = result_bytes(result)
         del result
-        return finishing(lambda: self._race(judge, effort, hints, held, needs_grad), probe.rewind)
+        return finishing(lambda: self._decide_at_full_size(checker, held, has_graph), probe.rewind)
 
-    def _race(
-        self, judge: Judge, effort: str, hints: Sequence[Choice], held: int, wired: bool
-    ) -> Decision:
-        target, described = self._target, self._described
-        base, room = Recipe(), None
-        if self._allowed is not None and self._need is not None:
-            base = Recipe(elements=tuple(t.numel() for t in described.arguments.tensors.values()))
-            # A trial holds the plain result, and may hold its own twice.
-            room = Room(self._need, self._allowed - 2 * held)
-            if self._need + held > self._allowed:
-                self.wanted_bytes = self._need + 2 * held
-                reason = f"the limit of {format_bytes(self._allowed)} leaves no room for trials"
-                return Decision(replace(base, peak_bytes=self._need).choice("native"), reason)
+    def _decide_at_full_size(self, checker: Checker, held: int, has_graph: bool) -> Decision:
+        described, need = self._described, self._described.plain_need
+        self.room = Room(described, held)
+        if need is not None and not self.room.has_space_for(need + held):
+            self.room.wanted_bytes += held
+            reason = (
+                f"the limit of {format_bytes(described.allowed or 0)} leaves no room for trials"
+            )
+            return Decision(self._with_memory(Recipe(), need).choice("native"), reason)
         try:
-            if effect := judge.backward_effect():
+            if effect := checker.backward_effect():
                 return _left_alone(effect)
-            if wired:
-                study_of(target, self._call, described).wiring = judge.read_wiring()
+            if has_graph:
+                facts_of(described).graph = checker.read_graph()
         except own(Exception) as error:
             decision = _left_alone(f"its backward fails in a trial ({summary(error)})")
             return decision.under(OUT_OF_MEMORY) if is_out_of_memory(error) else decision
-        allowance = _ALLOWANCES[effort]
-        budget = Budget(allowance.seconds)
-        contest = Contest(target, judge, self._backend, budget)
-        if contest.reference is None:
-            return _left_alone("it fails when it is run again").under(*contest.race.conditions)
+        calls, seconds = _ALLOWANCES[self._effort]
+        self.candidates = Candidates(described, checker, budget := Budget(seconds))
+        race = self.candidates.race
+        if self.candidates.reference is None:
+            return _left_alone("it fails when it is run again").under(*race.conditions)
         # The warm-up may have paid for lazy set-up, so the budget rests on a proper sample.
-        contest.race.time_newcomers()
-        budget.seconds = allowance.seconds + allowance.calls * contest.race.best_seconds()
-        budget.seconds += max(budget.spent() - 3 * contest.race.best_seconds(), 0.0)
-        findings, needs_grad = judge.probe.findings, judge.backward is not None
-        entrants = Entrants(
-            target, self._call, described, contest, findings, budget, effort, needs_grad, room
-        )
-        for hint in hints:
-            entrants.race_hint(hint)
-        if not hints:
-            entrants.race_all()
-        if self._allowed is not None:
-            self.wanted_bytes = self._allowed + (room.lacking if room else 0)
-            self._reject_over_limit(contest, self._allowed)
-        return contest.decide(target.options.allows("native"), base)
+        race.time_newcomers()
+        plain = race.best_seconds()
+        budget.seconds += calls * plain + max(budget.spent() - 3 * plain, 0.0)
+        for hint in self._hints:
+            if strategy := self._strategies.get(hint.strategy):
+                self._enter_all(strategy, hint)
+        if not self._hints:
+            self._race(list(self._strategies.values()))
+        return self.candidates.decide().decision(self._choice_of)
 
-    def _reject_over_limit(self, contest: Contest, allowed: int) -> None:
-        for candidate, _ in contest.race.standings():
-            peak = contest.contenders[candidate.name].peak_bytes or 0
-            if peak > allowed and candidate.name != "native":
-                self.wanted_bytes = max(self.wanted_bytes, peak)
-                contest.race.reject(candidate.name, f"it needs {format_bytes(peak)}")
+    def _decide_on_shrunken_inputs(self) -> Decision:
+        described, function = self._described, self._target.function
+        why = "its arguments cannot be shrunk for a trial"
+        for shrinking in shrinkings(function, described.call, described.allowed or 0):
+            small, first_node = shrinking.apply(described.call), next_node_number()
+            probe = Probe(function, small, described.backend, rehearsal=True)
+            try:
+                result = probe.rehearse(function)
+                checker = Checker(described, probe, Backward.of(result, small, first_node))
+                if checker.backward:
+                    checker.graph = OutputGraph.of(tensors_in(result), small.tensors, first_node)
+                del result
+            except own(Exception) as error:
+                why = f"it fails on shrunken arguments ({summary(error)})"
+                continue
+            self.room = ShrunkenRoom(described, checker, shrinking)
+            return finishing(functools.partial(self._race_shrunken, checker), probe.rewind)
+        raise described.too_large(why)
 
-    def _start_on_copies(self) -> Decision | None:
-        """Make the first run on copies. Returns None if the plain call can take over from it."""
-        target, call = self._target, self._call
-        copies = Copies(call, required_copies.contiguous_steps(call))
-        # Code that may need its copies gets them for good; other code can be tried, and undone.
-        for_real = target.survey.may_need_contiguous
-        probe = Probe(target.function, copies.call, self._backend, rehearsal=not for_real)
-        sums = [layouts.checksum(copy) for copy in copies.tensors]
-        result = None
+    def _race_shrunken(self, checker: Checker) -> Decision:
+        described = self._described
+        if effect := checker.probe.findings.effect or checker.backward_effect():
+            raise described.too_large(f"no other candidate can be checked, since {effect}")
+        self.candidates = Candidates(described, checker, Budget(_SHRUNKEN_SECONDS))
+        if self.candidates.reference is None:
+            raise described.too_large("it fails on shrunken arguments")
+        self._admit(self.candidates.plain)
+        self._race([strategy for strategy in self._strategies.values() if not strategy.copies])
+        verdict = self.candidates.decide()
+        if verdict.winner is None:
+            others = [f"{t.name}: {t.reason}" for t in verdict.trials if t.name != "native"]
+            raise described.too_large("; ".join(["no other candidate fits", *others]))
+        reason = "the fastest that fits the memory limit, checked and timed on shrunken arguments"
+        return replace(verdict.decision(self._choice_of), reason=reason)
+
+    def _race(self, strategies: list[Strategy]) -> None:
+        """Compiling is dear, so it comes last, when the time to beat is known."""
+        for compiles in (False, True):
+            for strategy in strategies:
+                if strategy.compiles == compiles:
+                    self._enter_all(strategy)
+            self.candidates.race.run(seconds=self.candidates.budget.left() / 2, rounds=3)
+            if not compiles:
+                self._combine_leaders()
+
+    def _combine_leaders(self) -> None:
+        """Copies of different arguments that each gain may gain more together."""
+        ahead = itertools.takewhile(lambda c: not c.is_plain, self.candidates.race.standings())
+        leaders = [each.payload for each in ahead if each.payload.recipe.copies]
+        merged = {x: order for each in leaders[::-1] for x, order in each.recipe.copies.items()}
+        names = {leader.strategy.name for leader in leaders}
+        strategy = self._strategies.get(names.pop() if len(names) == 1 else "reordered")
+        if merged and strategy and self.candidates.budget.left() > 0:
+            self._enter_all(strategy, Recipe(merged).choice(strategy.name))
+
+    def _enter_all(self, strategy: Strategy, hint: Choice | None = None) -> None:
+        """Enter a strategy's candidates or, given a hint, only that one."""
+        race, checker = self.candidates.race, self.candidates.checker
         try:
-            result = probe.run(target.function)
-        except own(Exception):
-            if for_real:
-                raise
-            probe.undo()
+            hinted = None if hint is None else parse_recipe(Recipe, hint)
+            known = (
+                checker.probe.findings,
+                self._effort,
+                bool(checker.backward),
+                race.best_seconds(),
+            )
+            for proposal in strategy.propose(self._described, Evidence(*known, hinted)):
+                if proposal.recipe.copies not in self._tried:
+                    self._enter(strategy, proposal, is_hinted=hint is not None)
+        except UnfitPlanError as error:
+            race.exclude(strategy.name, strategy.name, str(error), "rejected")
+
+    def _enter(self, strategy: Strategy, proposal: Proposal, is_hinted: bool) -> None:
+        race, budget, recipe = self.candidates.race, self.candidates.budget, proposal.recipe
+        if recipe.copies:
+            self._tried.append(recipe.copies)
+        if proposal.condition is not None:
+            race.conditions.add(proposal.condition)
+        if (reason := proposal.refusal) is None:
+            draft = Draft(proposal.name, strategy, recipe, strategy.bind(self._described, recipe))
+            reason = draft.route.obstacle and draft.route.obstacle(self._described.call)
+            reason = reason or self.room.refusal(draft)
+            reason = reason or (self._hopeless(recipe) if recipe.copies and not is_hinted else None)
+        if reason:
+            race.exclude(proposal.name, strategy.name, reason)
+            return
+        if strategy.compiles and race.standings():  # It must get a fair timing, whatever is left.
+            budget.seconds = max(budget.seconds, budget.spent() + 6 * race.best_seconds())
+        if candidate := self.candidates.enter(draft):
+            self._admit(candidate)
+
+    def _admit(self, candidate: Candidate[Draft]) -> None:
+        self.candidates.race.check(candidate, lambda: self.room.excess(candidate))
+
+    def _hopeless(self, recipe: Recipe) -> str | None:
+        """Where the plain call may not win, one candidate must enter, and need not beat it."""
+        race, budget = self.candidates.race, self.candidates.budget
+        is_forced = not self._target.options.allows("native")
+        if is_forced and len(race.standings()) < 2:
             return None
-        finally:
-            if for_real and probe.findings.effect:
-                changed = [
-                    i for i, t in enumerate(copies.tensors) if layouts.checksum(t) != sums[i]
-                ]
-                result = copies.write_back(result, sorted({*changed, *copies.written()}))
-        if for_real and (effect := probe.findings.effect):
-            self.made = Made(result)
-            return Decision(ON_COPIES, f"it runs on copies as asked, and only once, since {effect}")
-        judge = Judge(target.function, copies.call, probe, None, self._backend)
-        reference = judge.reference(Outcome(result, []))
-        probe.undo()
-        if probe.findings.effect:
-            return None
-        roomy = call.swapped({id(tensor): _with_room(tensor) for tensor in copies.originals})
-        rehearsal = Probe(target.function, roomy, self._backend, rehearsal=True)
-        try:
-            fault = judge.difference(Outcome(rehearsal.run(target.function), []), reference)
-        except own(Exception) as error:
-            return Decision(ON_COPIES, f"the plain call fails on these strides ({summary(error)})")
-        finally:
-            rehearsal.undo()
-        # Torch's own functions never ignore strides, though some return uninitialised memory.
-        is_torchs = (
-            getattr(torch, getattr(target.function, "__name__", ""), None) is target.function
-        )
-        findings, asks = probe.findings, target.survey.asks_for_strides
-        means_it = is_torchs or asks or findings.layout_matters or findings.draws
-        if fault is None or means_it or rehearsal.findings.effect:
-            return None
-        return Decision(ON_COPIES, f"it ignores strides: without the copies, {fault}")
+        if budget.spent() > budget.seconds * _ENTRY_SHARE:
+            return "the tuning budget was spent"
+        nbytes = sum(self._described.arguments.tensors[name].nbytes for name in recipe.copies)
+        on_host = self._described.device.type == "cpu"
+        rate = _HOST_BYTES_PER_SECOND if on_host else _DEVICE_BYTES_PER_SECOND
+        if not is_forced and _COPY_SECONDS + nbytes / rate > race.best_seconds():
+            return "the copy alone would take longer than the best call"
+        return None
+
+    def _choice_of(self, candidate: Candidate[Draft]) -> Choice:
+        draft, branches = candidate.payload, self.candidates.checker.probe.findings.branches
+        recipe = draft.recipe
+        if not candidate.is_plain:
+            recipe = replace(recipe, outputs=draft.route.outputs, branches=branches)
+        return self._with_memory(recipe, candidate.peak_bytes).choice(candidate.strategy)
+
+    def _with_memory(self, recipe: Recipe, peak_bytes: int | None) -> Recipe:
+        """Under a limit, a plan says how much it needs, and at which sizes."""
+        tensors = self._described.arguments.tensors.values()
+        if self._described.plain_need is None or not tensors:
+            return recipe
+        return replace(recipe, peak_bytes=peak_bytes, elements=tuple(t.numel() for t in tensors))
 
 
 def _left_alone(reason: str) -> Decision:
     return Decision(NATIVE, LEFT_ALONE + reason)
-
-
-def _with_room(tensor: Tensor) -> Tensor:
-    """The tensor in memory so long that a kernel which ignores strides stays inside it."""
-    length = span(tensor)
-    if length >= tensor.numel():
-        return tensor
-    memory = tensor.new_zeros(tensor.numel())
-    memory[:length] = tensor.detach().as_strided((length,), (1,))
-    return memory.as_strided(tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)

@@ -1,17 +1,32 @@
-"""The strategies that copy arguments, by name. Each proposes sets of copies."""
+"""The strategies of `dispatch`."""
 
-from collections.abc import Callable, Iterable
+from autolayout.functions.runtime.guard import Route
+from autolayout.functions.strategies import channels_last, compiled, contiguous, own, reordered
+from autolayout.functions.strategies.copying import copying
+from autolayout.functions.strategies.strategy import Strategy
+from autolayout.functions.target import Target
 
-from torch import Tensor
-
-from autolayout.functions.runtime.copies import Order
-from autolayout.functions.strategies import channels_last, contiguous, reordered
-
-Proposer = Callable[[dict[str, Tensor]], Iterable[dict[str, Order]]]
+NATIVE_STRATEGY = Strategy(
+    "native", lambda described, _: (), lambda described, _: Route(described.target.function)
+)
 
 # The likeliest to win come first, since the budget may not last for all.
-LAYOUT_STRATEGIES: dict[str, Proposer] = {
-    "contiguous": contiguous.propose,
-    "channels_last": channels_last.propose,
-    "reordered": reordered.propose,
+STRATEGIES = {
+    strategy.name: strategy
+    for strategy in (
+        NATIVE_STRATEGY,
+        copying("contiguous", contiguous.orders),
+        copying("channels_last", channels_last.orders),
+        copying("reordered", reordered.orders, shows_orders=True),
+        Strategy("compiled", compiled.propose, compiled.bind, compiles=True),
+    )
 }
+
+
+def strategies_of(target: Target) -> dict[str, Strategy]:
+    """Those that may make a function's calls: the user's own, then ours that the options allow."""
+    found = {name: own.strategy(name, code) for name, code in target.implementations.items()}
+    for name, strategy in STRATEGIES.items():
+        if target.options.allows(name) or strategy is NATIVE_STRATEGY:
+            found.setdefault(name, strategy)
+    return found

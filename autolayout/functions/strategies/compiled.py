@@ -11,22 +11,27 @@ import inspect
 import os
 import shutil
 import sys
-from collections.abc import Hashable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from autolayout.dispatcher import BoundedTable
-from autolayout.functions.effects.facts import Study, study_of
+from autolayout.errors import UnfitPlanError
+from autolayout.functions.effects.facts import SpecFacts, facts_of, values_digest
+from autolayout.functions.effects.probe import Findings, Probe
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
-from autolayout.functions.runtime.guard import Objection
-from autolayout.functions.target import Described, Target
+from autolayout.functions.recipe import Recipe
+from autolayout.functions.runtime.guard import Route
+from autolayout.functions.strategies.strategy import Evidence, Proposal
+from autolayout.functions.target import CallSpec, Target
 from autolayout.interrupts import import_whole
+from autolayout.kernels import toolchain
 from autolayout.lazy import lazy
+from autolayout.plan import Condition
 from autolayout.spec.identity import digest
 from autolayout.spec.modules import own_forward
+from autolayout.tables import BoundedTable
 from autolayout.torch_private import (
     compiler_is_locked,
     compiling_floats_as_constants,
@@ -36,9 +41,7 @@ from autolayout.torch_private import (
     module_parts,
 )
 
-if TYPE_CHECKING:
-    from autolayout.functions.effects.probe import Findings
-
+_NAME = "compiled"
 _OPTIONS: dict[str, Any] = {
     # Without these, seeded random numbers and half-precision rounding differ from the plain call's.
     "fallback_random": True,
@@ -68,7 +71,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def missing_compiler(device: torch.device) -> str | None:
-    """Why nothing can be compiled for a device here, if that is plain without trying."""
+    """Why Inductor cannot compile for a device here. It takes `CXX` as one word, or its default."""
     if device.type != "cpu":
         lacks_triton = device.type == "cuda" and importlib.util.find_spec("triton") is None
         return "Triton is not installed" if lacks_triton else None
@@ -77,121 +80,112 @@ def missing_compiler(device: torch.device) -> str | None:
     return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"
 
 
-def unavailable(target: Target, device: torch.device) -> str | None:
-    return target.compile_failure or _lost_in_fork or missing_compiler(device)
+def _unavailable(described: CallSpec) -> str | None:
+    return described.target.compile_failure or _lost_in_fork or missing_compiler(described.device)
 
 
-def works(target: Target, device: torch.device) -> bool:
+def works(described: CallSpec) -> bool:
     """Whether compiling is worth another try, where it once was not possible."""
-    if unavailable(target, device):
-        return False
-    from autolayout.kernels import toolchain
-
-    return device.type != "cpu" or toolchain.works()
+    return not _unavailable(described) and (described.device.type != "cpu" or toolchain.works())
 
 
-def unwanted(
-    target: Target, described: Described, findings: "Findings", effort: str, needs_grad: bool
-) -> str | None:
+def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
+    if not described.target.options.names(_NAME) and (reason := _unwanted(described, evidence)):
+        return [Proposal(_NAME, refusal=reason)]
+    if reason := _unavailable(described):
+        return [Proposal(_NAME, refusal=reason, condition=Condition("compiler", reason))]
+    if not described.plain_fits():  # One dynamic compilation serves trials of several sizes.
+        return [Proposal(_NAME)]
+    static_for = exact_layouts(described) + _VALUES_FOLLOW + values_digest(described)
+    return [Proposal(_NAME, Recipe(static_for=static_for))]
+
+
+def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     """Why the function is compiled only if `strategies` says so, if it is."""
-    if effort == "quick":
+    if evidence.effort == "quick":
         return 'the effort is "quick"'
-    if needs_grad:
+    if evidence.needs_grad:
         return "gradients are needed, and compiled code has no double backward"
-    if reason := may_drop_errors(findings):
+    if reason := _may_drop_errors(evidence.findings):
         return reason
-    source = _source(described)
-    if (
-        sum(entry.source == source for entry in list(target.compiled.values()))
-        >= _MAX_UNASKED_COMPILES
-    ):
+    sources = [entry.source for entry in list(described.target.compiled.values())]
+    if sources.count(_source(described)) >= _MAX_UNASKED_COMPILES:
         return f"the function was compiled {_MAX_UNASKED_COMPILES} times already"
+    if evidence.hint is not None or not described.plain_fits():
+        return None
+    if evidence.findings.operators <= _LIBRARY_CALLS:
+        return "there is nothing to fuse"
+    if evidence.best_seconds < _WORTH_SECONDS[evidence.effort]:
+        return "the call is too short to gain from compiling"
     return None
 
 
-def may_drop_errors(findings: "Findings") -> str | None:
-    if findings.unsafe is None:
-        return None
-    return (
+def _may_drop_errors(findings: Findings) -> str | None:
+    return findings.unsafe and (
         f"it calls {findings.unsafe}, which may raise for a bad index or value "
         "where compiled code would not"
     )
 
 
-def cannot_win(findings: "Findings", effort: str, best_seconds: float) -> str | None:
-    if findings.operators <= _LIBRARY_CALLS:
-        return "there is nothing to fuse"
-    if best_seconds < _WORTH_SECONDS[effort]:
-        return "the call is too short to gain from compiling"
-    return None
-
-
-def exact_layouts(described: Described) -> str:
+def exact_layouts(described: CallSpec) -> str:
     """What a static compilation of this call is good for."""
     return digest([(tuple(t.shape), t.stride()) for t in described.arguments.tensors.values()])
 
 
-def checked_on(target: Target, call: Invocation, described: Described) -> str:
-    """The `static_for` of a compilation that is checked on this call."""
-    values = study_of(target, call, described).values.digest(target.in_order(call))
-    return exact_layouts(described) + _VALUES_FOLLOW + values
+def bind(described: CallSpec, recipe: Recipe) -> Route:
+    """Plans of 0.1.0 do not say which Python values they were checked on, and get more guards."""
+    if reason := _unavailable(described):
+        raise UnfitPlanError(reason)
+    target, facts = described.target, facts_of(described)
+    layouts, _, checked = (recipe.static_for or "").partition(_VALUES_FOLLOW)
+    function = _variant(described, layouts, checked)
+    if not (checked or described.plain_fits()):
+        return Route(_for_any_values(target, facts, function), any_order=True)
+    unsafe = None if checked or target.options.names(_NAME) else _unsafe(described)
 
-
-def names_values(static_for: str | None) -> bool:
-    """Whether a plan says which Python values it was checked on. Those of 0.1.0 do not."""
-    return _VALUES_FOLLOW in (static_for or "")
-
-
-def variant(target: Target, described: Described, static_for: str | None) -> "Compiled":
-    """The compiled function for a call. It compiles when it is first run."""
-    layouts, _, checked = (static_for or "").partition(_VALUES_FOLLOW)
-    static = layouts == exact_layouts(described)
-    # Dynamo does not notice a hook or a `forward` that is added or exchanged later.
-    modules = [module for root in described.arguments.modules for module in root.modules()]
-    extras = [
-        part
-        for m in modules
-        for part in (module_parts(m)[3], own_forward(m))
-        if part not in (None, ())
-    ]
-    key: Hashable = described.spec, static and layouts, checked, tuple(extras)
-    found = target.compiled.get(key)
-    if found is None:
-        found = Compiled(target.function, _source(described), dynamic=not static)
-        target.compiled.remember(key, found)
-    return found
-
-
-def objection(
-    target: Target, study: Study, function: "Compiled", static_for: str | None
-) -> Objection:
-    """Objects to a call with other Python values than those that the code was checked on."""
-    checked = (static_for or "").partition(_VALUES_FOLLOW)[2]
-
-    def objects(call: Invocation) -> str | None:
-        if _lost_in_fork:
-            return _lost_in_fork
+    def obstacle(call: Invocation) -> str | None:
+        if reason := unsafe or _lost_in_fork:
+            return reason
         if any(tensor.is_conj() or tensor.is_neg() for tensor in call.tensors):
             return "an argument has its conjugate or negative bit set"
-        values = study.values.digest(target.in_order(call))
+        values = facts.values.digest(target.in_order(call))
         # Where the plan names no values, the first that this process meets take their place.
         function.values = function.values or checked or values
         if values != function.values:
             return "a number or another Python value differs from those that it was compiled for"
         return None
 
-    return objects
+    return Route(function, obstacle=obstacle, any_order=True)
 
 
-def for_any_values(
-    target: Target, study: Study, described: Described, static_for: str | None
-) -> Function:
+def _unsafe(described: CallSpec) -> str | None:
+    """Why the function would not be compiled unasked today. It is rehearsed to find out."""
+    facts, function = facts_of(described), described.target.function
+    if not facts.probed:
+        probe = Probe(function, described.call, described.backend, rehearsal=True)
+        probe.rehearse(function)
+        facts.unsafe, facts.probed = _may_drop_errors(probe.findings), True
+    return facts.unsafe
+
+
+def _variant(described: CallSpec, layouts: str, values: str) -> "Compiled":
+    """The compiled function for a call. It compiles when it is first run."""
+    target, static = described.target, layouts == exact_layouts(described)
+    # Dynamo does not notice a hook or a `forward` that is added or exchanged later.
+    modules = [module for root in described.arguments.modules for module in root.modules()]
+    parts = [part for m in modules for part in (module_parts(m)[3], own_forward(m))]
+    key = described.spec, static and layouts, values, *(x for x in parts if x not in (None, ()))
+    return target.compiled.get(key) or target.compiled.remember(
+        key, Compiled(target.function, _source(described), dynamic=not static)
+    )
+
+
+def _for_any_values(target: Target, facts: SpecFacts, first: "Compiled") -> Function:
     """Compiles again for other Python values, for a call whose plain form does not fit."""
-    first = variant(target, described, static_for)
     variants: BoundedTable[Compiled] = BoundedTable(_MAX_UNASKED_COMPILES)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        values = study.values.digest(target.in_order(Invocation(args, kwargs)))
+        values = facts.values.digest(target.in_order(Invocation(args, kwargs)))
         first.values = first.values or values
         found = first if values == first.values else variants.get(values)
         if found is None:
@@ -202,7 +196,7 @@ def for_any_values(
     return run
 
 
-def _source(described: Described) -> str:
+def _source(described: CallSpec) -> str:
     """Tells apart the modules that share a `forward`, as all `nn.Sequential`s do."""
     return dict(described.spec.fields)["source"]
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from autolayout.functions.runtime.copies import Order, is_dense_in
-from autolayout.functions.strategies.subsets import all_then_each, largest_first
+from autolayout.functions.strategies.copying import all_then_each, largest_first
+from autolayout.strides import Order, is_dense_in
 
 
-def propose(tensors: dict[str, Tensor]) -> Iterator[dict[str, Order]]:
+def orders(tensors: dict[str, Tensor]) -> Iterator[dict[str, Order]]:
     wide = {name: t for name, t in tensors.items() if sum(size > 1 for size in t.shape) > 1}
     for name in largest_first(wide):
         tensor = wide[name]

@@ -14,7 +14,7 @@ from autolayout.store.records import Entry
 WAIT_SECONDS = 10.0
 
 
-class Source:
+class BundleSource:
     """A file, folder or URL. All sources are read at the same time, so their waits overlap."""
 
     def __init__(self, location: str) -> None:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from autolayout.errors import summary, warn_once
+from autolayout.errors import printable, summary, warn_once
 from autolayout.files.folders import make_private
-from autolayout.files.json_text import printable
 from autolayout.files.locks import file_lock
 from autolayout.interrupts import finishing, own, suppress
 from autolayout.spec.argument_spec import ArgumentSpec
@@ -14,6 +13,7 @@ from autolayout.store.bundles.format import best_entries
 from autolayout.store.local import database
 from autolayout.store.local.database import Database, Reader, Row, Writer
 from autolayout.store.records import Entry, NewerRecordError, RecordError, entry_from_text
+from autolayout.tables import BoundedTable
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class LocalPlans:
         self.unsaved: dict[str, Entry] = {}
         self.fault = why_not  # Why the last write failed.
         self._seen = False
-        self._specs: dict[str, ArgumentSpec | None] = {}
+        self._specs: BoundedTable[ArgumentSpec | None] = BoundedTable(_MAX_REMEMBERED_SPECS)
 
     def entries(self, prefix: str = "", *, repair: bool) -> list[Entry]:
         """The plans whose keys start with `prefix`."""
@@ -52,17 +52,16 @@ class LocalPlans:
 
     def specs(self, prefix: str, limit: int, *, repair: bool) -> list[ArgumentSpec]:
         """Up to `limit` specs with that prefix. A key fixes its spec, so each is read once."""
-        if len(self._specs) > _MAX_REMEMBERED_SPECS:
-            self._specs = {}
-        known = self._specs
+        known = self._specs.copy()
 
         def look(reader: Reader) -> tuple[list[str], list[Row]]:
             keys = reader.keys(prefix, limit)
             return keys, [row for key in keys if key not in known for row in reader.rows(key)]
 
         keys, rows = self.read(look, repair) or ([], [])
-        known.update({row.key: None for row in rows})
-        known.update({entry.key: entry.spec for entry in self._valid(rows, repair)})
+        valid = {entry.key: entry.spec for entry in self._valid(rows, repair)}
+        for row in rows:
+            known[row.key] = self._specs.remember(row.key, valid.get(row.key))
         stored = [spec for key in keys if (spec := known.get(key)) is not None]
         return stored + [entry.spec for entry in self._unsaved(prefix)[:limit]]
 
@@ -171,7 +170,8 @@ class LocalPlans:
 
     def forget(self) -> None:
         """Start afresh after the files were removed on purpose."""
-        self._seen, self._specs, self.unsaved = False, {}, {}
+        self._seen, self.unsaved = False, {}
+        self._specs.clear()
 
     def _recover(self, error: Exception, identity: int | None, repair: bool) -> bool:
         """Deal with a damaged file. False if the trouble lies elsewhere."""

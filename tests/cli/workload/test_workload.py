@@ -7,7 +7,7 @@ import torch
 
 from autolayout.cli.workload import case as limits
 from autolayout.cli.workload.case import Case, read_workload
-from autolayout.cli.workload.operands import make_operands
+from autolayout.cli.workload.running import make_operands
 from tests.store.samples import ROOT
 
 CASE = {"name": "größe", "equation": "ij,jk->ik", "shapes": [[4, 8], [8, 2]], "dtype": "float32"}
@@ -55,13 +55,15 @@ def test_the_benchmarks_cases_read():
         ({"shapes": None}, 'the field "shapes" is missing'),
         ({"shapes": None, "shape": [[4]]}, 'unknown field "shape"; did you mean "shapes"?'),
         ({"shapes": [[4, 8]]}, 'field "shapes": 1 given, but the equation has 2'),
-        ({"shapes": [[4, 8], [9, 2]]}, 'field "shapes[1]": j has size 9 here and 8 before'),
-        ({"shapes": [[4, 8], [8]]}, 'field "shapes[1]": it has 1 dimensions'),
+        ({"shapes": [[4, 8], [9, 2]]}, """field "shapes[1]": label 'j' has size 8"""),
+        ({"shapes": [[4, 8], [8]]}, 'field "shapes[1]": operand 1 has 1 dimensions'),
+        ({"equation": "ii->i", "shapes": [[1, 3]]}, "\"shapes[0]\": label 'i' is repeated"),
+        ({"equation": "ij,jk- >ik"}, 'field "equation"'),
         ({"shapes": [[4, -8], [8, 2]]}, 'field "shapes[0][1]"'),
         ({"shapes": [[4, 8.5], [8, 2]]}, 'field "shapes[0][1]"'),
         ({"shapes": [[True, 8], [8, 2]]}, 'field "shapes[0][0]"'),
-        ({"equation": "ij,j2->i"}, 'field "equation": "j2" must be letters'),
-        ({"equation": "ij,jk->iz"}, "the output label z is in no operand"),
+        ({"equation": "ij,j2->i"}, """field "equation": operand 1 has the label '2'"""),
+        ({"equation": "ij,jk->iz"}, "output label 'z' is in no operand"),
         ({"strides": [[8, 1]]}, 'field "strides": 1 given for 2 operands'),
         ({"strides": [None, [1]]}, 'field "strides[1]": 1 given for 2 dimensions'),
         ({"memory_limit": 0.8}, 'write "80%"'),

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from autolayout.contraction.lowerings import LOWERINGS
+from autolayout.contraction.lowerings.lower import cheapest, lower, try_variant
 from autolayout.contraction.planning.paths import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Variant
-from autolayout.contraction.runtime.program import Program, cheapest, lower, try_variant
+from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.kernels import toolchain
 from tests.contraction.random_calls import assert_right, binder_of, live_strides, random_call
 from tests.marks import needs_compiler
@@ -43,9 +44,9 @@ def forced(rng, name, dtype, scramble, **shape):
         problem = binder_of(equation, tensors, layout=rng.choice(("same", "contiguous"))).problem
         path = rng.choice(good_paths(problem, binder_of(equation, tensors).torch_path))
         widen = dtype in HALF_DTYPES and (LOWERINGS[name].compiled or rng.random() < 0.5)
-        builder = lower(problem, path, widen, choose)
+        program = lower(problem, path, widen, choose)
         if used:
-            return equation, tensors, problem, Program(builder)
+            return equation, tensors, problem, BoundProgram(program)
     raise AssertionError(f"{name} never applies to {dtype}")
 
 
@@ -66,7 +67,7 @@ def scrambled(rng, variant, builder):
 
 
 def check_all(cases):
-    toolchain.load([source for *_, program in cases for source in program.sources])
+    toolchain.load([kernel for *_, bound in cases for kernel in bound.program.kernels()])
     for equation, tensors, problem, program in cases:
         before = [tensor.clone() for tensor in tensors]
         # NaN shows an element that was never written, and the margins a write out of bounds.
@@ -127,4 +128,6 @@ def test_every_compiled_lowering_has_a_test_above():
 def test_big_sums_over_scattered_labels(equation, shape, dtype):
     tensors = [(4 * torch.randn(shape)).to(dtype)]
     problem = binder_of(equation, tensors).problem
-    check_all([(equation, tensors, problem, Program(lower(problem, ((0,),), False, cheapest)))])
+    check_all(
+        [(equation, tensors, problem, BoundProgram(lower(problem, ((0,),), False, cheapest)))]
+    )

@@ -10,7 +10,6 @@ import torch
 import autolayout
 from autolayout import progress
 from autolayout.contraction.runtime import chunks
-from autolayout.hardware import devices
 from tests.contraction.random_calls import assert_right
 
 OUTER = "ij,ik,il->jkl"
@@ -29,7 +28,7 @@ def tensors(cache_dir, monkeypatch):
 
 
 def pass_time(monkeypatch, step):
-    monkeypatch.setattr(devices, "clock", itertools.count(0.0, step).__next__)
+    monkeypatch.setattr(progress, "_clock", itertools.count(0.0, step).__next__)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Tuning leaves no trace, happens once, and never lets a wrong candidate win."""
 
 import dataclasses
-import doctest
 import gc
 import logging
 import sys
@@ -13,9 +12,9 @@ import pytest
 import torch
 
 import autolayout
-from autolayout import compat, explaining
-from autolayout.contraction import api
 from autolayout.contraction.lowerings import LOWERINGS
+from autolayout.contraction.lowerings.operations import Copy
+from autolayout.contraction.runtime import calls
 from autolayout.statistics import Ledger, ledger
 from tests.contraction.like_torch import (
     assert_like_torch,
@@ -140,13 +139,22 @@ def test_a_growing_cache_of_keys_is_tuned_once_per_bucket(preallocated):
     assert 1 < autolayout.stats().tuned - before <= 13
 
 
+class Spoil(Copy):
+    """Changes the output of a step in place."""
+
+
 def spoil_lowerings(spoil, monkeypatch):
+    def bind(operation, problem):
+        read = calls._getter(operation.target, problem)
+        return lambda slots: spoil(read(slots))
+
+    monkeypatch.setitem(calls._BINDERS, Spoil, bind)
     for name, lowering in LOWERINGS.items():
 
         def emit(builder, step, variant, right=lowering.emit):
             view = right(builder, step, variant)
-            (read,) = builder.getters(sorted(view.strides), [view])
-            builder.emit(lambda slots: spoil(read(slots)), 0.0)
+            (window,) = builder.windows(sorted(view.strides), [view])
+            builder.emit(Spoil(window, window))
             return view
 
         monkeypatch.setitem(LOWERINGS, name, dataclasses.replace(lowering, emit=emit))
@@ -208,12 +216,6 @@ def test_the_profiler_sees_named_ranges():
         autolayout.einsum("ij,jk->ik", x.conj(), x, strategies=["lowered"])
     names = {event.key for event in profile.key_averages()}
     assert {"autolayout::tune", "autolayout::einsum", "autolayout::copy"} <= names
-
-
-@pytest.mark.parametrize("module", [api, explaining, compat], ids=lambda module: module.__name__)
-def test_docstrings(module):
-    outcome = doctest.testmod(module)
-    assert outcome.attempted and not outcome.failed
 
 
 @needs_compiler

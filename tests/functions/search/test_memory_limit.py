@@ -33,7 +33,7 @@ def peak_of(call):
 
 
 def test_the_prediction_counts_what_lives_at_once():
-    need = footprint.predict(similarity, Invocation(inputs(), {}))
+    need = footprint.working_bytes(similarity, Invocation(inputs(), {}))
     assert need == pytest.approx(2 * 64 * 200 * 200 * 4, rel=0.15)
 
 

@@ -67,7 +67,7 @@ def unet():
 def test_a_deep_network_may_train_in_channels_last(unet, monkeypatch):
     model, x = unet
     assert explain(dispatch(model, strategies=["channels_last"]), x).winner == "channels_last"
-    monkeypatch.setattr(reference.Judge, "_noise", lambda *_: {})
+    monkeypatch.setattr(reference.Checker, "_noise", lambda *_: {})
     report = explain(dispatch(model, strategies=["channels_last", "contiguous"]), x)
     assert "in a gradient" in reason(report, "channels_last")  # The bound alone refuses it.
 

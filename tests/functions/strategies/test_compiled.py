@@ -1,5 +1,6 @@
 """Compiled code runs only for the Python values and the operators that it is good for."""
 
+import math
 import random
 import types
 
@@ -183,8 +184,8 @@ def test_what_checks_values_is_not_compiled_unasked(function, without_gradients,
     ids=["convolutions", "encoder", "attention", "reductions", "masks", "shapes"],
 )
 def test_usual_work_is_still_compiled_unasked(make, without_gradients, image, monkeypatch):
-    monkeypatch.setattr(compiled, "cannot_win", lambda *_: "it came this far")
-    assert reason_not_to_compile(make(), image()) == "it came this far"
+    monkeypatch.setitem(compiled._WORTH_SECONDS, "normal", math.inf)  # The last reason of all.
+    assert "too short to gain" in reason_not_to_compile(make(), image())
 
 
 def test_naming_compiled_still_opts_in():

@@ -1,24 +1,16 @@
 """What the compiled lowerings share."""
 
-import ctypes
 from collections.abc import Sequence
 
 import torch
 
-from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Slots, View
+from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, View
 from autolayout.contraction.lowerings.cpp.loops_source import Axis
+from autolayout.contraction.lowerings.operations import Launch, Parameters
 from autolayout.contraction.lowerings.pairs import in_working_dtype
-from autolayout.kernels.toolchain import (
-    C_TYPES,
-    Source,
-    functions,
-    registers,
-)
-from autolayout.torch_private import is_zero_without_memory
-from autolayout.tuning.noise import span
+from autolayout.kernels.toolchain import C_TYPES, Kernel, registers
 
 CYCLES_PER_SECOND = 3e9
-_CALL_SECONDS = 1.5e-6
 _PARALLEL_FROM_SECONDS = 1.5e-5
 
 
@@ -47,27 +39,8 @@ def partial_sums(builder: Builder, order: Sequence[str], parts: int) -> View:
     return builder.new([SPARE_LABEL, *order])
 
 
-def launch(
-    builder: Builder, source: Source, numbers: list[int], views: Sequence[View], seconds: float
-) -> None:
-    """Emit a call of the kernel with these parameters, and a pointer for each view."""
-    parameters = (ctypes.c_longlong * len(numbers))(*numbers)
-    places = [(view.slot, view.offset * view.dtype.itemsize) for view in views]
-    operands = [view.slot for view in views if view.slot < builder.result_slot]
-    function = None
-
-    def operation(slots: Slots) -> None:
-        nonlocal function
-        if function is None:  # It is compiled after the whole program is built.
-            function = functions[source]
-        for slot in operands:
-            if is_zero_without_memory(tensor := slots[slot]):  # Autograd makes such tensors.
-                slots = list(slots)
-                slots[slot] = torch.zeros(span(tensor), dtype=tensor.dtype, device=tensor.device)
-        function(parameters, *[slots[slot].data_ptr() + offset for slot, offset in places])
-
-    builder.sources.append(source)
-    builder.emit(operation, seconds + _CALL_SECONDS)
+def emit(builder: Builder, kernel: Kernel, parameters: Parameters, views: Sequence[View]) -> None:
+    builder.emit(Launch(kernel, parameters, tuple([view.window() for view in views])))
 
 
 def shared_loops(axes: Sequence[Axis], threads: int) -> tuple[int, int]:

@@ -1,13 +1,35 @@
-"""A compiled loop nest over the inputs as they lie: for short sums, dots, and thin products."""
+"""A compiled loop nest over the inputs as they lie: for short sums, dots, and thin products.
+
+Take `bij,bj->bi` on row-major float32 operands, with b = 1000, i = 16 and j = 3, and the variant
+`vector="i", width=8, tile={"i": 2}`. `_arrange` orders the loops as the largest input lies, with
+the summed ones last, and `_axes` adds the tile:
+
+    axis  size  strides (left, right, out)  registers x lanes
+    b     1000  48, 3, 16                   1 x 1
+    i     16     3, 0,  1                   2 x 8
+    j     3      1, 1,  0                   1 x 1      out's stride 0 means summed
+
+So for each b, the kernel keeps 16 outputs in two registers, and adds three terms to each: a gather
+from the left input times a broadcast from the right one. With `pack=1` the left input is first
+copied with i innermost, and the gather becomes a load. `_specialised` compiles in the sizes up to
+16, here of i and j, while b's size is a parameter. A sum longer than `terms` is cut into partial
+sums, each with an output of its own, which a `Sum` then adds up.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Dim, Step, View
+from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Step, View
 from autolayout.contraction.lowerings.cpp import launch, transpose
-from autolayout.contraction.lowerings.cpp.loops_cost import best_tile, cycles
-from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopSource
+from autolayout.contraction.lowerings.cpp.loops_cost import (
+    LoopParameters,
+    best_tile,
+    cycles,
+    nest_seconds,
+)
+from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopKernel
+from autolayout.contraction.lowerings.operations import Dim
 from autolayout.contraction.lowerings.pairs import following, two_inputs
 from autolayout.contraction.lowerings.reduce import summed
 from autolayout.contraction.planning.recipe import Variant
@@ -17,8 +39,6 @@ _MAX_FIXED_SIZE = 16
 _MAX_POINTS = 48
 _MAX_TERMS = 1 << 14  # A longer running sum would lose more digits than torch's does.
 _STREAMS = 16  # Rows far apart that the prefetcher can follow at once.
-_CACHE_LINE = 64
-_NEAR_CACHE_BYTES = 256 << 10
 _PACK_FROM_REUSE = 4
 _PRESUM_FROM_GAIN = 16
 
@@ -41,14 +61,14 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
     vectors = [view.innermost() for view in views] + [max(labels, key=builder.sizes.__getitem__)]
     seen = []
     for vector in dict.fromkeys([*vectors, ""]):
-        for draft in _drafts(builder, step, vector, builder.count(labels)):
-            variant = _with_best_tile(builder, step, draft)
+        for untiled in _untiled(builder, step, vector, builder.count(labels)):
+            variant = _with_best_tile(builder, step, untiled)
             if variant not in seen:
                 seen.append(variant)
                 yield variant
 
 
-def _drafts(builder: Builder, step: Step, vector: str, volume: int) -> Iterator[Variant]:
+def _untiled(builder: Builder, step: Step, vector: str, volume: int) -> Iterator[Variant]:
     short = vector in step.output and builder.sizes[vector] < launch.widest(builder)
 
     def is_packed(view: View) -> bool:
@@ -57,30 +77,30 @@ def _drafts(builder: Builder, step: Step, vector: str, volume: int) -> Iterator[
         return (stride > 1 and reuse >= _PACK_FROM_REUSE) or (stride == 1 and short and reuse > 256)
 
     pack = sum(1 << i for i, view in enumerate(step.inputs) if is_packed(view))
-    draft = Variant("loops", pack, vector=vector)
-    yield draft
+    variant = Variant("loops", pack, vector=vector)
+    yield variant
     outputs = builder.count(step.output)
     if len(step.output) > 1 and 4 * outputs > max(builder.count(v.strides) for v in step.inputs):
-        yield replace(draft, swap=True)
+        yield replace(variant, swap=True)
     terms = volume // outputs
     if terms >= 8 * _STREAMS and vector in step.output:
-        yield from (replace(draft, terms=n * _STREAMS) for n in (1, 4))
+        yield from (replace(variant, terms=n * _STREAMS) for n in (1, 4))
     elif terms >= 1024 and outputs < 1024:
-        yield replace(draft, terms=min(terms // (4 * builder.problem.threads), 2048))
+        yield replace(variant, terms=min(terms // (4 * builder.problem.threads), 2048))
 
 
-def _with_best_tile(builder: Builder, step: Step, draft: Variant) -> Variant:
-    nest = _arrange(builder.fork(), step, draft)
+def _with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
+    nest = _arrange(builder.fork(), step, variant)
     widest = launch.widest(builder)
     options = [
-        best_tile(_axes(nest, replace(draft, width=width)), builder.dtype)
+        best_tile(_axes(nest, replace(variant, width=width)), builder.dtype)
         for width in (widest, max(widest // 2, 1))
     ]
     axes = min(options, key=lambda axes: cycles(axes, builder.dtype))
     width = max((axis.width for axis in axes), default=1)
     return replace(
-        draft,
-        vector=draft.vector if width > 1 else "",
+        variant,
+        vector=variant.vector if width > 1 else "",
         width=width,
         tile={d.label: a.tile for d, a in zip(nest.dims, axes, strict=True) if a.tile > 1},
         fixed={dim.label: dim.size for dim in nest.dims if dim.size <= _MAX_FIXED_SIZE},
@@ -98,20 +118,12 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
         raise UnfitPlanError("there is no such kernel")
     nest = _arrange(builder, step, variant)
     axes = _axes(nest, variant)
-    serial = cycles(axes, builder.dtype) / launch.CYCLES_PER_SECOND
-    memory = _traffic(axes, nest.views) / builder.dtype.itemsize / builder.rates.elements
-    threads = launch.threads_for(builder, serial + memory * builder.problem.threads)
-    shared, tasks = launch.shared_loops(axes, threads)
-    source = LoopSource(
-        _specialised(nest, axes, variant),
-        tuple([view.dtype for view in nest.views]),
-        shared,
-        nest.parts_axis,
-    )
-    numbers = [threads, nest.cut_size, *(n for axis in axes for n in (axis.size, *axis.strides))]
-    busy = tasks / -(-tasks // threads)
-    seconds = (serial + memory * builder.problem.threads + max(serial, memory)) / 1.5 / busy
-    launch.launch(builder, source, numbers, nest.views, seconds)
+    dtypes = tuple([view.dtype for view in nest.views])
+    computing, moving = nest_seconds(axes, dtypes, builder.rates)
+    threads = launch.threads_for(builder, computing + moving * builder.rates.threads)
+    shared, _ = launch.shared_loops(axes, threads)
+    kernel = LoopKernel(_specialised(nest, axes, variant), dtypes, shared, nest.parts_axis)
+    launch.emit(builder, kernel, LoopParameters(threads, nest.cut_size, tuple(axes)), nest.views)
     *inputs, out = nest.views
     builder.free(*inputs)
     return summed(builder, out, step.output, None if variant.buffered else step.target)
@@ -208,20 +220,17 @@ def _axes(nest: _Nest, variant: Variant) -> list[Axis]:
 
 
 def _specialised(nest: _Nest, axes: list[Axis], variant: Variant) -> tuple[Axis, ...]:
-    """Compile in only the small sizes that the plan was tuned for, and the strides they imply.
-
-    So one kernel serves a whole bucket.
-    """
+    """Compile in only the small sizes that the plan was tuned for, and the strides they imply."""
     fixed = [variant.fixed.get(dim.label) == dim.size <= _MAX_FIXED_SIZE for dim in nest.dims]
     known = []
     for t in range(len(nest.views)):
-        strides, dense = {0, 1}, 1
+        strides, dense = [0, 1], 1
         for stride, size, is_fixed in sorted(
             [(axis.strides[t], axis.size, f) for axis, f in zip(axes, fixed, strict=True)]
         ):
             if stride == dense and is_fixed:
                 dense *= size
-                strides.add(dense)
+                strides.append(dense)
         known.append(strides)
     return tuple(
         Axis(
@@ -232,28 +241,3 @@ def _specialised(nest: _Nest, axes: list[Axis], variant: Variant) -> tuple[Axis,
         )
         for (size, strides, tile, width), is_fixed in zip(axes, fixed, strict=True)
     )
-
-
-def _traffic(axes: list[Axis], views: list[View]) -> float:
-    """The bytes that come from beyond the near caches.
-
-    A loop that does not move through a tensor reads it again, unless what lies inside fits.
-    """
-    total = 0.0
-    for t, view in enumerate(views):
-        itemsize = view.dtype.itemsize
-        # A tile touches its neighbours together, however far out their loop is.
-        tiled = [a for a in axes if a.strides[t] == 1 and a.tile * a.width > 1]
-        moved = float(itemsize)
-        nearest = max(itemsize, _CACHE_LINE // (tiled[0].tile * tiled[0].width if tiled else 1))
-        for size, strides, tile, width in reversed(axes):
-            if strides[t]:
-                moved *= size
-                nearest = min(nearest, strides[t] * itemsize)
-                wasted = nearest // itemsize
-                if moved * wasted > _NEAR_CACHE_BYTES:  # Lines leave the cache partly used.
-                    moved, nearest = moved * wasted, itemsize
-            elif moved > _NEAR_CACHE_BYTES:
-                moved *= 1 + (size / (tile * width) - 1) / 2
-        total += moved
-    return total

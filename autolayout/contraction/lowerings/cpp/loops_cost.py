@@ -1,18 +1,48 @@
-"""Chooses the register tile of a loop nest, by counting the cycles of its innermost body."""
+"""The time of a loop nest: the cycles of its body, which choose its tile, and its traffic."""
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from autolayout.contraction.lowerings.cpp.loops_source import Axis
+from autolayout.contraction.lowerings.cpp.launch import CYCLES_PER_SECOND, shared_loops
+from autolayout.contraction.lowerings.cpp.loops_source import Axis, LoopKernel
+from autolayout.contraction.planning.costs import Rates
 from autolayout.kernels.toolchain import registers
 
 _COUNTS = (1, 2, 3, 4, 5, 6, 8, 12)
 _TILED_AXES = 3
 # A sum over more terms than this, each so far from the last, waits for every load.
 _STREAMS, _FAR_BYTES = 32, 2048
+_CACHE_LINE = 64
+_NEAR_CACHE_BYTES = 256 << 10
 _LATENCY = 4  # Cycles before a sum can take its next term.
+
+
+class LoopParameters(NamedTuple):
+    threads: int
+    cut_size: int  # The full length of the axis that is cut into partial sums, if one is.
+    axes: tuple[Axis, ...]
+
+    def numbers(self) -> list[int]:
+        each = [number for axis in self.axes for number in (axis.size, *axis.strides)]
+        return [self.threads, self.cut_size, *each]
+
+    def seconds(self, kernel: LoopKernel, rates: Rates) -> float:
+        computing, moving = nest_seconds(self.axes, kernel.dtypes, rates)
+        _, tasks = shared_loops(self.axes, self.threads)
+        busy_threads = tasks / -(-tasks // self.threads)
+        return (computing + moving * rates.threads + max(computing, moving)) / 1.5 / busy_threads
+
+
+def nest_seconds(
+    axes: Sequence[Axis], dtypes: Sequence[torch.dtype], rates: Rates
+) -> tuple[float, float]:
+    """One core's time for the arithmetic, and the memory's time for the traffic."""
+    working = dtypes[-1]
+    moving = _traffic(axes, dtypes) / working.itemsize / rates.elements
+    return cycles(axes, working) / CYCLES_PER_SECOND, moving
 
 
 def cycles(axes: Sequence[Axis], dtype: torch.dtype) -> float:
@@ -67,3 +97,28 @@ def best_tile(axes: Sequence[Axis], dtype: torch.dtype) -> list[Axis]:
                 yield from tilings(grown, rest[1:])
 
     return min(tilings(list(axes), tiled), key=lambda tiling: cycles(tiling, dtype))
+
+
+def _traffic(axes: Sequence[Axis], dtypes: Sequence[torch.dtype]) -> float:
+    """The bytes that come from beyond the near caches.
+
+    A loop that does not move through a tensor reads it again, unless what lies inside fits.
+    """
+    total = 0.0
+    for t, dtype in enumerate(dtypes):
+        itemsize = dtype.itemsize
+        # A tile touches its neighbours together, however far out their loop is.
+        tiled = [a for a in axes if a.strides[t] == 1 and a.tile * a.width > 1]
+        moved = float(itemsize)
+        nearest = max(itemsize, _CACHE_LINE // (tiled[0].tile * tiled[0].width if tiled else 1))
+        for size, strides, tile, width in reversed(axes):
+            if strides[t]:
+                moved *= size
+                nearest = min(nearest, strides[t] * itemsize)
+                wasted = nearest // itemsize
+                if moved * wasted > _NEAR_CACHE_BYTES:  # Lines leave the cache partly used.
+                    moved, nearest = moved * wasted, itemsize
+            elif moved > _NEAR_CACHE_BYTES:
+                moved *= 1 + (size / (tile * width) - 1) / 2
+        total += moved
+    return total

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from autolayout.kernels.toolchain import C_TYPES, lanes_type
+from autolayout.kernels.toolchain import C_TYPES, header, lanes_type
 
 RUNTIME = -1  # A size or stride that is passed with the call, not compiled in.
 
@@ -24,8 +24,8 @@ class Axis(NamedTuple):
     width: int = 1  # Elements in each of them. At most one axis has more than 1.
 
 
-class LoopSource(NamedTuple):
-    """The parameters are: threads, the full length of a cut axis, then each axis's numbers."""
+class LoopKernel(NamedTuple):
+    """A loop nest. What is `RUNTIME` in its axes comes with its parameters."""
 
     axes: tuple[Axis, ...]  # Outermost first; the summed ones come last.
     dtypes: tuple[torch.dtype, ...]
@@ -33,7 +33,7 @@ class LoopSource(NamedTuple):
     parts_axis: int  # This output axis counts blocks of the first summed one; or -1.
 
     def headers(self) -> tuple[str, ...]:
-        return ("lanes.h",)
+        return (header(__package__, "lanes.h"),)
 
     def pointers(self) -> int:
         return len(self.dtypes)
@@ -43,16 +43,16 @@ class LoopSource(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, source: LoopSource) -> None:
-        self.source = source
-        self.axes = source.axes
-        self.out = len(source.dtypes) - 1
+    def __init__(self, kernel: LoopKernel) -> None:
+        self.kernel = kernel
+        self.axes = kernel.axes
+        self.out = len(kernel.dtypes) - 1
         self.kept = [i for i, axis in enumerate(self.axes) if axis.strides[-1]]
         self.summed = [i for i, axis in enumerate(self.axes) if not axis.strides[-1]]
         self.vector = next((i for i, axis in enumerate(self.axes) if axis.width > 1), None)
 
     def function(self, name: str) -> Iterator[str]:
-        types = [C_TYPES[dtype] for dtype in self.source.dtypes]
+        types = [C_TYPES[dtype] for dtype in self.kernel.dtypes]
         pointers = [f"const {kind}* __restrict t{i}" for i, kind in enumerate(types[:-1])]
         pointers.append(f"{types[-1]}* __restrict t{self.out}")
         yield f'extern "C" void {name}(const Index* p, {", ".join(pointers)}) {{'
@@ -60,7 +60,7 @@ class _Writer:
         if self.vector is None:
             yield "typedef S L;"
         else:
-            yield f"typedef {lanes_type(self.source.dtypes[-1], self.axes[self.vector].width)} L;"
+            yield f"typedef {lanes_type(self.kernel.dtypes[-1], self.axes[self.vector].width)} L;"
         numbers = itertools.count(2)
         for i, axis in enumerate(self.axes):
             names = [f"n{i}", *(f"s{i}_{t}" for t in range(len(types)))]
@@ -72,7 +72,7 @@ class _Writer:
         yield "}"
 
     def _output_loops(self) -> Iterator[str]:
-        shared = self.source.shared_loops
+        shared = self.kernel.shared_loops
         if shared:
             yield f"#pragma omp parallel for collapse({shared}) num_threads(p[0]) schedule(static)"
         for i in self.kept:
@@ -123,7 +123,7 @@ class _Writer:
             yield f"{name} = {name} + L::total({' + '.join(sums[n::count])});"
 
     def _end(self, i: int) -> str:
-        parts = self.source.parts_axis
+        parts = self.kernel.parts_axis
         if parts >= 0 and i == self.summed[0]:
             return f"least(n{i}, p[1] - i{parts} * n{i})"
         return f"n{i}"

@@ -3,12 +3,21 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Dim, Step, View
+from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Step, View
 from autolayout.contraction.lowerings.cpp import launch, transpose
 from autolayout.contraction.lowerings.cpp import tiles_source as kernel
-from autolayout.contraction.lowerings.cpp.tiles_source import TileSource
+from autolayout.contraction.lowerings.cpp.tiles_source import (
+    CACHE_LINE,
+    LEFT,
+    Group,
+    Tile,
+    TileKernel,
+    TileParameters,
+    padded,
+    padded_products,
+)
+from autolayout.contraction.lowerings.operations import Dim
 from autolayout.contraction.lowerings.pairs import as_matrices, shared_sum, two_inputs
 from autolayout.contraction.lowerings.reduce import summed
 from autolayout.contraction.planning.recipe import Variant
@@ -18,38 +27,13 @@ from autolayout.kernels.toolchain import registers
 _BLOCK_BYTES = 256 << 10  # A packed block of the right input stays in the second-level cache.
 _TASK_ROWS = 1536
 _MIN_PRODUCTS = 1 << 17
-_CACHE_LINE = 64
-_CYCLES_PER_TASK = 1500
-_LEFT, _RIGHT, _OUT = range(3)
-
-
-@dataclass(frozen=True, slots=True)
-class _Tile:
-    rows: int
-    registers: int  # Per row.
-    share: float  # Of the peak rate.
 
 
 # By the number of vector registers.
 _TILES = {
-    16: (_Tile(6, 2, 1.0), _Tile(4, 3, 0.95), _Tile(8, 1, 0.65)),
-    32: (_Tile(6, 4, 1.0), _Tile(8, 3, 1.0), _Tile(8, 2, 0.9), _Tile(8, 1, 0.6)),
+    16: (Tile(6, 2, 1.0), Tile(4, 3, 0.95), Tile(8, 1, 0.65)),
+    32: (Tile(6, 4, 1.0), Tile(8, 3, 1.0), Tile(8, 2, 0.9), Tile(8, 1, 0.6)),
 }
-
-
-@dataclass(frozen=True, slots=True)
-class _Group:
-    """The dimensions behind one index of the product, outermost first, counted in reals."""
-
-    dims: list[Dim]
-    size: int
-
-    def stride(self, side: int) -> int:
-        return (self.dims[-1].strides[side] if self.dims else 0) or _CACHE_LINE
-
-    def numbers(self) -> list[int]:
-        each = [n for dim in reversed(self.dims) for n in (dim.size, *dim.strides)]
-        return [len(self.dims), self.size, *each]
 
 
 def variants(builder: Builder, step: Step) -> Iterator[Variant]:
@@ -95,47 +79,23 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     itemsize = builder.dtype.itemsize // reals
     width = register_bytes // itemsize
 
-    def products_with(tile: _Tile) -> float:
-        padded = _padded(rows.size, tile.rows) * _padded(columns.size, tile.registers * width)
-        return batch.size * padded * (inner.size + 4) / tile.share
-
-    tile = min(_TILES[count], key=products_with)
+    tile = min(_TILES[count], key=lambda tile: padded_products(tile, width, rows, columns))
     panel = tile.registers * width
-    depth = _padded(_even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
+    depth = padded(_even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
     widest = min(_BLOCK_BYTES // (depth * itemsize), kernel.MAX_COLUMNS) // panel * panel
     row_tasks, column_tasks = _tasks(batch.size * parts, rows.size, columns.size, widest, threads)
-    task_rows = _padded(-(-rows.size // row_tasks), tile.rows)
-    task_columns = _padded(-(-columns.size // column_tasks), panel)
+    task_rows = padded(-(-rows.size // row_tasks), tile.rows)
+    task_columns = padded(-(-columns.size // column_tasks), panel)
     reading = _reading(builder, m.left, rows, inner)
-    per_thread = _padded(kernel.BLOCK_ROWS * _padded(depth, width) + task_columns * depth, 64)
+    per_thread = padded(kernel.BLOCK_ROWS * padded(depth, width) + task_columns * depth, 64)
     labels = frozenset(m.columns + m.inner)
     scratch = builder.scratch(threads * per_thread // reals, builder.dtype, labels)
 
-    def touching(side: int, along: _Group, across: _Group) -> float:
-        """The cycles to pack or store a matrix, by how far apart its neighbours are."""
-        each = max(
-            1.0,
-            min(along.stride(side), across.stride(side), _CACHE_LINE // itemsize) * itemsize / 8,
-        )
-        if along.stride(side) == 1 and along.dims[-1].size >= width:
-            each = 0.2
-        return batch.size * along.size * across.size * each
-
-    cycles = products_with(tile) / (2 * width) + row_tasks * touching(_RIGHT, columns, inner)
-    if reading != kernel.IN_PLACE:
-        sides = (rows, inner) if reading == kernel.PACKED_BY_DEPTH else (inner, rows)
-        cycles += column_tasks * touching(_LEFT, *sides)
-    cycles += 2 * -(-inner.size // depth) * touching(_OUT, columns, rows)
-    cycles += batch.size * column_tasks * row_tasks * _CYCLES_PER_TASK
-    seconds = cycles / launch.CYCLES_PER_SECOND / threads
-    seconds += sum(builder.count(view.strides) for view in views) / builder.rates.elements
-
-    numbers = [threads, parts, out.strides.get(SPARE_LABEL, 0) * reals, task_rows, task_columns]
-    numbers += [depth, reading, per_thread]
-    numbers += [n for group in (batch, rows, columns, inner) for n in group.numbers()]
+    sharing = threads, parts, out.strides.get(SPARE_LABEL, 0) * reals, task_rows, task_columns
+    groups, tasks = (batch, rows, columns, inner), (row_tasks, column_tasks)
+    parameters = TileParameters(*sharing, depth, reading, per_thread, groups, tasks)
     dtypes = (m.left.dtype, m.right.dtype, builder.dtype)
-    source = TileSource(dtypes, width, tile.rows, tile.registers)
-    launch.launch(builder, source, numbers, [*views, scratch], seconds)
+    launch.emit(builder, TileKernel(dtypes, width, tile), parameters, [*views, scratch])
     builder.free(m.left, m.right, scratch)
     if parts == 1 and step.target is not None and out is not step.target:
         return copy(out, step.target)
@@ -144,7 +104,7 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
 
 def _group(
     builder: Builder, labels: list[str], views: list[View], halves: tuple[int, ...] | None
-) -> _Group:
+) -> Group:
     """`halves`: for complex numbers, the strides from a real part to its imaginary part."""
     dims = builder.dims(labels, views)
     if builder.dtype.is_complex:
@@ -153,7 +113,7 @@ def _group(
             dims[-1] = Dim(dims[-1].label, 2 * dims[-1].size, halves)
         elif halves:
             dims.append(Dim("", 2, halves))
-    return _Group(dims, math.prod([dim.size for dim in dims]))
+    return Group(tuple(dims), math.prod([dim.size for dim in dims]))
 
 
 def _tasks(items: int, rows: int, columns: int, widest: int, threads: int) -> tuple[int, int]:
@@ -167,17 +127,13 @@ def _tasks(items: int, rows: int, columns: int, widest: int, threads: int) -> tu
     return row_tasks, column_tasks
 
 
-def _reading(builder: Builder, left: View, rows: _Group, inner: _Group) -> int:
-    near = inner.stride(_LEFT) * left.dtype.itemsize <= _CACHE_LINE // 4
+def _reading(builder: Builder, left: View, rows: Group, inner: Group) -> int:
+    near = inner.stride(LEFT) * left.dtype.itemsize <= CACHE_LINE // 4
     if len(inner.dims) == 1 and near and left.dtype == builder.dtype:
         return kernel.IN_PLACE
     return (
-        kernel.PACKED_BY_DEPTH if rows.stride(_LEFT) < inner.stride(_LEFT) else kernel.PACKED_BY_ROW
+        kernel.PACKED_BY_DEPTH if rows.stride(LEFT) < inner.stride(LEFT) else kernel.PACKED_BY_ROW
     )
-
-
-def _padded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def _even_blocks(size: int, largest: int) -> int:

@@ -1,14 +1,25 @@
 """A compiled copy between two stride orders, for the inputs that kernels pack."""
 
-from autolayout.contraction.lowerings.builder import Builder, Dim, View
+import math
+
+from autolayout.contraction.lowerings.builder import Builder, View
 from autolayout.contraction.lowerings.cpp import launch
-from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopSource
+from autolayout.contraction.lowerings.cpp.loops_cost import LoopParameters
+from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopKernel
+from autolayout.contraction.lowerings.operations import Dim
+from autolayout.contraction.planning.costs import Rates
 from autolayout.kernels.toolchain import C_TYPES
 
 _CACHE_LINE = 64
 _READS_PER_LINE = 4  # Neighbours taken from a line at once, before another may evict it.
 _SECONDS_PER_ELEMENT = 4e-10
 _MIN_ELEMENTS = 1 << 12
+
+
+class _Parameters(LoopParameters):
+    def seconds(self, kernel: LoopKernel, rates: Rates) -> float:
+        elements = math.prod([axis.size for axis in self.axes])
+        return elements * (_SECONDS_PER_ELEMENT / self.threads + 2 / rates.elements)
 
 
 def copy(builder: Builder, source: View, target: View) -> View:
@@ -30,17 +41,14 @@ def copy(builder: Builder, source: View, target: View) -> View:
             inner.insert(0, _axis(read))
     axes += inner
 
-    seconds = elements * _SECONDS_PER_ELEMENT
-    threads = launch.threads_for(builder, seconds)
+    threads = launch.threads_for(builder, elements * _SECONDS_PER_ELEMENT)
     general = [
         axis._replace(size=RUNTIME, strides=tuple(s if s == 1 else RUNTIME for s in axis.strides))
         for axis in axes
     ]
     shared, _ = launch.shared_loops(axes, threads)
-    kernel = LoopSource(tuple(general), (source.dtype, target.dtype), shared, -1)
-    numbers = [threads, 0, *(n for axis in axes for n in (axis.size, *axis.strides))]
-    seconds = seconds / threads + 2 * elements / builder.rates.elements
-    launch.launch(builder, kernel, numbers, (source, target), seconds)
+    kernel = LoopKernel(tuple(general), (source.dtype, target.dtype), shared, -1)
+    launch.emit(builder, kernel, _Parameters(threads, 0, tuple(axes)), (source, target))
     builder.copied_bytes += elements * itemsize
     builder.free(source)
     return target

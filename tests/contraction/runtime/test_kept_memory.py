@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction.runtime import kept_memory, recycling
+from autolayout.contraction.runtime import kept_memory
 from autolayout.hardware import memory
 from tests.contraction.like_torch import run_script
 
@@ -22,7 +22,7 @@ def untimed():
 
 
 def kept():
-    return [block for blocks in recycling._kept for block in blocks]
+    return [block for blocks in kept_memory._blocks for block in blocks]
 
 
 def filled(value, size=SIZE, **options):
@@ -77,7 +77,7 @@ def test_memory_shared_with_other_processes_is_not_used_again():
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
-    monkeypatch.setattr(recycling, "MAX_KEPT_BYTES", 5 << 20)
+    monkeypatch.setattr(kept_memory, "MAX_RECYCLED_BYTES", 5 << 20)
     for size in range(SIZE, SIZE + 10):
         filled(1, size)
     assert 0 < sum(block.nbytes for block in kept()) <= 5 << 20

@@ -1,0 +1,90 @@
+"""What the strategies share that run the function on copies of its arguments."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor
+
+from autolayout.errors import UnfitPlanError
+from autolayout.functions.effects.facts import facts_of, values_digest
+from autolayout.functions.invocation import Invocation
+from autolayout.functions.recipe import Recipe
+from autolayout.functions.runtime.copies import CopyStep
+from autolayout.functions.runtime.guard import Route
+from autolayout.functions.strategies.strategy import Evidence, Proposal, Strategy
+from autolayout.functions.target import CallSpec
+from autolayout.spec.arguments import HAS_NAMES, extras_of
+from autolayout.strides import Order, is_dense_in, span
+from autolayout.units import format_bytes
+
+Orders = dict[str, Order]  # By the argument's name in the spec.
+
+_MAX_SINGLES = 4
+_MAX_INFLATION = 4
+_SMALL_BYTES = 1 << 20
+
+
+def copying(
+    name: str, orders: Callable[[dict[str, Tensor]], Iterable[Orders]], shows_orders: bool = False
+) -> Strategy:
+    """The strategy that tries each set of copies which `orders` yields for the tensor arguments."""
+
+    def proposal(described: CallSpec, evidence: Evidence, copies: Orders) -> Proposal:
+        tensors, refusal = described.arguments.tensors, None
+        parts = [f"{x}:{','.join(map(str, copies[x]))}" if shows_orders else x for x in copies]
+        if evidence.hint is None and described.target.options.allows("native"):
+            for big in filter(lambda x: _inflates(tensors[x]), reversed(copies)):
+                refusal = f"a copy would inflate {big} to {format_bytes(tensors[big].nbytes)}"
+        draws_for = values_digest(described) if evidence.findings.draws else None
+        recipe = Recipe(copies, branches=evidence.findings.branches, draws_for=draws_for)
+        return Proposal(f"{name}({', '.join(parts)})", recipe, refusal)
+
+    def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
+        if reason := evidence.findings.layout_matters:
+            return [Proposal(name, refusal=reason)]
+        tensors = {x: t for x, t in described.arguments.tensors.items() if t.numel() > 1}
+        sets = orders(tensors) if evidence.hint is None else [evidence.hint.copies]
+        proposals = [proposal(described, evidence, copies) for copies in sets]
+        return proposals or [Proposal(name, refusal="no argument would be copied")]
+
+    return Strategy(name, propose, _bind, copies=True)
+
+
+def _inflates(tensor: Tensor) -> bool:
+    return tensor.nbytes > _SMALL_BYTES and tensor.numel() > _MAX_INFLATION * span(tensor)
+
+
+def _bind(described: CallSpec, recipe: Recipe) -> Route:
+    target, named, facts = described.target, described.arguments.tensors, facts_of(described)
+    if any(x not in named or named[x].dim() != len(order) for x, order in recipe.copies.items()):
+        raise UnfitPlanError("it copies an argument that this call does not have")
+    positions = {id(tensor): index for index, tensor in enumerate(described.call.tensors)}
+    steps = tuple(CopyStep(x, positions[id(named[x])], order) for x, order in recipe.copies.items())
+    bindings = target.code_facts.bindings
+
+    def obstacle(call: Invocation) -> str | None:
+        """How the function could tell the copies from the arguments."""
+        for tensor in call.tensors:
+            if (tensor.__dict__ or HAS_NAMES) and (extras := extras_of(tensor)):
+                return f"an argument has {extras}"
+        if recipe.draws_for and recipe.draws_for != facts.values.digest(target.in_order(call)):
+            return "a Python value has changed, and with it perhaps where random numbers are drawn"
+        copied = [call.tensors[step.position] for step in steps]
+        if facts.graph is not None and any(tensor.is_inference() for tensor in copied):
+            return "backward could save the copy of an inference tensor, but not the tensor"
+        return facts.introspection.obstacle(call, copied, bindings, recipe.branches)
+
+    return Route(target.function, steps, obstacle, draws=bool(recipe.draws_for))
+
+
+def largest_first(tensors: dict[str, Tensor]) -> list[str]:
+    return sorted(tensors, key=lambda name: -tensors[name].numel())[:_MAX_SINGLES]
+
+
+def all_then_each(tensors: dict[str, Tensor], orders: Orders) -> Iterator[Orders]:
+    """All the copies that would move something, and then each of the largest alone."""
+    needed = {name: o for name, o in orders.items() if not is_dense_in(tensors[name], o)}
+    if needed:
+        yield needed
+    if len(needed) > 1:
+        for name in largest_first({name: tensors[name] for name in needed}):
+            yield {name: needed[name]}

@@ -1,0 +1,42 @@
+"""What a strategy of `dispatch` is."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from autolayout.functions.effects.probe import Findings
+from autolayout.functions.recipe import Recipe
+from autolayout.functions.runtime.guard import Route
+from autolayout.functions.target import CallSpec
+from autolayout.plan import Condition
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What tuning knows when it asks a strategy for candidates."""
+
+    findings: Findings
+    effort: str
+    needs_grad: bool
+    best_seconds: float
+    hint: Recipe | None  # Another machine's winner, if that was of this strategy.
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A candidate, before it has run. With a `refusal` it is only listed."""
+
+    name: str
+    recipe: Recipe = field(default_factory=Recipe)
+    refusal: str | None = None
+    condition: Condition | None = None  # If the refusal may pass.
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    propose: Callable[[CallSpec, Evidence], Iterable[Proposal]]
+    # Makes a recipe runnable, in tuning and from a plan alike, or raises `UnfitPlanError`.
+    bind: Callable[[CallSpec, Recipe], Route]
+    compiles: bool = False
+    copies: bool = False  # It runs the function itself, on copies of arguments.
+    is_own: bool = False  # It runs other code of the user's, whose effects are unknown.

@@ -1,0 +1,56 @@
+"""Tables that stay small in a long-running process."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+
+class BoundedTable(dict[Any, Value]):
+    """A dict that forgets its older half when full. Reading it costs what a dict costs."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+
+    def remember(self, key: Any, value: Value) -> Value:
+        if len(self) >= self._capacity:
+            for old in list(self)[: self._capacity // 2]:
+                self.pop(old, None)
+        self[key] = value
+        return value
+
+
+class BindingTable(BoundedTable[Value]):
+    """Holds what was bound to plans, until `forget_bindings`."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        _binding_tables[id(self)] = self
+
+
+_binding_tables: weakref.WeakValueDictionary[int, BindingTable[Any]] = weakref.WeakValueDictionary()
+
+
+def forget_bindings() -> None:
+    """Make the next call of every signature look for its plan again."""
+    for reference in _binding_tables.valuerefs():
+        if (table := reference()) is not None:
+            table.clear()
+
+
+def expiring(run: Callable[..., Any], uses: int | None, forget: Callable[[], object]) -> Any:
+    """`run`, for the calls after the present one. When `uses` are over, `forget` is called."""
+    if uses is None:
+        return run
+    left = uses - 1
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        nonlocal left
+        left -= 1
+        if left <= 0:
+            forget()
+        return run(*args, **kwargs)
+
+    return counted
