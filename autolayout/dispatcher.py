@@ -1,5 +1,6 @@
 """The way of a call whose signature is new: spec, store, tuner, bind. Both front ends share it."""
 
+import contextlib
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +11,8 @@ from autolayout.errors import PlanMissError, UnfitPlanError, UnknownNameError, w
 from autolayout.hardware import devices
 from autolayout.hardware.forks import guard_forks
 from autolayout.interrupts import unwind
+from autolayout.lazy import lazy
+from autolayout.neighbours import Nearby
 from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
 from autolayout.profiling import logger, named_range
 from autolayout.provisional import History
@@ -18,6 +21,7 @@ from autolayout.settings import EFFORTS, Settings
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.statistics import Miss, ledger
 from autolayout.store.access import Store, open_store
+from autolayout.store.usage import Usage, usage_in
 from autolayout.tables import BoundedTable, forget_bindings
 from autolayout.torch_private import deterministic_mode
 from autolayout.torch_state import keeper_of_state
@@ -29,6 +33,8 @@ Bound_co = TypeVar("Bound_co", covariant=True)
 BUSY = "another tuning is under way"
 
 _LOCK_WAIT_SECONDS = 2.0
+_FIRST_LOOK_SECONDS = 0.03  # In the mode "lazy": no tuning is cheaper than this.
+_NOT_DUE = 'the mode is "lazy", and its calls have not yet cost what tuning would'
 _spec_table: Callable[[], BoundedTable[Any]] = functools.partial(BoundedTable, 20_000)
 
 
@@ -48,8 +54,14 @@ class Call(Protocol[Bound_co]):
     def bind(self, choice: Choice) -> Bound_co:
         """Make a choice runnable for this exact call, or raise `UnfitPlanError`."""
 
-    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
+    def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
         """Race the candidates or, given hints, those and the plain call only."""
+
+    def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
+        """About how long `tune` would take."""
+
+    def adapted(self, choice: Choice) -> Choice:
+        """The choice of a CPU with other vector instructions, made to suit this one."""
 
     def compiles(self, choice: Choice) -> bool:
         """Whether it needs a compiler, and so has the plan's fall-back in reserve."""
@@ -70,6 +82,21 @@ class Resolution(Generic[Bound]):
     source: str
     decision: Decision
     uses: int | None = None  # After this many calls the signature must resolve again.
+    count: Callable[[float], bool] | None = None  # Is told each call's time. True ends the binding.
+
+    def counted(self, run: Callable[..., Any], forget: Callable[[], object]) -> Callable[..., Any]:
+        """`run`, with its time counted if the mode `lazy` is waiting for that."""
+        if (count := self.count) is None:
+            return run
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = devices.clock()
+            result = run(*args, **kwargs)
+            if count(devices.clock() - start):
+                forget()
+            return result
+
+        return timed
 
     def report(self) -> Report:
         return Report.of(self.spec, self.source, self.decision)
@@ -120,7 +147,7 @@ def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> 
     plan = Plan(spec, effort, decision.under(Condition("guard", "a guard dropped its plan")))
     memory.plans.remember(spec, plan)
     ledger.note(spec, decision)
-    if settings.mode in ("tune", "retune") and spec not in memory.foreign:
+    if settings.stores and spec not in memory.foreign:
         open_store(settings).put(plan)
     logger.info("%s: plan replaced by %s: %s", spec.name, decision.choice.strategy, decision.reason)
 
@@ -137,7 +164,8 @@ class _Lookup(Generic[Bound]):
         self.spec = call.spec
         self.settings = settings
         self.memory = _memories[settings.cache_dir, settings.plans]
-        self.may_tune = settings.mode in ("tune", "retune")
+        self.may_tune = settings.stores
+        self.effort = settings.effort
         self._reconsidered: str | None = None  # The reason of a provisional plan that is due.
 
     @property
@@ -164,6 +192,8 @@ class _Lookup(Generic[Bound]):
             return self._without_tuning(obstacle, lasting=bool(deterministic))
         if len(self.tuned_here) >= self.call.max_tunings and self.spec not in self.tuned_here:
             return self._without_tuning(self._capped())
+        if self.settings.mode == "lazy" and not self._is_due():
+            return self._counting(self._without_tuning(_NOT_DUE))
         # One wait per spec: a long tuning elsewhere must not slow down every call here.
         wait = 0.0 if self.spec in self.memory.waited_for else _LOCK_WAIT_SECONDS
 
@@ -174,6 +204,47 @@ class _Lookup(Generic[Bound]):
             return found
         self.memory.waited_for.remember(self.spec, True)
         return self._planned() or self._without_tuning(BUSY, lasting=False)
+
+    @property
+    def usage(self) -> Usage:
+        return usage_in(self.store.folders.database if self.store.folders else None)
+
+    def _is_due(self) -> bool:
+        """Whether to tune now. If compiling is far dearer than the rest, that goes first alone."""
+        account = self.usage.account(self.spec.key)
+        if account.seconds < _FIRST_LOOK_SECONDS:
+            return False
+        each = account.seconds / max(account.calls, 1)
+        whole = self.call.tuning_seconds(self.effort, each, self._neighbours())
+        if self.usage.covers(self.spec.key, whole):
+            return True
+        quick = self.call.tuning_seconds("quick", each, self._neighbours())
+        if 5 * quick > whole or self._planned(any_effort=True):
+            return False
+        self.effort = "quick"
+        return self.usage.covers(self.spec.key, quick)
+
+    def _counting(self, found: Resolution[Bound]) -> Resolution[Bound]:
+        """Look again when the spec's time has grown by a quarter."""
+        usage, key = self.usage, self.spec.key
+        look_at = max(1.25 * usage.account(key).seconds, _FIRST_LOOK_SECONDS)
+        return replace(found, count=lambda seconds: usage.count(key, seconds) > look_at)
+
+    def _neighbours(self) -> Nearby:
+        """Those who ask to tune again, or at full effort, get a whole search."""
+
+        def plan_of(spec: ArgumentSpec) -> Plan | None:
+            plan = self.memory.plans.get(spec) or self.store.get(spec)
+            if plan is None or EFFORTS.index(plan.effort) < EFFORTS.index(self.effort):
+                return None
+            return plan if all(c.kind == "busy" for c in plan.decision.conditions) else None
+
+        is_thorough = self.settings.mode == "retune" or self.effort == "full" or self._reconsidered
+        return Nearby(self.spec, [] if is_thorough else self._specs_like, plan_of)
+
+    @lazy
+    def _specs_like(self) -> list[ArgumentSpec]:
+        return self.store.specs_like(self.spec)
 
     def _planned(self, any_effort: bool = False) -> Resolution[Bound] | None:
         """The plan of this spec, from memory or else from the store."""
@@ -224,10 +295,13 @@ class _Lookup(Generic[Bound]):
                 if not self._understands(plan):
                     self.memory.foreign.add(self.spec)
                     message += ". It is kept for the release that wrote it"
+                has_fallback = self.call.compiles(decision.choice)
+                if has_fallback:
+                    decision = self._uncompiled(decision, str(error))
+                    message += f". Its fall-back, {decision.choice.strategy}, runs instead"
                 warn_once(("unfit", self.spec.target, str(error)), message)
-                if not self.call.compiles(decision.choice):
+                if not has_fallback:
                     return None
-                decision = self._uncompiled(decision, str(error))
 
     def _uncompiled(self, decision: Decision, why: str) -> Decision:
         fallback = decision.fallback
@@ -242,7 +316,8 @@ class _Lookup(Generic[Bound]):
         if (released := self.spec.as_first_released()) != self.spec:
             plans += self.store.of_this_machine(released) + self.store.from_other_machines(released)
         for plan in plans:
-            if plan.spec.machine.is_close_to(self.spec.machine) and (found := self._load(plan)):
+            is_close = plan.spec.machine.is_close_to(self.spec.machine)
+            if is_close and (found := self._load(self._adapted(plan))):
                 return found
         reason = f'no plan is stored, and the mode is "{self.settings.mode}"'
         if self.settings.mode == "strict":
@@ -252,6 +327,13 @@ class _Lookup(Generic[Bound]):
         if ledger.is_new_miss(self.spec):
             self._warn_if_stale("runs untuned")
         return self._untuned(reason, lasting=True)
+
+    def _adapted(self, plan: Plan) -> Plan:
+        if plan.spec.machine.capability != self.spec.machine.capability:
+            with contextlib.suppress(UnfitPlanError):  # Binding it says what is wrong.
+                choice = self.call.adapted(plan.decision.choice)
+                return replace(plan, decision=replace(plan.decision, choice=choice))
+        return plan
 
     def _without_tuning(self, reason: str, lasting: bool = True) -> Resolution[Bound]:
         return self._planned(any_effort=True) or self._untuned(reason, lasting)
@@ -265,14 +347,17 @@ class _Lookup(Generic[Bound]):
         return Resolution(self.call.bind(decision.choice), self.spec, "untuned", decision, uses)
 
     def _miss(self, reason: str) -> Miss:
-        differences = map(self.spec.differences, self.store.specs_like(self.spec))
+        differences = map(self.spec.differences, [] if reason == _NOT_DUE else self._specs_like)
         return Miss(self.spec.name, reason, min(differences, key=len, default={}), self.spec)
 
     def _warn_if_stale(self, outcome: str) -> None:
         """Say why a call that once had a plan has none: a new torch, or an edit."""
         if self.spec in self.memory.plans or self.settings.mode == "retune":
             return
-        nearby = [self.spec.differences(stored) for stored in self.store.specs_like(self.spec)]
+        now = self.spec.machine.torch, dict(self.spec.fields).get("source")
+        if all((x.machine.torch, dict(x.fields).get("source")) == now for x in self._specs_like):
+            return
+        nearby = [self.spec.differences(stored) for stored in self._specs_like]
         if {} in nearby:
             return
         start, place = f"the stored plan of {self.spec.name}", self.settings.cache_dir
@@ -326,6 +411,7 @@ class _Lookup(Generic[Bound]):
 
     def _tune(self) -> Resolution[Bound]:
         self._warn_if_stale("is tuned again")
+        start = devices.clock()
         decision = self._decide()
         is_repeat = self.memory.histories.get(self.spec, History()).decisions > 0
         if decision.conditions:
@@ -339,16 +425,22 @@ class _Lookup(Generic[Bound]):
             forget_bindings()  # Other signatures may be bound to what this plan replaces.
         if not is_repeat:
             ledger.planned(self.spec, source)
-        self._keep(Plan(self.spec, self.settings.effort, decision))
+        self._keep(Plan(self.spec, self.effort, decision))
         logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
-        return self._resolution(bound, source, decision)
+        found, is_final = (
+            self._resolution(bound, source, decision),
+            self.effort == self.settings.effort,
+        )
+        if self.settings.mode == "lazy":
+            self.usage.settle(self.spec.key, devices.clock() - start, decision.gain(), is_final)
+        return found if is_final else self._counting(found)
 
     def _decide(self) -> Decision:
         hints = self._hints()
         start, restore_state = devices.clock(), keeper_of_state()
         try:
             with named_range("tune"):
-                return self.call.tune(self.settings.effort, hints)
+                return self.call.tune(self.effort, hints, self._neighbours())
         except BaseException as error:
             unwind(error)
             restore_state()

@@ -63,6 +63,12 @@ class Decision:
     fallback: Choice | None = None  # The best uncompiled candidate, if the winner is compiled.
     conditions: tuple[Condition, ...] = ()
 
+    def gain(self) -> float:
+        """The winner's speed over the plain call's; 1 if they were not both timed."""
+        plain = next((t.seconds for t in self.trials if t.strategy == "native"), None)
+        winner = next((t.seconds for t in self.trials if t.status == "won"), None)
+        return plain / winner if plain and winner else 1.0
+
     def under(self, *conditions: Condition) -> "Decision":
         """The same decision with further conditions."""
         return replace(self, conditions=(*self.conditions, *conditions))

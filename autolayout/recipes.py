@@ -1,10 +1,10 @@
 """Recipes as JSON. A stored one may come from a stranger, so it is validated as it is read."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from autolayout.errors import UnfitPlanError, UnknownNameError
+from autolayout.files.validation import as_json, validator
 from autolayout.interrupts import faults_of, own
 from autolayout.plan import Choice
 
@@ -13,22 +13,14 @@ AnyRecipe = TypeVar("AnyRecipe")
 
 def write_choice(strategy: str, recipe: Any) -> Choice:
     """A choice with a recipe dataclass as JSON, without the fields that have their defaults."""
-    data = _adapter(recipe.__class__).dump_python(recipe, mode="json", exclude_defaults=True)
-    return Choice(strategy, data)
+    return Choice(strategy, as_json(recipe))
 
 
 def parse_recipe(kind: Callable[..., AnyRecipe], choice: Choice) -> AnyRecipe:
     """The recipe of a choice, with every field of the right type, or `UnfitPlanError`."""
     try:
-        return _adapter(kind).validate_python(choice.recipe)
+        return validator(kind)(choice.recipe)
     except own(ValueError) as error:
-        if any(fault["type"] == "unexpected_keyword_argument" for fault in faults_of(error)):
+        if any(fault["type"] == "extra_forbidden" for fault in faults_of(error)):
             raise UnknownNameError("its recipe has an unknown field") from error
         raise UnfitPlanError("its recipe is malformed") from error
-
-
-@functools.cache
-def _adapter(kind: Any) -> Any:
-    import pydantic  # Mode "off" never gets here, and need not wait for it.
-
-    return pydantic.TypeAdapter(kind)

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args
 from autolayout.errors import one_of
 from autolayout.units import MemoryLimit, parse_limit
 
-MODES = ("tune", "retune", "frozen", "strict", "off")
+MODES = ("tune", "retune", "frozen", "strict", "off", "lazy")
 Effort = Literal["quick", "normal", "full"]
 Layout = Literal["same", "contiguous", "any"]
 EinsumStrategy = Literal["native", "lowered", "compiled", "chunked"]
@@ -32,6 +32,12 @@ class Settings:
     effort: str = "normal"
     plans: tuple[str, ...] = ()
     memory_limit: MemoryLimit | None = None
+    kernels: str | None = None  # None: beside the user's cache folder
+
+    @property
+    def stores(self) -> bool:
+        """Whether the mode tunes, and writes plans and kernels."""
+        return self.mode in ("tune", "retune", "lazy")
 
 
 class _Thread(threading.local):
@@ -67,7 +73,7 @@ def _combine(thread_changes: dict[str, Any]) -> Settings:
 def _parse(name: str, value: Any, what: str) -> Any:
     if name == "memory_limit":
         return parse_limit(value, what)
-    if name == "cache_dir":
+    if name in ("cache_dir", "kernels"):
         return os.path.abspath(os.path.expanduser(_location(value, what)))
     if name == "plans":
         if isinstance(value, str):
@@ -166,15 +172,17 @@ def configure(
     effort: str | None = None,
     plans: Location | Iterable[Location] | None = None,
     memory_limit: int | float | str | None = None,
+    kernels: Location | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Change settings for the process or, in a `with`, for that block of this thread.
 
     Args:
         cache_dir: The folder of the store.
-        mode: `"tune"`, `"retune"`, `"frozen"`, `"strict"` or `"off"`.
+        mode: `"tune"`, `"retune"`, `"lazy"`, `"frozen"`, `"strict"` or `"off"`.
         effort: `"quick"`, `"normal"` or `"full"`.
         plans: Bundles to read: files, folders or URLs.
         memory_limit: The limit of calls that give none: bytes, `"2GiB"`, `"80%"` or `"none"`.
+        kernels: The folder of built kernels. It holds code, so only you may be able to write to it.
 
     >>> import autolayout, torch
     >>> with autolayout.configure(mode="off"):
@@ -187,6 +195,7 @@ def configure(
         "effort": effort,
         "plans": plans,
         "memory_limit": memory_limit,
+        "kernels": kernels,
     }
     configuration = _Configuration(
         {name: _parse(name, value, name) for name, value in given.items() if value is not None}

@@ -30,7 +30,7 @@ class Miss:
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts of specs in this process, the time spent on tuning, and the first 1000 misses."""
+    """Counts of specs in this process, the time of tuning and of compiling, and misses."""
 
     tuned: int
     loaded: int
@@ -38,6 +38,7 @@ class Stats:
     tuning_seconds: float
     misses: list[Miss]
     left_alone: int = 0  # Specs that run the plain call since they cannot be tuned safely.
+    compiling_seconds: float = 0.0
 
 
 class Ledger:
@@ -45,7 +46,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.tuning_seconds = 0.0
+        self.tuning_seconds = self.compiling_seconds = 0.0
         self.misses: dict[ArgumentSpec, Miss] = {}
         self._untuned: set[int] = set()  # Hashes, which keep a long-running server small.
         self._left_alone: set[int] = set()
@@ -78,6 +79,7 @@ class Ledger:
             tuning_seconds=self.tuning_seconds,
             misses=list(self.misses.values()),
             left_alone=len(self._left_alone),
+            compiling_seconds=self.compiling_seconds,
         )
 
 

@@ -1,6 +1,7 @@
 """Every use of a private torch API, behind a plain name."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import itertools
@@ -387,3 +388,14 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """
     guards: Any = _C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def thread_pool() -> int:
+    """The address of `torch_parallel_for`, from torch's stable C interface."""
+    function = ctypes.CDLL(_C.__file__).torch_parallel_for
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules

@@ -5,6 +5,7 @@ import torch
 
 import autolayout
 from autolayout import errors, settings
+from autolayout.contraction.search import allowance
 from autolayout.hardware import load
 from autolayout.statistics import ledger
 
@@ -16,10 +17,12 @@ def cache_dir(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     folder = tmp_path / "cache"
     monkeypatch.setenv("AUTOLAYOUT_CACHE_DIR", str(folder))
+    monkeypatch.setenv("AUTOLAYOUT_KERNELS", str(tmp_path / "kernels"))
     monkeypatch.setattr(settings, "_process_changes", {})
     monkeypatch.setattr(errors, "_warned", set())
     # Whatever else this machine is doing must not make a test's plans provisional.
     monkeypatch.setattr(load, "_THREADS", str(tmp_path / "no threads"))
+    monkeypatch.setattr(allowance, "_spent", [0.0])
     ledger.misses.clear()
     autolayout.configure()
     torch.manual_seed(0)

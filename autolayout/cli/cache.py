@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from autolayout import settings
-from autolayout.cli import options, output, plans
+from autolayout.cli import kernels, options, output, plans
 from autolayout.report import Report
 from autolayout.units import format_bytes, parse_limit
 
@@ -20,11 +20,14 @@ _MAX_LISTED_REFUSALS = 20
 _bundle = click.option(
     "--bundle", metavar="SOURCE", help="Look in this bundle instead of the store."
 )
+_kernels = click.option(
+    "--kernels", "of_kernels", is_flag=True, help="The kernel folder instead of the store."
+)
 
 
 @click.group()
 def cache() -> None:
-    """Inspect, share and remove stored plans."""
+    """Inspect, share and remove stored plans and built kernels."""
 
 
 @cache.command("list")
@@ -108,6 +111,27 @@ def import_bundles(sources: tuple[str, ...], strict: bool, as_json: bool) -> Non
 
 
 @cache.command()
+@options.standard
+def build(as_json: bool) -> None:
+    """Build the kernels of the store's and the bundles' plans, into the kernel folder.
+
+    A machine that has this folder then needs no compiler for einsum.
+    """
+    built = kernels.build(_readable_store().entries())
+    if as_json:
+        output.print_json({**asdict(built), "folder": str(kernels.folder().path)})
+    else:
+        output.say(
+            f"{built.plans:,} plans have {built.kernels:,} kernels in {kernels.folder().path}; "
+            f"{built.built:,} were built now."
+        )
+        if built.inductor_plans:
+            output.say(f"{built.inductor_plans:,} dispatch plans need Inductor's cache instead.")
+    for failure in built.failed[:_MAX_LISTED_REFUSALS]:
+        output.say(f"Warning: skipped the plan of {failure}", err=True)
+
+
+@cache.command()
 @click.argument("pattern", required=False)
 @click.option(
     "--older-than", type=click.FloatRange(0, 36500), metavar="DAYS", help="Tuned that long ago."
@@ -116,6 +140,7 @@ def import_bundles(sources: tuple[str, ...], strict: bool, as_json: bool) -> Non
 @click.option("--other-machines", is_flag=True, help="For another CPU or accelerator.")
 @click.option("--max-size", metavar="SIZE", help='Then the oldest, down to a size such as "20MB".')
 @click.option("--dry-run", is_flag=True, help="Only count.")
+@_kernels
 @options.standard
 def prune(
     pattern: str | None,
@@ -124,13 +149,22 @@ def prune(
     other_machines: bool,
     max_size: str | None,
     dry_run: bool,
+    of_kernels: bool,
     as_json: bool,
 ) -> None:
-    """Remove damaged plans, and those that meet all the conditions given."""
+    """Remove damaged plans, and those that meet all the conditions given.
+
+    With --kernels, remove damaged kernels, and those last used that long ago or beyond that size.
+    """
     from autolayout.store import maintenance
 
     selection = plans.Selection(pattern, older_than, other_torch, other_machines, _size(max_size))
-    pruned = maintenance.prune(_store(), selection.select, dry_run)
+    if not of_kernels:
+        pruned = maintenance.prune(_store(), selection.select, dry_run)
+    elif pattern or other_torch or other_machines:
+        raise ValueError("--kernels goes with --older-than and --max-size only")
+    else:
+        pruned = maintenance.Pruned(*kernels.prune(older_than, selection.max_bytes, dry_run))
     if as_json:
         output.print_json({**asdict(pruned), "dry_run": dry_run})
     else:
@@ -141,21 +175,25 @@ def prune(
 
 
 @cache.command()
+@_kernels
 @options.standard
-def clear(as_json: bool) -> None:
+def clear(of_kernels: bool, as_json: bool) -> None:
     """Delete the store's own files, and nothing else in the cache folder."""
     from autolayout.store import maintenance
 
-    freed = maintenance.clear(_store())
+    freed = kernels.clear() if of_kernels else maintenance.clear(_store())
     if as_json:
         output.print_json({"freed_bytes": freed})
     else:
-        output.say(f"Cleared the store: {format_bytes(freed)} freed.")
+        output.say(
+            f"Cleared the {'kernels' if of_kernels else 'store'}: {format_bytes(freed)} freed."
+        )
 
 
 @cache.command()
+@_kernels
 @options.standard
-def path(as_json: bool) -> None:
+def path(of_kernels: bool, as_json: bool) -> None:
     """Print the cache folder. With --json, also where the database is."""
     from autolayout.files.folders import locate
     from autolayout.store.local import database
@@ -164,13 +202,14 @@ def path(as_json: bool) -> None:
     if as_json:
         output.print_json(
             {
+                "kernels": str(kernels.folder().path),
                 "cache_dir": str(folders.root),
                 "database": str(folders.database / database.NAME),
                 "shared_bundle": folders.shared_bundle and str(folders.shared_bundle),
             }
         )
     else:
-        output.say(folders.root)
+        output.say(kernels.folder().path if of_kernels else folders.root)
 
 
 def _store() -> "Store":

@@ -85,6 +85,7 @@ def _conclude(code: int, location: str | None, patch: bool, as_json: bool) -> No
             "untuned": stats.untuned,
             "left_alone": stats.left_alone,
             "tuning_seconds": stats.tuning_seconds,
+            "compiling_seconds": stats.compiling_seconds,
             "misses": [{"function": miss.function, "reason": miss.reason} for miss in stats.misses],
             "export": exported and asdict(exported),
         }

@@ -1,5 +1,6 @@
 """`einsum`: read the arguments, make the signature, and run what is bound to it."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -162,13 +163,14 @@ def _bind(
     if bound := templates.fill(numbers):
         return _bindings.remember(key, runnable(bound, tensors, options))
     found = prepare(text, tensors, options, out)
+    forget = functools.partial(_bindings.pop, key, None)
     if isinstance(found, Unplanned):
         run = found.run
     else:
         templates.learn(numbers, found, options)
-        run = runnable(found.bound, tensors, options)
+        run = found.counted(runnable(found.bound, tensors, options), forget)
     if found.uses != 1:
-        _bindings.remember(key, expiring(run, found.uses, lambda: _bindings.pop(key, None)))
+        _bindings.remember(key, expiring(run, found.uses, forget))
     return run
 
 

@@ -1,5 +1,6 @@
 """One einsum call, as the dispatcher sees it."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,31 +9,41 @@ from torch import Tensor
 
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.lowerings import has_kernels
+from autolayout.contraction.lowerings.lower import Bucket
+from autolayout.contraction.plan_kernels import as_tuned, bucket_of, retiled, with_note
 from autolayout.contraction.planning.paths import good_paths
 from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import shared_among
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import Binder, Runner
 from autolayout.contraction.runtime.bound import Bound
-from autolayout.contraction.search.candidates import Candidates
-from autolayout.contraction.search.tuner import DEPTHS, Tuner
-from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError, warn_once
+from autolayout.contraction.search.nearby import guiding, recipes_like
+from autolayout.errors import (
+    CompilerError,
+    MemoryLimitError,
+    UnfitPlanError,
+    UnknownNameError,
+    warn_once,
+)
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own
 from autolayout.kernels import toolchain
 from autolayout.lazy import lazy
+from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
 from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.progress import ProgressBar
 from autolayout.provisional import OUT_OF_MEMORY, has_room, short_of_memory
 from autolayout.settings import EINSUM_STRATEGIES, Settings
 from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.spec.tensors import layout_in_spec
 from autolayout.tables import BoundedTable
 from autolayout.units import MemoryLimit, format_bytes
 
 DEFAULT_LIMIT = MemoryLimit(share=0.9)
 
 SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.
+_SHORT_SECONDS = 0.02
 _TRUSTED_GAIN = 1.5  # Untimed, the cost model must promise this much over the plain call.
 # No tuning picks a recipe that the cost model puts above both: it was altered.
 _RUINOUS_SECONDS = 0.1
@@ -41,6 +52,7 @@ _RUINOUS_FACTOR = 200
 
 # By the identity of a choice, which the entry keeps alive.
 _recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(1024)
+_buckets: BoundedTable[tuple[Recipe, Bucket]] = BoundedTable(1024)  # Likewise, by a recipe's.
 
 
 class EinsumCall:
@@ -63,6 +75,7 @@ class EinsumCall:
         self.names_compiled = "compiled" in (options.strategies or ())
         self.may_compile = self.names_compiled or settings.effort != "quick"
         self.limit = options.memory_limit or settings.memory_limit or DEFAULT_LIMIT
+        self._is_gradient = options.dtype is not None
         self.only_plans = tensors[0].is_meta
         self.squeezed = False  # Something did not fit the memory that is free just now.
 
@@ -116,7 +129,7 @@ class EinsumCall:
                 raise UnknownNameError("it names an unknown strategy")
             recipe = read_recipe(choice)
             self.binder.validate(recipe)
-            known = _recipes.remember(id(choice), (choice, recipe))
+            known = _recipes.remember(id(choice), (choice, with_note(self.spec, recipe)))
         return known[1]
 
     def default(self) -> Choice:
@@ -125,6 +138,10 @@ class EinsumCall:
         fits = self._fits(plain)
         streams = self.problem.streams()
         keeps_plain = (self.settings.mode == "off" or self.problem.dtype is None) and not streams
+        # Planning a short call would cost more than the mode "lazy" may spend unasked.
+        keeps_plain |= (
+            self.settings.mode == "lazy" and plain.seconds < _SHORT_SECONDS and not streams
+        )
         if fits and (keeps_plain or not {"lowered", "chunked"}.intersection(self.strategies)):
             return NATIVE
         path = good_paths(self.problem, self.binder.torch_path)[0]
@@ -160,23 +177,51 @@ class EinsumCall:
             try:
                 return self._bind(recipe)
             except UnfitPlanError as error:
-                message = f"the stored plan of {self.spec.name} runs uncompiled: {error}"
+                instead = recipe.without_kernels()
+                message = (
+                    f"the stored plan of {self.spec.name} runs uncompiled, as {instead}: {error}"
+                )
                 warn_once(("unfit", self.spec.target, str(error)), message)
         return self._bind(recipe.without_kernels())
 
     def _bind(self, recipe: Recipe) -> Bound:
-        recipe, runner = self.binder.fitted(recipe, None)
+        binder = self._binder_for(recipe)
+        recipe, runner = binder.fitted(recipe, None)
         if runner.seconds > _RUINOUS_SECONDS:
             plain = self.binder.runner(Recipe())
             if runner.seconds > _RUINOUS_FACTOR * plain.seconds and self._fits(plain):
                 raise UnfitPlanError("it would be far slower than the plain call")
         if not self._fits(runner):
-            recipe, runner = self._within_limit(recipe, runner)
+            recipe, runner = self._within_limit(binder, recipe, runner)
         if not self.only_plans:
+            if binder.bucket is not None:  # All at once, so that no later size waits.
+                with contextlib.suppress(CompilerError):
+                    toolchain.load(binder.bucket.kernels or ())
             runner.prepare()
-        return Bound(self.binder, recipe, runner)
+        return Bound(binder, recipe, runner)
 
-    def _within_limit(self, recipe: Recipe, runner: Runner) -> tuple[Recipe, Runner]:
+    def _binder_for(self, recipe: Recipe) -> Binder:
+        """One that keeps to the plan's kernels, unless `out` lies in a way of its own."""
+        if not recipe.tuned_on:
+            return self.binder
+        known = _buckets.get(id(recipe))
+        _, bucket = known or _buckets.remember(id(recipe), (recipe, bucket_of(self.binder, recipe)))
+        ours, theirs = (
+            layout_in_spec(x.shape, x.strides) for x in (self.problem.result, bucket.result)
+        )
+        return (
+            self.binder
+            if self.binder.has_out and ours != theirs
+            else replace(self.binder, bucket=bucket)
+        )
+
+    def adapted(self, choice: Choice) -> Choice:
+        recipe = self.read(choice)
+        return retiled(as_tuned(self.problem, recipe), recipe).choice(choice.strategy)
+
+    def _within_limit(
+        self, binder: Binder, recipe: Recipe, runner: Runner
+    ) -> tuple[Recipe, Runner]:
         """A plan holds for its bucket, whose larger sizes may need chunks or a leaner path."""
         assert self.allowed is not None
         if "chunked" not in self.strategies:
@@ -184,23 +229,32 @@ class EinsumCall:
             raise self.binder.too_small(self.allowed, runner.peak_bytes, why)
         if recipe.steps or recipe.split:
             try:
-                return self.binder.fitted(recipe, self.allowed)
+                return binder.fitted(recipe, self.allowed)
             except MemoryLimitError:
                 if not has_kernels(recipe):  # Kernels need some room, however small the chunk.
                     raise
         path = recipe.path or good_paths(self.problem, self.binder.torch_path)[0]
         return self.binder.modelled(path, self.allowed)
 
-    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
+    def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
+        if guiding(self.binder, nearby):
+            return 10 * call_seconds + 0.03
+        return min(12 * call_seconds, 2 * call_seconds + 2) + 0.1 * len(self.tensors)
+
+    def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
+        from autolayout.contraction.search.candidates import Candidates
+        from autolayout.contraction.search.tuner import Tuner, depth_for
+
         if self.problem.dtype is None:
             return Decision(self.default(), "only torch.einsum runs on these dtypes")
         usable = [self._usable(hint) for hint in hints]
         hinted = list(filter(None, usable)) if usable and usable[0] else []
         if hinted and not hinted[0].steps:
             return Decision(NATIVE, "the plain call won on another machine")
-        depth = DEPTHS[effort]
-        if self.names_compiled:
-            depth = replace(depth, compile_from_seconds=0.0)
+        guide = None if hinted or "native" not in self.strategies else guiding(self.binder, nearby)
+        if guide is not None:
+            hinted = self._recipes_from(guide.plan.decision)
+        depth = depth_for(effort, self.names_compiled, len(nearby.others) > 1 or self._is_gradient)
         try:
             with torch.no_grad(), ProgressBar(f"tuning {self.spec.name}") as bar:
                 candidates = Candidates(
@@ -208,6 +262,8 @@ class EinsumCall:
                 )
                 tuner = Tuner(candidates, depth)
                 decision = tuner.try_hints(hinted) if hinted else tuner.search()
+            if guide is not None and hinted:
+                decision = replace(decision, reason=decision.reason + FROM_NEIGHBOUR)
         except own(RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -224,11 +280,20 @@ class EinsumCall:
             return replace(decision, choice=self.default(), reason="the cost model's choice")
         return decision
 
+    def _recipes_from(self, decision: Decision) -> list[Recipe]:
+        try:
+            theirs = [self.read(x) for x in filter(None, (decision.choice, decision.fallback))]
+            return recipes_like(self.binder, theirs, self.may_compile)
+        except UnfitPlanError:
+            return []
+
     def _usable(self, hint: Choice) -> Recipe | None:
         """Another machine's recipe, as it binds here."""
         try:
             if self.settings.effort != "quick" and hint.strategy != "native":
-                return self._bind(self.read(hint)).recipe
+                return self._bind(
+                    replace(retiled(self.problem, self.read(hint)), tuned_on=())
+                ).recipe
             return self.bind(hint).recipe
         except UnfitPlanError:
             return None

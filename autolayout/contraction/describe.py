@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.lowerings.lower import free_order
-from autolayout.contraction.out import check_out
 from autolayout.contraction.planning import torch_rules
 from autolayout.contraction.planning.equation import Equation
 from autolayout.contraction.planning.paths import good_paths
@@ -41,22 +39,6 @@ def describe(labels: str, tensor: Tensor) -> Operand:
     lazy = tensor.is_conj() or tensor.is_neg()
     shape = tuple(tensor.shape)
     return Operand(labels, shape, tensor.stride(), tensor.dtype, device, lazy, is_mapped(tensor))
-
-
-def describe_call(
-    equation: Equation, tensors: Sequence[Tensor], options: Options, out: Tensor | None
-) -> EinsumCall:
-    if options.device is not None:
-        options = options._replace(device=_indexed(options.device, tensors[0].is_meta))
-    binder = make_binder(equation, tuple(map(describe, equation.terms, tensors)), options)
-    needs_grad = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-    if out is not None:
-        result = binder.problem.result
-        check_out(out, result.shape, result.dtype, any(needs_grad))
-        problem = replace(binder.problem, result=describe(result.labels, out))
-        binder = replace(binder, problem=problem, plain_order=False, has_out=True)
-    spec = _make_spec(binder.problem, tensors, needs_grad, options)
-    return EinsumCall(binder, spec, tensors, options, current())
 
 
 def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Options) -> Binder:
@@ -93,13 +75,6 @@ def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Opti
     return Binder(problem, path, plain_order, not (limited and options.group), limited)
 
 
-def _indexed(device: torch.device, only_plans: bool) -> torch.device:
-    """`device` as tensors on it report it. This fails if there is no such device."""
-    if device.type == "cpu":
-        return CPU
-    return device if only_plans else torch.empty(0, device=device).device
-
-
 def _common_dtype(
     operands: Sequence[Operand],
     result: torch.dtype,
@@ -114,7 +89,7 @@ def _common_dtype(
     return result if lowerable and dtypes == {result} else None
 
 
-def _make_spec(
+def make_spec(
     problem: Problem, tensors: Sequence[Tensor], needs_grad: Sequence[bool], options: Options
 ) -> ArgumentSpec:
     fields: Fields = ()

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.describe import DtypeError, describe_call
-from autolayout.contraction.out import plain_call
+from autolayout.contraction.call import EinsumCall
+from autolayout.contraction.describe import CPU, DtypeError, describe, make_binder, make_spec
+from autolayout.contraction.out import check_out, plain_call
 from autolayout.contraction.planning import torch_rules
 from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, parse
 from autolayout.contraction.planning.problem import Problem
@@ -162,3 +163,26 @@ def _empty(text: str, layout: str) -> Run:
             return plain_call("...->...", [einsum_along(text, operands, None)], layout, out)
 
     return run
+
+
+def describe_call(
+    equation: Equation, tensors: Sequence[Tensor], options: Options, out: Tensor | None
+) -> EinsumCall:
+    if options.device is not None:
+        options = options._replace(device=_indexed(options.device, tensors[0].is_meta))
+    binder = make_binder(equation, tuple(map(describe, equation.terms, tensors)), options)
+    needs_grad = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+    if out is not None:
+        result = binder.problem.result
+        check_out(out, result.shape, result.dtype, any(needs_grad))
+        problem = replace(binder.problem, result=describe(result.labels, out))
+        binder = replace(binder, problem=problem, plain_order=False, has_out=True)
+    spec = make_spec(binder.problem, tensors, needs_grad, options)
+    return EinsumCall(binder, spec, tensors, options, current())
+
+
+def _indexed(device: torch.device, only_plans: bool) -> torch.device:
+    """`device` as tensors on it report it. This fails if there is no such device."""
+    if device.type == "cpu":
+        return CPU
+    return device if only_plans else torch.empty(0, device=device).device

@@ -15,7 +15,6 @@ from autolayout.contraction.arguments import Options
 from autolayout.contraction.call import SURELY_FREE_BYTES
 from autolayout.contraction.describe import make_binder
 from autolayout.contraction.lowerings.operations import Program
-from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.symbolic import trace
 from autolayout.contraction.runtime.binding import Binder
@@ -32,6 +31,7 @@ Key = tuple[Any, ...]
 _MAX_TEMPLATES = 16
 # Tracing costs several slow binds. It is done at this one of a spec, and whenever that doubles.
 _FIRST_TRACE = 3
+_FIRST_TRACE_WITH_PATH = 8  # With more than two operands, the tape has torch's path search too.
 
 
 class Templates:
@@ -56,7 +56,7 @@ class Templates:
     def learn(self, numbers: Sequence[int], found: Resolution[Bound], options: Options) -> None:
         """Note a call that took the long way, and trace it if its spec keeps meeting new sizes."""
         binder, recipe = found.bound.binder, found.bound.recipe
-        has_plan = found.source != "untuned" and found.uses is None
+        has_plan = found.source != "untuned" and found.uses is found.count is None
         # A plan in chunks has none at the smaller sizes of its bucket, but needs them at others.
         is_whole = not (found.decision.choice.recipe.get("split") or recipe.split)
         if (
@@ -68,9 +68,10 @@ class Templates:
         count, last, varying = self._slow_binds.get(found.spec, (0, numbers, set()))
         varying |= {i for i, number in enumerate(numbers) if number != last[i]}
         self._slow_binds.remember(found.spec, (count + 1, numbers, varying))
-        doublings, rest = divmod(count + 1, _FIRST_TRACE)
+        first = _FIRST_TRACE if len(binder.problem.operands) < 3 else _FIRST_TRACE_WITH_PATH
+        doublings, rest = divmod(count + 1, first)
         if rest == 0 and doublings.bit_count() == 1:
-            lower = functools.partial(_lower_again, binder.problem, recipe, options)
+            lower = functools.partial(_lower_again, binder, recipe, options)
             if fill := trace(lower, numbers, varying):
                 self._fills = [(fill, recipe), *self._fills][:_MAX_TEMPLATES]
 
@@ -96,15 +97,18 @@ def _needs_little(program: Program) -> bool:
 
 
 def _lower_again(
-    like: Problem, recipe: Recipe, options: Options, numbers: list[int]
+    like: Binder, recipe: Recipe, options: Options, numbers: list[int]
 ) -> tuple[Binder, Program] | None:
     """What `prepare` makes of these numbers. They are symbols, so each decision leaves a guard."""
     operands, taken = [], iter(numbers)
-    for operand in like.operands:
+    for operand in like.problem.operands:
         shape, strides = (tuple(itertools.islice(taken, len(operand.shape))) for _ in range(2))
         operands.append(replace(operand, shape=shape, strides=strides))
         if layout_in_spec(shape, strides) != layout_in_spec(operand.shape, operand.strides):
             return None
-    binder = make_binder(like.equation, tuple(operands), options._replace(device=like.device))
+    options = options._replace(device=like.problem.device)
+    binder = replace(
+        make_binder(like.problem.equation, tuple(operands), options), bucket=like.bucket
+    )
     program = binder.program(recipe)
     return (binder, program) if _needs_little(program) else None

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection
 
-from pydantic import ValidationError
+from pydantic_core import ValidationError
 
 from autolayout.errors import printable
 from autolayout.files.json_text import quoted

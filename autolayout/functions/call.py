@@ -17,12 +17,16 @@ from autolayout.functions.runtime.guard import Drop, GuardedRun, Route
 from autolayout.functions.strategies import NATIVE_STRATEGY, STRATEGIES, compiled, strategies_of
 from autolayout.functions.strategies.strategy import Strategy
 from autolayout.functions.target import CallSpec, Target
+from autolayout.neighbours import Nearby
 from autolayout.plan import Choice, Condition, Decision
 from autolayout.provisional import has_room, short_of_memory
 from autolayout.recipes import parse_recipe
 from autolayout.settings import Settings
+from autolayout.torch_private import is_dynamo_loaded
 from autolayout.units import format_bytes
 
+_COMPILING_SECONDS = 15.0
+_IMPORTING_SECONDS = 1.5  # The probe needs Dynamo.
 # The plain call without a plan. It is told from a stored `native` by identity.
 _UNPLANNED = Choice("native")
 
@@ -34,9 +38,10 @@ class FunctionCall:
         target = self._target = described.target
         self.spec = described.spec
         self._strategies = strategies_of(target)
-        self.may_compile = settings.effort != "quick" or any(
+        self._names_compiled = any(
             each.compiles and target.options.names(name) for name, each in self._strategies.items()
         )
+        self.may_compile = settings.effort != "quick" or self._names_compiled
         self._described = described
         self._drop = drop
         self._off = settings.mode == "off"
@@ -48,10 +53,20 @@ class FunctionCall:
     def default(self) -> Choice:
         return _UNPLANNED
 
-    def tune(self, effort: str, hints: Sequence[Choice]) -> Decision:
+    def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
+        compiles = any(strategy.compiles for strategy in self._strategies.values())
+        compiling = (
+            _COMPILING_SECONDS if compiles and (effort != "quick" or self._names_compiled) else 0.0
+        )
+        return 15 * call_seconds + compiling + (0.1 if is_dynamo_loaded() else _IMPORTING_SECONDS)
+
+    def adapted(self, choice: Choice) -> Choice:
+        return choice
+
+    def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
         from autolayout.functions.search.tuner import Tuner  # A run from stored plans needs none.
 
-        tuner, allowed = Tuner(self._described, effort, hints), self._described.allowed
+        tuner, allowed = Tuner(self._described, effort, hints, nearby), self._described.allowed
         decision = tuner.decide()
         self._just_tuned = True
         # Only a number of bytes among the options is part of the spec.

@@ -1,7 +1,6 @@
 """The recipe of a `dispatch` plan: which arguments to copy, and what the result looks like."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from autolayout.plan import Choice
 from autolayout.recipes import write_choice
@@ -12,8 +11,6 @@ from autolayout.strides import Order
 class Output:
     """One tensor of a candidate's result."""
 
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
     dtype: str
     grad: bool
     shares: int  # The first output in the same memory, or one of the negative codes of `sharing`.
@@ -23,8 +20,6 @@ class Output:
 
 @dataclass(frozen=True)
 class Recipe:
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
     copies: dict[str, Order] = field(default_factory=dict)  # By the argument's name in the spec.
     outputs: tuple[Output, ...] | None = None
     required: bool = False  # The plain call cannot take these strides, so it is no fall-back.

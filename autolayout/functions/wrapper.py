@@ -85,7 +85,7 @@ class Dispatched:
             return run(*args, **kwargs)
         call = Invocation(args, kwargs)
         if run is None:
-            run = self._resolve(signature, self.target.describe(call)).bound
+            run = self._resolve(signature, self.target.describe(call))[1]
         return self._run(run, call)
 
     def call_for_contiguous(self, args: Args, kwargs: Keywords) -> Any:
@@ -98,7 +98,7 @@ class Dispatched:
         if reason := interception() or _recomputation():
             report = Report.of(described.spec, "untuned", Decision(NATIVE, reason))
             return report, self._without_plan(args, kwargs)
-        found = self._resolve(self.target.signature(args, kwargs), described)
+        found, _ = self._resolve(self.target.signature(args, kwargs), described)
         run, decision = found.bound, found.decision
         result = None if described.device.type == "meta" else self._run(run, described.call)
         if isinstance(run, GuardedRun) and run.dropped:
@@ -122,24 +122,29 @@ class Dispatched:
             return self._plain(*args, **kwargs)
         return required_copies.Unplanned(self.target)(*args, **kwargs)
 
-    def _resolve(self, signature: Signature, described: CallSpec) -> Resolution[Function]:
+    def _resolve(
+        self, signature: Signature, described: CallSpec
+    ) -> tuple[Resolution[Function], Function]:
+        """Find and bind the plan. Also returns what makes this call."""
         key, guard = signature[0], tensor_guard(signature[1])  # The call may change its tensors.
         spec, settings = described.spec, current()
         if described.device.type == "meta":
             decision = Decision(NATIVE, "meta tensors cannot be timed")
-            return Resolution(self._plain, spec, "untuned", decision)
+            return Resolution(self._plain, spec, "untuned", decision), self._plain
         call = FunctionCall(described, settings, functools.partial(self._drop, spec, settings))
         # Required copies are made for any tensor, so that plan must still be found.
         plain = None if self.target.options.contiguous_only else _for_extras(call, described)
         found = plain or resolve(call, settings)
+        forget = functools.partial(self.bindings.pop, key, None)
+        run = found.counted(found.bound, forget)
         # A signature has only the bucket of a large int, which may be a size to allocate.
         if found.uses != 1 and (
             described.allowed is None or not described.arguments.has_large_ints
         ):
             vars(self.bindings).pop("is_plain_again", None)
-            run = expiring(found.bound, found.uses, lambda: self.bindings.pop(key, None))
-            self.bindings.remember(key, [(guard, run), *self.bindings.get(key, ())][:_MAX_GUARDS])
-        return found
+            entry = guard, expiring(run, found.uses, forget)
+            self.bindings.remember(key, [entry, *self.bindings.get(key, ())][:_MAX_GUARDS])
+        return found, run
 
     def _run(self, run: Function, call: Invocation) -> Any:
         if call.made:

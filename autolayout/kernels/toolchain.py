@@ -1,30 +1,31 @@
-"""Compiles kernels with the system's C++ compiler, and loads them.
+"""Makes kernels callable: from this process, from the kernel folder, or else from the compiler.
 
-The source is made from integers that we computed and from our own headers. Nothing compiled is
-ever stored, so a cache cannot carry code.
+The source is made from integers that we computed and from our own headers, so no store or bundle
+can carry code.
 """
 
-import contextlib
 import ctypes
 import functools
 import os
 import platform
-import shlex
-import shutil
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
-from autolayout.errors import CompilerError, UnfitPlanError
-from autolayout.interrupts import own
-from autolayout.profiling import logger, named_range
+from autolayout.errors import CompilerError, UnfitPlanError, summary
+from autolayout.interrupts import own, suppress
+from autolayout.kernels import compiler
+from autolayout.kernels.folder import KernelFolder, checksum, kernel_folder
+from autolayout.profiling import named_range
+from autolayout.settings import current
+from autolayout.statistics import ledger
 
 C_TYPES = {
     torch.float32: "float",
@@ -35,14 +36,18 @@ C_TYPES = {
 }
 
 _MAX_KERNELS = 4096  # A loaded library is never unloaded.
-_TIMEOUT_SECONDS = 120
 
 
 class Kernel(Protocol):
-    """A hashable description of a C++ function `(const Index* parameters, pointers...)`."""
+    """A hashable description of a C++ function `(const Index* parameters, pointers...)`.
+
+    Its parameters start with the address of torch's thread pool and the number of threads.
+    """
 
     def headers(self) -> tuple[str, ...]:
         """The texts that must come before its own."""
+
+    def __hash__(self) -> int: ...
 
     def pointers(self) -> int: ...
 
@@ -53,7 +58,10 @@ class Kernel(Protocol):
 functions: dict[Kernel, Callable[..., None]] = {}
 
 _lock = threading.Lock()
-_working: dict[tuple[str, ...], bool] = {}  # By the compiler's command.
+_built: dict[Kernel, tuple[str, bytes]] = {}  # Its key and its library.
+_in_folder: set[tuple[Kernel, KernelFolder]] = set()
+# By the compiler's command and a kernel, or None for a trivial one: why it failed, or "".
+_failures: dict[tuple[tuple[str, ...], Kernel | None], str] = {}
 
 
 def _after_fork() -> None:
@@ -80,92 +88,132 @@ def lanes_type(dtype: torch.dtype, width: int) -> str:
     return f"{'Complex' if dtype.is_complex else 'Real'}<{C_TYPES[dtype.to_real()]}, {indices}>"
 
 
-def compiler() -> list[str]:
-    """The command of the C++ compiler: `CXX`, or the first usual one on the path."""
-    named = shlex.split(os.environ.get("CXX", ""))
-    if sys.platform != "win32":
-        for command in [named] if named else [["g++"], ["clang++"], ["c++"]]:
-            if shutil.which(command[0]):
-                return command
-    raise CompilerError("there is no C++ compiler")
-
-
-def works() -> bool:
-    """Whether there is a compiler, and it builds a library that loads."""
-    try:
-        command = tuple(compiler())
-    except CompilerError:
-        return False
-    if command not in _working:
-        try:
-            _build("")
-        except CompilerError:
-            _working[command] = False
-        else:
-            _working[command] = True
-    return _working[command]
-
-
 @functools.cache
 def header(package: str, name: str) -> str:
     return resources.files(package).joinpath(name).read_text()
 
 
-def load(kernels: Sequence[Kernel]) -> None:
-    """Make `functions` hold these kernels. Those that are new are compiled together."""
-    if all(kernel in functions for kernel in kernels):
+def works() -> bool:
+    """Whether there is a compiler, and it builds a library that loads."""
+    try:
+        return not _failure(compiler.find())
+    except CompilerError:
+        return False
+
+
+def missing(kernels: Iterable[Kernel]) -> list[Kernel]:
+    """Load those that the kernel folder has, and return the others."""
+    new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in functions]
+    if len(functions) + len(new) > _MAX_KERNELS:
+        raise UnfitPlanError(f"this process has loaded {_MAX_KERNELS} kernels")
+    folder = kernel_folder(current().kernels)
+    for kernel in new:
+        key = _key(kernel)
+        if found := folder.find(key, repair=current().stores):
+            with suppress(CompilerError):  # The folder may be on a mount that allows no code.
+                _open(kernel, key, *found)
+                _in_folder.add((kernel, folder))
+    return [kernel for kernel in new if kernel not in functions]
+
+
+def load(kernels: Collection[Kernel]) -> None:
+    """Make `functions` hold these kernels and, in a mode that stores, the kernel folder too."""
+    if not kernels:
         return
-    with _lock, named_range("compile"):
-        new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in functions]
-        if len(functions) + len(new) > _MAX_KERNELS:
-            raise UnfitPlanError(f"this process has compiled {_MAX_KERNELS} kernels")
-        headers = dict.fromkeys(text for kernel in new for text in kernel.headers())
-        texts = [kernel.text(f"kernel{i}") for i, kernel in enumerate(new)]
-        library = _build("\n".join([*headers, *texts]))
-        for i, kernel in enumerate(new):
-            prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + kernel.pointers()))
-            functions[kernel] = prototype((f"kernel{i}", library))
+    if any(kernel not in functions for kernel in kernels):
+        with _lock:
+            if new := missing(kernels):
+                _build(new)
+    folder = kernel_folder(current().kernels)
+    for kernel in kernels if current().stores else ():
+        if (kernel, folder) not in _in_folder:
+            _in_folder.add((kernel, folder))
+            if not folder.find(_built[kernel][0], repair=True):
+                folder.put(*_built[kernel])
 
 
-def _flag_sets() -> list[list[str]]:
-    common = ["-x", "c++", "-std=c++17", "-O2", "-ffp-contract=fast", "-fno-exceptions", "-w"]
-    common += ["-fno-tree-loop-vectorize", "-fno-strict-aliasing", "-fPIC", "-shared", "-pipe"]
-    native = "-march=native" if platform.machine() in ("x86_64", "AMD64") else "-mcpu=native"
-    portable = [flag for flag in common if flag != "-fno-tree-loop-vectorize"]
-    if sys.platform != "linux":  # On macOS, a second OpenMP library beside torch's aborts.
-        return [[*portable, native], portable]
-    return [[*common, native, "-fopenmp"], [*portable, native, "-fopenmp"], portable]
+def keep(kernels: Collection[Kernel]) -> None:
+    """Put kernels into the folder, also those that were there earlier and have been removed."""
+    _in_folder.clear()
+    load(kernels)
 
 
-@contextlib.contextmanager
-def _scratch_folder() -> Iterator[str]:
-    """A temporary folder that goes even if this process is killed, which closes the pipe."""
-    with tempfile.TemporaryDirectory(prefix="autolayout-") as folder:
-        janitor = ["/bin/sh", "-c", 'read _; PATH=/bin:/usr/bin:$PATH rm -rf "$0"', folder]
-        with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
-            yield folder
+def is_in_folder(kernel: Kernel) -> bool:
+    return kernel_folder(current().kernels).find(_key(kernel), repair=False) is not None
 
 
-def _build(text: str) -> ctypes.CDLL:
-    command = compiler()
-    failure = ""
-    with contextlib.ExitStack() as stack:
-        for flags in _flag_sets():
-            try:
-                folder = stack.enter_context(_scratch_folder())
-                library = Path(folder, "kernels.so")
-                subprocess.run(
-                    [*command, *flags, "-", "-o", str(library)],
-                    input=text,
-                    text=True,
-                    capture_output=True,
-                    check=True,
-                    timeout=_TIMEOUT_SECONDS,
-                )
-                return ctypes.CDLL(str(library))
-            except subprocess.CalledProcessError as error:
-                failure = f"exit status {error.returncode}"
-                logger.debug("the C++ compiler said: %s", error.stderr)
-            except own(OSError, subprocess.TimeoutExpired) as error:
-                failure = type(error).__name__
-    raise CompilerError(f"the C++ compiler failed ({failure})")
+def _text(kernel: Kernel) -> str:
+    return "\n".join([*kernel.headers(), kernel.text("kernel")])
+
+
+@functools.lru_cache(maxsize=_MAX_KERNELS)
+def _key(kernel: Kernel) -> str:
+    """No compiler is named, so that a machine without one finds what another has built."""
+    return checksum(
+        f"{sys.platform} {platform.machine()} {compiler.flags()} {_text(kernel)}".encode()
+    )
+
+
+def _library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except own(OSError) as error:
+        cause = str(error).removeprefix(f"{path}: ")
+        raise CompilerError(f"what the C++ compiler built does not load ({cause})") from None
+
+
+def _open(kernel: Kernel, key: str, path: Path, data: bytes) -> None:
+    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + kernel.pointers()))
+    function = prototype(("kernel", _library(path)))
+    _built[kernel] = key, data
+    functions[kernel] = function
+
+
+def _failure(command: tuple[str, ...]) -> str:
+    """Why a compiler cannot even build a trivial library, or "". It is tried once."""
+    if (command, None) not in _failures:
+        try:
+            with compiler.scratch_folder() as scratch:
+                compiler.build(command, "int trivial;", scratch / "trivial.so")
+                _library(scratch / "trivial.so")
+        except own(CompilerError, OSError) as error:
+            _failures[command, None] = summary(error)
+        else:
+            _failures[command, None] = ""
+    return _failures[command, None]
+
+
+def _build(kernels: list[Kernel]) -> None:
+    """Compile on as many cores as torch uses. What has failed once is not tried again."""
+    command, start = compiler.find(), time.perf_counter()
+    for kernel in (None, *kernels):
+        if failure := _failures.get((command, kernel)):
+            raise CompilerError(failure)
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    try:
+        with named_range("compile"), compiler.scratch_folder() as scratch:
+            paths = {kernel: scratch / f"{_key(kernel)}.so" for kernel in kernels}
+            runs = {k: pool.submit(compiler.build, command, _text(k), paths[k]) for k in kernels}
+            for kernel, run in runs.items():
+                run.result()
+                _take(kernel, paths[kernel])
+    except own(CompilerError, OSError) as error:
+        _failures[command, kernel] = summary(error)
+        _failure(command)
+        raise CompilerError(summary(error)) from None
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        ledger.compiling_seconds += time.perf_counter() - start
+
+
+def _take(kernel: Kernel, built: Path) -> None:
+    """Load a new library: from the kernel folder if it can, since /tmp may allow no code."""
+    key, data, folder = _key(kernel), built.read_bytes(), kernel_folder(current().kernels)
+    if current().stores:
+        _in_folder.add((kernel, folder))
+        if kept := folder.put(key, data):
+            with suppress(CompilerError):
+                _open(kernel, key, kept, data)
+                return
+            folder.remove([kept])
+    _open(kernel, key, built, data)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from autolayout.lazy import lazy
 
@@ -50,14 +50,14 @@ class ArgumentSpec:
     @lazy
     def key(self) -> str:
         """The same for this call on every machine of one kind."""
-        return _digest([self.call_key, asdict(self.machine)])
+        return _digest([self.call_key, vars(self.machine)])
 
     def as_first_released(self) -> "ArgumentSpec":
         """The spec that release 0.1.0 gave this call."""
         return replace(self, fields=tuple(f for f in self.fields if f[0] != CONV_PRECISION))
 
     def as_dict(self) -> dict[str, str]:
-        machine = {f"machine.{name}": str(value) for name, value in asdict(self.machine).items()}
+        machine = {f"machine.{name}": str(value) for name, value in vars(self.machine).items()}
         return {**dict(self.fields), **machine}
 
     def differences(self, stored: "ArgumentSpec") -> dict[str, tuple[str | None, str | None]]:

@@ -40,6 +40,16 @@ def _stride_pattern(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple
     return tuple(pattern)
 
 
+def strides_like(field: str, shape: Sequence[int]) -> tuple[int, ...]:
+    """Strides for `shape` that a spec would describe by this field, such as `"1:gap 0"`."""
+    strides, dense = [1] * len(shape), 1
+    for entry in reversed(field.strip("-").split()):
+        dim, _, mark = entry.partition(":")
+        stride = {"": dense, "gap": dense + 1, "overlap": dense - 1, "expanded": 0}[mark]
+        strides[int(dim)], dense = stride, stride * shape[int(dim)] or dense
+    return tuple(strides)
+
+
 @functools.lru_cache(maxsize=4096)
 def _fields(
     name: str,

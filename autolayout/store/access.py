@@ -134,7 +134,7 @@ class Store:
 
 def open_store(settings: Settings) -> Store:
     """The store that these settings name. Nothing is created until a plan is stored."""
-    return _open(settings.cache_dir, settings.plans, settings.mode in ("tune", "retune"))
+    return _open(settings.cache_dir, settings.plans, settings.stores)
 
 
 @functools.cache

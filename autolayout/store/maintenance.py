@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autolayout.interrupts import suppress
-from autolayout.store import network
+from autolayout.store import network, usage
 from autolayout.store.access import Store
 from autolayout.store.local import database
 from autolayout.store.local.database import Reader, Row, Writer
@@ -65,6 +65,7 @@ def clear(store: Store) -> int:
     folder, shared = store.folders.database, store.folders.shared_bundle
     names = [database.NAME + suffix for suffix in ("", *database.SIDE_FILES)]
     paths = [folder / name for name in (*names, database.SET_ASIDE, database.DRAFT, database.LOCK)]
+    paths.append(folder / usage.NAME)
     paths += folder.glob(f"{LOCK_PREFIX}{'[0-9a-f]' * 32}.lock")
     if shared is not None:
         suffixes = ("", network.SET_ASIDE_SUFFIX, network.LOCK_SUFFIX)

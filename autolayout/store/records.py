@@ -1,20 +1,22 @@
 """The plan record, format version 1: what a row of the store and a line of a bundle hold.
 
-Every later release must read these models. A change to them needs a new `FORMAT_VERSION`.
+`cache_schema/plan.v1.schema.json` describes its fields. Every later release must read them, and a
+change to them needs a new `FORMAT_VERSION`.
 """
 
 import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ValidationError
 
 from autolayout.files.faults import dtype_name, first_fault
 from autolayout.files.json_text import MAX_DEPTH, is_deeper, quoted
+from autolayout.files.validation import validator
 from autolayout.interrupts import own, suppress
 from autolayout.lazy import lazy
 from autolayout.plan import Choice, Condition, Decision, Plan, Trial
@@ -29,7 +31,9 @@ _BUNDLE_DEPTH = 2  # The levels that a bundle puts around a record.
 _CONDITION = "provisional"  # The status of a row of `trials` that holds a condition.
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 
-Count = Annotated[int, Field(ge=0, le=2**63)]
+_TIME_PATTERN = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{6}Z$"
+
+Count = Annotated[int, ("ge", 0), ("le", 2**63)]
 
 
 class RecordError(ValueError):
@@ -46,90 +50,48 @@ class NewerRecordError(RecordError):
         self.version = version
 
 
-class _Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-
-class MachineRecord(_Model):
-    """A kind of machine."""
-
-    cpu: str = Field(description="The CPU model.")
-    capability: str = Field(description="The widest vector instructions that torch uses.")
-    accelerator: str = Field(description="The accelerator's model; empty for a call on the CPU.")
-    torch: str = Field(description="Torch's major and minor version.")
+@dataclass
+class MachineRecord:
+    cpu: str
+    capability: str
+    accelerator: str
+    torch: str
     threads: Count
 
 
-class ChoiceRecord(_Model):
-    """One way to make the call."""
-
+@dataclass
+class ChoiceRecord:
     strategy: str
-    recipe: dict[str, Any] = Field(description="Data for the strategy, validated when it is used.")
+    recipe: dict[str, Any]
 
 
-class TrialRecord(_Model):
-    """What became of one candidate, or a condition under which the plan was made."""
-
+@dataclass
+class TrialRecord:
     name: str
     strategy: str
-    status: str = Field(
-        description='"won", "lost", "rejected" or "skipped". With "provisional" the row is a '
-        "condition: name is its kind, reason its text, and peak_bytes the memory that ends it."
-    )
+    status: str
     nanoseconds: Count | None = None
     peak_bytes: Count | None = None
     copied_bytes: Count | None = None
     reason: str = ""
 
 
-class PlanRecord(_Model):
-    """The decision for one spec on one kind of machine."""
-
-    version: Literal[1] = Field(description="The format version.")
-    kind: str = Field(description='"einsum" or "dispatch".')
-    name: str = Field(description="For people: the equation as typed, or the function.")
-    target: str = Field(description="The canonical equation, or the function's qualified name.")
-    fields: dict[str, str] = Field(description="The arguments, options and context of the call.")
+@dataclass(kw_only=True)
+class PlanRecord:
+    version: Literal[1]
+    kind: str
+    name: str
+    target: str
+    fields: dict[str, str]
     machine: MachineRecord
     effort: Effort
-    replaces: Effort | None = Field(
-        None, description="The effort of the plan that this one replaced, if it was higher."
-    )
-    created: str = Field(
-        pattern=r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{6}Z$",
-        description="In UTC.",
-    )
+    replaces: Effort | None = None
+    created: Annotated[str, ("pattern", _TIME_PATTERN)]
     choice: ChoiceRecord
-    fallback: ChoiceRecord | None = Field(
-        None, description="The best uncompiled candidate, if the winner is compiled."
-    )
+    fallback: ChoiceRecord | None = None
     reason: str
     trials: list[TrialRecord]
-    checksum: str = Field(
-        pattern=r"^[0-9a-f]{32}$",
-        description="The first 32 hex digits of the SHA-256 of all other fields as ASCII JSON: "
-        "keys sorted, no spaces, defaults left out, whole numbers without a fraction.",
-    )
-
-    @field_validator("created")
-    @classmethod
-    def _is_a_time(cls, text: str) -> str:
-        if _moment(text).year > 9000:
-            raise ValueError("should be a time")
-        return text
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_written(cls, data: Any) -> Any:
-        """Undo what tools do that read JSON and write it again: quoted numbers, local times."""
-        if isinstance(data, dict):
-            data = with_numeric_version(data)
-            created = data.get("created")
-            if isinstance(created, str) and (len(created), created[10:11]) != (27, "T"):
-                with suppress(ValueError, OverflowError):
-                    utc = _moment(created).astimezone(timezone.utc)
-                    data = {**data, "created": utc.strftime(_TIME)}
-        return data
+    checksum: Annotated[str, ("pattern", "^[0-9a-f]{32}$")]
 
 
 @dataclass(frozen=True)
@@ -158,16 +120,17 @@ class Entry:
         return row_key(self.spec)
 
     def plan(self) -> Plan:
-        record = PlanRecord.model_validate(json.loads(self.text))
-        trials = tuple(_trial(row) for row in record.trials if row.status != _CONDITION)
-        conditions = tuple(
-            Condition(row.name, row.reason, row.peak_bytes)
-            for row in record.trials
-            if row.status == _CONDITION
+        data = json.loads(self.text)
+        rows = list(map(_trial, data["trials"]))
+        trials = tuple(row for row in rows if row.status != _CONDITION)
+        conditions = [
+            Condition(x.name, x.reason, x.peak_bytes) for x in rows if x.status == _CONDITION
+        ]
+        choice, fallback = (
+            Choice(**data["choice"]),
+            data.get("fallback") and Choice(**data["fallback"]),
         )
-        choice = _choice(record.choice)
-        fallback = None if record.fallback is None else _choice(record.fallback)
-        decision = Decision(choice, record.reason, trials, fallback, conditions)
+        decision = Decision(choice, data["reason"], trials, fallback, tuple(conditions))
         return Plan(self.spec, self.effort, decision, self.created_at.timestamp())
 
 
@@ -207,12 +170,12 @@ def entry_of(plan: Plan, replacing: Sequence[Entry] = ()) -> Entry:
             "name": spec.name,
             "target": spec.target,
             "fields": dict(spec.fields),
-            "machine": asdict(spec.machine),
+            "machine": vars(spec.machine),
             "effort": plan.effort,
             "replaces": replaces,
             "created": created.strftime(_TIME),
-            "choice": asdict(decision.choice),
-            "fallback": decision.fallback and asdict(decision.fallback),
+            "choice": vars(decision.choice),
+            "fallback": decision.fallback and vars(decision.fallback),
             "reason": scrubbed(decision.reason),
             "trials": [_trial_data(row) for row in rows],
             "checksum": "0" * 32,
@@ -220,7 +183,7 @@ def entry_of(plan: Plan, replacing: Sequence[Entry] = ()) -> Entry:
         data = _validated(json.loads(json.dumps(data)))
     except own(TypeError, ValueError) as error:
         raise RecordError(str(error)) from None
-    return entry_from_text(json.dumps({**data, "checksum": checksum(data)}))
+    return _entry({**data, "checksum": checksum(data)})
 
 
 def entry_from_text(text: str) -> Entry:
@@ -233,7 +196,7 @@ def parsed_record(text: str) -> Any:
         data = json.loads(text)
     except own(ValueError, RecursionError):
         raise RecordError("it is not JSON") from None
-    if is_deeper(data, MAX_DEPTH - _BUNDLE_DEPTH):
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_deeper(data, MAX_DEPTH):
         raise RecordError("it is nested too deeply")
     return data
 
@@ -249,6 +212,12 @@ def entry_from_data(data: Any) -> Entry:
         data["fields"] = {name: _respelt(name, value) for name, value in data["fields"].items()}
         if checksum(data) != data["checksum"]:
             raise RecordError('field "checksum": it does not match, so the plan was altered')
+    return _entry(data)
+
+
+def _entry(data: dict[str, Any]) -> Entry:
+    if is_deeper([data["choice"], data.get("fallback")], MAX_DEPTH - _BUNDLE_DEPTH):
+        raise RecordError("it is nested too deeply")
     text = json.dumps(data, separators=(",", ":"))
     if len(text) > MAX_RECORD_BYTES:
         raise RecordError(f"it is larger than the limit of {MAX_RECORD_BYTES // 2**20} MiB")
@@ -284,14 +253,21 @@ def checksum(data: dict[str, Any]) -> str:
 
 def _validated(data: dict[str, Any]) -> dict[str, Any]:
     try:
-        record = PlanRecord.model_validate(data)
+        data = validator(PlanRecord, as_dicts=True)(_as_written(data))
     except ValidationError as error:
         raise RecordError(first_fault(error)) from None
-    try:
-        data = record.model_dump(exclude_defaults=True)
-    except own(ValueError):
-        raise RecordError('field "choice": it holds text that is not Unicode') from None
-    data["fields"] = dict(sorted(data["fields"].items()))
+    with suppress(ValueError):
+        if _moment(data["created"]).year <= 9000:
+            return {**data, "fields": dict(sorted(data["fields"].items()))}
+    raise RecordError('field "created": should be a time')
+
+
+def _as_written(data: dict[str, Any]) -> dict[str, Any]:
+    """Undo what tools do that read JSON and write it again: quoted numbers, local times."""
+    data, created = with_numeric_version(data), data.get("created")
+    if isinstance(created, str) and (len(created), created[10:11]) != (27, "T"):
+        with suppress(ValueError, OverflowError):
+            return {**data, "created": _moment(created).astimezone(timezone.utc).strftime(_TIME)}
     return data
 
 
@@ -314,17 +290,13 @@ def _moment(text: str) -> datetime:
     return datetime.fromisoformat(text.replace("Z", "+00:00"))
 
 
-def _choice(record: ChoiceRecord) -> Choice:
-    return Choice(record.strategy, record.recipe)
-
-
-def _trial(record: TrialRecord) -> Trial:
-    seconds = None if record.nanoseconds is None else record.nanoseconds / 1e9
-    return Trial(**record.model_dump(exclude={"nanoseconds"}), seconds=seconds)
+def _trial(row: dict[str, Any]) -> Trial:
+    nanoseconds = row.pop("nanoseconds", None)
+    return Trial(**row, seconds=None if nanoseconds is None else nanoseconds / 1e9)
 
 
 def _trial_data(trial: Trial) -> dict[str, Any]:
-    data = {**asdict(trial), "reason": scrubbed(trial.reason)}
+    data = {**vars(trial), "reason": scrubbed(trial.reason)}
     seconds = data.pop("seconds")
     timed = seconds is not None and 0 <= seconds < 1e9
     return {**data, "nanoseconds": round(seconds * 1e9) if timed else None}

@@ -70,13 +70,17 @@ class Race(Generic[Payload]):
     """
 
     def __init__(
-        self, stopwatch: Stopwatch, budget: Budget, on_host: bool = True, plain_may_win: bool = True
+        self,
+        stopwatch: Stopwatch,
+        budget: Budget,
+        watches_load: bool = True,
+        plain_may_win: bool = True,
     ) -> None:
         self.conditions: set[Condition] = set()  # What kept a candidate out, and may pass.
         self._stopwatch = stopwatch
         self._budget = budget
         self._plain_may_win = plain_may_win
-        self._meter = LoadMeter(on_host)
+        self._meter = LoadMeter(watches_load)
         self._timings: list[Timing] = []
         self._out: list[Trial] = []
 

@@ -172,7 +172,7 @@ def a_bad_argument_on_one_rank_is_an_error_on_both(rank, folder):
 def a_failure_on_one_rank_is_an_error_on_both(rank, folder):
     a, b = matrices(grad=True)
     places = [
-        "describe.make_binder",
+        "prepare.make_binder",
         "runtime.binding.Binder.chunked",
         "runtime.chunks.Chunked._run",
     ]

@@ -55,7 +55,7 @@ def test_a_filled_template_equals_the_program_of_the_long_way(layout):
         if len(tensors) == 1 and len(binder.problem.sizes) == len(binder.problem.result.labels):
             continue
         recipe, numbers = random_recipe(rng, binder), numbers_of(tensors)
-        again = functools.partial(templates._lower_again, binder.problem, recipe, Options(layout))
+        again = functools.partial(templates._lower_again, binder, recipe, Options(layout))
         if (fill := trace(again, numbers, range(len(numbers)))) is None:
             continue
         for _ in range(8):

@@ -37,7 +37,7 @@ def test_a_small_call_is_planned_whole():
 
 def test_several_splits_race(device, monkeypatch):
     monkeypatch.setattr(overlap, "BUS_BYTES_PER_SECOND", 2e7)  # So that a small call is worth it.
-    monkeypatch.setattr(candidates, "_budget_seconds", lambda _: 1e3)
+    monkeypatch.setattr(candidates, "_budget_seconds", lambda *_: 1e3)
     tensors = [torch.randn(512, 64), torch.randn(64, 64)]
     with autolayout.configure(mode="tune"):
         report = autolayout.explain(MATMUL, *tensors, device=device)

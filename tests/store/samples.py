@@ -121,6 +121,7 @@ class FakeCall:
     obstacle: str | None = None
     max_tunings: int = 100
     names_compiled: bool = False
+    costs: dict = field(default_factory=lambda: {"quick": 1.0, "normal": 1.0})
     tunings: list = field(default_factory=list)
 
     def timing_obstacle(self):
@@ -148,7 +149,13 @@ class FakeCall:
         if choice.strategy in self.unknown:
             raise UnknownNameError(choice.strategy)
 
-    def tune(self, effort, hints):
+    def adapted(self, choice):
+        return choice
+
+    def tuning_seconds(self, effort, call_seconds, nearby):
+        return self.costs[effort]
+
+    def tune(self, effort, hints, nearby):
         self.tunings.append((effort, hints[0] if hints else None))
         return self.winner
 

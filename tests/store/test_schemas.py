@@ -1,10 +1,14 @@
+import copy
+import functools
 import json
+import operator
 
 import jsonschema
 import pytest
 
 import autolayout
-from autolayout.cli.schemas import schemas
+from autolayout.cli.workload.schema import schema
+from autolayout.store import records
 from autolayout.store.records import FORMAT_VERSION
 from tests.store.samples import ROOT, store
 
@@ -16,10 +20,36 @@ def load(path):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("name", schemas())
-def test_a_schema_matches_its_model(name):
-    assert load(FOLDER / name) == schemas()[name], "python -m autolayout.cli.schemas cache_schema"
-    jsonschema.Draft202012Validator.check_schema(load(FOLDER / name))
+def test_the_schema_of_a_workload_matches_its_model():
+    assert load(FOLDER / "workload.v1.schema.json") == schema()
+
+
+def places(value, path=()):
+    """The path of everything in a record, outside its recipes."""
+    if isinstance(value, dict | list) and "recipe" not in path:
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from [(*path, key), *places(value[key], (*path, key))]
+
+
+def test_the_reader_takes_exactly_the_records_that_the_schema_does():
+    checker = jsonschema.Draft202012Validator(load(FOLDER / "plan.v1.schema.json"))
+    verdicts, absent = [], object()
+    for record in load(SAMPLES[0])["plans"]:
+        for *path, last in [*places(record), ("extra",), ("machine", "extra"), ("replaces",)]:
+            for junk in (absent, None, -1, 2.5, 2**64, 7, "text", "full", [], {}):
+                changed = copy.deepcopy(record)
+                holder = functools.reduce(operator.getitem, path, changed)
+                if junk is not absent:
+                    holder[last] = junk
+                elif isinstance(holder, list) or last in holder:
+                    del holder[last]
+                try:
+                    taken = bool(records._validated(changed))
+                except records.RecordError:
+                    taken = False
+                assert taken == checker.is_valid(changed), (path, last, junk)
+                verdicts.append(taken)
+    assert 100 < sum(verdicts) < len(verdicts) - 100
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
@@ -37,6 +67,9 @@ def test_the_schemas_accept_the_samples_and_reject_a_wrong_field():
     jsonschema.validate(bundle["plans"][0], plan)
     workload = load(FOLDER / "workload.v1.schema.json")
     jsonschema.validate(load(ROOT / "benchmarks/cases/einsum.json"), workload)
-    for wrong, schema in (({**bundle["plans"][0], "effort": 3}, plan), ([{"shapes": 1}], workload)):
+    for wrong, against in (
+        ({**bundle["plans"][0], "effort": 3}, plan),
+        ([{"shapes": 1}], workload),
+    ):
         with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate(wrong, schema)
+            jsonschema.validate(wrong, against)

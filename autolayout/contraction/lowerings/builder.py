@@ -23,6 +23,7 @@ from autolayout.contraction.lowerings.operations import Copy, Dim, Operation, Pr
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Variant
+from autolayout.spec.tensors import bucket
 
 ALIGNMENT = 64  # Of each buffer, in bytes.
 SPARE_LABEL = "#"  # For a dimension that a lowering adds; no equation has it.
@@ -58,11 +59,14 @@ class Step:
 class Builder:
     """Collects the operations of a program, and places its buffers in the workspace."""
 
-    def __init__(self, problem: Problem, dtype: torch.dtype) -> None:
+    def __init__(
+        self, problem: Problem, dtype: torch.dtype, usual: dict[str, int] | None = None
+    ) -> None:
         self.problem = problem
         self.dtype = dtype
         self.rates = rates_of(problem, dtype)
         self.sizes = problem.sizes
+        self._usual = usual or problem.sizes
         self.result_slot = len(problem.operands)
         self.operations: list[Operation] = []
         self.steps: list[Variant] = []
@@ -89,6 +93,16 @@ class Builder:
 
     def count(self, labels: Iterable[str]) -> int:
         return math.prod([self.sizes[label] for label in labels])
+
+    def usual_count(self, labels: Iterable[str]) -> int:
+        """`count` at the sizes that the plan was tuned on. Choices by this hold for its bucket."""
+        return math.prod([self._usual[label] for label in labels])
+
+    def room(self, dim: Dim, is_general: bool) -> int:
+        """The size that a tile must fit: the dimension's own, or the least of its bucket."""
+        if not (is_general and dim.labels):
+            return dim.size
+        return min(dim.size, math.prod([bucket(self._usual[x]) // 2 + 1 for x in dim.labels]))
 
     def new(self, order: Sequence[str], dtype: torch.dtype | None = None) -> View:
         """A dense buffer with its labels in `order`, outermost first."""
@@ -127,9 +141,12 @@ class Builder:
         for label in reversed(order):
             size, strides = self.sizes[label], tuple([v.strides.get(label, 0) for v in views])
             if dims and strides == tuple([s * dims[-1].size for s in dims[-1].strides]):
-                dims[-1] = Dim(dims[-1].label, dims[-1].size * size, dims[-1].strides)
+                inner = dims.pop()
+                dims.append(
+                    Dim(inner.label, inner.size * size, inner.strides, label + inner.labels)
+                )
             else:
-                dims.append(Dim(label, size, strides))
+                dims.append(Dim(label, size, strides, label))
         return dims[::-1]
 
     def windows(self, order: Sequence[str], views: Sequence[View]) -> list[Window]:

@@ -1,6 +1,8 @@
 """Turns a path, and a variant for each of its steps, into a program."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from autolayout.contraction.lowerings import LOWERINGS
@@ -9,9 +11,10 @@ from autolayout.contraction.lowerings.operation_costs import program_seconds
 from autolayout.contraction.lowerings.operations import Program
 from autolayout.contraction.planning.costs import has_fast_half
 from autolayout.contraction.planning.paths import Path, walk
-from autolayout.contraction.planning.problem import HALF_DTYPES, Problem, widened
+from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem, widened
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.errors import UnfitPlanError
+from autolayout.kernels.toolchain import Kernel
 
 Chooser = Callable[[int, Builder, Step], Variant]
 
@@ -24,10 +27,34 @@ class Draft(NamedTuple):
     seconds: float
 
 
-def lower(problem: Problem, path: Path, widen: bool, choose: Chooser) -> Program:
+class Bucket(NamedTuple):
+    """What keeps all the calls of one plan on the same few kernels."""
+
+    usual: dict[str, int]  # The sizes that it was tuned on.
+    result: Operand  # As it was then.
+    kernels: frozenset[Kernel] | None = None  # Those that it may use; None while they are sought.
+
+    def has(self, program: Program) -> bool:
+        return self.kernels is None or self.kernels.issuperset(program.kernels())
+
+
+def lower(
+    problem: Problem, path: Path, widen: bool, choose: Chooser, bucket: Bucket | None = None
+) -> Program:
     """Build the steps of `path`, each with the variant that `choose` gives."""
-    builder, last = _lower_steps(problem, path, widen, choose, _result_view(problem))
-    _finish(builder, last)
+    assert problem.dtype is not None
+    builder = Builder(
+        problem,
+        widened(problem.dtype) if widen else problem.dtype,
+        bucket.usual if bucket else None,
+    )
+    target = _result_view(problem)
+    if bucket is not None and target.dtype == builder.dtype:
+        # Torch's path, and with it the result's order, may change within a bucket.
+        then = bucket.result.live_strides()
+        order = sorted(target.strides, key=lambda label: -then.get(label, 0))
+        target = target if order == target.order(order) else builder.new(order)
+    _finish(builder, _lower_steps(builder, path, choose, target))
     return builder.program()
 
 
@@ -35,11 +62,8 @@ def _result_view(problem: Problem) -> View:
     return View(len(problem.operands), problem.result.live_strides(), problem.result.dtype)
 
 
-def _lower_steps(
-    problem: Problem, path: Path, widen: bool, choose: Chooser, result: View | None
-) -> tuple[Builder, View]:
-    assert problem.dtype is not None
-    builder = Builder(problem, widened(problem.dtype) if widen else problem.dtype)
+def _lower_steps(builder: Builder, path: Path, choose: Chooser, result: View | None) -> View:
+    problem = builder.problem
     live = problem.live_strides()
     views = [View(i, live[i], operand.dtype) for i, operand in enumerate(problem.operands)]
     for index, labels in enumerate(walk(live, problem.result.labels, path)):
@@ -59,7 +83,7 @@ def _lower_steps(
         variant = choose(index, builder, step)
         views.append(LOWERINGS[variant.lowering].emit(builder, step, variant))
         builder.steps.append(variant)
-    return builder, views[-1]
+    return views[-1]
 
 
 def _finish(builder: Builder, last: View) -> None:
@@ -106,21 +130,31 @@ def default_recipe(problem: Problem, path: Path) -> Recipe:
     return Recipe(path, lower(problem, path, widen, cheapest).steps, widen)
 
 
-def build(problem: Problem, recipe: Recipe) -> Program:
-    """The program of a recipe. A variant that is unfit for these sizes gives way to another."""
+def build(problem: Problem, recipe: Recipe, bucket: Bucket | None = None) -> Program:
+    """The program of a recipe.
 
-    def fit_or_cheapest(index: int, builder: Builder, step: Step) -> Variant:
-        variant = recipe.steps[index]
-        return variant if try_variant(builder, step, variant) else cheapest(index, builder, step)
+    A variant that needs a kernel which is not the bucket's gives way to its general twin. If that
+    does too, or if it is unfit for these sizes, the cheapest uncompiled variant makes the step.
+    """
 
-    try:
-        return lower(problem, recipe.path, recipe.widen, lambda i, _, __: recipe.steps[i])
-    except UnfitPlanError:
-        return lower(problem, recipe.path, recipe.widen, fit_or_cheapest)
+    def first_that_fits(index: int, builder: Builder, step: Step) -> Variant:
+        for variant in (recipe.steps[index], replace(recipe.steps[index], general=True)):
+            draft = try_variant(builder, step, variant)
+            if draft and (bucket is None or bucket.has(draft.program)):
+                return variant
+        return cheapest(index, builder, step)
+
+    with contextlib.suppress(UnfitPlanError):
+        program = lower(problem, recipe.path, recipe.widen, lambda i, *_: recipe.steps[i], bucket)
+        if bucket is None or bucket.has(program):
+            return program
+    return lower(problem, recipe.path, recipe.widen, first_that_fits, bucket)
 
 
 def free_order(problem: Problem, path: Path) -> tuple[int, ...]:
     """The order of the result's dimensions that the last step would choose for itself."""
-    _, last = _lower_steps(problem, path, default_widen(problem), cheapest, None)
+    dtype = problem.result.dtype
+    builder = Builder(problem, widened(dtype) if default_widen(problem) else dtype)
+    last = _lower_steps(builder, path, cheapest, None)
     labels = problem.result.labels
     return tuple(sorted(range(len(labels)), key=lambda d: -last.strides.get(labels[d], 1 << 62)))

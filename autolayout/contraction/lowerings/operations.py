@@ -37,6 +37,7 @@ class Dim(NamedTuple):
     label: str  # The innermost.
     size: int
     strides: tuple[int, ...]
+    labels: str = ""  # All of them, where a builder has merged them.
 
 
 class Copy(NamedTuple):

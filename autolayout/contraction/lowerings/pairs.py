@@ -45,7 +45,7 @@ def shared_sum(step: Step) -> set[str]:
 def following(builder: Builder, views: Sequence[View]) -> list[str]:
     """All labels of the views: the largest one's in its order, inside those of the others."""
     order: list[str] = []
-    for view in sorted(views, key=lambda view: -builder.count(view.strides)):
+    for view in sorted(views, key=lambda view: -builder.usual_count(view.strides)):
         order = view.order(view.strides.keys() - order) + order
     return order
 
@@ -68,7 +68,7 @@ def as_matrices(
         left, right, packs = right, left, packs[::-1]
     target = None if variant.buffered else step.target
     leaders = [view for view, packed in zip((left, right), packs, strict=True) if not packed]
-    if len(leaders) == 2 and builder.count(right.strides) > builder.count(left.strides):
+    if len(leaders) == 2 and builder.usual_count(right.strides) > builder.usual_count(left.strides):
         leaders.reverse()
     leaders += [target, left, right] if target else [left, right]
 

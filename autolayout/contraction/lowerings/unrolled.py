@@ -31,7 +31,7 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     inputs = list(two_inputs(builder, step))
     order = [label for label in following(builder, inputs) if label in step.output]
     if variant.pack:  # With the longest label innermost, every operator runs on whole vectors.
-        order.sort(key=builder.sizes.__getitem__)
+        order.sort(key=builder.usual_count)
     for i, view in enumerate(inputs):
         if variant.pack >> i & 1:
             packed = builder.new([label for label in summed + order if label in view.strides])

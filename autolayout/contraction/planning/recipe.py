@@ -1,7 +1,6 @@
 """The part of an einsum plan that is stored. Every recipe that validates computes the same."""
 
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
 
 from autolayout.contraction.planning.paths import Path
 from autolayout.plan import Choice
@@ -12,8 +11,6 @@ from autolayout.recipes import parse_recipe, write_choice
 class Variant:
     """A lowering and its options. Each lowering reads those that concern it."""
 
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
     lowering: str
     pack: int = 0  # A bit for each input that is first copied into a better layout.
     swap: bool = False  # The first input's labels go innermost, not the second's.
@@ -23,6 +20,7 @@ class Variant:
     tile: dict[str, int] = field(default_factory=dict)  # Registers along each label.
     fixed: dict[str, int] = field(default_factory=dict)  # Sizes that a kernel is specialised for.
     terms: int = 0  # Sums are cut into partial sums of this length, if not 0.
+    general: bool = False  # Its kernels serve every size of the bucket.
 
     def __str__(self) -> str:
         notes = [
@@ -31,6 +29,7 @@ class Variant:
             "buffered" * self.buffered,
             f"width {self.width}" * (self.width > 1),
             f"partial sums of {self.terms}" * bool(self.terms),
+            "general" * (self.general and self.lowering == "loops"),
         ]
         return f"{self.lowering}({', '.join(filter(None, notes))})".removesuffix("()")
 
@@ -39,14 +38,14 @@ class Variant:
 class Recipe:
     """Without steps, torch's einsum runs: along `path` or, without that too, along its own."""
 
-    __pydantic_config__: ClassVar = {"extra": "forbid"}
-
     path: Path = ()
     steps: tuple[Variant, ...] = ()
     widen: bool = False  # Half precision is computed in float32.
     split: dict[str, int] = field(default_factory=dict)  # The size of a chunk along each label.
     # For a chunked recipe with kernels among its steps: the steps to use without a compiler.
     uncompiled: tuple[Variant, ...] = ()
+    # With kernels: the shape and the strides of each operand and of the result, as they were tuned.
+    tuned_on: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
 
     def __str__(self) -> str:
         names = [str(step) for step in self.steps]
@@ -57,7 +56,9 @@ class Recipe:
 
     def without_kernels(self) -> "Recipe":
         """The recipe with its steps in reserve, if it has any."""
-        return replace(self, steps=self.uncompiled or self.steps, uncompiled=())
+        if not self.uncompiled:
+            return self
+        return replace(self, steps=self.uncompiled, uncompiled=(), tuned_on=())
 
     def choice(self, strategy: str) -> Choice:
         return write_choice(strategy, self)

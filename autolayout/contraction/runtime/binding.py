@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.lowerings.lower import build, default_recipe
+from autolayout.contraction.lowerings.lower import Bucket, build, default_recipe
 from autolayout.contraction.lowerings.operations import Program
 from autolayout.contraction.lowerings.plain import plain_program
 from autolayout.contraction.planning.overlap import overlapping
@@ -31,6 +31,7 @@ class Binder:
     keep_workspace: bool
     limited: bool = False  # The user has set a limit, which kept memory counts against.
     has_out: bool = False
+    bucket: Bucket | None = None
 
     def validate(self, recipe: Recipe) -> None:
         """Refuse a stored recipe that does not belong to this equation."""
@@ -50,7 +51,7 @@ class Binder:
     def program(self, recipe: Recipe) -> Program:
         """The program of a recipe that needs no chunks."""
         if recipe.steps:
-            return build(self.problem, recipe)
+            return build(self.problem, recipe, self.bucket)
         path = recipe.path or self.torch_path
         return plain_program(self.problem, path, self.plain_order and path == self.torch_path)
 

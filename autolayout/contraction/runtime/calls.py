@@ -29,7 +29,7 @@ from autolayout.hardware.allocation import copy_into
 from autolayout.kernels import toolchain
 from autolayout.profiling import logger, named_range
 from autolayout.strides import is_contiguous, span
-from autolayout.torch_private import einsum_along, is_zero_without_memory
+from autolayout.torch_private import einsum_along, is_zero_without_memory, thread_pool
 
 Slots = Sequence[Tensor]  # The operands, the result, and the workspace in two dtypes.
 Call = Callable[[Slots], Any]
@@ -191,7 +191,8 @@ def _matmul(operation: Matmul, problem: Problem) -> Call:
 
 
 def _launch(operation: Launch, problem: Problem) -> Call:
-    function, numbers = toolchain.functions[operation.kernel], operation.parameters.numbers()
+    function = toolchain.functions[operation.kernel]
+    numbers = [thread_pool(), *operation.parameters.numbers()]
     parameters = struct.pack(f"{len(numbers)}q", *numbers)
     places = [(window.slot, window.offset * window.dtype.itemsize) for window in operation.pointers]
     operands = [slot for slot, _ in places if slot < len(problem.operands)]

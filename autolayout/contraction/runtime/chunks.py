@@ -16,6 +16,8 @@ from autolayout.contraction.runtime.streaming import Chunk, Traffic
 from autolayout.contraction.runtime.transfers import Transfer, transfer_for
 from autolayout.hardware.allocation import copy_into, empty_strided
 from autolayout.interrupts import finishing
+from autolayout.kernels import toolchain
+from autolayout.kernels.toolchain import Kernel
 from autolayout.progress import ProgressBar
 
 
@@ -74,10 +76,12 @@ class Chunked:
         for edge in itertools.product(*sizes):
             self._inner(dict(zip(self.split, edge, strict=True)))
 
-    def prepare(self) -> None:
+    def kernels(self) -> list[Kernel]:
         self.add_edges()
-        for inner in self._inners.values():
-            inner.prepare()
+        return [kernel for inner in self._inners.values() for kernel in inner.kernels()]
+
+    def prepare(self) -> None:
+        toolchain.load(self.kernels())
 
     def _partial(self, sizes: Split) -> Operand:
         key = tuple(sizes.values())

@@ -9,6 +9,7 @@ from autolayout.contraction.lowerings.operations import Program
 from autolayout.contraction.runtime import calls, kept_memory
 from autolayout.contraction.runtime.kept_memory import Workspace
 from autolayout.kernels import toolchain
+from autolayout.kernels.toolchain import Kernel
 from autolayout.lazy import lazy
 
 
@@ -40,9 +41,12 @@ class BoundProgram:
     def _calls(self) -> list[calls.Call]:
         return [calls.bind(each, self.program.problem) for each in self.program.operations]
 
+    def kernels(self) -> list[Kernel]:
+        return self.program.kernels()
+
     def prepare(self) -> None:
-        """Compile its kernels, if it has any."""
-        toolchain.load(self.program.kernels())
+        """Load or compile its kernels, if it has any."""
+        toolchain.load(self.kernels())
 
     def __call__(
         self,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from autolayout.contraction.lowerings import has_kernels
+from autolayout.contraction.plan_kernels import tuned_on
 from autolayout.contraction.planning.overlap import overlapping
 from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.recipe import Recipe
@@ -30,14 +31,15 @@ _FIRST_SLICE_SECONDS = 0.01
 _KERNEL_MARGIN = 1.08  # Kernels cost each new process a fraction of a second, not several.
 _TRIM_FROM_BYTES = 16 << 20  # Freed buffers of this size pile up in the heap, beside the limit.
 _HINT_SLICE_SECONDS = 0.003
+_HINT_BUDGET_SECONDS = 0.008
 _FAR_BEHIND = 3
 _SURPRISE = 20  # A first run that takes this many times its estimate has paid for something else.
 
 
-def _budget_seconds(plain_seconds: float) -> float:
-    """Ten plain calls for a short one, and less than one for a long one."""
+def _budget_seconds(plain_seconds: float, steps: int) -> float:
+    """Ten plain calls and time to plan for a short one, and less than one call for a long one."""
     if plain_seconds < 0.3:
-        return min(10 * plain_seconds + 0.1, 2.0)
+        return min(10 * plain_seconds + min(0.02 * steps + 20 * plain_seconds, 0.1), 2.0)
     return max(1.2, 0.8 * plain_seconds)
 
 
@@ -69,7 +71,7 @@ class Candidates:
         self.stopwatch: Stopwatch = backend_for(binder.problem.device).seconds
         if binder.limited and (allowed or 0) >= _TRIM_FROM_BYTES:
             self.stopwatch = functools.partial(_then_trim, self.stopwatch)
-        self.budget = Budget(_budget_seconds(0.0))
+        self.budget = Budget(_HINT_BUDGET_SECONDS)
         on_host = binder.problem.device.type == "cpu"
         self.race: Race[Recipe] = Race(self.stopwatch, self.budget, on_host, "native" in strategies)
         self.wanted_bytes = 0  # The most that a candidate with a chance would take if it could.
@@ -86,7 +88,9 @@ class Candidates:
         if self._plain.seconds < _FAR_BEHIND * self.binder.runner(first).seconds:
             self.wanted_bytes = self._plain.peak_bytes
         plain = self._first_seconds(Recipe()) if self._plain_fits else 2 * own
-        budget = self.budget.seconds = _budget_seconds(min(plain, 1.5 + 3 * own)) * effort
+        budget = self.budget.seconds = (
+            _budget_seconds(min(plain, 1.5 + 3 * own), len(first.path)) * effort
+        )
         self.trial = self._trial(first, budget / 24 / own if own > 0.02 else 1.0)
         far_behind = self._plain_fits and plain > _FAR_BEHIND * own and plain > budget / 8
         self._enter_plain(self._trial(Recipe(), budget / 24 / plain) if far_behind else self.trial)
@@ -140,7 +144,14 @@ class Candidates:
 
     def decide(self) -> Decision:
         self.race.run_final()
-        return self.race.decide(_KERNEL_MARGIN).decision(_choice_of)
+        return self.race.decide(_KERNEL_MARGIN).decision(self._choice_of)
+
+    def _choice_of(self, candidate: Candidate[Recipe]) -> Choice:
+        """A compiled winner has the plan's fall-back, so only chunks keep steps in reserve."""
+        recipe, strategy = tuned_on(self.binder.problem, candidate.payload), candidate.strategy
+        return (recipe if strategy == "chunked" else replace(recipe, uncompiled=())).choice(
+            strategy
+        )
 
     def _settle_first_use(self) -> None:
         """On an accelerator a warm-up may take the whole budget, which a sample then refunds."""
@@ -207,12 +218,6 @@ class Candidates:
             (whole.peak_bytes, whole.copied_bytes),
         )
         return Candidate(name, strategy, recipe, run, *kind, *sizes, scale)
-
-
-def _choice_of(candidate: Candidate[Recipe]) -> Choice:
-    """A compiled winner has the plan's fall-back, so only a chunked one keeps steps in reserve."""
-    recipe, strategy = candidate.payload, candidate.strategy
-    return (recipe if strategy == "chunked" else replace(recipe, uncompiled=())).choice(strategy)
 
 
 def _work(binder: Binder, recipe: Recipe) -> float:

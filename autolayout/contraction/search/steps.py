@@ -51,6 +51,16 @@ def shortlist(ranked: list[Draft], count: int) -> list[Draft]:
     return (sorted(leaders.values(), key=_by_seconds) + others)[:count]
 
 
+def available_variants(
+    builder: Builder, step: Step, compiled: bool, may_build: bool
+) -> list[Draft]:
+    """`ranked_variants`, if need be only those whose kernels are built."""
+    ranked = ranked_variants(builder, step, compiled)
+    return [
+        draft for draft in ranked if may_build or not toolchain.missing(draft.program.kernels())
+    ]
+
+
 def compile_drafts(drafts: list[Draft]) -> None:
     toolchain.load([kernel for draft in drafts for kernel in draft.program.kernels()])
 
@@ -68,6 +78,7 @@ class StepTuner:
     stopwatch: Stopwatch
     budget: Budget
     count: int  # Variants timed per step.
+    may_build: bool
 
     def tune(self, recipe: Recipe, seconds: float, compiled: bool, forced: bool) -> Recipe:
         """New steps for `recipe`. Its own step takes part, unless kernels are `forced`."""
@@ -81,7 +92,7 @@ class StepTuner:
 
         def choose(index: int, builder: Builder, step: Step) -> Variant:
             with self.budget.paused() if compiled else contextlib.nullcontext():
-                ranked = ranked_variants(builder, step, compiled)
+                ranked = available_variants(builder, step, compiled, self.may_build)
             if compiled and not (forced and ranked):
                 own = try_variant(builder, step, recipe.steps[index])
                 ranked = sorted(
@@ -125,7 +136,7 @@ class StepTuner:
         keep = self.trial.binder.keep_workspace and out.is_cpu
         workspace = (kept_memory.borrow if keep else kept_memory.Workspace)(nbytes, out.device)
         workspace[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
-        race: Race[Variant] = Race(self.stopwatch, self.budget, out.is_cpu)
+        race: Race[Variant] = Race(self.stopwatch, self.budget, watches_load=False)
         deadline = self.budget.spent() + seconds
         for index, draft in enumerate(field):
             if index > 1 and self.budget.spent() > deadline:

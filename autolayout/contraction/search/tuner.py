@@ -7,17 +7,23 @@ from dataclasses import dataclass, replace
 
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.lowerings.builder import Builder, Step
-from autolayout.contraction.lowerings.lower import Draft, cheapest, lower, ranked_variants
+from autolayout.contraction.lowerings.lower import Draft, cheapest, lower
 from autolayout.contraction.planning.costs import CACHE_BYTES
 from autolayout.contraction.planning.overlap import finer_splits, overlapping
 from autolayout.contraction.planning.paths import good_paths, path_seconds
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.planning.splitting import Split, chunk_count
+from autolayout.contraction.search import allowance
 from autolayout.contraction.search.candidates import Candidates
-from autolayout.contraction.search.steps import StepTuner, compile_drafts, shortlist
+from autolayout.contraction.search.steps import (
+    StepTuner,
+    available_variants,
+    compile_drafts,
+    shortlist,
+)
 from autolayout.errors import MemoryLimitError, UnfitPlanError
-from autolayout.kernels import toolchain
+from autolayout.kernels import compiler
 from autolayout.plan import Decision
 from autolayout.units import format_seconds
 
@@ -30,15 +36,24 @@ class Depth:
     paths: int
     variants: int  # Timed per step.
     compile_from_seconds: float
+    is_frugal: bool = False  # Short calls get new kernels only while the allowance lasts.
 
 
-DEPTHS = {
+_DEPTHS = {
     "quick": Depth(0.7, 2, 3, math.inf),
-    "normal": Depth(1.0, 3, 4, 3e-5),
+    "normal": Depth(1.0, 3, 4, 3e-5, is_frugal=True),
     "full": Depth(5.0, 4, 8, 1e-5),
 }
 
+_LIGHT = Depth(0.6, 2, 3, 1e-4, is_frugal=True)
+
 _PATH_SLACK = 2.0  # Paths that the cost model puts further behind the best are not tried.
+
+
+def depth_for(effort: str, names_compiled: bool, is_one_of_many: bool) -> Depth:
+    """A step of a backward pass, or a further bucket of an equation, gets a lighter search."""
+    depth = _LIGHT if effort == "normal" and is_one_of_many else _DEPTHS[effort]
+    return replace(depth, compile_from_seconds=0.0, is_frugal=False) if names_compiled else depth
 
 
 class Tuner:
@@ -48,6 +63,7 @@ class Tuner:
         self.problem = candidates.binder.problem
         self.budget = candidates.budget
         self.depth = depth
+        self._may_build = True
 
     def try_hints(self, hints: list[Recipe]) -> Decision:
         """Race another machine's winner and its fall-back against the plain call only."""
@@ -99,7 +115,11 @@ class Tuner:
         if len(start.path) > 1:
             fitted, _ = candidates.trial.binder.fitted(start, candidates.trial.allowed)
             tuner = StepTuner(
-                candidates.trial, candidates.stopwatch, self.budget, self.depth.variants
+                candidates.trial,
+                candidates.stopwatch,
+                self.budget,
+                self.depth.variants,
+                self._may_build,
             )
             tuned = tuner.tune(fitted, seconds, compiled, "lowered" not in candidates.strategies)
             if compiled == has_kernels(tuned):
@@ -118,7 +138,7 @@ class Tuner:
         ranked: list[Draft] = []
 
         def collect(index: int, builder: Builder, step: Step) -> Variant:
-            ranked.extend(ranked_variants(builder, step, compiled))
+            ranked.extend(available_variants(builder, step, compiled, self._may_build))
             return cheapest(index, builder, step)
 
         lower(self.problem.cut(self._streaming_split(start)), start.path, start.widen, collect)
@@ -141,11 +161,17 @@ class Tuner:
         # Kernels favour the path with the least work, which torch's operators may not.
         starts = [uncompiled] if first.path == uncompiled.path else [first, uncompiled]
         widen = self.problem.dtype in HALF_DTYPES
+        is_charged = self.depth.is_frugal and seconds < allowance.SHORT_SECONDS
+        if is_charged and not allowance.is_left():
+            self._may_build = False
+            reason = 'this process has built many for short calls; the effort "full" builds more'
+            race.exclude("new kernels", "compiled", reason)
         try:
-            toolchain.compiler()
-            for start in starts:
-                start = replace(start, widen=widen, uncompiled=start.steps)
-                self._enter_variants(start, 0.25 / len(starts), compiled=True)
+            compiler.find()
+            with allowance.charged() if is_charged else contextlib.nullcontext():
+                for start in starts:
+                    start = replace(start, widen=widen, uncompiled=start.steps)
+                    self._enter_variants(start, 0.25 / len(starts), compiled=True)
         except (UnfitPlanError, MemoryLimitError) as error:
             self.candidates.exclude("compiled", "compiled", error)
         race.time_newcomers()

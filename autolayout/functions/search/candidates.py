@@ -17,7 +17,7 @@ from autolayout.functions.search.reference import Checker, StepResult
 from autolayout.functions.strategies import NATIVE_STRATEGY
 from autolayout.functions.target import CallSpec
 from autolayout.hardware.devices import stopwatch_for
-from autolayout.interrupts import finishing, own
+from autolayout.interrupts import finishing, own, suppress
 from autolayout.plan import Condition
 from autolayout.spec.containers import tensors_in
 from autolayout.torch_private import is_compiler_failure, recording_allocations
@@ -69,6 +69,12 @@ class Candidates:
             chosen = filter(None, (verdict.winner, verdict.fallback))
             if all(each.payload.is_checked or self._passes(each, None) for each in chosen):
                 return verdict
+
+    def prepare_for_other_sizes(self, winner: Draft) -> None:
+        """Compile now what a live call of another size would otherwise wait for."""
+        if winner.strategy.for_other_sizes is not None:
+            with suppress(Exception):  # That call would then fall back on the plain one.
+                self.checker.step(winner.strategy.for_other_sizes(self._described, winner.recipe))
 
     def _may_run(self, draft: Draft) -> bool:
         """Do what must come before a first timed run: compiling, or a rehearsal."""

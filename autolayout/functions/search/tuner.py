@@ -2,32 +2,38 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+
+from torch import Tensor
 
 from autolayout.errors import UnfitPlanError, summary, warn_once
 from autolayout.functions.effects.facts import facts_of
 from autolayout.functions.effects.footprint import result_bytes
 from autolayout.functions.effects.output_graph import OutputGraph
-from autolayout.functions.effects.probe import Probe
+from autolayout.functions.effects.probe import Findings, Probe
 from autolayout.functions.effects.shrinking import shrinkings
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.required_copies import contiguous_steps, is_stride_error
 from autolayout.functions.search.backward import Backward
 from autolayout.functions.search.candidates import Candidates
 from autolayout.functions.search.draft import Draft
+from autolayout.functions.search.nearby import KEEPS_LOSING, keeps_losing, likely_winners
 from autolayout.functions.search.reference import Checker
 from autolayout.functions.search.room import Room, ShrunkenRoom
 from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
-from autolayout.functions.strategies import strategies_of
+from autolayout.functions.strategies import NATIVE_STRATEGY, strategies_of
 from autolayout.functions.strategies.copying import Orders
-from autolayout.functions.strategies.strategy import Evidence, Proposal, Strategy
+from autolayout.functions.strategies.strategy import BUDGET_SPENT, Evidence, Proposal, Strategy
 from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import finishing, own
-from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision
+from autolayout.neighbours import FROM_NEIGHBOUR, Neighbour
+from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Trial
 from autolayout.provisional import OUT_OF_MEMORY
 from autolayout.recipes import parse_recipe
+from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.spec.containers import tensors_in
 from autolayout.torch_private import next_node_number
 from autolayout.tuning.budget import Budget
@@ -49,13 +55,26 @@ _HOST_BYTES_PER_SECOND, _DEVICE_BYTES_PER_SECOND = 3e10, 3e12
 class Tuner:
     candidates: Candidates
 
-    def __init__(self, described: CallSpec, effort: str, hints: Sequence[Choice]) -> None:
+    def __init__(
+        self, described: CallSpec, effort: str, hints: Sequence[Choice], nearby: Iterable[Neighbour]
+    ) -> None:
         self.room = Room(described)
         self._described = described
         self._target = described.target
         self._strategies = strategies_of(described.target)
         self._effort = effort
-        self._hints = hints
+        # Where the plain call may not win, the user wants the others tried.
+        known = list(nearby) if not hints and described.target.options.allows("native") else []
+        self._likely = likely_winners(known)
+        # A size of 1 may have hidden the strides that the function cannot take.
+        self._takes_strides = any(
+            each.plan.decision.trials and _strides(each.plan.spec) == _strides(described.spec)
+            for each in known
+        )
+        self._hints = hints or self._likely
+        self._losing = {
+            x for x, strategy in self._strategies.items() if keeps_losing(strategy, known)
+        } - {"native"}
         self._tried: list[Orders] = []
 
     def decide(self) -> Decision:
@@ -67,6 +86,8 @@ class Tuner:
             warn_once(("unpredictable", described.spec.target), message)
         if not described.plain_fits():
             return self._decide_on_shrunken_inputs()
+        if self._losing and (decision := self._without_a_race()):
+            return decision
         probe = Probe(target.function, call, described.backend)
         if obstacle := probe.obstacle():
             return _left_alone(obstacle)
@@ -95,6 +116,24 @@ class Tuner:
         held = result_bytes(result)
         del result
         return finishing(lambda: self._decide_at_full_size(checker, held, has_graph), probe.rewind)
+
+    def _without_a_race(self) -> Decision | None:
+        """The plain call, if all that could enter keeps losing. Nothing has to run for that."""
+        anything = Evidence(Findings(), self._effort, False, math.inf, None)
+        for name, strategy in self._strategies.items():
+            if name not in self._losing and strategy is not NATIVE_STRATEGY:
+                proposals = strategy.propose(self._described, anything)
+                if strategy.compiles or any(proposal.refusal is None for proposal in proposals):
+                    return None
+        if self._described.allowed is not None or (
+            contiguous_steps(self._described.call) and not self._takes_strides
+        ):
+            return None  # Only a run shows its memory, and whether it takes these strides.
+        trials = [
+            Trial(name, name, "skipped", reason=KEEPS_LOSING) for name in sorted(self._losing)
+        ]
+        reason = "nothing else is worth a trial" + FROM_NEIGHBOUR
+        return Decision(NATIVE, reason, (Trial("native", "native", "won"), *trials))
 
     def _decide_at_full_size(self, checker: Checker, held: int, has_graph: bool) -> Decision:
         described, need = self._described, self._described.plain_need
@@ -126,8 +165,16 @@ class Tuner:
             if strategy := self._strategies.get(hint.strategy):
                 self._enter_all(strategy, hint)
         if not self._hints:
-            self._race(list(self._strategies.values()))
-        return self.candidates.decide().decision(self._choice_of)
+            for name in sorted(self._losing):
+                race.exclude(name, name, KEEPS_LOSING)
+            self._race([x for name, x in self._strategies.items() if name not in self._losing])
+        verdict = self.candidates.decide()
+        if self._effort == "full" and verdict.winner is not None:
+            self.candidates.prepare_for_other_sizes(verdict.winner.payload)
+        decision = verdict.decision(self._choice_of)
+        return (
+            replace(decision, reason=decision.reason + FROM_NEIGHBOUR) if self._likely else decision
+        )
 
     def _decide_on_shrunken_inputs(self) -> Decision:
         described, function = self._described, self._target.function
@@ -230,8 +277,11 @@ class Tuner:
         if is_forced and len(race.standings()) < 2:
             return None
         if budget.spent() > budget.seconds * _ENTRY_SHARE:
-            return "the tuning budget was spent"
-        nbytes = sum(self._described.arguments.tensors[name].nbytes for name in recipe.copies)
+            return BUDGET_SPENT
+        tensors = [self._described.arguments.tensors[name] for name in recipe.copies]
+        if not is_forced and sum(map(_most_at_stake, tensors)) < race.best_seconds():
+            return "the arguments are too small to matter to so long a call"
+        nbytes = sum(tensor.nbytes for tensor in tensors)
         on_host = self._described.device.type == "cpu"
         rate = _HOST_BYTES_PER_SECOND if on_host else _DEVICE_BYTES_PER_SECOND
         if not is_forced and _COPY_SECONDS + nbytes / rate > race.best_seconds():
@@ -251,6 +301,20 @@ class Tuner:
         if self._described.plain_need is None or not tensors:
             return recipe
         return replace(recipe, peak_bytes=peak_bytes, elements=tuple(t.numel() for t in tensors))
+
+
+def _strides(spec: ArgumentSpec) -> set[tuple[str, str]]:
+    return {field for field in spec.fields if field[0].endswith(".strides")}
+
+
+def _most_at_stake(tensor: Tensor) -> float:
+    """The longest call in which the layout of a tensor may count.
+
+    Token ids and masks are read a few times. An image hands its layout on, through a whole network.
+    """
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return max(tensor.numel() * 2e-6, 5e-4)
+    return math.inf if tensor.dim() > 3 else max(tensor.numel() * 2e-5, 5e-3)
 
 
 def _left_alone(reason: str) -> Decision:

@@ -18,7 +18,7 @@ STRATEGIES = {
         copying("contiguous", contiguous.orders),
         copying("channels_last", channels_last.orders),
         copying("reordered", reordered.orders, shows_orders=True),
-        Strategy("compiled", compiled.propose, compiled.bind, compiles=True),
+        Strategy("compiled", compiled.propose, compiled.bind, True, compiled.for_other_sizes),
     )
 }
 

@@ -11,6 +11,7 @@ import inspect
 import os
 import shutil
 import sys
+import time
 from types import FunctionType
 from typing import Any
 
@@ -31,6 +32,7 @@ from autolayout.lazy import lazy
 from autolayout.plan import Condition
 from autolayout.spec.identity import digest
 from autolayout.spec.modules import own_forward
+from autolayout.statistics import ledger
 from autolayout.tables import BoundedTable
 from autolayout.torch_private import (
     compiler_is_locked,
@@ -158,6 +160,10 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
     return Route(function, obstacle=obstacle, any_order=True)
 
 
+def for_other_sizes(described: CallSpec, recipe: Recipe) -> Function:
+    return _variant(described, "", (recipe.static_for or "").partition(_VALUES_FOLLOW)[2])
+
+
 def _unsafe(described: CallSpec) -> str | None:
     """Why the function would not be compiled unasked today. It is rehearsed to find out."""
     facts, function = facts_of(described), described.target.function
@@ -230,9 +236,10 @@ class Compiled:
             # Dynamo may compile again, as for another grad mode.
             with compiling_floats_as_constants():
                 return self._warm(*args, **kwargs)
-        compiled = self._compiled
+        start, compiled = time.perf_counter(), self._compiled
         sizes = compiling_for_any_size() if self.dynamic else contextlib.nullcontext()
         with sizes, keeping_backward_repeatable(), compiling_floats_as_constants():
             result = compiled(*args, **kwargs)
         self._warm = compiled
+        ledger.compiling_seconds += time.perf_counter() - start
         return result

@@ -10,7 +10,7 @@ from autolayout.functions.invocation import Invocation
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import CopyStep
 from autolayout.functions.runtime.guard import Route
-from autolayout.functions.strategies.strategy import Evidence, Proposal, Strategy
+from autolayout.functions.strategies.strategy import NOTHING_TO_COPY, Evidence, Proposal, Strategy
 from autolayout.functions.target import CallSpec
 from autolayout.spec.arguments import HAS_NAMES, extras_of
 from autolayout.strides import Order, is_dense_in, span
@@ -44,7 +44,7 @@ def copying(
         tensors = {x: t for x, t in described.arguments.tensors.items() if t.numel() > 1}
         sets = orders(tensors) if evidence.hint is None else [evidence.hint.copies]
         proposals = [proposal(described, evidence, copies) for copies in sets]
-        return proposals or [Proposal(name, refusal="no argument would be copied")]
+        return proposals or [Proposal(name, refusal=NOTHING_TO_COPY)]
 
     return Strategy(name, propose, _bind, copies=True)
 

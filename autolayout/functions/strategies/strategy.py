@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from autolayout.functions.effects.probe import Findings
+from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.target import CallSpec
@@ -38,5 +39,12 @@ class Strategy:
     # Makes a recipe runnable, in tuning and from a plan alike, or raises `UnfitPlanError`.
     bind: Callable[[CallSpec, Recipe], Route]
     compiles: bool = False
+    # If other sizes of the bucket need a compilation of their own: the function that makes it.
+    for_other_sizes: Callable[[CallSpec, Recipe], Function] | None = None
     copies: bool = False  # It runs the function itself, on copies of arguments.
     is_own: bool = False  # It runs other code of the user's, whose effects are unknown.
+
+
+# Refusals that say nothing about a strategy's worth.
+NOTHING_TO_COPY = "no argument would be copied"
+BUDGET_SPENT = "the tuning budget was spent"

@@ -3,17 +3,17 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic_core import ValidationError
 
 from autolayout.files.faults import first_fault
 from autolayout.files.json_text import FileError, parse_json, quoted
+from autolayout.files.validation import validator
 from autolayout.store.records import (
     FORMAT_VERSION,
     Entry,
     NewerRecordError,
-    PlanRecord,
     RecordError,
     entry_from_data,
     newer_version,
@@ -25,17 +25,17 @@ from autolayout.units import format_bytes
 MAX_BYTES = 256 * 2**20
 MAX_PLANS = 100_000
 FORMAT = "autolayout-bundle"
+_OWN_FIELDS = ("format", "version", "plans")
 
 
-class BundleRecord(BaseModel):
-    """Plans for any number of kinds of machine. Further fields are notes, which a merge keeps."""
-
-    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+@dataclass
+class BundleRecord:
+    """Further fields are notes, which a merge keeps."""
 
     format: Literal["autolayout-bundle"]
-    version: Literal[1] = Field(description="Of this outer object; each plan has its own.")
+    version: Literal[1]  # Of this outer object; each plan has its own.
     # Each plan is validated alone, so that one bad plan does not cost the others.
-    plans: list[SkipValidation[PlanRecord]] = Field(max_length=MAX_PLANS)
+    plans: Annotated[list[Any], ("max_length", MAX_PLANS)]
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,8 @@ def parse_bundle(data: bytes, name: str) -> Bundle:
         raise FileError(f"{name} is not a bundle: {hint}")
     for item in items:
         if _is_envelope(item):
-            envelope = _envelope(item, name)
-            records += envelope.plans
-            notes.update(envelope.model_extra or {})
+            records += _envelope(item, name).plans
+            notes.update({x: note for x, note in item.items() if x not in _OWN_FIELDS})
         else:
             records.append(item)
     if len(records) > MAX_PLANS:
@@ -127,7 +126,8 @@ def _envelope(data: dict[str, Any], name: str) -> BundleRecord:
     if _is_plan(data.get("plans")):
         data = {**data, "plans": [data["plans"]]}
     try:
-        return BundleRecord.model_validate(with_numeric_version(data))
+        known = {x: value for x, value in with_numeric_version(data).items() if x in _OWN_FIELDS}
+        return validator(BundleRecord)(known)
     except ValidationError as error:
         raise FileError(f"{name}: {first_fault(error)}") from None
 

@@ -1,5 +1,5 @@
-// Loads, stores and products over the lanes of one register. No system header is included,
-// since reading one would take longer than compiling a kernel.
+// Loads, stores and products over the lanes of one register, and threads.
+// No system header is included, since reading one would take longer than compiling a kernel.
 
 #define INLINE static inline __attribute__((always_inline))
 typedef long long Index;
@@ -17,6 +17,13 @@ INLINE float value(BFloat16 x) {
   return wide;
 }
 INLINE Index least(Index a, Index b) { return a < b ? a : b; }
+
+// Calls body(thread, thread + 1, job) for each of p[1] threads, or once for several. They are torch's
+// own: p[0] is torch_parallel_for. So a kernel needs no OpenMP, and shares the cores with nobody.
+typedef void (*Body)(Index begin, Index end, void* job);
+INLINE void on_threads(const Index* p, Body body, void* job) {
+  ((int (*)(Index, Index, Index, Body, void*))p[0])(0, p[1], 1, body, job);
+}
 
 template <class V> INLINE void add_product(V& sum, V a, V b) { sum += a * b; }
 template <class V> INLINE void add_product(Pair<V>& sum, Pair<V> a, Pair<V> b) {

@@ -12,8 +12,9 @@ the summed ones last, and `_axes` adds the tile:
 So for each b, the kernel keeps 16 outputs in two registers, and adds three terms to each: a gather
 from the left input times a broadcast from the right one. With `pack=1` the left input is first
 copied with i innermost, and the gather becomes a load. `_specialised` compiles in the sizes up to
-16, here of i and j, while b's size is a parameter. A sum longer than `terms` is cut into partial
-sums, each with an output of its own, which a `Sum` then adds up.
+16, here of i and j, while b's size is a parameter. The `general` twin of the variant has all
+sizes as parameters, and a tile that fits the smallest of their buckets. A sum longer than `terms`
+is cut into partial sums, each with an output of its own, which a `Sum` then adds up.
 """
 
 import math
@@ -36,6 +37,7 @@ from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
 
 _MAX_FIXED_SIZE = 16
+_LONG_SUM = 32
 _MAX_POINTS = 48
 _MAX_TERMS = 1 << 14  # A longer running sum would lose more digits than torch's does.
 _STREAMS = 16  # Rows far apart that the prefetcher can follow at once.
@@ -62,7 +64,7 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
     seen = []
     for vector in dict.fromkeys([*vectors, ""]):
         for untiled in _untiled(builder, step, vector, builder.count(labels)):
-            variant = _with_best_tile(builder, step, untiled)
+            variant = with_best_tile(builder, step, untiled)
             if variant not in seen:
                 seen.append(variant)
                 yield variant
@@ -89,21 +91,24 @@ def _untiled(builder: Builder, step: Step, vector: str, volume: int) -> Iterator
         yield replace(variant, terms=min(terms // (4 * builder.problem.threads), 2048))
 
 
-def _with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
+def with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
     nest = _arrange(builder.fork(), step, variant)
     widest = launch.widest(builder)
     options = [
-        best_tile(_axes(nest, replace(variant, width=width)), builder.dtype)
+        best_tile(_axes(builder, nest, replace(variant, width=width)), builder.dtype)
         for width in (widest, max(widest // 2, 1))
     ]
     axes = min(options, key=lambda axes: cycles(axes, builder.dtype))
     width = max((axis.width for axis in axes), default=1)
+    # Around a long sum, constant sizes gain nothing, and other specs could not share the kernel.
+    sums = [axis.size for axis in axes if not axis.strides[-1]]
+    largest_fixed = 2 if sums and sums[-1] >= _LONG_SUM else _MAX_FIXED_SIZE
     return replace(
         variant,
         vector=variant.vector if width > 1 else "",
         width=width,
         tile={d.label: a.tile for d, a in zip(nest.dims, axes, strict=True) if a.tile > 1},
-        fixed={dim.label: dim.size for dim in nest.dims if dim.size <= _MAX_FIXED_SIZE},
+        fixed={dim.label: dim.size for dim in nest.dims if dim.size <= largest_fixed},
     )
 
 
@@ -117,12 +122,11 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     ):
         raise UnfitPlanError("there is no such kernel")
     nest = _arrange(builder, step, variant)
-    axes = _axes(nest, variant)
+    axes = _axes(builder, nest, variant)
     dtypes = tuple([view.dtype for view in nest.views])
     computing, moving = nest_seconds(axes, dtypes, builder.rates)
     threads = launch.threads_for(builder, computing + moving * builder.rates.threads)
-    shared, _ = launch.shared_loops(axes, threads)
-    kernel = LoopKernel(_specialised(nest, axes, variant), dtypes, shared, nest.parts_axis)
+    kernel = LoopKernel(_specialised(nest, axes, variant), dtypes, nest.parts_axis)
     launch.emit(builder, kernel, LoopParameters(threads, nest.cut_size, tuple(axes)), nest.views)
     *inputs, out = nest.views
     builder.free(*inputs)
@@ -142,7 +146,7 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> _Nest:
             others = [x.strides for x in step.inputs if x is not view]
             own = [x for x in order if x in step.output and not any(x in o for o in others)]
             order = [label for label in order if label not in own] + step.target.order(own)
-        return transpose.copy(builder, view, builder.new(vector_last(order)))
+        return transpose.copy(builder, variant.general, view, builder.new(vector_last(order)))
 
     if _repeats_sums(builder, step):
         step = replace(step, inputs=two_inputs(builder, step))
@@ -153,13 +157,13 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> _Nest:
     order = _loop_order(builder, inputs)
     kept = [label for label in order if label in step.output]
     sums = builder.dims(vector_last([x for x in order if x not in step.output]), inputs)
-    sums = [Dim(dim.label, dim.size, (*dim.strides, 0)) for dim in sums]
+    sums = [dim._replace(strides=(*dim.strides, 0)) for dim in sums]
     terms = min(variant.terms, _MAX_TERMS) if variant.terms > 1 else _MAX_TERMS
-    if math.prod([dim.size for dim in sums]) > terms:
+    if math.prod([builder.usual_count(dim.labels) for dim in sums]) > terms:
         return _cut_sum(builder, inputs, vector_last(kept), sums, terms)
     out = (None if variant.buffered else step.target) or builder.new(vector_last(kept))
     views = [*inputs, out]
-    output_leads = builder.count(kept) > max([builder.count(view.strides) for view in inputs])
+    output_leads = builder.usual_count(kept) > max(builder.usual_count(x.strides) for x in inputs)
     if output_leads != variant.swap:
         kept = out.order(kept)
     return _Nest(views, builder.dims(kept, views) + sums)
@@ -170,14 +174,14 @@ def _repeats_sums(builder: Builder, step: Step) -> bool:
     if len(step.inputs) != 2:
         return False
     first, second = [view.strides.keys() for view in step.inputs]
-    apart = sum(map(builder.count, (first, second, step.output | (first & second))))
-    return builder.count(first | second) > _PRESUM_FROM_GAIN * apart
+    apart = sum(map(builder.usual_count, (first, second, step.output | (first & second))))
+    return builder.usual_count(first | second) > _PRESUM_FROM_GAIN * apart
 
 
 def _loop_order(builder: Builder, inputs: list[View]) -> list[str]:
     """The largest input is read once, in its own order; the others' labels loop inside."""
     order: list[str] = []
-    for view in sorted(inputs, key=lambda view: -builder.count(view.strides)):
+    for view in sorted(inputs, key=lambda view: -builder.usual_count(view.strides)):
         order += view.order(view.strides.keys() - order)
     return order
 
@@ -188,8 +192,8 @@ def _cut_sum(
     """Keep the innermost `terms` terms in the sum, and give the rest outputs of their own."""
     outer = list(sums)
     inner: list[Dim] = []
-    while outer[-1].size <= terms:
-        terms //= outer[-1].size
+    while (size := builder.usual_count(outer[-1].labels)) <= terms:
+        terms //= size
         inner.insert(0, outer.pop())
     cut = outer.pop()
     blocks = -(-cut.size // terms)
@@ -205,16 +209,16 @@ def _cut_sum(
     return _Nest(views, dims, len(parts) - 1, cut.size)
 
 
-def _axes(nest: _Nest, variant: Variant) -> list[Axis]:
+def _axes(builder: Builder, nest: _Nest, variant: Variant) -> list[Axis]:
     """The variant's tile, cut down to what fits these sizes."""
     axes = []
     for dim in nest.dims:
         is_kept = dim.strides[-1] != 0
-        width = tile = 1
+        room, width, tile = builder.room(dim, variant.general), 1, 1
         if dim.label == variant.vector != SPARE_LABEL and (is_kept or dim is nest.dims[-1]):
-            width = min(variant.width, 1 << dim.size.bit_length() - 1)
+            width = min(variant.width, 1 << room.bit_length() - 1)
         if (is_kept or width > 1) and dim.label != SPARE_LABEL:
-            tile = min(variant.tile.get(dim.label, 1), dim.size // width)
+            tile = min(variant.tile.get(dim.label, 1), room // width)
         axes.append(Axis(dim.size, dim.strides, tile, width))
     return axes
 
@@ -222,6 +226,10 @@ def _axes(nest: _Nest, variant: Variant) -> list[Axis]:
 def _specialised(nest: _Nest, axes: list[Axis], variant: Variant) -> tuple[Axis, ...]:
     """Compile in only the small sizes that the plan was tuned for, and the strides they imply."""
     fixed = [variant.fixed.get(dim.label) == dim.size <= _MAX_FIXED_SIZE for dim in nest.dims]
+    if variant.general:  # Only a size of 2 is alone in its bucket.
+        fixed = [
+            f and dim.size == 2 ** len(dim.labels) for f, dim in zip(fixed, nest.dims, strict=True)
+        ]
     known = []
     for t in range(len(nest.views)):
         strides, dense = [0, 1], 1

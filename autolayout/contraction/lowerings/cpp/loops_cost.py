@@ -27,7 +27,7 @@ class LoopParameters(NamedTuple):
 
     def numbers(self) -> list[int]:
         each = [number for axis in self.axes for number in (axis.size, *axis.strides)]
-        return [self.threads, self.cut_size, *each]
+        return [self.threads, self.cut_size, shared_loops(self.axes, self.threads)[0], *each]
 
     def seconds(self, kernel: LoopKernel, rates: Rates) -> float:
         computing, moving = nest_seconds(self.axes, kernel.dtypes, rates)

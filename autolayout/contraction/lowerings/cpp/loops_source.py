@@ -13,6 +13,7 @@ import torch
 from autolayout.kernels.toolchain import C_TYPES, header, lanes_type
 
 RUNTIME = -1  # A size or stride that is passed with the call, not compiled in.
+_FIRST_AXIS = 4  # In the parameters, after the pool, the threads, the cut and the shared loops.
 
 Point = tuple[int, ...]  # A place in the tile: an offset along each axis.
 
@@ -29,11 +30,10 @@ class LoopKernel(NamedTuple):
 
     axes: tuple[Axis, ...]  # Outermost first; the summed ones come last.
     dtypes: tuple[torch.dtype, ...]
-    shared_loops: int  # This many outer loops are spread over threads.
     parts_axis: int  # This output axis counts blocks of the first summed one; or -1.
 
     def headers(self) -> tuple[str, ...]:
-        return (header(__package__, "lanes.h"),)
+        return header(__package__, "lanes.h"), header(__package__, "loops.h")
 
     def pointers(self) -> int:
         return len(self.dtypes)
@@ -53,15 +53,16 @@ class _Writer:
 
     def function(self, name: str) -> Iterator[str]:
         types = [C_TYPES[dtype] for dtype in self.kernel.dtypes]
-        pointers = [f"const {kind}* __restrict t{i}" for i, kind in enumerate(types[:-1])]
-        pointers.append(f"{types[-1]}* __restrict t{self.out}")
-        yield f'extern "C" void {name}(const Index* p, {", ".join(pointers)}) {{'
+        yield "__attribute__((noinline)) static void nest("
+        yield "const Index* p, const Index* from, const Index* to, void** tensors) {"
+        for t, kind in enumerate(types):
+            yield f"{'const ' * (t != self.out)}{kind}* __restrict t{t} = ({kind}*)tensors[{t}];"
         yield f"typedef Scalar<{types[-1]}> S;"
         if self.vector is None:
             yield "typedef S L;"
         else:
             yield f"typedef {lanes_type(self.kernel.dtypes[-1], self.axes[self.vector].width)} L;"
-        numbers = itertools.count(2)
+        numbers = itertools.count(_FIRST_AXIS)
         for i, axis in enumerate(self.axes):
             names = [f"n{i}", *(f"s{i}_{t}" for t in range(len(types)))]
             for variable, value, at in zip(
@@ -70,13 +71,25 @@ class _Writer:
                 yield f"const Index {variable} = {f'p[{at}]' if value == RUNTIME else value};"
         yield from self._output_loops()
         yield "}"
+        yield from self._entry(name)
+
+    def _entry(self, name: str) -> Iterator[str]:
+        tensors = [f"t{t}" for t in range(self.out + 1)]
+        sizes = "".join(f"p[{_FIRST_AXIS + i * (1 + len(tensors))}], " for i in self.kept)
+        spans = "".join(f"{self._span(i)}, " for i in self.kept)
+        yield f'extern "C" void {name}(const Index* p, void* {", void* ".join(tensors)}) {{'
+        yield f"void* tensors[] = {{{', '.join(tensors)}}};"
+        yield f"const Index size[] = {{{sizes}0}}, span[] = {{{spans}0}};"
+        yield f"const Index zeros[{len(self.kept) + 1}] = {{}};"
+        yield "if (p[3] == 0) return nest(p, zeros, size, tensors);"
+        yield f"Job job = {{nest, p, size, span, {len(self.kept)}, tensors}};"
+        yield "on_threads(p, share_loops, &job); }"
 
     def _output_loops(self) -> Iterator[str]:
-        shared = self.kernel.shared_loops
-        if shared:
-            yield f"#pragma omp parallel for collapse({shared}) num_threads(p[0]) schedule(static)"
         for i in self.kept:
-            yield f"for (Index j{i} = 0; j{i} < n{i}; j{i} += {self._span(i)})"
+            is_one_turn = self.axes[i].size == self._span(i)
+            start, end = ("0", f"n{i}") if is_one_turn else (f"from[{i}]", f"to[{i}]")
+            yield f"for (Index j{i} = {start}, e{i} = {end}; j{i} < e{i}; j{i} += {self._span(i)})"
         yield "{"
         for i in self.kept:
             start = f"least(j{i}, n{i} - {self._span(i)})" if self._span(i) > 1 else f"j{i}"
@@ -125,7 +138,7 @@ class _Writer:
     def _end(self, i: int) -> str:
         parts = self.kernel.parts_axis
         if parts >= 0 and i == self.summed[0]:
-            return f"least(n{i}, p[1] - i{parts} * n{i})"
+            return f"least(n{i}, p[2] - i{parts} * n{i})"
         return f"n{i}"
 
     def _summed_loop(self, i: int) -> str:

@@ -2,13 +2,7 @@
 // Each of the four indices stands for any number of dimensions, reached through tables of
 // offsets. Blocks are packed while they are in the cache, so no operand is ever copied whole.
 
-#ifdef _OPENMP
-extern "C" int omp_get_thread_num();
-#else
-static int omp_get_thread_num() { return 0; }
-#endif
-
-// These three are repeated in tile_source.py.
+// These three are repeated in tiles_source.py.
 constexpr Index BLOCK_ROWS = 48, MAX_DEPTH = 384, MAX_COLUMNS = 2048;
 enum Side { A = 1, B = 2, C = 3 };
 enum Reading { IN_PLACE, PACKED_BY_ROW, PACKED_BY_DEPTH };
@@ -149,7 +143,7 @@ __attribute__((noinline)) static void multiply_rows(const T* const* rows, Index 
 
 // REALS is the number of real numbers in an element.
 template <class L, int MR, int NV, Index REALS, class SA, class SB, class T>
-INLINE void tiles(const Index* p, const SA* all_a, const SB* all_b, T* all_c, T* all_scratch) {
+INLINE void take_tasks(const Index* p, Index thread, Index* next, const SA* all_a, const SB* all_b, T* all_c, T* all_scratch) {
   constexpr int W = L::W;
   const Index threads = p[0], parts = p[1], part_stride = p[2], task_rows = p[3], task_columns = p[4];
   const Index block_depth = p[5], reading = p[6], scratch_stride = p[7];
@@ -157,8 +151,10 @@ INLINE void tiles(const Index* p, const SA* all_a, const SB* all_b, T* all_c, T*
   const Index row_tasks = (ms.size() + task_rows - 1) / task_rows;
   const Index column_tasks = (ns.size() + task_columns - 1) / task_columns;
   const Index tasks = batch.size() * parts * row_tasks * column_tasks;
-#pragma omp parallel for num_threads(threads) schedule(dynamic, 1 + tasks / (16 * threads))
-  for (Index task = 0; task < tasks; task++) {
+  const Index at_once = 1 + tasks / (16 * threads);
+  for (Index task = 0, end = 0;; task++) {
+    if (task == end) end = (task = __atomic_fetch_add(next, at_once, __ATOMIC_RELAXED)) + at_once;
+    if (task >= tasks) return;
     const Index n0 = task % column_tasks * task_columns, columns = least(task_columns, ns.size() - n0);
     const Index m0 = task / column_tasks % row_tasks * task_rows, m1 = least(m0 + task_rows, ms.size());
     const Index part = task / (column_tasks * row_tasks) % parts, item = task / (column_tasks * row_tasks * parts);
@@ -169,7 +165,7 @@ INLINE void tiles(const Index* p, const SA* all_a, const SB* all_b, T* all_c, T*
     for (int side = A; side <= C; side++) batch.offsets(Side(side), item, 1, base + side);
     const SA* a = all_a + base[A];
     T* c = all_c + base[C] + part * part_stride;
-    T* packed_a = all_scratch + omp_get_thread_num() * scratch_stride;
+    T* packed_a = all_scratch + thread * scratch_stride;
     T* packed_b = packed_a + BLOCK_ROWS * ((block_depth + W - 1) / W * W);
     ns.offsets(B, n0, columns, b_columns);
     ns.offsets(C, n0, columns, c_columns);
@@ -209,4 +205,10 @@ INLINE void tiles(const Index* p, const SA* all_a, const SB* all_b, T* all_c, T*
       }
     }
   }
+}
+
+template <class L, int MR, int NV, Index REALS, class... Pointers> INLINE void tiles(const Index* p, Pointers... pointers) {
+  Index next = 0;
+  auto work = [&](Index thread) { take_tasks<L, MR, NV, REALS>(p + 1, thread, &next, pointers...); };
+  on_threads(p, [](Index thread, Index, void* job) { (*(decltype(work)*)job)(thread); }, &work);
 }

@@ -58,7 +58,7 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     if not launch.can_compile(builder):
         raise UnfitPlanError("there is no such kernel")
     first, second = [launch.readable(builder, view) for view in two_inputs(builder, step)]
-    copy = functools.partial(transpose.copy, builder)
+    copy = functools.partial(transpose.copy, builder, variant.general)
     m = as_matrices(builder, step, variant, (first, second), copy, variant.pack)
     products = builder.count(m.batch + m.rows + m.columns + m.inner)
     threads = launch.threads_for(
@@ -79,7 +79,8 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     itemsize = builder.dtype.itemsize // reals
     width = register_bytes // itemsize
 
-    tile = min(_TILES[count], key=lambda tile: padded_products(tile, width, rows, columns))
+    usual = builder.usual_count(m.rows), builder.usual_count(m.columns) * reals
+    tile = min(_TILES[count], key=lambda tile: padded_products(tile, width, *usual))
     panel = tile.registers * width
     depth = padded(_even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
     widest = min(_BLOCK_BYTES // (depth * itemsize), kernel.MAX_COLUMNS) // panel * panel

@@ -89,7 +89,9 @@ class TileParameters(NamedTuple):
             in_vectors = along.stride(side) == 1 and along.dims[-1].size >= kernel.width
             return along.size * across.size * (0.2 if in_vectors else max(1, apart * itemsize / 8))
 
-        products = padded_products(kernel.tile, kernel.width, rows, columns) * (inner.size + 4)
+        products = padded_products(kernel.tile, kernel.width, rows.size, columns.size) * (
+            inner.size + 4
+        )
         cycles = products / (2 * kernel.width) + row_tasks * touching(RIGHT, columns, inner)
         if self.reading != IN_PLACE:
             sides = (rows, inner) if self.reading == PACKED_BY_DEPTH else (inner, rows)
@@ -102,9 +104,9 @@ class TileParameters(NamedTuple):
         return batch.size * (cycles / CYCLES_PER_SECOND / self.threads + elements / rates.elements)
 
 
-def padded_products(tile: Tile, width: int, rows: Group, columns: Group) -> float:
+def padded_products(tile: Tile, width: int, rows: int, columns: int) -> float:
     """The work per term of one matrix product, with whole tiles and at the tile's own rate."""
-    return padded(rows.size, tile.rows) * padded(columns.size, tile.registers * width) / tile.share
+    return padded(rows, tile.rows) * padded(columns, tile.registers * width) / tile.share
 
 
 def padded(size: int, unit: int) -> int:

@@ -22,21 +22,23 @@ class _Parameters(LoopParameters):
         return elements * (_SECONDS_PER_ELEMENT / self.threads + 2 / rates.elements)
 
 
-def copy(builder: Builder, source: View, target: View) -> View:
+def copy(builder: Builder, is_general: bool, source: View, target: View) -> View:
     """As `Builder.copy`. Each turn of the innermost loop writes whole cache lines."""
     elements = builder.count(target.strides)
-    if elements < _MIN_ELEMENTS or source.dtype not in C_TYPES or target.dtype != builder.dtype:
+    is_small = builder.usual_count(target.strides) < _MIN_ELEMENTS
+    if is_small or source.dtype not in C_TYPES or target.dtype != builder.dtype:
         return builder.copy(source, target)
     *outer, written = builder.dims(target.order(target.strides), (source, target))
     read = min(outer, key=lambda dim: dim.strides[0], default=written)
     itemsize = target.dtype.itemsize
-    width = min(launch.widest(builder), 1 << written.size.bit_length() - 1)
-    per_line = max(1, min(_CACHE_LINE // (width * itemsize), written.size // width))
+    room = builder.room(written, is_general)
+    width = min(launch.widest(builder), 1 << room.bit_length() - 1)
+    per_line = max(1, min(_CACHE_LINE // (width * itemsize), room // width))
     axes = [_axis(dim) for dim in outer if dim is not read]
     inner = [_axis(written, per_line, width)]
     if read is not written:
         if read.strides[0] < written.strides[0]:
-            inner.append(_axis(read, min(_READS_PER_LINE, read.size)))
+            inner.append(_axis(read, min(_READS_PER_LINE, builder.room(read, is_general))))
         else:
             inner.insert(0, _axis(read))
     axes += inner
@@ -46,8 +48,7 @@ def copy(builder: Builder, source: View, target: View) -> View:
         axis._replace(size=RUNTIME, strides=tuple(s if s == 1 else RUNTIME for s in axis.strides))
         for axis in axes
     ]
-    shared, _ = launch.shared_loops(axes, threads)
-    kernel = LoopKernel(tuple(general), (source.dtype, target.dtype), shared, -1)
+    kernel = LoopKernel(tuple(general), (source.dtype, target.dtype), -1)
     launch.emit(builder, kernel, _Parameters(threads, 0, tuple(axes)), (source, target))
     builder.copied_bytes += elements * itemsize
     builder.free(source)

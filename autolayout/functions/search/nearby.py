@@ -1,0 +1,45 @@
+"""What the plans of a function's other buckets say: who keeps losing, and who is likely to win."""
+
+from collections.abc import Sequence
+
+from autolayout.functions.strategies.strategy import BUDGET_SPENT, NOTHING_TO_COPY, Strategy
+from autolayout.neighbours import Neighbour
+from autolayout.plan import Choice
+
+KEEPS_LOSING = "it has gained nothing in other buckets of this call"
+
+_LOSSES = 3
+_NEAR = 2  # A bucket says little about tensors over four times as large,
+_FAR, _LONG_SECONDS = 6, 1e-3  # unless its call was long enough for overheads not to count.
+
+
+def _growth(neighbour: Neighbour) -> int:
+    """How many times our tensors are double the neighbour's."""
+    return max(map(sum, neighbour.steps))
+
+
+def keeps_losing(strategy: Strategy, nearby: Sequence[Neighbour]) -> bool:
+    """Whether it has never won, and has lost three times. For compiling, once will do."""
+    losses = 0
+    for neighbour in nearby:
+        trials = neighbour.plan.decision.trials
+        own = [trial for trial in trials if trial.strategy == strategy.name]
+        if any(trial.status == "won" for trial in own):
+            return False
+        plain = next((trial.seconds for trial in trials if trial.strategy == "native"), None)
+        reach = _FAR if (plain or 0) >= _LONG_SECONDS else _NEAR
+        if strategy.is_own or _growth(neighbour) <= reach:
+            losses += any(
+                trial.reason not in (KEEPS_LOSING, NOTHING_TO_COPY, BUDGET_SPENT) for trial in own
+            )
+    return losses >= (1 if strategy.compiles else _LOSSES)
+
+
+def likely_winners(nearby: Sequence[Neighbour]) -> list[Choice]:
+    """The winner of a search in a near bucket, unless it is the plain call; and its fall-back."""
+    for neighbour in nearby:
+        decision = neighbour.plan.decision
+        if neighbour.was_searched and max(sum(map(abs, x)) for x in neighbour.steps) <= _NEAR:
+            has_gained = decision.gain() > 1
+            return [x for x in (decision.choice, decision.fallback) if x is not None and has_gained]
+    return []

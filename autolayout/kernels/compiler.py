@@ -1,0 +1,83 @@
+"""Finds a C++ compiler, and runs it."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from autolayout.errors import CompilerError, printable, summary
+from autolayout.interrupts import own
+from autolayout.profiling import logger
+
+_TIMEOUT_SECONDS = 120
+_COMMON = "-x c++ -std=c++17 -O2 -ffp-contract=fast -fno-exceptions -fno-strict-aliasing -w"
+_LIBRARY = "-fno-tree-vectorize -fno-stack-protector -fPIC -shared"
+# By torch's name for what it uses of the CPU. A kernel then runs wherever that name is the same.
+_INSTRUCTIONS = {
+    "AVX2": "-mavx2 -mfma",
+    "AVX512": "-mavx2 -mfma -mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512",
+}
+
+
+@functools.cache
+def flags() -> tuple[str, ...]:
+    """The same for every compiler. Kernels use no library, and linking none halves the time."""
+    chosen = [_COMMON, _LIBRARY, _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), "")]
+    if sys.platform == "linux":
+        chosen += ["-nostdlib", "-mno-outline-atomics" if platform.machine() == "aarch64" else ""]
+    return tuple(" ".join(chosen).split())
+
+
+def find() -> tuple[str, ...]:
+    """The compiler's command: `CXX`, or else the first usual one on the path, or else zig."""
+    named = shlex.split(os.environ.get("CXX", ""))
+    if sys.platform != "win32":
+        for command in [named] if named else [["g++"], ["clang++"], ["c++"]]:
+            if shutil.which(command[0]):
+                return tuple(command)
+        if not named and importlib.util.find_spec("ziglang"):
+            return sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"
+    missing = f"CXX names {named[0]}" if named else 'the extra "compiler" brings one'
+    raise CompilerError(f"there is no C++ compiler ({missing})")
+
+
+def build(command: Sequence[str], text: str, library: Path) -> None:
+    """Compile `text` into a shared library, or raise `CompilerError` with the compiler's words."""
+    source = library.with_suffix(".cpp")
+    try:
+        source.write_text(text)
+        done = subprocess.run(
+            [*command, *flags(), str(source), "-o", str(library)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except own(OSError, subprocess.TimeoutExpired) as error:
+        raise CompilerError(f"the C++ compiler failed ({summary(error)})") from None
+    if done.returncode:
+        logger.debug("the C++ compiler said: %s", done.stderr)
+        lines = (done.stderr or done.stdout).replace(f"{library.parent}/", "").strip().splitlines()
+        said = next((line for line in lines if "error" in line), lines[0] if lines else "")
+        cause = ": ".join(filter(None, (f"exit status {done.returncode}", printable(said[:150]))))
+        raise CompilerError(f"the C++ compiler failed ({cause})")
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder that goes even if this process is killed, which closes the pipe."""
+    with tempfile.TemporaryDirectory(prefix="autolayout-") as folder:
+        janitor = ["/bin/sh", "-c", 'read _; PATH=/bin:/usr/bin:$PATH rm -rf "$0"', folder]
+        with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
+            yield Path(folder)
