@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep lint bench gpu-check bench-gpu
+.PHONY: demo test sweep kernel-check lint bench gpu-check bench-gpu
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,19 @@ test: .venv/.dev
 # dispatch over torch's operators and modules. Some of them: make sweep ARGS="fft.ifft nn.GRU"
 sweep: .venv/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
+
+# The kernels with each compiler, and with AVX2 on a CPU that has more. Arm needs qemu-user.
+KERNEL_TESTS := tests/contraction/lowerings tests/contraction/test_kernel_calls.py
+kernel-check: .venv/.dev
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[compiler]"
+	for compiler in g++ clang++ "$(BIN)/python -m ziglang cc -mcpu=baseline -g0"; do \
+	  for capability in avx2 ""; do \
+	    echo "== $$compiler $$capability"; \
+	    env CXX="$$compiler" $${capability:+ATEN_CPU_CAPABILITY=$$capability} \
+	      $(BIN)/python -m pytest -q $(KERNEL_TESTS) $(ARGS) || exit; \
+	  done; \
+	done
+	$(BIN)/python -m pytest -q tests/kernels/test_arm.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

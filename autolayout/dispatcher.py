@@ -112,6 +112,7 @@ class _Memory:
     foreign: set[ArgumentSpec] = field(default_factory=set)  # Their stored plans must stay.
     # For `frozen` and `strict`: plans of a close machine, by the spec that they stand in for.
     borrowed: BoundedTable[Plan] = field(default_factory=_spec_table)
+    neighbours: BoundedTable[Plan | None] = field(default_factory=_spec_table)  # By a spec's key.
     waited_for: BoundedTable[bool] = field(default_factory=_spec_table)
     histories: BoundedTable[History] = field(default_factory=_spec_table)
 
@@ -146,6 +147,7 @@ def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> 
     effort = known.effort if (known := memory.plans.get(spec)) else settings.effort
     plan = Plan(spec, effort, decision.under(Condition("guard", "a guard dropped its plan")))
     memory.plans.remember(spec, plan)
+    memory.neighbours.pop(spec.key, None)
     ledger.note(spec, decision)
     if settings.stores and spec not in memory.foreign:
         open_store(settings).put(plan)
@@ -234,7 +236,8 @@ class _Lookup(Generic[Bound]):
         """Those who ask to tune again, or at full effort, get a whole search."""
 
         def plan_of(spec: ArgumentSpec) -> Plan | None:
-            plan = self.memory.plans.get(spec) or self.store.get(spec)
+            known = self.memory.neighbours
+            plan = known.get(spec.key) or known.remember(spec.key, self.store.get(spec))
             if plan is None or EFFORTS.index(plan.effort) < EFFORTS.index(self.effort):
                 return None
             return plan if all(c.kind == "busy" for c in plan.decision.conditions) else None
@@ -458,6 +461,7 @@ class _Lookup(Generic[Bound]):
             self.tuned_here.append(self.spec)
         if self.settings.mode == "retune":
             self.memory.retuned.add(self.spec)
+        self.memory.neighbours.remember(self.spec.key, plan)
         self.memory.plans.remember(self.spec, plan)
 
 

@@ -62,7 +62,8 @@ def bucket_of(binder: Binder, recipe: Recipe) -> Bucket:
     found = Bucket(problem.cut(recipe.split).sizes, problem.result)
     binder = replace(binder, problem=problem, bucket=found)
     twin = replace(recipe, steps=tuple(replace(step, general=True) for step in recipe.steps))
-    kernels = [kernel for each in (recipe, twin) for kernel in binder.runner(each).kernels()]
+    both = [recipe] if twin == recipe else [recipe, twin]
+    kernels = [kernel for each in both for kernel in binder.runner(each).kernels()]
     return found._replace(kernels=frozenset(kernels))
 
 

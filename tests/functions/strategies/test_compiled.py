@@ -210,3 +210,13 @@ def test_a_plan_of_the_first_release_is_vetted(function, winner):
         replace_plan(spec, settings.current(), Decision(recipe.choice("compiled"), "stored"))
         report = explain(dispatch(function), p)
     assert (report.winner, report.source) == (winner, "cache")
+
+
+@pytest.mark.parametrize(("effort", "later"), [("full", 0), ("normal", 1)])
+def test_at_full_effort_another_size_of_the_bucket_does_not_compile(effort, later, graphs):
+    fast = force(lambda x: x.sin() * 2)
+    with autolayout.configure(effort=effort):
+        fast(torch.randn(7, 12))
+        before, x = len(graphs), torch.randn(6, 15)
+        assert torch.equal(fast(x), x.sin() * 2)
+    assert len(graphs) - before == later

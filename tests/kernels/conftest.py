@@ -1,0 +1,33 @@
+import pytest
+
+from autolayout.kernels import compiler, toolchain
+from autolayout.kernels.folder import kernel_folder
+from autolayout.tables import forget_bindings
+
+
+@pytest.fixture
+def afresh(monkeypatch):
+    """A function that makes this process forget its kernels, as a new one would not have them."""
+
+    def forget():
+        for name in ("functions", "_built", "_failures"):
+            monkeypatch.setattr(toolchain, name, {})
+        monkeypatch.setattr(toolchain, "_in_folder", set())
+        kernel_folder.cache_clear()
+        forget_bindings()
+
+    forget()
+    return forget
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The text of each run of the compiler."""
+    texts, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *given: texts.append(given[1]) or build(*given))
+    return texts
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "kernels"
