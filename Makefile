@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep kernel-check lint bench gpu-check bench-gpu
+.PHONY: demo test sweep kernel-check lint bench gpu-check bench-programs bench-gpu
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,11 @@ bench: .venv/.dev
 # With the torch and the other packages that PYTHON has, so that it needs no network.
 gpu-check:
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Whole programs, cold, warm and in the mode lazy.
+bench-programs: .venv/.dev
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
+	$(BIN)/python -m benchmarks.programs $(ARGS)
 
 bench-gpu: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu --parts resident streamed $(ARGS)

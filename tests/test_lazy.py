@@ -1,6 +1,7 @@
 """The mode `lazy`, on a clock that only the calls move."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import autolayout
 from autolayout.settings import current
 from autolayout.store import usage
 from autolayout.store.access import open_store
+from autolayout.tables import forget_bindings
 from tests.contraction.like_torch import assert_like_torch, run_script
 from tests.store.samples import FakeCall, spec
 
@@ -90,3 +92,20 @@ def test_a_process_saves_its_counts_as_it_ends(cache_dir):
     run_script("autolayout.einsum('i,i', *torch.ones(2, 9))", AUTOLAYOUT_MODE="lazy")
     (row,) = json.loads((cache_dir / "autolayout-store" / usage.NAME).read_text())["specs"].values()
     assert row[0] > 0 and row[1] == 1
+
+
+def test_a_function_that_needs_copies_fails_on_its_strides_only_once():
+    x, runs = torch.randn(4, 6).T, []
+
+    def flatten(x):
+        logging.getLogger("runs").warning("run")
+        return x.view(-1)
+
+    handler = logging.Handler()
+    handler.emit = runs.append
+    logging.getLogger("runs").addHandler(handler)
+    fast = autolayout.dispatch(flatten)
+    for _ in range(5):
+        assert torch.equal(fast(x), x.flatten())
+        forget_bindings()
+    assert len(runs) == 6

@@ -96,7 +96,7 @@ class FunctionCall:
         if choice is _UNPLANNED:
             if not described.plain_fits():
                 raise described.too_large("it has no plan")
-            return target.function if self._off else required_copies.Unplanned(target)
+            return target.function if self._off else self._unplanned()
         recipe = self.read(choice)
         if recipe.required and choice.strategy == "contiguous":
             return required_copies.on_copies(target)
@@ -113,6 +113,12 @@ class FunctionCall:
         plain = target.function if described.allowed is None else _within_limit(target)
         bindings = target.code_facts.bindings
         return GuardedRun(route, plain, self._drop, bindings, described.backend, recipe.branches)
+
+    def _unplanned(self) -> Function:
+        """One for all the bindings of these layouts, so that a failed run is made only once."""
+        layouts = tuple((x.shape, x.stride()) for x in self._described.arguments.tensors.values())
+        known, key = self._target.unplanned, (self.spec, layouts)
+        return known.get(key) or known.remember(key, required_copies.Unplanned(self._target))
 
     def _graph(self, outputs: tuple[Output, ...]) -> OutputGraph | None:
         """No recipe holds the plain call's graph, so that its guard covers plans of any release."""

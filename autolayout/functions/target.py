@@ -102,6 +102,7 @@ class Target:
         self.name = name or identity.short_name(function)
         self.compiled: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
         self.spec_facts: BoundedTable[Any] = BoundedTable(_MAX_SPEC_FACTS)
+        self.unplanned: BoundedTable[Function] = BoundedTable(_MAX_SPEC_FACTS)
         self.compile_failure: str | None = None
         self._parameters, self._positional = _parameter_names(function)
         self._takes_self = self._parameters[:1] in (["self"], ["cls"])

@@ -10,8 +10,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -51,26 +54,45 @@ def find() -> tuple[str, ...]:
     raise CompilerError(f"there is no C++ compiler ({missing})")
 
 
-def build(command: Sequence[str], text: str, library: Path) -> None:
-    """Compile `text` into a shared library, or raise `CompilerError` with the compiler's words."""
-    source = library.with_suffix(".cpp")
+def build(command: Sequence[str], texts: dict[Path, str]) -> None:
+    """Compile each text into its shared library, on as many cores as torch uses.
+
+    Raises `CompilerError`, with the compiler's words. No compiler outlives this call.
+    """
+    running: deque[tuple[Path, subprocess.Popen[bytes]]] = deque()
     try:
-        source.write_text(text)
-        done = subprocess.run(
-            [*command, *flags(), str(source), "-o", str(library)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-        )
-    except own(OSError, subprocess.TimeoutExpired) as error:
+        for library, text in texts.items():
+            if len(running) >= torch.get_num_threads():
+                _wait_for_first(running)
+            library.with_suffix(".cpp").write_text(text)
+            arguments = [*command, *flags(), str(library.with_suffix(".cpp")), "-o", str(library)]
+            with library.with_suffix(".log").open("wb") as log:
+                streams: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                running.append((library, subprocess.Popen(arguments, **streams)))
+        while running:
+            _wait_for_first(running)
+    except own(OSError) as error:
         raise CompilerError(f"the C++ compiler failed ({summary(error)})") from None
-    if done.returncode:
-        logger.debug("the C++ compiler said: %s", done.stderr)
-        lines = (done.stderr or done.stdout).replace(f"{library.parent}/", "").strip().splitlines()
+    finally:
+        for _, process in running:
+            process.kill()
+            process.wait()
+
+
+def _wait_for_first(running: deque[tuple[Path, subprocess.Popen[bytes]]]) -> None:
+    library, process = running[0]
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while (status := process.poll()) is None:  # `wait` would sleep for up to 50 ms at a time.
+        if time.monotonic() > deadline:
+            raise CompilerError(f"the C++ compiler failed (no end after {_TIMEOUT_SECONDS} s)")
+        time.sleep(0.002)
+    running.popleft()
+    if status:
+        output = library.with_suffix(".log").read_text(errors="replace")
+        logger.debug("the C++ compiler said: %s", output)
+        lines = output.replace(f"{library.parent}/", "").strip().splitlines()
         said = next((line for line in lines if "error" in line), lines[0] if lines else "")
-        cause = ": ".join(filter(None, (f"exit status {done.returncode}", printable(said[:150]))))
+        cause = ": ".join(filter(None, (f"exit status {status}", printable(said[:150]))))
         raise CompilerError(f"the C++ compiler failed ({cause})")
 
 
@@ -79,5 +101,8 @@ def scratch_folder() -> Iterator[Path]:
     """A temporary folder that goes even if this process is killed, which closes the pipe."""
     with tempfile.TemporaryDirectory(prefix="autolayout-") as folder:
         janitor = ["/bin/sh", "-c", 'read _; PATH=/bin:/usr/bin:$PATH rm -rf "$0"', folder]
-        with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True):
-            yield Path(folder)
+        with subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True) as process:
+            try:
+                yield Path(folder)
+            finally:
+                process.kill()  # A child that was forked meanwhile would keep the pipe open.

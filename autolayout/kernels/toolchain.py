@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 from typing import Protocol
@@ -174,7 +173,7 @@ def _failure(command: tuple[str, ...]) -> str:
     if (command, None) not in _failures:
         try:
             with compiler.scratch_folder() as scratch:
-                compiler.build(command, "int trivial;", scratch / "trivial.so")
+                compiler.build(command, {scratch / "trivial.so": "int trivial;"})
                 _library(scratch / "trivial.so")
         except own(CompilerError, OSError) as error:
             _failures[command, None] = summary(error)
@@ -184,25 +183,22 @@ def _failure(command: tuple[str, ...]) -> str:
 
 
 def _build(kernels: list[Kernel]) -> None:
-    """Compile on as many cores as torch uses. What has failed once is not tried again."""
+    """What has failed once is not tried again."""
     command, start = compiler.find(), time.perf_counter()
     for kernel in (None, *kernels):
         if failure := _failures.get((command, kernel)):
             raise CompilerError(failure)
-    pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
         with named_range("compile"), compiler.scratch_folder() as scratch:
             paths = {kernel: scratch / f"{_key(kernel)}.so" for kernel in kernels}
-            runs = {k: pool.submit(compiler.build, command, _text(k), paths[k]) for k in kernels}
-            for kernel, run in runs.items():
-                run.result()
-                _take(kernel, paths[kernel])
+            compiler.build(command, {path: _text(kernel) for kernel, path in paths.items()})
+            for kernel, path in paths.items():
+                _take(kernel, path)
     except own(CompilerError, OSError) as error:
-        _failures[command, kernel] = summary(error)
+        _failures.update({(command, kernel): summary(error) for kernel in kernels})
         _failure(command)
         raise CompilerError(summary(error)) from None
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
         ledger.compiling_seconds += time.perf_counter() - start
 
 

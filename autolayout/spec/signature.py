@@ -153,7 +153,7 @@ class _Writer:
         """Check the size or the keys of a container, and read its entries."""
         kind, keys, *entries = structure
         variables = [next(self._variables) for _ in entries]
-        same_size = f"if len({name}) != {len(keys)}: return" if keys else f"if {name}: return"
+        same_size = f"if len({name}) != {len(keys)}: return"
         if issubclass(kind, tuple | list):
             self._line(same_size, "pass")
             self._line(f"[{', '.join(variables)}] = {name}")

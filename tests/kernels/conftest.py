@@ -24,7 +24,9 @@ def afresh(monkeypatch):
 def builds(monkeypatch):
     """The text of each run of the compiler."""
     texts, build = [], compiler.build
-    monkeypatch.setattr(compiler, "build", lambda *given: texts.append(given[1]) or build(*given))
+    monkeypatch.setattr(
+        compiler, "build", lambda *given: texts.extend(given[1].values()) or build(*given)
+    )
     return texts
 
 

@@ -123,3 +123,33 @@ def test_a_failing_compiler_is_tried_once_and_quoted(afresh, builds, folder, tmp
     tried = len(builds)
     assert not any(launches(batch=batch) for batch in range(400, 410))
     assert len(builds) == tried <= 4
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    script = """
+        import threading
+        from tests.kernels.calls import launches
+
+        def late():
+            threading.main_thread().join()
+            print(len(launches()))
+
+        threading.Thread(target=late).start()
+    """
+    assert int(run_script(script)) > 0
+
+
+def test_a_child_that_is_forked_during_a_build_does_not_hold_it_up():
+    script = """
+        import os, signal, time
+        from autolayout.kernels import compiler
+
+        signal.alarm(30)
+        with compiler.scratch_folder() as folder:
+            if not (child := os.fork()):
+                time.sleep(40)
+                os._exit(0)
+        os.kill(child, signal.SIGKILL)
+        assert not folder.exists()
+    """
+    run_script(script)

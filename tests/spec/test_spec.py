@@ -199,3 +199,13 @@ def test_the_quick_test_of_a_plain_binding_sees_what_a_spec_does():
             backend.fp32_precision = "none"
             assert not matched
         assert matches(*usual)
+
+
+def test_a_container_is_not_asked_for_its_truth():
+    class Undecided(tuple):
+        def __bool__(self):
+            raise ValueError
+
+    x, fast = torch.ones(3), autolayout.dispatch(lambda x, others: x + len(others))
+    for others in (Undecided(), Undecided(), Undecided([1]), Undecided()):
+        assert torch.equal(fast(x, others), x + len(others))
