@@ -13,6 +13,7 @@ import torch
 import autolayout
 from autolayout.cli.workload.case import read_workload
 from autolayout.cli.workload.running import make_operands
+from autolayout.statistics import ledger
 from autolayout.tuning.budget import Budget
 from autolayout.units import format_seconds
 from benchmarks.harness import CASES, empty_cache, exit_code, interleaved, once, save, target
@@ -25,18 +26,20 @@ PEERS = ("torch", "opt_einsum", "cotengra")
 
 @contextlib.contextmanager
 def counting_compile_time(spent):
-    """The tuner pauses its budget exactly while it writes and compiles kernels."""
+    """The tuner pauses its budget while it writes and compiles kernels. Their twins come after."""
     paused = Budget.paused
 
     @contextlib.contextmanager
     def timed(budget):
-        start = time.perf_counter()
+        start = time.perf_counter() - ledger.compiling_seconds
         with paused(budget):
             yield
-        spent.append(time.perf_counter() - start)
+        spent.append(time.perf_counter() - ledger.compiling_seconds - start)
 
+    before = ledger.compiling_seconds
     with mock.patch.object(Budget, "paused", timed):
         yield
+    spent.append(ledger.compiling_seconds - before)
 
 
 def with_backward(call, operands, seed):

@@ -52,7 +52,7 @@ def interleaved(calls, seconds=1.0, min_rounds=5, max_rounds=25, warm=False, wai
 def empty_cache(**settings):
     with (
         tempfile.TemporaryDirectory() as folder,
-        autolayout.configure(cache_dir=folder, **settings),
+        autolayout.configure(cache_dir=folder, kernels=f"{folder}/kernels", **settings),
     ):
         yield folder
 

@@ -24,7 +24,7 @@ from autolayout.profiling import logger
 
 _TIMEOUT_SECONDS = 120
 _COMMON = "-x c++ -std=c++17 -O2 -ffp-contract=fast -fno-exceptions -fno-strict-aliasing -w"
-_LIBRARY = "-fno-tree-vectorize -fno-stack-protector -fPIC -shared"
+_LIBRARY = "-fno-tree-vectorize -ftree-slp-vectorize -fno-stack-protector -fPIC -shared"
 # By torch's name for what it uses of the CPU. A kernel then runs wherever that name is the same.
 _INSTRUCTIONS = {
     "AVX2": "-mavx2 -mfma",

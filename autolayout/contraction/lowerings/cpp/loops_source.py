@@ -53,10 +53,10 @@ class _Writer:
 
     def function(self, name: str) -> Iterator[str]:
         types = [C_TYPES[dtype] for dtype in self.kernel.dtypes]
-        yield "__attribute__((noinline)) static void nest("
-        yield "const Index* p, const Index* from, const Index* to, void** tensors) {"
-        for t, kind in enumerate(types):
-            yield f"{'const ' * (t != self.out)}{kind}* __restrict t{t} = ({kind}*)tensors[{t}];"
+        kinds = [f"{'const ' * (t != self.out)}{kind}*" for t, kind in enumerate(types)]
+        pointers = ", ".join(f"{kind} __restrict t{t}" for t, kind in enumerate(kinds))
+        yield "__attribute__((noinline)) static void loops("
+        yield f"const Index* p, const Index* from, const Index* to, {pointers}) {{"
         yield f"typedef Scalar<{types[-1]}> S;"
         if self.vector is None:
             yield "typedef S L;"
@@ -71,6 +71,9 @@ class _Writer:
                 yield f"const Index {variable} = {f'p[{at}]' if value == RUNTIME else value};"
         yield from self._output_loops()
         yield "}"
+        given = ", ".join(f"({kind})tensors[{t}]" for t, kind in enumerate(kinds))
+        yield "static void nest(const Index* p, const Index* from, const Index* to, void** tensors)"
+        yield f"{{ loops(p, from, to, {given}); }}"
         yield from self._entry(name)
 
     def _entry(self, name: str) -> Iterator[str]:
