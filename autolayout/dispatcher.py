@@ -1,4 +1,4 @@
-"""The way of a call whose signature is new: spec, store, tuner, bind. Both front ends share it."""
+"""The way of a call whose signature is new: spec, store, tuner, bind. All front ends share it."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ from autolayout.hardware.forks import guard_forks
 from autolayout.interrupts import unwind
 from autolayout.lazy import lazy
 from autolayout.neighbours import Nearby
+from autolayout.operators.cover import pausing
 from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
 from autolayout.profiling import logger, named_range
 from autolayout.provisional import History
@@ -43,6 +44,7 @@ class Call(Protocol[Bound_co]):
 
     spec: ArgumentSpec
     max_tunings: int  # Per function and process.
+    is_inner: bool  # It is part of a dispatched call, and only that one is counted.
     may_compile: bool  # The effort is above "quick", or `strategies` asks for it.
 
     def timing_obstacle(self) -> str | None:
@@ -282,7 +284,7 @@ class _Lookup(Generic[Bound]):
         if found is not None:
             own = plan.spec == self.spec
             (self.memory.plans if own else self.memory.borrowed).remember(self.spec, plan)
-            ledger.planned(self.spec, "cache")
+            ledger.planned(self.spec, "cache", self.call.is_inner)
             logger.info("%s: %s, from the cache", self.spec.name, found.decision.choice.strategy)
         return found
 
@@ -325,7 +327,7 @@ class _Lookup(Generic[Bound]):
         reason = f'no plan is stored, and the mode is "{self.settings.mode}"'
         if self.settings.mode == "strict":
             miss = self._miss(reason)
-            ledger.missed(miss)
+            ledger.missed(miss, self.call.is_inner)
             raise PlanMissError(_describe(miss))
         if ledger.is_new_miss(self.spec):
             self._warn_if_stale("runs untuned")
@@ -344,7 +346,7 @@ class _Lookup(Generic[Bound]):
     def _untuned(self, reason: str, lasting: bool) -> Resolution[Bound]:
         decision = Decision(self.call.default(), reason)
         if ledger.is_new_miss(self.spec):
-            ledger.missed(self._miss(reason))
+            ledger.missed(self._miss(reason), self.call.is_inner)
             logger.info("%s: %s, untuned: %s", self.spec.name, decision.choice.strategy, reason)
         uses = None if lasting else 1
         return Resolution(self.call.bind(decision.choice), self.spec, "untuned", decision, uses)
@@ -427,7 +429,7 @@ class _Lookup(Generic[Bound]):
         if is_planned or not ledger.is_new_miss(self.spec):
             forget_bindings()  # Other signatures may be bound to what this plan replaces.
         if not is_repeat:
-            ledger.planned(self.spec, source)
+            ledger.planned(self.spec, source, self.call.is_inner)
         self._keep(Plan(self.spec, self.effort, decision))
         logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
         found, is_final = (
@@ -441,15 +443,16 @@ class _Lookup(Generic[Bound]):
     def _decide(self) -> Decision:
         hints = self._hints()
         start, restore_state = devices.clock(), keeper_of_state()
+        before = ledger.tuning_seconds  # Nested tunings add their time too.
         try:
             with named_range("tune"):
-                return self.call.tune(self.effort, hints, self._neighbours())
+                return pausing(lambda: self.call.tune(self.effort, hints, self._neighbours()))
         except BaseException as error:
             unwind(error)
             restore_state()
             raise
         finally:
-            ledger.tuning_seconds += devices.clock() - start
+            ledger.tuning_seconds = before + devices.clock() - start
 
     def _keep(self, plan: Plan) -> None:
         """Store first: an interrupt in between then costs a look-up, and not the plan."""

@@ -26,6 +26,18 @@ class UnknownNameError(UnfitPlanError):
     """A plan has a strategy, field or lowering that this release lacks: a later one wrote it."""
 
 
+class UnsuitedError(UnfitPlanError):
+    """A strategy does not suit these exact arguments, though it may suit others of their bucket."""
+
+
+class DeclinedError(UnfitPlanError):
+    """A candidate cannot give the plain result for these values, and has changed nothing."""
+
+
+class BadCallError(Exception):
+    """The plain call fails in a trial, so no plan is made. It never reaches the user."""
+
+
 class CompilerError(UnfitPlanError):
     """There is no C++ compiler, or it failed."""
 

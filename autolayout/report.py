@@ -1,5 +1,6 @@
 """What `explain` returns."""
 
+import html
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.units import format_bytes, format_seconds
 
 COLUMNS = ("candidate", "status", "time", "peak", "copied", "reason")
+
+_LISTED = ("operators", "layers", "weights passed over")  # Details with a line for each entry.
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,8 +61,35 @@ class Report:
     def __repr__(self) -> str:
         lines = [f"{self.spec.name}: {self.winner} ({self.source}): {self.reason}"]
         lines += ["  " + line for line in aligned([COLUMNS, *candidate_cells(self)])]
-        lines += [f"  {name}: {show_detail(name, value)}" for name, value in self.details.items()]
+        for name, value in self.details.items():
+            first, *rest = detail_lines(name, value)
+            lines += [f"  {name}: {first}".rstrip(), *(f"    {line}" for line in rest)]
         return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        """The table, for notebooks."""
+        title = f"{self.spec.name}: {self.winner} ({self.source}): {self.reason}"
+        rows = [_html_row("th", COLUMNS), *(_html_row("td", x) for x in candidate_cells(self))]
+        for name, value in self.details.items():
+            text = "<br>".join(map(_escaped, filter(None, detail_lines(name, value))))
+            cell = f'<td colspan="{len(COLUMNS) - 1}" style="text-align: left">{text}</td>'
+            rows.append(f"<tr><th>{_escaped(name)}</th>{cell}</tr>")
+        caption = f"<caption>{_escaped(title)}</caption>"
+        # Without these classes, a notebook would typeset what stands between dollar signs.
+        return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{"".join(rows)}</table>'
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+def detail_lines(name: str, value: Any) -> list[str]:
+    """The first stands beside the name."""
+    return ["", *map(str, value)] if name in _LISTED else [show_detail(name, value)]
 
 
 def candidate_cells(report: Report) -> list[list[str]]:

@@ -15,6 +15,7 @@ from autolayout.errors import one_of
 from autolayout.units import MemoryLimit, parse_limit
 
 MODES = ("tune", "retune", "frozen", "strict", "off", "lazy")
+WEIGHT_COPIES = ("watched", "trusted", "off")
 Effort = Literal["quick", "normal", "full"]
 Layout = Literal["same", "contiguous", "any"]
 EinsumStrategy = Literal["native", "lowered", "compiled", "chunked"]
@@ -33,6 +34,7 @@ class Settings:
     plans: tuple[str, ...] = ()
     memory_limit: MemoryLimit | None = None
     kernels: str | None = None  # None: beside the user's cache folder
+    weight_copies: str = "watched"
 
     @property
     def stores(self) -> bool:
@@ -82,7 +84,7 @@ def _parse(name: str, value: Any, what: str) -> Any:
             value = [value]
         return tuple(_location(part, what) for part in value if part != "")
     word = value.strip().lower() if isinstance(value, str) else value
-    return one_of(what, word, MODES if name == "mode" else EFFORTS)
+    return one_of(what, word, {"mode": MODES, "effort": EFFORTS}.get(name, WEIGHT_COPIES))
 
 
 def strategy_list(given: Any, valid: Collection[str], callables: bool = False) -> tuple[Any, ...]:
@@ -173,6 +175,7 @@ def configure(
     plans: Location | Iterable[Location] | None = None,
     memory_limit: int | float | str | None = None,
     kernels: Location | None = None,
+    weight_copies: str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Change settings for the process or, in a `with`, for that block of this thread.
 
@@ -183,6 +186,8 @@ def configure(
         plans: Bundles to read: files, folders or URLs.
         memory_limit: The limit of calls that give none: bytes, `"2GiB"`, `"80%"` or `"none"`.
         kernels: The folder of built kernels. It holds code, so only you may be able to write to it.
+        weight_copies: Packed copies are kept of weights whose writes can be seen (`"watched"`),
+            of all weights (`"trusted"`), or of none (`"off"`).
 
     >>> import autolayout, torch
     >>> with autolayout.configure(mode="off"):
@@ -196,6 +201,7 @@ def configure(
         "plans": plans,
         "memory_limit": memory_limit,
         "kernels": kernels,
+        "weight_copies": weight_copies,
     }
     configuration = _Configuration(
         {name: _parse(name, value, name) for name, value in given.items() if value is not None}

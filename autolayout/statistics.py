@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from autolayout.plan import LEFT_ALONE, Decision
-from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.spec.argument_spec import OPERATOR, ArgumentSpec
 
 _MAX_SPECS = 50_000
 _MAX_MISSES = 1000
@@ -39,6 +39,7 @@ class Stats:
     misses: list[Miss]
     left_alone: int = 0  # Specs that run the plain call since they cannot be tuned safely.
     compiling_seconds: float = 0.0
+    operators: int = 0  # Specs of operators that have a plan, tuned here or loaded.
 
 
 class Ledger:
@@ -49,6 +50,7 @@ class Ledger:
         self.tuning_seconds = self.compiling_seconds = 0.0
         self.misses: dict[ArgumentSpec, Miss] = {}
         self._untuned: set[int] = set()  # Hashes, which keep a long-running server small.
+        self._inner: set[int] = set()  # Those among them that are part of a dispatched call.
         self._left_alone: set[int] = set()
 
     def note(self, spec: ArgumentSpec, decision: Decision) -> None:
@@ -58,15 +60,19 @@ class Ledger:
         elif len(self._left_alone) < _MAX_SPECS:
             self._left_alone.add(hash(spec))
 
-    def planned(self, spec: ArgumentSpec, source: str) -> None:
-        self.counts[source] += 1
+    def planned(self, spec: ArgumentSpec, source: str, is_inner: bool = False) -> None:
+        self.counts[source] += not is_inner
+        self.counts[spec.kind] += 1
+        self._inner.discard(hash(spec))
         self._untuned.discard(hash(spec))
         self.misses.pop(spec, None)
 
     def is_new_miss(self, spec: ArgumentSpec) -> bool:
         return hash(spec) not in self._untuned and len(self._untuned) < _MAX_SPECS
 
-    def missed(self, miss: Miss) -> None:
+    def missed(self, miss: Miss, is_inner: bool = False) -> None:
+        if is_inner:
+            self._inner.add(hash(miss.spec))
         self._untuned.add(hash(miss.spec))
         if len(self.misses) < _MAX_MISSES:
             self.misses[miss.spec] = miss
@@ -75,11 +81,12 @@ class Ledger:
         return Stats(
             tuned=self.counts["tuned"],
             loaded=self.counts["cache"],
-            untuned=len(self._untuned),
+            untuned=len(self._untuned) - len(self._inner),
             tuning_seconds=self.tuning_seconds,
             misses=list(self.misses.values()),
             left_alone=len(self._left_alone),
             compiling_seconds=self.compiling_seconds,
+            operators=self.counts[OPERATOR],
         )
 
 

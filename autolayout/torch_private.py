@@ -75,6 +75,12 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def running_node() -> str | None:
+    """The name of the autograd node that this thread is in, if any."""
+    node = _C._current_autograd_node()
+    return node and node.name()
+
+
 def is_batched_gradient(tensor: Tensor) -> bool:
     """Whether this is the stand-in, without memory, that `is_grads_batched` sends backward."""
     return _C._functorch.is_legacy_batchedtensor(tensor)
@@ -119,6 +125,14 @@ def storage_id(tensor: Tensor) -> int:
         return tensor.untyped_storage()._cdata
     except own(RuntimeError):
         return id(tensor)
+
+
+def _address_from_storage(tensor: Tensor) -> int:
+    return _C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize  # type: ignore[attr-defined]
+
+
+# Unlike `data_ptr`, this does not count as a write to a watched weight.
+address_to_read: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_from_storage)
 
 
 def write_count(tensor: Tensor) -> int:

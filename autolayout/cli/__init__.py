@@ -4,12 +4,13 @@ import click
 
 from autolayout.cli.cache import cache
 from autolayout.cli.explain import explain
+from autolayout.cli.profile import profile
 from autolayout.cli.run import run
 from autolayout.cli.tune import tune
 
 
 @click.group(
-    commands=[tune, run, explain, cache],
+    commands=[profile, tune, run, explain, cache],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit codes: 0 done; 1 the work failed, or part of it; 2 a wrong argument or file.",
 )

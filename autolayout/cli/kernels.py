@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from autolayout import settings
 from autolayout.errors import UnfitPlanError
 from autolayout.kernels.folder import KernelFolder, kernel_folder, last_use
+from autolayout.spec.argument_spec import OPERATOR
 
 if TYPE_CHECKING:
     from autolayout.store.records import Entry
@@ -34,16 +35,20 @@ def build(entries: "list[Entry]") -> Built:
 
     from autolayout.contraction.plan_kernels import kernels_of
     from autolayout.kernels import toolchain
+    from autolayout.operators import plan_kernels
     from autolayout.spec.context import this_machine
 
     here, report, wanted = this_machine(torch.device("cpu")), Built(), set[toolchain.Kernel]()
     for entry in entries:
         spec, choice = entry.spec, entry.plan().decision.choice
-        if spec.kind != "einsum":
+        if spec.kind not in ("einsum", OPERATOR):
             report.inductor_plans += choice.strategy == "compiled"
         elif spec.machine.is_close_to(here):
             try:
-                kernels = kernels_of(spec, choice, spec.machine.capability != here.capability)
+                if spec.kind == OPERATOR:
+                    kernels = plan_kernels.kernels_of(spec, choice)
+                else:
+                    kernels = kernels_of(spec, choice, spec.machine.capability != here.capability)
             except UnfitPlanError as error:
                 report.failed.append(f"{spec.name}: {error}")
             else:

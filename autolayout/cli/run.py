@@ -18,6 +18,7 @@ from autolayout.cli import options, output
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
 @click.option("--patch", is_flag=True, help="Tune the script's torch.einsum calls too.")
+@click.option("--operators", is_flag=True, help="As --patch, and tune its operators too.")
 @options.export
 @options.effort("normal")
 @options.retune
@@ -27,6 +28,7 @@ def run(
     script: str,
     arguments: tuple[str, ...],
     patch: bool,
+    operators: bool,
     destination: str | None,
     effort: str,
     retune: bool,
@@ -46,15 +48,16 @@ def run(
             os.environ["AUTOLAYOUT_CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache_dir))
         settings.configure()
     process = os.getpid()
-    with autolayout.patch() if patch else contextlib.nullcontext():
-        code = _run_script(os.path.abspath(script), arguments)
+    patch |= operators
+    with autolayout.patch(operators=operators) if patch else contextlib.nullcontext():
+        code = run_script(os.path.abspath(script), arguments)
     if os.getpid() != process:  # A child that the script forked has reached the script's end.
         raise SystemExit(code)
     with options.plain_errors():
         _conclude(code, location, patch, as_json)
 
 
-def _run_script(path: str, arguments: tuple[str, ...]) -> int:
+def run_script(path: str, arguments: tuple[str, ...]) -> int:
     """Run it as `python SCRIPT` would, so that its functions have the same names."""
     sys.argv = [path, *arguments]
     sys.path[:1] = [os.path.dirname(os.path.realpath(path))]
@@ -83,6 +86,7 @@ def _conclude(code: int, location: str | None, patch: bool, as_json: bool) -> No
             "tuned": stats.tuned,
             "loaded": stats.loaded,
             "untuned": stats.untuned,
+            "operators": stats.operators,
             "left_alone": stats.left_alone,
             "tuning_seconds": stats.tuning_seconds,
             "compiling_seconds": stats.compiling_seconds,
@@ -96,10 +100,12 @@ def _conclude(code: int, location: str | None, patch: bool, as_json: bool) -> No
             f"{stats.loaded} already had a plan, {stats.untuned} untuned",
             *dict.fromkeys(f"{miss.function} is untuned: {miss.reason}" for miss in stats.misses),
         ]
+        if stats.operators:
+            lines.append(f"{stats.operators} calls of operators have a plan")
         if stats.left_alone:
             lines.append(f"{stats.left_alone} left alone; `autolayout cache show` says why")
         if not (stats.tuned or stats.loaded or stats.untuned or patch or code):
-            lines.append("this process made no call to tune; --patch covers torch.einsum")
+            lines.append("this process made no call to tune; try --patch or --operators")
         if location:
             lines.append(str(exported or "the script failed, so nothing was exported"))
         for line in lines:

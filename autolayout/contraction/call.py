@@ -57,6 +57,7 @@ _buckets: BoundedTable[tuple[Recipe, Bucket]] = BoundedTable(1024)  # Likewise, 
 
 class EinsumCall:
     max_tunings = 256
+    is_inner = False
 
     def __init__(
         self,

@@ -14,11 +14,17 @@ from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output, Recipe
 from autolayout.functions.runtime import required_copies
 from autolayout.functions.runtime.guard import Drop, GuardedRun, Route
-from autolayout.functions.strategies import NATIVE_STRATEGY, STRATEGIES, compiled, strategies_of
+from autolayout.functions.strategies import (
+    NATIVE_STRATEGY,
+    STRATEGIES,
+    compiled,
+    strategies_of,
+    untried,
+)
 from autolayout.functions.strategies.strategy import Strategy
 from autolayout.functions.target import CallSpec, Target
 from autolayout.neighbours import Nearby
-from autolayout.plan import Choice, Condition, Decision
+from autolayout.plan import Choice, Condition, Decision, Trial
 from autolayout.provisional import has_room, short_of_memory
 from autolayout.recipes import parse_recipe
 from autolayout.settings import Settings
@@ -26,6 +32,7 @@ from autolayout.torch_private import is_dynamo_loaded
 from autolayout.units import format_bytes
 
 _COMPILING_SECONDS = 15.0
+_OPERATORS_SECONDS = 1.0
 _IMPORTING_SECONDS = 1.5  # The probe needs Dynamo.
 # The plain call without a plan. It is told from a stored `native` by identity.
 _UNPLANNED = Choice("native")
@@ -33,6 +40,7 @@ _UNPLANNED = Choice("native")
 
 class FunctionCall:
     max_tunings = 32
+    is_inner = False
 
     def __init__(self, described: CallSpec, settings: Settings, drop: Drop) -> None:
         target = self._target = described.target
@@ -58,6 +66,7 @@ class FunctionCall:
         compiling = (
             _COMPILING_SECONDS if compiles and (effort != "quick" or self._names_compiled) else 0.0
         )
+        compiling += _OPERATORS_SECONDS * (call_seconds > 1e-3 and "operators" in self._strategies)
         return 15 * call_seconds + compiling + (0.1 if is_dynamo_loaded() else _IMPORTING_SECONDS)
 
     def adapted(self, choice: Choice) -> Choice:
@@ -67,7 +76,7 @@ class FunctionCall:
         from autolayout.functions.search.tuner import Tuner  # A run from stored plans needs none.
 
         tuner, allowed = Tuner(self._described, effort, hints, nearby), self._described.allowed
-        decision = tuner.decide()
+        decision = _with_all_strategies(self._target, tuner.decide())
         self._just_tuned = True
         # Only a number of bytes among the options is part of the spec.
         own = self._target.options.memory_limit
@@ -105,7 +114,7 @@ class FunctionCall:
         route = strategy.bind(described, recipe)
         if described.allowed is not None and not self._just_tuned and described.opaque is None:
             self._check_memory(strategy, route, recipe, described.allowed)
-        if strategy is NATIVE_STRATEGY:
+        if strategy is NATIVE_STRATEGY or strategy.tunes:
             return route.function
         if recipe.outputs is None:
             raise UnfitPlanError("it does not describe the result")
@@ -148,6 +157,16 @@ class FunctionCall:
                 need = predicted + sum(tensors[step.name].nbytes for step in route.steps)
         if need is not None and need > allowed:
             raise UnfitPlanError(f"it does not fit the memory limit of {format_bytes(allowed)}")
+
+
+def _with_all_strategies(target: Target, decision: Decision) -> Decision:
+    """A plan lists the strategies that it knew of, so that `explain` can tell an older one."""
+    if not (names := untried(target, decision)):
+        return decision
+    winner = decision.choice.strategy
+    trials = decision.trials or (Trial(winner, winner, "won", reason=decision.reason),)
+    skipped = [Trial(name, name, "skipped", reason="it does not apply here") for name in names]
+    return replace(decision, trials=(*trials, *skipped))
 
 
 def _within_limit(target: Target) -> Function:

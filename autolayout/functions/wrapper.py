@@ -12,7 +12,7 @@ from autolayout.functions.call import FunctionCall
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
 from autolayout.functions.runtime import required_copies
-from autolayout.functions.runtime.guard import GuardedRun
+from autolayout.functions.runtime.guard import after_drop
 from autolayout.functions.runtime.outputs import make_contiguous
 from autolayout.functions.target import CallSpec, Target
 from autolayout.plan import LEFT_ALONE, NATIVE, Decision
@@ -94,19 +94,21 @@ class Dispatched:
 
     def explain(self, args: Args, kwargs: Keywords) -> tuple[Report, Any]:
         """Make a call. Returns its report and its result."""
-        described = self.target.describe(Invocation(args, kwargs))
+        from autolayout.functions.explain import report_of
+        from autolayout.operators.log import OperatorLog
+
+        described, log = self.target.describe(Invocation(args, kwargs)), OperatorLog()
         if reason := interception() or _recomputation():
             report = Report.of(described.spec, "untuned", Decision(NATIVE, reason))
             return report, self._without_plan(args, kwargs)
-        found, _ = self._resolve(self.target.signature(args, kwargs), described)
-        run, decision = found.bound, found.decision
-        result = None if described.device.type == "meta" else self._run(run, described.call)
-        if isinstance(run, GuardedRun) and run.dropped:
-            decision = _dropped(run.dropped)
-        elif isinstance(run, GuardedRun) and run.stood_down:
-            reason = f"{decision.choice.strategy} stands down for this call, since {run.stood_down}"
-            decision = Decision(NATIVE, reason)
-        return Report.of(found.spec, found.source, decision), result
+
+        def call() -> tuple[Resolution[Function], Any]:
+            found, _ = self._resolve(self.target.signature(args, kwargs), described)
+            is_meta = described.device.type == "meta"
+            return found, None if is_meta else self._run(found.bound, described.call)
+
+        found, result = log.record(call)
+        return report_of(described, found, log), result
 
     def _find(self, signature: Signature) -> Function | None:
         key, tensors = signature
@@ -158,12 +160,8 @@ class Dispatched:
         if error is not None and self.target.compiled and is_compiler_failure(error):
             self.target.compile_failure = reason  # The plan may be sound on other machines.
         else:
-            replace_plan(spec, settings, _dropped(reason))
+            replace_plan(spec, settings, after_drop(reason))
         self.bindings.clear()
-
-
-def _dropped(reason: str) -> Decision:
-    return Decision(NATIVE, f"{LEFT_ALONE}its plan was dropped, since {reason}")
 
 
 def _recomputation() -> str | None:

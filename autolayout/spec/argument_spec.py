@@ -9,6 +9,7 @@ from autolayout.lazy import lazy
 Fields = tuple[tuple[str, str], ...]
 
 CONV_PRECISION = "conv_precision"
+OPERATOR = "operator"
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Machine:
 class ArgumentSpec:
     """A call with its sizes in buckets, as named text fields, on a kind of machine."""
 
-    kind: str  # "einsum" or "dispatch"
-    target: str  # The canonical equation, or the qualified name of the function.
+    kind: str  # "einsum", "dispatch" or "operator"
+    target: str  # The canonical equation, or the qualified name of the function or operator.
     fields: Fields  # Names are unique. A function's hash is the field "source".
     machine: Machine
     name: str = field(compare=False)  # For people: the equation as typed, or the function.

@@ -75,7 +75,10 @@ class Race(Generic[Payload]):
         budget: Budget,
         watches_load: bool = True,
         plain_may_win: bool = True,
+        repeats: bool = True,
     ) -> None:
+        """Without `repeats`, each sample is one run: the stopwatch prepares the caches for it."""
+        self._repeats = repeats
         self.conditions: set[Condition] = set()  # What kept a candidate out, and may pass.
         self._stopwatch = stopwatch
         self._budget = budget
@@ -171,14 +174,16 @@ class Race(Generic[Payload]):
                     field.remove(timing)
             field = _still_close(field, self._may_win)
 
-    def decide(self, compiled_margin: float = COMPILED_MARGIN) -> Verdict[Payload]:
+    def decide(
+        self, compiled_margin: float = COMPILED_MARGIN, compiled_over_plain: float = COMPILED_MARGIN
+    ) -> Verdict[Payload]:
         """Choose a finalist. The plain call stays unless another beats it by the margin."""
         plain = next((t for t in self._timings if t.candidate.is_plain), None)
         others = [timing for timing in self._ranked() if timing is not plain]
         compiled = next((t for t in others if t.candidate.is_compiled), None)
         uncompiled = next((t for t in others if not t.candidate.is_compiled), None)
         uncompiled = self._better(plain if self._plain_may_win else None, uncompiled, MARGIN)
-        margin = COMPILED_MARGIN if uncompiled is plain else compiled_margin
+        margin = compiled_over_plain if uncompiled is plain else compiled_margin
         winner = self._better(uncompiled, compiled, margin) or plain
         if not others:
             reason = "no other candidate ran"
@@ -263,7 +268,7 @@ class Race(Generic[Payload]):
 
     def _sample(self, timing: Timing, seconds: float, lead_in: float = 0.0) -> Sample | None:
         """Time a candidate for about `seconds`, or once. If it raises, it is out."""
-        each = max(timing.run_seconds, 1e-9)
+        each = max(timing.run_seconds, 1e-9) if self._repeats else math.inf
         untimed = min(int(lead_in / each), _LEAD_IN_RUNS)
         repeats = max(1, min(untimed, 3), min(_MAX_REPEATS, int(seconds / each)))
         run, times = timing.candidate.run, []

@@ -29,7 +29,12 @@ from autolayout.hardware.allocation import copy_into
 from autolayout.kernels import toolchain
 from autolayout.profiling import logger, named_range
 from autolayout.strides import is_contiguous, span
-from autolayout.torch_private import einsum_along, is_zero_without_memory, thread_pool
+from autolayout.torch_private import (
+    address_to_read,
+    einsum_along,
+    is_zero_without_memory,
+    thread_pool,
+)
 
 Slots = Sequence[Tensor]  # The operands, the result, and the workspace in two dtypes.
 Call = Callable[[Slots], Any]
@@ -202,7 +207,7 @@ def _launch(operation: Launch, problem: Problem) -> Call:
             if is_zero_without_memory(tensor := slots[slot]):  # Autograd makes such tensors.
                 slots = list(slots)
                 slots[slot] = torch.zeros(span(tensor), dtype=tensor.dtype, device=tensor.device)
-        function(parameters, *[slots[slot].data_ptr() + offset for slot, offset in places])
+        function(parameters, *[address_to_read(slots[slot]) + offset for slot, offset in places])
 
     return call
 

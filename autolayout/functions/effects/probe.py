@@ -1,6 +1,7 @@
 """One run of a function, watched: may it be run again, and on other layouts?"""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import fingerprint, memory_of, overwrite
 from autolayout.hardware.devices import Backend, backend_for, with_index
 from autolayout.interrupts import finishing
+from autolayout.operators.cover import Cover
 from autolayout.spec.arguments import extras_of, is_plain_value
 from autolayout.spec.containers import leaves, tensors_in
 from autolayout.spec.reach import reach_of
@@ -51,6 +53,7 @@ class Findings:
     branches: bool = False  # Python code read a tensor's values.
     operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
     unsafe: str | None = None  # Something in it that may raise for some values.
+    has_long_operators: bool = False  # Some have plans of their own.
     terms: int = 1  # About how many roundings a result has been through.
     dtypes: set[torch.dtype] = field(default_factory=set)
 
@@ -67,6 +70,7 @@ class Probe:
     ) -> None:
         self.findings = Findings()
         self.stopped = False
+        self.cover: Cover | None = None  # Under which operators are tuned as they run.
         self.call = call
         self._rehearsal = rehearsal
         given = [leaf for leaf in leaves((call.args, call.kwargs)) if not isinstance(leaf, Tensor)]
@@ -185,7 +189,8 @@ class Probe:
         inputs = tensors_in((args, kwargs))
         self._on_devices({kwargs.get("device"), *(tensor.device for tensor in inputs)})
         with self._noticing_draws(operator, (*args, *kwargs.values())) as drew:
-            result = operator(*args, **kwargs)
+            run = functools.partial(operator, *args, **kwargs)
+            result = run() if self.cover is None else self.cover.run(run)
         outputs = tensors_in(result)
         if drew:
             self.findings.draws.append((name, [_live_layout(t) for t in inputs + outputs]))

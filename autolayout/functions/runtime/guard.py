@@ -24,6 +24,7 @@ from autolayout.functions.runtime.outputs import (
 from autolayout.hardware.devices import Backend
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own
+from autolayout.plan import LEFT_ALONE, NATIVE, Decision
 from autolayout.spec.containers import tensors_in
 from autolayout.spec.reach import Binding
 from autolayout.torch_private import next_node_number, write_count
@@ -167,3 +168,8 @@ class GuardedRun:
         if undone:
             restore_rng(rng)
         return undone
+
+
+def after_drop(reason: str) -> Decision:
+    """What takes the place of a plan that was dropped."""
+    return Decision(NATIVE, f"{LEFT_ALONE}its plan was dropped, since {reason}")

@@ -77,11 +77,11 @@ class Candidates:
                 self.checker.step(winner.strategy.for_other_sizes(self._described, winner.recipe))
 
     def _may_run(self, draft: Draft) -> bool:
-        """Do what must come before a first timed run: compiling, or a rehearsal."""
+        """Do what must come before a first timed run: compiling, tuning, or a rehearsal."""
         strategy, status = draft.strategy, "rejected"
         fault = None
         try:
-            if strategy.compiles:
+            if strategy.compiles or strategy.tunes:
                 with self.budget.paused():
                     self.checker.step(draft.route.function)
             elif strategy.is_own:
@@ -160,8 +160,8 @@ class Candidates:
 def as_planned(described: CallSpec, checker: Checker, draft: Draft) -> Function:
     """A candidate as its plan would run, apart from the first call."""
     target, branches = described.target, checker.probe.findings.branches
-    if draft.strategy is NATIVE_STRATEGY:
-        return target.function
+    if draft.strategy is NATIVE_STRATEGY or draft.strategy.tunes:
+        return draft.route.function
     guards = _refuse, target.code_facts.bindings, described.backend, branches
     return GuardedRun(draft.route, target.function, *guards, has_run=True)
 

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -23,13 +24,15 @@ from autolayout.functions.search.nearby import KEEPS_LOSING, keeps_losing, likel
 from autolayout.functions.search.reference import Checker
 from autolayout.functions.search.room import Room, ShrunkenRoom
 from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
-from autolayout.functions.strategies import NATIVE_STRATEGY, strategies_of
+from autolayout.functions.strategies import NATIVE_STRATEGY, operators, strategies_of
 from autolayout.functions.strategies.copying import Orders
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, Evidence, Proposal, Strategy
 from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import finishing, own
 from autolayout.neighbours import FROM_NEIGHBOUR, Neighbour
+from autolayout.operators import interception
+from autolayout.operators.log import OperatorLog
 from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Trial
 from autolayout.provisional import OUT_OF_MEMORY
 from autolayout.recipes import parse_recipe
@@ -40,6 +43,7 @@ from autolayout.tuning.budget import Budget
 from autolayout.tuning.timing import Candidate
 from autolayout.units import format_bytes
 
+_OPERATORS = Choice(operators.NAME)
 _SET_UP = Condition("state", "the change may be a one-time set-up")
 _REMEDY = "It is tuned once a call changes nothing; if every call does, dispatch only its pure part"
 
@@ -62,13 +66,14 @@ class Tuner:
         self._described = described
         self._target = described.target
         self._strategies = strategies_of(described.target)
+        self._has_operators = described.target.options.allows(operators.NAME)
         self._effort = effort
         # Where the plain call may not win, the user wants the others tried.
         known = list(nearby) if not hints and described.target.options.allows("native") else []
         self._likely = likely_winners(known)
         # A size of 1 may have hidden the strides that the function cannot take.
         self._takes_strides = any(
-            each.plan.decision.trials and _strides(each.plan.spec) == _strides(described.spec)
+            _ran_plain(each.plan.decision) and _strides(each.plan.spec) == _strides(described.spec)
             for each in known
         )
         self._hints = hints or self._likely
@@ -80,23 +85,26 @@ class Tuner:
     def decide(self) -> Decision:
         described, target, call = self._described, self._target, self._described.call
         if described.opaque:
-            return _left_alone(f"it takes a {described.opaque}, which a spec cannot see into")
+            reason = f"it takes a {described.opaque}, which a spec cannot see into"
+            return self._left_alone(reason, True)
         if described.allowed is not None and described.plain_need is None:
             message = f"the memory of {target.name} cannot be predicted, so it is not limited"
             warn_once(("unpredictable", described.spec.target), message)
         if not described.plain_fits():
             return self._decide_on_shrunken_inputs()
+        if self._likely and self._likely[0].strategy == operators.NAME and self._needs_no_run():
+            return Decision(_OPERATORS, "the winner" + FROM_NEIGHBOUR)
         if self._losing and (decision := self._without_a_race()):
             return decision
         probe = Probe(target.function, call, described.backend)
         if obstacle := probe.obstacle():
-            return _left_alone(obstacle)
+            return self._left_alone(obstacle, True)
         strided = bool(contiguous_steps(call))
         if target.options.contiguous_only and strided and (decision := start_on_copies(described)):
             return decision
         first_node, findings = next_node_number(), probe.findings
         try:
-            result = probe.run(target.function)
+            result = self._probed(probe)
         except own(RuntimeError) as error:
             if not (strided and is_stride_error(error)) or findings.effect:
                 raise
@@ -105,8 +113,9 @@ class Tuner:
         if findings.effect:
             call.made.append(result)
             if findings.may_be_set_up:
-                return _left_alone(f"{findings.effect}. {_REMEDY}").under(_SET_UP)
-            return _left_alone(findings.effect)
+                reason = f"{findings.effect}. {_REMEDY}"
+                return self._left_alone(reason, findings.has_long_operators).under(_SET_UP)
+            return self._left_alone(findings.effect, findings.has_long_operators)
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
         findings.branches |= described.arguments.has_varying_numbers
         if findings.draws and findings.branches:
@@ -117,18 +126,40 @@ class Tuner:
         del result
         return finishing(lambda: self._decide_at_full_size(checker, held, has_graph), probe.rewind)
 
+    def _probed(self, probe: Probe) -> Any:
+        """The real call. If it must not be repeated, it has to be what later calls will be."""
+        function = self._target.function
+        if not self._has_operators:
+            return probe.run(function)
+        interception.install()
+        log, first_node = OperatorLog(), next_node_number()
+        probe.cover = operators.cover_for(self._described)
+        result = log.record(lambda: probe.run(function))
+        probe.findings.has_long_operators = bool(log.plans)
+        if log.plans and probe.findings.effect:
+            interception.cover_backward(result, first_node, probe.cover)
+        return result
+
+    def _left_alone(self, reason: str, may_have_long_operators: bool) -> Decision:
+        """Operators are pure, so they are tuned in any function."""
+        gets_operators = self._has_operators and may_have_long_operators
+        return Decision(_OPERATORS if gets_operators else NATIVE, LEFT_ALONE + reason)
+
+    def _needs_no_run(self) -> bool:
+        """Only a run shows a call's memory, and whether it takes these strides."""
+        is_strided = bool(contiguous_steps(self._described.call))
+        return self._described.allowed is None and (self._takes_strides or not is_strided)
+
     def _without_a_race(self) -> Decision | None:
         """The plain call, if all that could enter keeps losing. Nothing has to run for that."""
-        anything = Evidence(Findings(), self._effort, False, math.inf, None)
+        anything = Evidence(Findings(has_long_operators=True), self._effort, False, math.inf, None)
         for name, strategy in self._strategies.items():
             if name not in self._losing and strategy is not NATIVE_STRATEGY:
                 proposals = strategy.propose(self._described, anything)
                 if strategy.compiles or any(proposal.refusal is None for proposal in proposals):
                     return None
-        if self._described.allowed is not None or (
-            contiguous_steps(self._described.call) and not self._takes_strides
-        ):
-            return None  # Only a run shows its memory, and whether it takes these strides.
+        if not self._needs_no_run():
+            return None
         trials = [
             Trial(name, name, "skipped", reason=KEEPS_LOSING) for name in sorted(self._losing)
         ]
@@ -137,6 +168,7 @@ class Tuner:
 
     def _decide_at_full_size(self, checker: Checker, held: int, has_graph: bool) -> Decision:
         described, need = self._described, self._described.plain_need
+        is_long = checker.probe.findings.has_long_operators
         self.room = Room(described, held)
         if need is not None and not self.room.has_space_for(need + held):
             self.room.wanted_bytes += held
@@ -146,17 +178,21 @@ class Tuner:
             return Decision(self._with_memory(Recipe(), need).choice("native"), reason)
         try:
             if effect := checker.backward_effect():
-                return _left_alone(effect)
+                return self._left_alone(effect, is_long)
             if has_graph:
                 facts_of(described).graph = checker.read_graph()
         except own(Exception) as error:
-            decision = _left_alone(f"its backward fails in a trial ({summary(error)})")
+            decision = self._left_alone(
+                f"its backward fails in a trial ({summary(error)})", is_long
+            )
             return decision.under(OUT_OF_MEMORY) if is_out_of_memory(error) else decision
         calls, seconds = _ALLOWANCES[self._effort]
         self.candidates = Candidates(described, checker, budget := Budget(seconds))
         race = self.candidates.race
         if self.candidates.reference is None:
-            return _left_alone("it fails when it is run again").under(*race.conditions)
+            return self._left_alone("it fails when it is run again", is_long).under(
+                *race.conditions
+            )
         # The warm-up may have paid for lazy set-up, so the budget rests on a proper sample.
         race.time_newcomers()
         plain = race.best_seconds()
@@ -317,5 +353,5 @@ def _most_at_stake(tensor: Tensor) -> float:
     return math.inf if tensor.dim() > 3 else max(tensor.numel() * 2e-5, 5e-3)
 
 
-def _left_alone(reason: str) -> Decision:
-    return Decision(NATIVE, LEFT_ALONE + reason)
+def _ran_plain(decision: Decision) -> bool:
+    return any(x.strategy == "native" and x.status in ("won", "lost") for x in decision.trials)

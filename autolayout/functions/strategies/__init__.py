@@ -1,10 +1,20 @@
 """The strategies of `dispatch`."""
 
 from autolayout.functions.runtime.guard import Route
-from autolayout.functions.strategies import channels_last, compiled, contiguous, own, reordered
+from autolayout.functions.strategies import (
+    channels_last,
+    compiled,
+    contiguous,
+    operators,
+    own,
+    reordered,
+)
 from autolayout.functions.strategies.copying import copying
 from autolayout.functions.strategies.strategy import Strategy
 from autolayout.functions.target import Target
+from autolayout.plan import Decision
+
+_LATER = (operators.NAME,)
 
 NATIVE_STRATEGY = Strategy(
     "native", lambda described, _: (), lambda described, _: Route(described.target.function)
@@ -15,6 +25,7 @@ STRATEGIES = {
     strategy.name: strategy
     for strategy in (
         NATIVE_STRATEGY,
+        Strategy(operators.NAME, operators.propose, operators.bind, tunes=True),
         copying("contiguous", contiguous.orders),
         copying("channels_last", channels_last.orders),
         copying("reordered", reordered.orders, shows_orders=True),
@@ -30,3 +41,9 @@ def strategies_of(target: Target) -> dict[str, Strategy]:
         if target.options.allows(name) or strategy is NATIVE_STRATEGY:
             found.setdefault(name, strategy)
     return found
+
+
+def untried(target: Target, decision: Decision) -> list[str]:
+    """The strategies that came after the first release, and of which a decision says nothing."""
+    known = {decision.choice.strategy, *(trial.strategy for trial in decision.trials)}
+    return [name for name in _LATER if target.options.allows(name) and name not in known]

@@ -42,6 +42,7 @@ class Strategy:
     # If other sizes of the bucket need a compilation of their own: the function that makes it.
     for_other_sizes: Callable[[CallSpec, Recipe], Function] | None = None
     copies: bool = False  # It runs the function itself, on copies of arguments.
+    tunes: bool = False  # It runs the function itself, and tunes its operators as they come.
     is_own: bool = False  # It runs other code of the user's, whose effects are unknown.
 
 

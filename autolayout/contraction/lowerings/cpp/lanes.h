@@ -71,6 +71,14 @@ template <class T, int... I> struct Real {
   INLINE void store(T* p, V v) { __builtin_memcpy(p, &v, sizeof v); }
   INLINE void scatter(T* p, Index step, V v) { ((p[I * step] = v[I]), ...); }
   INLINE T total(V v) { return lane_sum<T, W>(v); }
+  // The lanes J of a and b, which are numbered through.
+  template <int... J> INLINE V mix(V a, V b) {
+#if defined(__clang__) || __GNUC__ >= 12
+    return __builtin_shufflevector(a, b, J...);
+#else
+    return V{(J < W ? a : b)[J % W]...};
+#endif
+  }
 };
 
 // As many complex numbers, with the real parts in one register and the imaginary in another.
@@ -79,13 +87,7 @@ template <class T, int... I> struct Complex {
   typedef typename R::V Part;
   typedef Pair<Part> V;
   static constexpr int W = R::W;
-  template <int... J> INLINE Part mix(Part a, Part b) {
-#if defined(__clang__) || __GNUC__ >= 12
-    return __builtin_shufflevector(a, b, J...);
-#else
-    return Part{(J < W ? a : b)[J % W]...};
-#endif
-  }
+  template <int... J> INLINE Part mix(Part a, Part b) { return R::template mix<J...>(a, b); }
   INLINE V splat(const Pair<T>* p) { return {R::splat(&p->re), R::splat(&p->im)}; }
   INLINE V gather(const Pair<T>* p, Index step) { return {Part{p[I * step].re...}, Part{p[I * step].im...}}; }
   INLINE V load(const Pair<T>* p) {

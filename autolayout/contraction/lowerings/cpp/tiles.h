@@ -95,19 +95,7 @@ __attribute__((noinline)) static void multiply_rows(const T* const* rows, Index 
 #pragma GCC unroll 16
       for (int j = 0; j < NV; j++) sum[i][j] = V{};
     }
-    const T *b = panels + n * depth, *end = b + depth * NV * W;
-#pragma GCC unroll 2
-    for (Index k = 0; b != end; b += NV * W, k += step) {
-      V right[NV];
-#pragma GCC unroll 16
-      for (int j = 0; j < NV; j++) right[j] = L::load(b + j * W);
-#pragma GCC unroll 16
-      for (int i = 0; i < MR; i++) {
-        V left = L::splat(rows[i] + k);
-#pragma GCC unroll 16
-        for (int j = 0; j < NV; j++) sum[i][j] += left * right[j];
-      }
-    }
+    add_terms<L, false>(sum, rows, 0, step, panels + n * depth, depth);
     bool whole = row_count == MR;
     for (int j = 0; j < NV; j++) whole &= runs[n / W + j];
     if (whole) {

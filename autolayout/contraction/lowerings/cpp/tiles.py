@@ -11,7 +11,6 @@ from autolayout.contraction.lowerings.cpp.tiles_source import (
     CACHE_LINE,
     LEFT,
     Group,
-    Tile,
     TileKernel,
     TileParameters,
     padded,
@@ -27,13 +26,6 @@ from autolayout.kernels.toolchain import registers
 _BLOCK_BYTES = 256 << 10  # A packed block of the right input stays in the second-level cache.
 _TASK_ROWS = 1536
 _MIN_PRODUCTS = 1 << 17
-
-
-# By the number of vector registers.
-_TILES = {
-    16: (Tile(6, 2, 1.0), Tile(4, 3, 0.95), Tile(8, 1, 0.65)),
-    32: (Tile(6, 4, 1.0), Tile(8, 3, 1.0), Tile(8, 2, 0.9), Tile(8, 1, 0.6)),
-}
 
 
 def variants(builder: Builder, step: Step) -> Iterator[Variant]:
@@ -80,7 +72,7 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     width = register_bytes // itemsize
 
     usual = builder.usual_count(m.rows), builder.usual_count(m.columns) * reals
-    tile = min(_TILES[count], key=lambda tile: padded_products(tile, width, *usual))
+    tile = min(kernel.TILES[count], key=lambda tile: padded_products(tile, width, *usual))
     panel = tile.registers * width
     depth = padded(_even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
     widest = min(_BLOCK_BYTES // (depth * itemsize), kernel.MAX_COLUMNS) // panel * panel

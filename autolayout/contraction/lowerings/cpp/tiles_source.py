@@ -26,6 +26,13 @@ class Tile(NamedTuple):
     share: float  # Of the peak rate.
 
 
+# By the number of vector registers.
+TILES = {
+    16: (Tile(6, 2, 1.0), Tile(4, 3, 0.95), Tile(8, 1, 0.65)),
+    32: (Tile(6, 4, 1.0), Tile(8, 3, 1.0), Tile(8, 2, 0.9), Tile(8, 1, 0.6)),
+}
+
+
 class Group(NamedTuple):
     """The dimensions behind one index of the product, outermost first, counted in reals."""
 
@@ -42,7 +49,7 @@ class TileKernel(NamedTuple):
     tile: Tile
 
     def headers(self) -> tuple[str, ...]:
-        return header(__package__, "lanes.h"), header(__package__, "tiles.h")
+        return tuple(header(__package__, f"{name}.h") for name in ("lanes", "product", "tiles"))
 
     def pointers(self) -> int:
         return 4

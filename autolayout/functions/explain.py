@@ -1,0 +1,42 @@
+"""The report of a dispatched call that has just been made."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from autolayout.dispatcher import Resolution
+from autolayout.functions.options import Function
+from autolayout.functions.runtime.guard import GuardedRun, after_drop
+from autolayout.functions.strategies import operators, untried
+from autolayout.functions.target import CallSpec
+from autolayout.operators.log import OperatorLog
+from autolayout.plan import LEFT_ALONE, NATIVE, Decision
+from autolayout.report import Report
+
+
+def report_of(described: CallSpec, found: Resolution[Function], log: OperatorLog) -> Report:
+    run, decision = found.bound, found.decision
+    has_operators = decision.choice.strategy == operators.NAME
+    if isinstance(run, GuardedRun) and run.dropped:
+        decision = after_drop(run.dropped)
+    elif isinstance(run, GuardedRun) and run.stood_down:
+        reason = f"{decision.choice.strategy} stands down for this call, since {run.stood_down}"
+        decision = Decision(NATIVE, reason)
+    elif has_operators and not log.plans and decision.reason.startswith(LEFT_ALONE):
+        decision = replace(decision, choice=NATIVE)  # This call met nothing to tune.
+    report = Report.of(found.spec, found.source, decision)
+    if has_operators and log.plans:
+        report.details.update(log.details(_parameter_names(described)))
+    was_dropped = any(condition.kind == "guard" for condition in found.decision.conditions)
+    newer = untried(described.target, found.decision)
+    if found.source == "cache" and newer and not was_dropped:
+        names = " and ".join(f'"{name}"' for name in newer)
+        report.details["older plan"] = f'it predates {names}; the mode "retune" tries them all'
+    return report
+
+
+def _parameter_names(described: CallSpec) -> dict[int, str]:
+    modules = described.arguments.modules or [
+        value for value in described.call.args if isinstance(value, nn.Module)
+    ]
+    return {id(x): name for module in modules for name, x in module.named_parameters()}

@@ -1,0 +1,29 @@
+"""The function as it is, with each long operator inside it on a plan of its own."""
+
+from autolayout.functions.recipe import Recipe
+from autolayout.functions.runtime.guard import Route
+from autolayout.functions.strategies.strategy import Evidence, Proposal
+from autolayout.functions.target import CallSpec
+from autolayout.operators.cover import Cover
+
+NAME = "operators"
+NOTHING_TO_TUNE = "it calls no operator that is long enough to tune"
+
+
+def cover_for(described: CallSpec) -> Cover:
+    """A share of the free memory moves from call to call, so the room is rounded down."""
+    room = None
+    if described.allowed is not None:
+        room = 1 << max(described.allowed - (described.plain_need or 0), 1).bit_length() - 1
+    return Cover(True, described.target.options.names(NAME), room)
+
+
+def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
+    has_work = evidence.findings.has_long_operators
+    return [Proposal(NAME, refusal=None if has_work else NOTHING_TO_TUNE)]
+
+
+def bind(described: CallSpec, recipe: Recipe) -> Route:
+    from autolayout.operators.interception import covered  # Other plans need no table.
+
+    return Route(covered(described.target.function, cover_for(described)))

@@ -1,0 +1,165 @@
+"""One call of an operator, as the dispatcher sees it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from autolayout.contraction.call import DEFAULT_LIMIT, SURELY_FREE_BYTES
+from autolayout.errors import BadCallError, UnknownNameError, UnsuitedError
+from autolayout.hardware.devices import backend_for
+from autolayout.interrupts import own
+from autolayout.kernels import toolchain
+from autolayout.lazy import lazy
+from autolayout.neighbours import Nearby
+from autolayout.operators.cover import Cover
+from autolayout.operators.plan_kernels import kernels_at
+from autolayout.operators.recipe import Recipe
+from autolayout.operators.runtime.weights import Policy, copy_of
+from autolayout.operators.site import (
+    Made,
+    Operator,
+    Site,
+    Values,
+    stand_in,
+    tensors_of,
+    with_tensors,
+)
+from autolayout.plan import NATIVE, Choice, Condition, Decision
+from autolayout.provisional import has_room
+from autolayout.recipes import parse_recipe
+from autolayout.settings import Settings
+from autolayout.spec.argument_spec import OPERATOR, ArgumentSpec, Fields
+from autolayout.spec.context import context_fields, convolution_fields, this_machine
+from autolayout.spec.tensors import bucket, tensor_fields
+from autolayout.strides import memory_order
+from autolayout.torch_dispatcher import onednn_enabled
+
+
+class OperatorCall:
+    """Raises `UnsuitedError` for a call that has no candidates, and so needs no plan."""
+
+    max_tunings = 1024
+
+    def __init__(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        steady: Sequence[bool],
+        cover: Cover,
+        settings: Settings,
+    ) -> None:
+        values = operator.values_of(args, kwargs)
+        self.tensors = list(tensors_of(values).values())
+        self.is_inner = cover.is_inner
+        self.may_compile = settings.effort != "quick"
+        self._policy = Policy.of(settings, cover.room)
+        self._limit = (cover.room is None and settings.memory_limit) or DEFAULT_LIMIT
+        self._strategies = {strategy.name: strategy for strategy in operator.strategies}
+        site = self.site = Site(
+            operator,
+            with_tensors(values, lambda x: stand_in(x.shape, x.stride(), x.dtype)),
+            self.tensors[0].device,
+            frozenset(name for name, is_so in zip(operator.weights, steady, strict=True) if is_so),
+            functools.partial(copy_of, policy=self._policy),
+            is_limited=self._policy.limit is not None,
+        )
+        try:
+            is_whole = all(x.numel() and x.device == site.device for x in self.tensors)
+            if not (is_whole and any(list(x.propose(site)) for x in operator.strategies)):
+                raise UnsuitedError
+            fields = (*_fields(site, values), *operator.fields(values))
+        except own(RuntimeError, IndexError, ValueError):  # Torch will say what is wrong.
+            raise UnsuitedError from None
+        name = f"aten.{operator.name}"
+        self.spec = ArgumentSpec(OPERATOR, name, fields, this_machine(site.device), name)
+
+    @lazy
+    def allowed(self) -> int | None:
+        """The working memory that a candidate may take."""
+        if self._policy.limit is not None:
+            return self._policy.limit
+        return backend_for(self.site.device).allowed_bytes(self._limit)
+
+    def timing_obstacle(self) -> str | None:
+        return backend_for(self.site.device).timing_obstacle()
+
+    def default(self) -> Choice:
+        return NATIVE
+
+    def adapted(self, choice: Choice) -> Choice:
+        return choice
+
+    def compiles(self, choice: Choice) -> bool:
+        return choice.recipe.get("compiled") is True
+
+    def is_gone(self, condition: Condition) -> bool:
+        if condition.kind == "memory":
+            return has_room(condition, self.allowed)
+        return condition.kind == "compiler" and self.may_compile and toolchain.works()
+
+    def read(self, choice: Choice) -> Recipe:
+        if choice.strategy != "native" and choice.strategy not in self._strategies:
+            raise UnknownNameError("it names an unknown strategy")
+        return parse_recipe(Recipe, choice)
+
+    def bind(self, choice: Choice) -> Made | None:
+        """None for the plain call."""
+        if choice.strategy == "native":
+            return None
+        recipe = self.read(choice)
+        strategy = self._strategies[choice.strategy]
+        try:
+            made = strategy.bind(self.site, recipe)
+        except UnsuitedError:
+            return None
+        except own(RuntimeError, IndexError, ValueError):  # The call or the recipe is at fault.
+            return None
+        is_tight = self.site.is_limited or made.peak_bytes > SURELY_FREE_BYTES
+        if is_tight and self.allowed is not None and made.peak_bytes > self.allowed:
+            return None
+        # All at once, so that no later size waits.
+        toolchain.load(made.kernels | kernels_at(self.site) if recipe.compiled else ())
+        return made
+
+    def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
+        return 20 * call_seconds + (0.05 if effort == "quick" or nearby.others else 0.5)
+
+    def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
+        from autolayout.operators.search.tuner import Tuner
+
+        tuner = Tuner(replace(self.site, keep=None), self.tensors, self.allowed, effort)
+        try:
+            return tuner.decide(hints, nearby)
+        except UnsuitedError as error:
+            raise BadCallError from error
+
+
+def _fields(site: Site, values: Values) -> Fields:
+    """Floats are left out: they change neither a candidate's speed nor the results' strides."""
+    operator, fields = site.operator, list[tuple[str, str]]()
+    for name, tensor in tensors_of(values).items():
+        fields += tensor_fields(name, tensor, False)[:-1]
+        fields += _tensor_extras(site, name, tensor)
+    for name, value in values.items():
+        items = value if isinstance(value, list) else [value]
+        if value is not None and not any(isinstance(x, Tensor | float | complex) for x in items):
+            texts = [str(bucket(x) if name in operator.sizes else x) for x in items]
+            fields.append((name, ",".join(texts).removeprefix("torch.")))
+    if site.on_cpu and not onednn_enabled():
+        fields.append(("onednn", "off"))
+    return *fields, *context_fields(site.device)[1:], *convolution_fields(site.device)
+
+
+def _tensor_extras(site: Site, name: str, tensor: Tensor) -> Fields:
+    fields = [(f"{name}.steady", "yes")] if name in site.steady else []
+    if name in site.steady or name in site.operator.exact:
+        fields.append((f"{name}.shape", "x".join(map(str, tensor.shape))))
+    if tensor.dim() > 2 and 1 in tensor.shape:  # Torch infers a memory format from these too.
+        order = memory_order(tensor)
+        if list(order) != sorted(order):
+            fields.append((f"{name}.order", " ".join(map(str, order))))
+    return tuple(fields)

@@ -1,0 +1,124 @@
+"""A long call of an operator: make its signature, and run what is bound to it."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autolayout.dispatcher import Resolution, resolve
+from autolayout.errors import BadCallError, PlanMissError, UnsuitedError, summary
+from autolayout.interrupts import own
+from autolayout.operators.call import OperatorCall
+from autolayout.operators.cover import Cover
+from autolayout.operators.runtime.weights import Policy, is_steady
+from autolayout.operators.site import Made, Operator
+from autolayout.profiling import logger
+from autolayout.settings import Settings, current
+from autolayout.spec.context import context_signature
+from autolayout.tables import BindingTable, expiring
+from autolayout.torch_dispatcher import onednn_enabled, without_autocast
+from autolayout.torch_private import any_autocast_enabled, interception
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Call(NamedTuple):
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    plain: Callable[[], Any]
+
+
+class Binding(NamedTuple):
+    run: Callable[..., Any]  # Takes the call and its tensors.
+    found: Resolution[Made | None] | None = None  # None: the call has no candidates.
+
+
+# Takes a call, its tensors and its binding, and makes the call.
+Observer = Callable[[Call, list[Tensor], Binding], Any]
+
+observers: dict[int | None, Observer] = {}  # By thread, or for all of them.
+_bindings: BindingTable[Binding] = BindingTable(8192)  # By signature.
+
+
+def make(call: Call, cover: Cover) -> Any:
+    if any_autocast_enabled():  # It has cast the arguments, and must leave candidates alone.
+        with without_autocast():
+            return make(call, cover)
+    operator, args, kwargs, plain = call
+    settings, tensors = current(), list[Tensor]()
+    try:
+        layouts = _describe((*args, *kwargs.values()), tensors)
+    except UnsuitedError:
+        return plain()
+    if settings.mode == "off" or interception():
+        return plain()
+    policy = Policy.of(settings, cover.room)
+    steady = tuple([is_steady(args[at], policy) for at in operator.weight_positions])
+    context = settings, cover, context_signature(), onednn_enabled()
+    key = operator, layouts, tuple(kwargs), steady, context
+    binding = _bindings.get(key) or _bind(key, call, steady, cover, settings)
+    if observers and (observe := observers.get(threading.get_ident()) or observers.get(None)):
+        return observe(call, tensors, binding)
+    return binding.run(call, tensors)
+
+
+def _describe(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
+    """The exact key of some arguments. Their tensors are added to `tensors`."""
+    parts: list[Any] = []
+    for x in values:
+        kind = type(x)
+        if kind in _PLAIN_TYPES and not (x.is_conj() or x.is_neg()):
+            tensors.append(x)
+            parts.append((x.shape, x.stride(), x.dtype, x.device))
+        elif kind is list:
+            parts.append(tuple(x) if x and type(x[0]) is int else _describe(x, tensors))
+        elif isinstance(x, Tensor):
+            raise UnsuitedError
+        else:
+            parts.append(x if kind is int or x is None else repr(x))  # -0.0 is not 0.0.
+    return tuple(parts)
+
+
+def _plain(call: Call, tensors: list[Tensor]) -> Any:
+    return call.plain()
+
+
+def _running(made: Made) -> Callable[..., Any]:
+    """A candidate that fails has changed nothing. If the call is at fault, torch says so."""
+
+    def run(call: Call, tensors: list[Tensor]) -> Any:
+        try:
+            return made.run(*tensors)
+        except own(Exception) as error:
+            logger.debug("%s runs plain: %s", call.operator.name, summary(error))
+        return call.plain()
+
+    return run
+
+
+def _bind(
+    key: Hashable, call: Call, steady: tuple[bool, ...], cover: Cover, settings: Settings
+) -> Binding:
+    if cover.is_inner and settings.mode == "lazy":  # The function has been found worth it.
+        settings = replace(settings, mode="tune")
+    try:
+        described = OperatorCall(call.operator, call.args, call.kwargs, steady, cover, settings)
+        found = resolve(described, settings)
+    except UnsuitedError:
+        return _bindings.remember(key, Binding(_plain))
+    except PlanMissError:
+        if cover.is_asked_for:
+            raise
+        return _bindings.remember(key, Binding(_plain))
+    except BadCallError:
+        return Binding(_plain)
+    forget = functools.partial(_bindings.pop, key, None)
+    run = found.counted(_plain if found.bound is None else _running(found.bound), forget)
+    if found.uses != 1:
+        _bindings.remember(key, Binding(expiring(run, found.uses, forget), found))
+    return Binding(run, found)

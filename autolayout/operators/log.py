@@ -1,0 +1,80 @@
+"""What a thread's operators did during a call: for the probe, and for `explain`."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from autolayout.dispatcher import Resolution
+from autolayout.interrupts import finishing
+from autolayout.operators.entry import Binding, Call, observers
+from autolayout.operators.runtime import weights
+from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.torch_private import storage_id
+from autolayout.units import format_seconds
+
+T = TypeVar("T")
+
+
+class OperatorLog:
+    def __init__(self) -> None:
+        self.plans: dict[ArgumentSpec, Resolution[Any]] = {}
+        self._weights: dict[int, Tensor] = {}
+
+    def record(self, work: Callable[[], T]) -> T:
+        thread = threading.get_ident()
+        outer = observers.get(thread)
+
+        def observe(call: Call, tensors: list[Tensor], binding: Binding) -> Any:
+            if binding.found is not None:
+                self.plans[binding.found.spec] = binding.found
+                for at in call.operator.weight_positions:
+                    if (parameter := weights.parameter_of(call.args[at])) is not None:
+                        self._weights[storage_id(parameter)] = parameter
+            following = outer or observers.get(None)
+            return following(call, tensors, binding) if following else binding.run(call, tensors)
+
+        def start() -> T:
+            observers[thread] = observe
+            return work()
+
+        def stop() -> None:
+            if outer is None:
+                observers.pop(thread, None)
+            else:
+                observers[thread] = outer
+
+        return finishing(start, stop)
+
+    def details(self, names: dict[int, str]) -> dict[str, Any]:
+        """For a report. `names` are those of parameters, by their `id`."""
+        return {
+            "operators": [line_of(found) for found in self.plans.values()],
+            **weight_details(list(self._weights.values()), names),
+        }
+
+
+def weight_details(parameters: list[Tensor], names: dict[int, str]) -> dict[str, Any]:
+    details: dict[str, Any] = {"kept_bytes": sum(map(weights.kept_bytes, parameters))}
+    passed_over = dict.fromkeys(
+        f"{names.get(id(x)) or 'a weight of ' + 'x'.join(map(str, x.shape))}: {why}"
+        for x in parameters
+        if (why := weights.why_passed_over(x))
+    )
+    return details | ({"weights passed over": list(passed_over)} if passed_over else {})
+
+
+def line_of(found: Resolution[Any]) -> str:
+    """Such as `aten.mm 64x1024, 768x768: packed, 1.2 ms, 1.80x`."""
+    fields, decision = dict(found.spec.fields), found.decision
+    sizes = [
+        fields.get(name.removesuffix("sizes") + "shape", value)
+        for name, value in fields.items()
+        if name.endswith(".sizes")
+    ]
+    won = next((trial for trial in decision.trials if trial.status == "won"), None)
+    outcome = f"{decision.choice.strategy}, since {decision.reason}"
+    if won is not None and won.seconds and won.strategy == decision.choice.strategy:
+        outcome = f"{won.name}, {format_seconds(won.seconds)}, {decision.gain():.2f}x"
+    return f"{found.spec.name} {', '.join(sizes)}: {outcome}"

@@ -1,0 +1,1 @@
+"""Layers as schedules of kernels and library calls."""

@@ -1,0 +1,66 @@
+// Copies between any two layouts of seven dimensions. The last is the target's innermost, and the
+// one before it is the source's if that is another. Without a source, it writes zeros.
+
+// Exchanges the off-diagonal blocks of S by S lanes, then those of half the size, and so on.
+template <int S, int... I> INLINE void transpose(Real<T, I...> lanes, V* v) {
+  UNROLLED for (int r = 0; r < W; r++) {
+    if (r & S) continue;
+    const V low = v[r], high = v[r + S];
+    v[r] = L::mix<(I & S ? W + I - S : I)...>(low, high);
+    v[r + S] = L::mix<(I & S ? W + I : I + S)...>(low, high);
+  }
+  if constexpr (S > 1) transpose<S / 2>(lanes, v);
+}
+
+INLINE void copy_square(T* to, Index to_step, const T* from, Index from_step) {
+  V v[W];
+  UNROLLED for (int i = 0; i < W; i++) v[i] = L::load(from + i * from_step);
+  transpose<W / 2>(L{}, v);
+  UNROLLED for (int i = 0; i < W; i++) L::store(to + i * to_step, v[i]);
+}
+
+static bool run(const P& p, const T* source, T* target) {
+  const Index rows = p.sizes[5], columns = p.sizes[6];
+  const Index from_row = p.source[5], from_column = p.source[6], to_row = p.target[5], to_column = p.target[6];
+  const Index row_blocks = blocks(rows, p.block_rows), column_blocks = blocks(columns, p.block_columns);
+  Index tasks = row_blocks * column_blocks;
+  for (int d = 0; d < 5; d++) tasks *= p.sizes[d];
+  share(p, tasks, [&](Index, Index task, Index&) {
+    const Index c0 = task % column_blocks * p.block_columns, c1 = least(c0 + p.block_columns, columns);
+    const Index r0 = task / column_blocks % row_blocks * p.block_rows, r1 = least(r0 + p.block_rows, rows);
+    const T* from = source;
+    T* to = target;
+    task /= column_blocks * row_blocks;
+    for (int d = 4; task; task /= p.sizes[d--]) {
+      from += task % p.sizes[d] * p.source[d];
+      to += task % p.sizes[d] * p.target[d];
+    }
+    // A last register that would stick out is moved back, and copies some elements twice.
+    const bool in_registers = to_column == 1 && columns >= W;
+    if (in_registers && (!source || from_column == 1)) {
+      for (Index r = r0; r < r1; r++)
+        for (Index c = c0; c < c1; c += W) {
+          const Index at = least(c, columns - W);
+          L::store(to + r * to_row + at, source ? L::load(from + r * from_row + at) : V{});
+        }
+    } else if (source && in_registers && from_row == 1 && rows >= W) {
+      // The side whose lines lie far apart is streamed, since they may all share one cache set.
+      const bool along_rows = from_column > to_row;
+      const Index row_turns = blocks(r1 - r0, W), column_turns = blocks(c1 - c0, W);
+      for (Index i = 0; i < (along_rows ? column_turns : row_turns); i++)
+        for (Index j = 0; j < (along_rows ? row_turns : column_turns); j++) {
+          const Index r = least(r0 + W * (along_rows ? j : i), rows - W);
+          const Index c = least(c0 + W * (along_rows ? i : j), columns - W);
+          copy_square(to + r * to_row + c, to_row, from + c * from_column + r, from_column);
+        }
+    } else if (source && c1 - c0 < r1 - r0) {
+      for (Index c = c0; c < c1; c++)
+        for (Index r = r0; r < r1; r++) to[r * to_row + c * to_column] = from[r * from_row + c * from_column];
+    } else {
+      for (Index r = r0; r < r1; r++)
+        for (Index c = c0; c < c1; c++)
+          to[r * to_row + c * to_column] = source ? from[r * from_row + c * from_column] : 0;
+    }
+  });
+  return true;
+}

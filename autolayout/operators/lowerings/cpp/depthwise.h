@@ -1,0 +1,69 @@
+// A convolution with a group for each channel, vectorised across the channels, of which there are
+// at least W. The weights are [tap][channel]. A task is a line of the output.
+
+constexpr Index MAX_TAPS = 512;  // Repeated in depthwise.py.
+
+// For R neighbours in a line. The first has tap t at `x + taps[t]`.
+template <int R>
+NOINLINE void convolve(const P& p, const float* x, const Index* taps, Index count, const float* weights,
+                       const float* bias, const float* residual, float* out) {
+  const Index channels = p.channels, step = p.stride[2] * p.x_strides[3], out_step = p.out_strides[3];
+  const V low = all(p.clamps ? p.low : -__builtin_inff()), high = all(p.clamps ? p.high : __builtin_inff());
+  for (Index next = 0; next < channels; next += W) {
+    const Index c = least(next, channels - W);
+    V sum[R];
+    UNROLLED for (int i = 0; i < R; i++) sum[i] = bias ? L::load(bias + c) : V{};
+    for (Index t = 0; t < count; t++) {
+      const V weight = L::load(weights + taps[MAX_TAPS + t] + c);
+      const float* from = x + taps[t] + c;
+      UNROLLED for (int i = 0; i < R; i++) sum[i] += weight * L::load(from + i * step);
+    }
+    if (residual) UNROLLED for (int i = 0; i < R; i++) sum[i] += L::load(residual + i * p.residual_strides[3] + c);
+    UNROLLED for (int i = 0; i < R; i++) L::store(out + i * out_step + c, clamp(sum[i], low, high));
+  }
+}
+
+// Lists the taps of a pixel that are not in the padding, and MAX_TAPS further on their weights.
+NOINLINE Index list_taps(const P& p, const Index* at, Index* taps) {
+  Index count = 0, weight = 0;
+  for (Index i = 0, z = at[1] * p.stride[0] - p.padding[0]; i < p.taps[0]; i++, z += p.dilation[0])
+    for (Index j = 0, y = at[2] * p.stride[1] - p.padding[1]; j < p.taps[1]; j++, y += p.dilation[1])
+      for (Index k = 0, w = at[3] * p.stride[2] - p.padding[2]; k < p.taps[2]; k++, w += p.dilation[2], weight += p.channels)
+        if (0 <= z && z < p.x_sizes[0] && 0 <= y && y < p.x_sizes[1] && 0 <= w && w < p.x_sizes[2])
+          taps[count] = z * p.x_strides[1] + y * p.x_strides[2] + w * p.x_strides[3], taps[MAX_TAPS + count++] = weight;
+  return count;
+}
+
+static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* residual, float* out) {
+  // Torch multiplies the padding too, which makes a NaN of a weight that is not finite.
+  V zero = {};
+  for (Index i = 0, count = p.taps[0] * p.taps[1] * p.taps[2] * p.channels; i < count; i += W)
+    zero += L::load(weights + least(i, count - W)) * 0.f;
+  if (L::total(zero) != 0) return false;
+  const Index width = p.pixels[3], pieces = blocks(width, p.block_pixels), reach = (p.taps[2] - 1) * p.dilation[2] - p.padding[2];
+  share(p, p.pixels[0] * p.pixels[1] * p.pixels[2] * pieces, [&](Index, Index task, Index&) {
+    const Index line = task / pieces, start = task % pieces * p.block_pixels, end = least(start + p.block_pixels, width);
+    Index at[4] = {line / p.pixels[2] / p.pixels[1], line / p.pixels[2] % p.pixels[1], line % p.pixels[2], start};
+    Index taps[2 * MAX_TAPS];
+    float* to = out;
+    const float* added = residual;
+    for (int d = 0; d < 3; d++) to += at[d] * p.out_strides[d], added += residual ? at[d] * p.residual_strides[d] : 0;
+    while (at[3] < end) {
+      // The pixels whose taps all lie within the line share one list.
+      const Index first = at[3], count = list_taps(p, at, taps);
+      const bool is_inner = first * p.stride[2] >= p.padding[2] && first * p.stride[2] + reach < p.x_sizes[2];
+      const Index last = is_inner ? least(end, (p.x_sizes[2] - 1 - reach) / p.stride[2] + 1) : first + 1;
+      auto take = [&](auto pixels, Index length) {
+        pixels(p, x + at[0] * p.x_strides[0] + (at[3] - first) * p.stride[2] * p.x_strides[3], taps, count, weights, bias,
+               residual ? added + at[3] * p.residual_strides[3] : 0, to + at[3] * p.out_strides[3]);
+        at[3] += length;
+      };
+      while (at[3] + 8 <= last) take(convolve<8>, 8);
+      if (at[3] + 4 <= last) take(convolve<4>, 4);
+      if (at[3] + 2 <= last) take(convolve<2>, 2);
+      if (at[3] < last) take(convolve<1>, 1);
+    }
+    for (Index i = start; p.activation != CLAMP && i < end; i++) activate(p.activation, p.low, to + i * p.out_strides[3], p.channels);
+  });
+  return true;
+}

@@ -1,0 +1,129 @@
+// A convolution, or a matrix product, with weights that were packed into panels of PANEL columns:
+// [group][panel][tap][channel][column]. A row of the product is a pixel of the output.
+// Nothing is copied: a table points to each tap's pixel of the input, or to zeros in the padding.
+
+constexpr Index PANEL = NV * W;
+
+// A block of terms of one panel, for a block of rows.
+struct Pass {
+  const float* const* table;  // [tap][row]
+  Index table_step, taps, first_channel, channels;
+  const float *panel, *bias;
+  float* const* out;
+  const float* const* residual;
+  Index column, columns;
+  bool is_first, clamps;
+  float low, high;
+  const char* ahead;  // The next pass's weights, which come from memory while this one runs.
+  Index pace;
+};
+
+// The slow way, for a panel that sticks out of the result.
+NOINLINE void store_part(const Pass& s, Index row, Index rows, const float* sums) {
+  for (Index i = 0; i < rows; i++)
+    for (Index j = 0; j < s.columns; j += W) {
+      const Index at = s.column + j, count = s.columns - j;
+      V v = L::load(sums + i * PANEL + j);
+      if (!s.is_first) v += load_first(s.out[row + i] + at, count);
+      if (s.is_first && s.bias) v += load_first(s.bias + at, count);
+      if (s.is_first && s.residual) v += load_first(s.residual[row + i] + at, count);
+      store_first(s.out[row + i] + at, s.clamps ? clamp(v, all(s.low), all(s.high)) : v, count);
+    }
+}
+
+template <int R> NOINLINE void multiply(Pass& s, Index row) {
+  V sum[R][NV];
+  UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) {
+    sum[i][j] = V{};
+    if (j * W % 16) continue;
+    __builtin_prefetch(s.out[row + i] + s.column + j * W, 1);
+    if (s.residual) __builtin_prefetch(s.residual[row + i] + s.column + j * W);
+  }
+  for (Index tap = 0; tap < s.taps; tap++) {
+    add_terms<L, true>(sum, s.table + tap * s.table_step + row, s.first_channel, 1,
+                       s.panel + tap * s.channels * PANEL, s.channels, s.ahead, s.pace);
+    s.ahead += s.channels * s.pace;
+  }
+  if (s.columns < PANEL) {
+    float spilled[R * PANEL];
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(spilled + i * PANEL + j * W, sum[i][j]);
+    return store_part(s, row, R, spilled);
+  }
+  const Index column = s.column;
+  if (s.is_first && s.bias)
+    UNROLLED for (int j = 0; j < NV; j++) UNROLLED for (int i = 0; i < R; i++) sum[i][j] += L::load(s.bias + column + j * W);
+  if (const float* const* added = s.is_first ? s.residual : s.out)
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] += L::load(added[row + i] + column + j * W);
+  if (s.clamps)
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = clamp(sum[i][j], all(s.low), all(s.high));
+  float* const* out = s.out + row;
+  UNROLLED for (int i = 0; i < R; i++) {
+    float* to = out[i] + column;
+    UNROLLED for (int j = 0; j < NV; j++) L::store(to + j * W, sum[i][j]);
+  }
+}
+
+// Fills the table for a block of rows. Its first two lines are for the result and the residual.
+NOINLINE void point_to_rows(const P& p, const float** table, Index first, Index rows, const float* x,
+                            const float* out, const float* residual, const float* zeros) {
+  Index at[4];  // The image, and the pixel's three coordinates.
+  for (int d = 3; d >= 0; first /= p.pixels[d--]) at[d] = first % p.pixels[d];
+  for (Index row = 0; row < rows; row++) {
+    const float** entry = table + row;
+    entry[0] = out, entry[p.block_rows] = residual;
+    for (int d = 0; d < 4; d++) entry[0] += at[d] * p.out_strides[d], entry[p.block_rows] += at[d] * p.residual_strides[d];
+    entry += 2 * p.block_rows;
+    const float* image = x + at[0] * p.x_strides[0];
+    for (Index i = 0, z = at[1] * p.stride[0] - p.padding[0]; i < p.taps[0]; i++, z += p.dilation[0])
+      for (Index j = 0, y = at[2] * p.stride[1] - p.padding[1]; j < p.taps[1]; j++, y += p.dilation[1]) {
+        const bool inside = 0 <= z && z < p.x_sizes[0] && 0 <= y && y < p.x_sizes[1];
+        const float* line = image + z * p.x_strides[1] + y * p.x_strides[2];
+        for (Index k = 0, w = at[3] * p.stride[2] - p.padding[2]; k < p.taps[2]; k++, w += p.dilation[2], entry += p.block_rows)
+          *entry = inside && 0 <= w && w < p.x_sizes[2] ? line + w * p.x_strides[3] : zeros;
+      }
+    for (int d = 3; d >= 0 && ++at[d] == p.pixels[d]; d--) at[d] = 0;
+  }
+}
+
+static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* residual,
+                float* out, float* scratch) {
+  const Index all_rows = p.pixels[0] * p.pixels[1] * p.pixels[2] * p.pixels[3], taps = p.taps[0] * p.taps[1] * p.taps[2];
+  const Index per_group = blocks(p.columns, PANEL), panels = p.groups * per_group, runs = blocks(panels, p.task_panels);
+  share(p, blocks(all_rows, p.block_rows) * runs, [&](Index thread, Index task, Index& held) {
+    const Index block = task / runs, rows = least(p.block_rows, all_rows - block * p.block_rows);
+    const float** table = (const float**)(scratch + thread * p.scratch_step);
+    float* zeros = (float*)(table + (2 + taps) * p.block_rows);
+    for (Index i = 0; held < 0 && i < p.zeros; i += W) L::store(zeros + i, V{});
+    if (held != block) point_to_rows(p, table, block * p.block_rows, rows, x, out, residual, zeros);
+    held = block;
+    Pass s;
+    s.table_step = p.block_rows, s.bias = bias, s.low = p.low, s.high = p.high;
+    s.out = (float* const*)table, s.residual = residual ? table + p.block_rows : 0;
+    s.pace = least(64, blocks(4 * PANEL, blocks(rows, MR)));
+    const Index first = task % runs * p.task_panels, last = least(first + p.task_panels, panels);
+    s.panel = weights + first * taps * p.channels * PANEL;
+    for (Index panel = first; panel < last; panel++) {
+      const Index group = panel / per_group, start = panel % per_group * PANEL;
+      s.column = group * p.columns + start, s.columns = least(PANEL, p.columns - start);
+      for (Index tap = 0; tap < most(taps, 1); tap += p.block_taps)
+        for (Index channel = 0; channel < p.channels; channel += p.block_channels) {
+          s.table = table + (2 + tap) * p.block_rows, s.taps = least(p.block_taps, taps - tap);
+          s.first_channel = group * p.channels + channel, s.channels = least(p.block_channels, p.channels - channel);
+          s.is_first = !tap && !channel;
+          s.clamps = p.clamps && tap + s.taps == taps && channel + s.channels == p.channels;
+          const float* next = s.panel + s.taps * s.channels * PANEL;
+          s.ahead = (const char*)next;
+          Index row = 0;
+          for (; row + MR <= rows; row += MR) multiply<MR>(s, row);
+          if (MR > 4 && row + 4 <= rows) multiply<4>(s, row), row += 4;
+          if (row + 2 <= rows) multiply<2>(s, row), row += 2;
+          if (row < rows) multiply<1>(s, row);
+          s.panel = next;
+        }
+    }
+    if (p.activation == CLAMP) return;
+    const Index start = first / per_group * p.columns + first % per_group * PANEL;
+    for (Index row = 0; row < rows; row++) activate(p.activation, p.low, s.out[row] + start, s.column + s.columns - start);
+  });
+  return true;
+}

@@ -1,0 +1,155 @@
+"""Convolutions of 3 by 3 by Winograd's algorithm, and the gradient of their weights."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from autolayout.contraction.lowerings.cpp.tiles_source import padded
+from autolayout.contraction.lowerings.operations import Window
+from autolayout.operators.lowerings.cpp.geometry import (
+    Finish,
+    Geometry,
+    even_blocks,
+    finish,
+    geometry,
+    readable,
+    with_channels_inside,
+)
+from autolayout.operators.lowerings.cpp.routine import Quadruple, Source, lanes, threads_for, tiled
+from autolayout.operators.lowerings.layer import CHANNELS_LAST, Layer, has_parts, parts
+from autolayout.operators.lowerings.schedule import Schedule
+from autolayout.operators.lowerings.windows import viewed
+from autolayout.operators.runtime.runner import derived
+
+SIZES = (4, 2)  # Of a tile of the result.
+
+_BLOCK_TILES = 24
+_TASK_COLUMNS = 64
+_SPARE = 16  # Floats after each element's matrix, as in the headers.
+_GRADIENT_TILES, _GRADIENT_CHANNELS = 48, 96
+
+
+class _Parameters(NamedTuple):
+    geometry: Geometry
+    finish: Finish
+    columns: int
+    channels: int
+    planes: int
+    plane_stride: int
+    plane_dilation: int
+    block_tiles: int
+    task_panels: int
+    row_step: int
+    scratch_step: int
+
+
+class _WeightParameters(NamedTuple):
+    columns: int
+    channels: int
+    planes: int
+    strides: tuple[int, int, int, int, int]
+
+
+class _GradientParameters(NamedTuple):
+    geometry: Geometry
+    y_strides: Quadruple
+    columns: int
+    channels: int
+    parts: int
+    block_tiles: int
+    block_channels: int
+    block_columns: int
+    row_step: int
+    scratch_step: int
+
+
+SOURCE = Source("winograd", _Parameters, 6, ("activations", "transforms"))
+WEIGHTS = Source("winograd_weights", _WeightParameters, 2, ("transforms",))
+GRADIENT = Source("winograd_gradient", _GradientParameters, 4, ("transforms",))
+
+
+def suits(layer: Layer) -> bool:
+    is_square = layer.taps[1:] == (3, 3) and layer.stride[1:] == layer.dilation[1:] == (1, 1)
+    is_whole = not layer.is_transposed or (layer.stride[0] == 1 and has_parts(layer))
+    return is_square and is_whole and layer.groups == 1 and layer.x.shape[1] >= lanes()
+
+
+def count_tiles(shape: Geometry, size: int) -> int:
+    images, planes, lines, columns = shape.pixels
+    return images * planes * -(-lines // size) * -(-columns // size)
+
+
+def _transform(size: int, schedule: Schedule, weight: Window) -> Window:
+    _, columns, channels, planes, _, _ = weight.shape
+    kernel = tiled(WEIGHTS, columns, size)
+    packed = schedule.new(((size + 2) ** 2, padded(columns, kernel.panel), planes * channels))
+    parameters = _WeightParameters(columns, channels, planes, weight.strides[1:])  # type: ignore[arg-type]
+    schedule.launch(kernel, threads_for(math.prod(packed.shape)), parameters, weight, packed)
+    return packed
+
+
+def emit(schedule: Schedule, layer: Layer, size: int) -> Window:
+    """Returns the result, with its channels last."""
+    layer, out = readable(schedule, layer), schedule.new(layer.shape, CHANNELS_LAST)
+    (part,) = parts(layer, out)
+    _, columns, channels, planes, _, _ = part.weight.shape
+    kernel, shape = tiled(SOURCE, columns, size), geometry(layer, part)
+    key = "winograd", size, kernel.panel
+    weights = derived(schedule, part.weight, key, functools.partial(_transform, size))
+    tiles, elements = count_tiles(shape, size), (size + 2) ** 2
+    threads = threads_for(tiles * elements * planes * channels * columns / kernel.width)
+    # Large weights come from memory once for each block, so their blocks are larger.
+    block_tiles = even_blocks(
+        tiles, _BLOCK_TILES * (1 + (channels * columns > 128**2)), kernel.tile.rows
+    )
+    panels = -(-columns // kernel.panel)
+    runs = -(-threads // -(-tiles // block_tiles))
+    task_panels = even_blocks(panels, min(_TASK_COLUMNS // kernel.panel, -(-panels // runs)))
+    row_step = (
+        padded(planes * channels, 16) | 16
+    )  # Odd in cache lines, so that rows do not collide.
+    per_element = block_tiles * (row_step + task_panels * kernel.panel) + 2 * _SPARE
+    step = elements * per_element + padded(channels, 16)
+    along_planes = planes, part.stride[0], layer.dilation[0]
+    blocks = block_tiles, task_panels, row_step, step
+    parameters = _Parameters(
+        shape, finish(layer.activation), columns, channels, *along_planes, *blocks
+    )
+    pointers = layer.x, weights, layer.bias, part.residual, out, schedule.new((threads * step,))
+    schedule.launch(kernel, threads, parameters, *pointers)
+    return out
+
+
+def suits_gradient(layer: Layer) -> bool:
+    is_flat = layer.x.shape[2] == layer.taps[0] == layer.sizes[0] == 1 and not layer.is_transposed
+    return suits(layer) and is_flat and layer.columns % lanes() == 0
+
+
+def emit_gradient(schedule: Schedule, layer: Layer, y: Window) -> Window:
+    """The gradient of the layer's weight, given that of its result."""
+    layer, y = readable(schedule, layer), with_channels_inside(schedule, y)
+    (part,) = parts(layer, y)
+    columns, channels = layer.weight.shape[:2]
+    kernel, shape = tiled(GRADIENT, columns, 4), geometry(layer, part)
+    tiles = count_tiles(shape, 4)
+    threads = threads_for(tiles * 36 * channels * columns / kernel.width)
+    block_channels = even_blocks(channels, _GRADIENT_CHANNELS, kernel.width)
+    while 0 < channels % block_channels < kernel.width:  # The last block needs a whole register.
+        block_channels += kernel.width
+    block_columns = even_blocks(columns, _TASK_COLUMNS, kernel.panel)
+    tasks = -(-channels // block_channels) * -(-columns // block_columns)
+    count = 1 if tasks >= 4 * threads else min(threads // math.gcd(threads, tasks), tiles)
+    block_tiles = even_blocks(-(-tiles // count), _GRADIENT_TILES)
+    row_step = padded(padded(block_channels, kernel.tile.rows), 16) | 16
+    per_element = block_tiles * (row_step + block_columns) + row_step * block_columns + 3 * _SPARE
+    step = padded(36 * per_element + max(row_step, block_columns), 16)
+    blocks = count, block_tiles, block_channels, block_columns, row_step, step
+    parameters = _GradientParameters(shape, shape.out_strides, columns, channels, *blocks)
+    sums = schedule.new((count, channels * 9 * columns))
+    schedule.launch(kernel, threads, parameters, layer.x, y, sums, schedule.new((threads * step,)))
+    if count > 1:
+        each, sums = sums, schedule.new(sums.shape[1:])
+        schedule.write(lambda each, total: torch.sum(each, 0, out=total), each, sums)
+    return viewed(sums, layer.weight.shape, (1, 9 * columns, 0, 3 * columns, columns))

@@ -1,0 +1,89 @@
+// The gradient of weights of 3 by 3: G'[sum over tiles of (A y A') * (B' d B)]G, for M = 4 and the
+// gradient y of a tile. The tiles are cut into parts, each with a result: [part][channel][tap][column].
+
+struct OfGradient {  // A
+  static constexpr int FROM = 4, TO = 6;
+  INLINE void apply(const V* y, V* r) {
+    const V even1 = y[0] + Q1 * y[2], odd1 = y[1] + Q1 * y[3], even2 = y[0] + Q2 * y[2], odd2 = y[1] + Q2 * y[3];
+    r[0] = y[0], r[1] = even1 + P1 * odd1, r[2] = even1 - P1 * odd1, r[3] = even2 + P2 * odd2, r[4] = even2 - P2 * odd2, r[5] = y[3];
+  }
+};
+
+struct OfSums {  // G'
+  static constexpr int FROM = 6, TO = 3;
+  INLINE void apply(const V* u, V* g) {
+    const V sum1 = G1 * (u[1] + u[2]), sum2 = G2 * (u[3] + u[4]);
+    g[0] = G0 * u[0] + sum1 + sum2, g[1] = G1 * P1 * (u[1] - u[2]) + G2 * P2 * (u[3] - u[4]), g[2] = u[5] + Q1 * sum1 + Q2 * sum2;
+  }
+};
+
+// To panels: [element][panel][tile][column].
+NOINLINE void transform_gradient(const P& p, Tile tile, const float* y, Index count, const float* zeros, float* to, Index step) {
+  const float* pixels[M][M];
+  y += tile.image * p.y_strides[0] + tile.row * p.y_strides[2] + tile.column * p.y_strides[3];
+  for (Index i = 0; i < M; i++)
+    for (Index j = 0; j < M; j++) {
+      const bool inside = tile.row + i < p.pixels[2] && tile.column + j < p.pixels[3];
+      pixels[i][j] = inside ? y + i * p.y_strides[2] + j * p.y_strides[3] : zeros;
+    }
+  for (Index c = 0; c < count; c += W) {
+    float* place = to + c / PANEL * p.block_tiles * PANEL + c % PANEL;
+    transform<OfGradient>([&](int i, int j) { return L::load(pixels[i][j] + c); },
+                          [&](int i, int j, V v) { L::store(place + (i * N + j) * step, v); });
+  }
+}
+
+// Here a row of the product is a channel of the input, and a term is a tile.
+NOINLINE void multiply(const float* first, Index step, const float* panel, Index tiles, float* to, Index to_step, bool adds) {
+  V sum[MR][NV];
+  const float* rows[MR];
+  UNROLLED for (int i = 0; i < MR; i++) {
+    rows[i] = first + i;
+    UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{}, __builtin_prefetch(to + i * to_step + j * W, 1);
+  }
+  add_terms<L, false>(sum, rows, 0, step, panel, tiles);
+  UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) {
+    float* place = to + i * to_step + j * W;
+    L::store(place, adds ? sum[i][j] + L::load(place) : sum[i][j]);
+  }
+}
+
+static bool run(const P& p, const float* x, const float* y, float* out, float* scratch) {
+  const Index all_tiles = count_tiles(p), width = p.block_columns;
+  const Index channel_blocks = blocks(p.channels, p.block_channels), column_blocks = blocks(p.columns, width);
+  const Index patch_step = p.block_tiles * p.row_step + 16, y_step = p.block_tiles * width + 16, sum_step = p.row_step * width + 16;
+  bool finite = true;
+  share(p, p.parts * channel_blocks * column_blocks, [&](Index thread, Index task, Index& held) {
+    float *patches = scratch + thread * p.scratch_step, *ys = patches + N * N * patch_step;
+    float *sums = ys + N * N * y_step, *zeros = sums + N * N * sum_step;
+    // Rows and columns beyond the last are multiplied too, and must not hold slow subnormal numbers.
+    for (float* at = patches; held < 0 && at < sums; at += W) L::store(at, V{});
+    for (Index i = 0; held < 0 && i < most(width, p.row_step); i += W) L::store(zeros + i, V{});
+    held = 0;
+    const Index column = task % column_blocks * width, columns = least(width, p.columns - column);
+    const Index channel = task / column_blocks % channel_blocks * p.block_channels, channels = least(p.block_channels, p.channels - channel);
+    const Index part = task / (column_blocks * channel_blocks), start = all_tiles * part / p.parts, end = all_tiles * (part + 1) / p.parts;
+    for (Index first = start; first < end; first += p.block_tiles) {
+      const Index tiles = least(p.block_tiles, end - first);
+      for (Index t = 0; t < tiles; t++) {
+        const Tile tile = tile_at(p, first + t);
+        transform_patch(p, tile, 0, x + channel, channels, zeros, patches + t * p.row_step, patch_step);
+        transform_gradient(p, tile, y + column, columns, zeros, ys + t * PANEL, y_step);
+      }
+      for (Index element = 0; element < N * N; element++)
+        for (Index c = 0; c < channels; c += MR)
+          for (Index k = 0; k < columns; k += PANEL)
+            multiply(patches + element * patch_step + c, p.row_step, ys + element * y_step + k * p.block_tiles, tiles,
+                     sums + element * sum_step + c * width + k, width, first > start);
+    }
+    V zero = {};
+    for (Index c = 0; c < channels; c++)
+      for (Index k = 0; k < columns; k += W) {
+        float* to = out + (part * p.channels + channel + c) * 9 * p.columns + column + k;
+        transform<OfSums>([&](int i, int j) { return L::load(sums + (i * N + j) * sum_step + c * width + k); },
+                          [&](int i, int j, V v) { zero += v * 0.f, L::store(to + (i * 3 + j) * p.columns, v); });
+      }
+    if (!is_finite(zero)) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
+  });
+  return finite;
+}

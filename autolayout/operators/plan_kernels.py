@@ -1,0 +1,59 @@
+"""The kernels of an operator's plan. They follow from the plan alone, so no other size compiles."""
+
+import math
+from typing import Any
+
+import torch
+
+from autolayout.errors import UnfitPlanError, summary
+from autolayout.interrupts import own
+from autolayout.kernels.toolchain import Kernel
+from autolayout.operators.lowerings.cpp import copy
+from autolayout.operators.lowerings.cpp.routine import Sequencer
+from autolayout.operators.recipe import Recipe
+from autolayout.operators.site import Site, stand_in, with_tensors
+from autolayout.operators.table import TABLE
+from autolayout.plan import Choice
+from autolayout.recipes import parse_recipe
+from autolayout.spec.argument_spec import ArgumentSpec
+
+
+def kernels_at(site: Site) -> frozenset[Kernel]:
+    """What any compiled candidate may need for some size."""
+    own_copy = copy.routine_for(next(iter(site.tensors.values())).dtype)
+    return frozenset(filter(None, (Sequencer(), own_copy)))
+
+
+def note_of(site: Site) -> dict[str, Any]:
+    """The arguments as JSON. What JSON cannot hold has no say in any kernel."""
+
+    def described(x: torch.Tensor) -> dict[str, Any]:
+        dtype = str(x.dtype).removeprefix("torch.")
+        return {"shape": list(x.shape), "strides": list(x.stride()), "dtype": dtype}
+
+    def as_json(value: Any) -> Any:
+        is_number = isinstance(value, float) and math.isfinite(value)
+        return value if is_number or isinstance(value, int | str | list | dict) else None
+
+    return {name: as_json(value) for name, value in with_tensors(site.values, described).items()}
+
+
+def _read(value: Any) -> Any:
+    if isinstance(value, dict):
+        return stand_in(value["shape"], value["strides"], vars(torch)[value["dtype"]])
+    return [_read(item) for item in value] if isinstance(value, list) else value
+
+
+def kernels_of(spec: ArgumentSpec, choice: Choice) -> frozenset[Kernel]:
+    """All that a stored plan can need here."""
+    if not choice.recipe.get("compiled"):
+        return frozenset()
+    try:
+        recipe, operator = parse_recipe(Recipe, choice), TABLE[spec.target.removeprefix("aten.")]
+        values = {name: _read(recipe.tuned_on[name]) for name, _, _ in operator.parameters}
+        steady = frozenset(x for x in operator.weights if f"{x}.steady" in dict(spec.fields))
+        site = Site(operator, values, torch.device("cpu"), steady)
+        (strategy,) = [each for each in operator.strategies if each.name == choice.strategy]
+        return strategy.bind(site, recipe).kernels | kernels_at(site)
+    except own(Exception) as error:  # Anyone may have written the plan.
+        raise UnfitPlanError(summary(error)) from None

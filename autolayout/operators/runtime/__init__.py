@@ -1,0 +1,1 @@
+"""What runs on every call of a tuned operator."""

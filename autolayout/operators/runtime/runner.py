@@ -1,0 +1,203 @@
+"""A schedule that is ready to run. Neighbouring launches run without Python in between."""
+
+import ctypes
+import itertools
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.lowerings.operations import Window
+from autolayout.contraction.planning.problem import Operand
+from autolayout.contraction.runtime import kept_memory
+from autolayout.errors import DeclinedError
+from autolayout.kernels import toolchain
+from autolayout.lazy import lazy
+from autolayout.operators.lowerings.cpp.routine import Sequencer
+from autolayout.operators.lowerings.schedule import (
+    Derivation,
+    Fetch,
+    Keep,
+    Launch,
+    Schedule,
+    TorchCall,
+    nbytes_of,
+)
+from autolayout.operators.runtime import arena
+from autolayout.torch_private import address_to_read
+
+Slots = list[Any]  # A tensor or None for each slot, and last the arena.
+Action = Callable[[Slots], object]
+
+_CPU = torch.device("cpu")
+
+
+class Runner:
+    """Takes a tensor for each input of a schedule, and returns one for each of `results`.
+
+    A result must cover a slot of its own. Unless it `recycles`, it keeps no result's memory.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        results: Sequence[Window],
+        keep: Keep | None = None,
+        recycles: bool = True,
+    ) -> None:
+        self._slots, self._inputs, self._keep = schedule.slots, schedule.inputs, keep
+        self._results = {window.slot: window for window in results}
+        self._recycles = recycles
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for index, step in enumerate(schedule.steps):
+            for slot in [window.slot for window in step.windows if window is not None]:
+                first.setdefault(slot, index)
+                last[slot] = index
+        self._offsets, self._arena_bytes = arena.plan(
+            {
+                slot: arena.Lifetime(first[slot], last[slot], nbytes_of(self._slots[slot]))
+                for slot in first
+                if slot in schedule.buffers and slot not in self._results
+            }
+        )
+        self._allocated = [
+            (slot, self._allocator(slot)) for slot in self._results if slot in schedule.buffers
+        ]
+        made = {step.makes for step in schedule.steps if type(step) is TorchCall} - {None}
+        self._made = [slot for slot in self._results if slot in made]
+        temporary = [slot for slot in last if slot in made and slot not in self._results]
+        self.peak_bytes = self._arena_bytes + sum(nbytes_of(self._slots[x]) for x in temporary)
+        self.kept_bytes = sum(x.derivation.nbytes for x in schedule.steps if type(x) is Fetch)
+        self.kernels = frozenset([*schedule.kernels, Sequencer()] if schedule.kernels else [])
+        self._steps, self._ends = schedule.steps, {slot: last[slot] for slot in temporary}
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        slots: Slots = [None] * (len(self._slots) + 1)
+        for slot, tensor in zip(self._inputs, tensors, strict=True):
+            slots[slot] = tensor
+        for slot, allocate in self._allocated:
+            slots[slot] = allocate()
+        if self._arena_bytes:
+            slots[-1] = kept_memory.borrow(self._arena_bytes, _CPU)
+        for action in self._actions:
+            action(slots)
+        if self._arena_bytes:
+            kept_memory.give_back(slots[-1])
+        for slot in self._made:
+            slots[slot].as_strided_(*self._results[slot][3:])
+        return [slots[slot] for slot in self._results]
+
+    def _allocator(self, slot: int) -> Callable[[], Tensor]:
+        _, dtype, _, shape, strides = window = self._results[slot]
+        if nbytes_of(window) < kept_memory.RECYCLED_FROM_BYTES:
+            return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+        result, recycles = Operand("", shape, strides, dtype, _CPU), self._recycles
+        return lambda: kept_memory.new_result(result, recycles)
+
+    @lazy
+    def _actions(self) -> list[Action]:
+        """Copies are fetched first, so that they do not cut a run of launches."""
+        toolchain.load(self.kernels)
+        actions = [self._fetch(step) for step in self._steps if type(step) is Fetch]
+        ending = defaultdict(list)
+        for slot, index in self._ends.items():
+            ending[index].append(slot)
+        numbered: list[Any] = [x for x in enumerate(self._steps) if type(x[1]) is not Fetch]
+        for kind, group in itertools.groupby(numbered, lambda entry: type(entry[1])):
+            entries = list(group)
+            for run in [entries] if kind is Launch else [[entry] for entry in entries]:
+                steps = [step for _, step in run]
+                actions.append(self._launches(steps) if kind is Launch else self._call(*steps))
+                actions += [_freeing(slot) for index, _ in run for slot in ending[index]]
+        return actions
+
+    def _getter(self, window: Window | None) -> Callable[[Slots], Tensor | None]:
+        if window is None:
+            return lambda slots: None
+        slot, dtype, offset, shape, strides = window
+        if slot in self._offsets:
+            start = self._offsets[slot] // dtype.itemsize + offset
+            return lambda slots: slots[-1][dtype].as_strided(shape, strides, start)
+        if window == self._results.get(slot, self._slots[slot]) == self._slots[slot]:
+            return itemgetter(slot)
+        return lambda slots: slots[slot].as_strided(
+            shape, strides, slots[slot].storage_offset() + offset
+        )
+
+    def _fetch(self, step: Fetch) -> Action:
+        get, keep = self._getter(step.windows[0]), self._keep
+        assert keep is not None
+        key, make, nbytes = step.derivation
+        slot, offset, makes = step.windows[0].slot, step.windows[0].offset, step.makes
+        derivation = Derivation((key, offset), lambda whole: make(get({slot: whole})), nbytes)  # type: ignore[arg-type]
+
+        def fetch(slots: Slots) -> None:
+            slots[makes] = keep(slots[slot], derivation)
+
+        return fetch
+
+    def _call(self, step: TorchCall) -> Action:
+        function, getters, makes = step.function, list(map(self._getter, step.windows)), step.makes
+
+        def call(slots: Slots) -> None:
+            result = function(*[get(slots) for get in getters])
+            if makes is not None:
+                slots[makes] = result
+
+        return call
+
+    def _launches(self, steps: list[Launch]) -> Action:
+        """See `sequence.h` for the table. The bases are null, the arena, and then slots."""
+        bases: dict[int, int] = {}
+        parts: list[bytes] = []
+        for routine, parameters, windows in steps:
+            address = ctypes.cast(toolchain.functions[routine], ctypes.c_void_p).value  # type: ignore[arg-type]
+            numbers = [address, len(windows), len(parameters) // 8]
+            for window in windows:
+                if window is None:
+                    numbers += 0, 0
+                    continue
+                start = self._offsets.get(window.slot)
+                numbers.append(
+                    bases.setdefault(window.slot, len(bases) + 2) if start is None else 1
+                )
+                numbers.append((start or 0) + window.offset * window.dtype.itemsize)
+            parts += struct.pack(f"{len(numbers)}q", *numbers), parameters
+        table, run = b"".join([*parts, bytes(8)]), toolchain.functions[Sequencer()]
+        array, has_arena = ctypes.c_int64 * (len(bases) + 2), bool(self._arena_bytes)
+
+        def launch(slots: Slots) -> None:
+            start = slots[-1][torch.uint8].data_ptr() if has_arena else 0
+            addresses = array(0, start, *[address_to_read(slots[slot]) for slot in bases])
+            run(table, addresses)
+            if addresses[0]:
+                raise DeclinedError("a value is not finite")
+
+        return launch
+
+
+def _freeing(slot: int) -> Action:
+    return lambda slots: slots.__setitem__(slot, None)
+
+
+def derived(
+    schedule: Schedule, weight: Window, key: Hashable, emit: Callable[[Schedule, Window], Window]
+) -> Window:
+    """What `emit` makes of a weight: once if that is steady, and else in every run."""
+    if weight.slot not in schedule.steady:
+        return emit(schedule, weight)
+    own = Schedule(schedule.compiles)
+    whole = schedule.slots[weight.slot]
+    given = own.given_as(whole.shape, whole.strides, whole.dtype)
+    made = emit(own, weight._replace(slot=given.slot))
+    schedule.kernels |= own.kernels
+
+    def make(tensor: Tensor) -> Tensor:
+        return Runner(own, [made], recycles=False)(tensor)[0]
+
+    return schedule.fetch(whole, Derivation((key, weight[2:]), make, nbytes_of(made)), made)

@@ -1,0 +1,1 @@
+"""What runs when an operator has no plan."""

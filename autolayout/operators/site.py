@@ -1,0 +1,135 @@
+"""A row of the table, one exact call of it, and a strategy for such calls."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autolayout.kernels.toolchain import Kernel
+from autolayout.lazy import lazy
+from autolayout.operators.lowerings.schedule import Keep
+from autolayout.operators.recipe import Recipe
+from autolayout.spec.argument_spec import Fields
+from autolayout.torch_dispatcher import overload, parameters_of
+
+Values = dict[str, Any]  # The arguments of a call, by the names in the operator's schema.
+
+
+class Made(NamedTuple):
+    """A candidate. `run` takes the call's tensors, and may be used once `kernels` are loaded."""
+
+    run: Callable[..., Any]
+    peak_bytes: int = 0
+    kept_bytes: int = 0
+    kernels: frozenset[Kernel] = frozenset()
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    propose: Callable[["Site"], Iterable[Recipe]]
+    # Raises `UnsuitedError` unless the recipe gives the plain result, or the plain error.
+    bind: Callable[["Site", Recipe], Made]
+    # Completes a proposal by a search of its own, given trial tensors and the effort.
+    search: Callable[["Site", Sequence[Tensor], str], Iterable[Recipe]] | None = None
+    nests: bool = False  # It calls operators that have plans of their own.
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str  # In `torch.ops.aten`, such as "max.dim".
+    is_long: Callable[..., bool]  # Of the positional arguments. It runs on every call.
+    strategies: tuple[Strategy, ...]
+    weights: tuple[str, ...] = ()  # Arguments of which a copy may be kept.
+    written: tuple[str, ...] = ()
+    noisy: tuple[str, ...] = ()  # Arguments that trials replace by noise.
+    exact: tuple[str, ...] = ()  # Tensors whose sizes are in the spec as they are.
+    sizes: tuple[str, ...] = ()  # Integers that are in the spec by their buckets.
+    terms: Callable[["Site"], int] = lambda site: 1  # The length of its sums.
+    # What else decides the strides of its results. It raises for a bad call.
+    fields: Callable[[Values], Fields] = lambda values: ()
+
+    @lazy
+    def parameters(self) -> list[tuple[str, Any, bool]]:
+        return parameters_of(self.name)
+
+    @lazy
+    def weight_positions(self) -> list[int]:
+        names = [name for name, _, _ in self.parameters]
+        return [names.index(name) for name in self.weights]
+
+    def values_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Values:
+        return {
+            name: args[at] if at < len(args) else kwargs.get(name, default)
+            for at, (name, default, _) in enumerate(self.parameters)
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One exact call, with meta tensors in place of its own."""
+
+    operator: Operator
+    values: Values
+    device: torch.device
+    steady: frozenset[str]  # The weights that may be copied.
+    keep: Keep | None = None
+    is_limited: bool = False  # No memory may be kept for later results.
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    @lazy
+    def tensors(self) -> dict[str, Tensor]:
+        return tensors_of(self.values)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def position(self, name: str) -> int:
+        return list(self.tensors).index(name)
+
+    def caller(self, **changes: Any) -> Callable[..., Any]:
+        """Torch's operator as a function of the tensors, with some other arguments changed."""
+        operator, values = overload(self.operator.name), self.values | changes
+        count = sum(not is_keyword for _, _, is_keyword in self.operator.parameters)
+        keywords = list(values)[count:]
+
+        def call(*tensors: Tensor) -> Any:
+            given = iter(tensors)
+            args = list(with_tensors(values, lambda _: next(given)).values())
+            return operator(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
+
+        return call
+
+
+def tensors_of(values: Values) -> dict[str, Tensor]:
+    """The tensors among arguments, with names such as `self` and `indices#1`."""
+    found = {}
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            found[name] = value
+        elif isinstance(value, list):
+            found |= {f"{name}#{at}": x for at, x in enumerate(value) if isinstance(x, Tensor)}
+    return found
+
+
+def with_tensors(values: Values, change: Callable[[Tensor], Any]) -> Values:
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        return change(value) if isinstance(value, Tensor) else value
+
+    return {name: changed(value) for name, value in values.items()}
+
+
+def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def larger_than(elements: int) -> Callable[..., bool]:
+    """An `is_long` that looks at the first argument."""
+    return lambda first, *_: first.numel() >= elements

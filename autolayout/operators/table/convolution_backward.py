@@ -1,0 +1,103 @@
+"""The gradients of a convolution. That of its input is a convolution itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.errors import UnsuitedError
+from autolayout.operators.cover import resuming
+from autolayout.operators.lowerings.cpp import winograd
+from autolayout.operators.lowerings.windows import with_ones, without_ones
+from autolayout.operators.recipe import Recipe
+from autolayout.operators.rules import scheduled
+from autolayout.operators.rules.layers import is_float32_on_cpu
+from autolayout.operators.rules.relayout import image_orders, relayout, require_proposed
+from autolayout.operators.runtime.layouts import restorer
+from autolayout.operators.site import Made, Operator, Site, Strategy
+from autolayout.operators.table import convolution
+from autolayout.operators.table.convolution import per_axis
+
+
+def _is_valid(site: Site) -> bool:
+    """Whether the gradient has the shape of the result, and the bias one for each channel."""
+    layer = convolution.layer_of(site.values, scheduled.start(site, False)[1])
+    shape = (*layer.shape[:2], *convolution.result_sizes(site.values))
+    has_bias = not site["output_mask"][2] or site["bias_sizes"] == [layer.columns]
+    return site["grad_output"].shape == shape and has_bias and site.on_cpu
+
+
+def _propose_apart(site: Site) -> list[Recipe]:
+    is_real = site["input"].is_floating_point()
+    return [Recipe()] * (site["output_mask"][0] and is_real and _is_valid(site))
+
+
+def _bind_apart(site: Site, recipe: Recipe) -> Made:
+    """The gradient of the input and that of the weight, each by a plan of its own."""
+    require_proposed(recipe, _propose_apart(site))
+    values, (_, *others) = site.values, site["output_mask"]
+    stride, padding, dilation = (per_axis(values, name) for name in convolution.SETTINGS[:3])
+    is_transposed, extra = site["transposed"], [0] * len(stride)
+    back = values | {"input": site["grad_output"], "transposed": not is_transposed}
+    sizes = convolution.result_sizes(back | {"output_padding": extra})
+    if not is_transposed:
+        extra = [want - has for want, has in zip(site["input"].shape[2:], sizes, strict=True)]
+    elif sizes != site["input"].shape[2:]:
+        raise UnsuitedError
+    settings = stride, padding, dilation, not is_transposed, extra, site["groups"]
+    of_weight = site.caller(output_mask=[False, *others])
+    restore = restorer(site, recipe.results, False)
+
+    def run(gradient: Tensor, x: Tensor, weight: Tensor) -> Any:
+        rest = resuming(of_weight, gradient, x, weight)[1:] if any(others) else (None, None)
+        return restore((resuming(torch.convolution, gradient, weight, None, *settings), *rest))
+
+    return Made(run, site["grad_output"].nbytes + site["input"].nbytes)
+
+
+def _propose_winograd(site: Site) -> list[Recipe]:
+    if site["output_mask"][:2] != [False, True] or not is_float32_on_cpu(site):
+        return []
+    layer = convolution.layer_of(site.values, scheduled.start(site, False)[1])
+    return [Recipe(compiled=True)] * (_is_valid(site) and winograd.suits_gradient(layer))
+
+
+def _bind_winograd(site: Site, recipe: Recipe) -> Made:
+    require_proposed(recipe, _propose_winograd(site))
+    schedule, windows = scheduled.start(site, True)
+    rank, has_bias = site["input"].dim(), site["output_mask"][2]
+    y = with_ones(windows["grad_output"], 2, 5 - rank)
+    sums = winograd.emit_gradient(schedule, convolution.layer_of(site.values, windows), y)
+    made = scheduled.finish(site, schedule, [without_ones(sums, 2, 5 - rank)], recipe.results[1:2])
+
+    def run(gradient: Tensor, x: Tensor, weight: Tensor) -> Any:
+        of_bias = gradient.sum([0, *range(2, rank)]) if has_bias else None
+        return None, made.run(gradient, x, weight), of_bias
+
+    return made._replace(run=run)
+
+
+def _terms(site: Site) -> int:
+    gradient = site["grad_output"]
+    return max(
+        gradient.numel() // gradient.shape[1], site["weight"].numel() // site["input"].shape[1]
+    )
+
+
+_TENSORS = ("input", "grad_output", "weight")
+
+OPERATORS = [
+    Operator(
+        "convolution_backward",
+        lambda _, x, weight, *rest: convolution.is_long(x, weight),
+        (
+            Strategy("winograd", _propose_winograd, _bind_winograd),
+            Strategy("apart", _propose_apart, _bind_apart, nests=True),
+            relayout(_TENSORS, image_orders),
+        ),
+        noisy=_TENSORS,
+        exact=("weight",),
+        terms=_terms,
+        fields=convolution.route,
+    )
+]

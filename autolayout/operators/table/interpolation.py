@@ -1,0 +1,42 @@
+"""Interpolation."""
+
+from autolayout.operators.rules.relayout import image_orders, relayout
+from autolayout.operators.site import Operator, Site, larger_than
+from autolayout.strides import Order
+
+
+def _orders(site: Site, rank: int) -> list[Order]:
+    """Integers are rounded in another way in each layout."""
+    return image_orders(site, rank) if next(iter(site.tensors.values())).is_floating_point() else []
+
+
+def _orders_for_nearest(site: Site, rank: int) -> list[Order]:
+    """Each layout has a kernel of its own. They pick the same pixels where ratios are exact."""
+    given = site["input_size"] if "input_size" in site.values else site["self"].shape
+    scales = [value for name, value in site.values.items() if name.startswith("scales")]
+    for size, wanted, scale in zip(given[2:], site["output_size"], scales, strict=True):
+        if wanted % size or (wanted // size).bit_count() != 1 or scale not in (None, wanted / size):
+            return []
+    return _orders(site, rank)
+
+
+def _rows(name: str) -> list[Operator]:
+    orders = _orders_for_nearest if "nearest" in name else _orders
+    return [
+        Operator(
+            name + suffix,
+            larger_than(1 << 14),
+            (relayout([tensor], orders),),
+            sizes=("output_size", "input_size"),
+            terms=lambda site: 64,
+        )
+        for suffix, tensor in (("", "self"), ("_backward", "grad_output"))
+    ]
+
+
+_KINDS = ("nearest2d", "nearest3d", "bilinear2d", "bicubic2d", "trilinear3d")
+
+OPERATORS = [
+    *(row for kind in _KINDS for row in _rows(f"upsample_{kind}")),
+    *_rows("_upsample_bilinear2d_aa")[:1],
+]

@@ -1,0 +1,32 @@
+"""Pooling, which torch vectorises only with the channels last."""
+
+import math
+
+from autolayout.operators.rules.relayout import image_orders, relayout
+from autolayout.operators.site import Operator, Site, larger_than
+from autolayout.strides import Order
+
+_IS_LONG = larger_than(1 << 15)
+
+
+def _row(name: str, tensors: list[str], has_indices: bool = False) -> Operator:
+    def orders(site: Site, rank: int) -> list[Order]:
+        """Without a batch, three spatial dimensions would pass for an image with channels."""
+        return image_orders(site, rank)[: 1 + (rank == (5 if "3d" in name else 4))]
+
+    return Operator(
+        name,
+        _IS_LONG,
+        (relayout(tensors, orders, has_indices),),
+        terms=lambda site: math.prod(site.values.get("kernel_size") or site["self"].shape[2:]),
+    )
+
+
+OPERATORS = [
+    *(_row(f"max_pool{n}d_with_indices", ["self"], has_indices=True) for n in (2, 3)),
+    *(_row(f"adaptive_max_pool{n}d", ["self"], has_indices=True) for n in (2, 3)),
+    *(_row(f"avg_pool{n}d", ["self"]) for n in (2, 3)),
+    *(_row(f"_adaptive_avg_pool{n}d", ["self"]) for n in (2, 3)),
+    _row("avg_pool2d_backward", ["self", "grad_output"]),
+    _row("_adaptive_avg_pool2d_backward", ["self", "grad_output"]),
+]

@@ -1,0 +1,120 @@
+"""Torch's private APIs for intercepting operators and watching storages, behind plain names."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+_KEY = "autolayout"
+_has_state, _get_state, _set_state = _C._is_key_in_tls, _C._get_obj_in_tls, _C._stash_obj_in_tls
+
+# Both keys lie beneath autograd and above every device. Replacing a device's own kernel would not
+# do, since torch calls the original without letting other Python threads run.
+ALL_THREADS = "BackendSelect"
+_SPARE = _C._parse_dispatch_key("Fake")
+# A key that torch does not use, and that a thread can switch on for itself.
+ONE_THREAD = ALL_THREADS if _C._dispatch_has_backend_fallback(_SPARE) else "Fake"
+_DENSE = [_C.DispatchKeySet(getattr(_C.DispatchKey, x)) for x in ("CPU", "CUDA", "XPU", "MPS")]
+
+Kernel = Callable[..., Any]  # Takes the dispatch keys, and then the operator's arguments.
+
+is_marked = _C._is_cow_tensor  # Whether nobody has asked to write to its storage since `mark`.
+without_autocast = _C._DisableAutocast
+onednn_enabled = _C._get_mkldnn_enabled
+
+
+def thread_state() -> Any:
+    """What `set_thread_state` left. Autograd hands it to the threads of a backward pass."""
+    return _get_state(_KEY) if _has_state(_KEY) else None
+
+
+def set_thread_state(state: Any) -> None:
+    """Inside an autograd node or its hook, this lasts until the node ends."""
+    if state is not None:
+        _set_state(_KEY, state)
+    elif _has_state(_KEY):  # Torch cannot free a Python object as a thread ends.
+        _C._remove_obj_from_tls(_KEY)
+
+
+def thread_key() -> tuple[bool, bool]:
+    """Whether `ONE_THREAD` is switched on, and whether a dispatch mode has masked it."""
+    return (
+        _C._dispatch_tls_is_dispatch_key_included(_SPARE),
+        _C._dispatch_tls_is_dispatch_key_excluded(_SPARE),
+    )
+
+
+def set_thread_key(is_on: bool, is_masked: bool) -> None:
+    """Like `set_thread_state`, this reaches backward's threads, and ends with a node."""
+    if ONE_THREAD != ALL_THREADS:
+        _C._dispatch_tls_set_dispatch_key_included(_SPARE, is_on)
+        _C._dispatch_tls_set_dispatch_key_excluded(_SPARE, is_masked)
+
+
+def overload(name: str) -> Any:
+    """An operator by its name, such as `mm` or `max.dim`."""
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
+def parameters_of(name: str) -> list[tuple[str, Any, bool]]:
+    """The name and the default of each parameter of an operator, and whether it is keyword-only."""
+    return [(x.name, x.default_value, x.kwarg_only) for x in overload(name)._schema.arguments]
+
+
+def redispatcher(name: str) -> Kernel:
+    """What goes on with a call, at the dispatch keys that it is given."""
+    return overload(name)._handle.redispatch_boxed
+
+
+def keys_below(keys: Any, key: str) -> tuple[Any, bool]:
+    """The keys to go on with, and whether all tensors are dense ones on a real device."""
+    below = keys & _C._dispatch_keyset_full_after(_C._parse_dispatch_key(key))
+    lowest = below.remove(_C.DispatchKey.BackendSelect)
+    is_dense = lowest.raw_repr() in [x.raw_repr() for x in _DENSE] or any(
+        lowest.raw_repr() == (x | _DENSE[0]).raw_repr() for x in _DENSE
+    )
+    return (lowest, True) if is_dense else (below, False)
+
+
+def register_kernels(key: str, kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:
+    """Register kernels of torch's operators, by name. Returns what removes them."""
+    libraries = [torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten")]
+    if key != ALL_THREADS:
+        libraries[0].fallback(torch.library.fallthrough_kernel, key)
+    for name, kernel in kernels:
+        _hide_from_dynamo(kernel)
+        libraries[1].impl(name, kernel, key, with_keyset=True)
+
+    def remove() -> None:
+        for library in reversed(libraries):
+            library._destroy()
+
+    return remove
+
+
+def _hide_from_dynamo(function: Any) -> None:
+    """After a graph break, it would compile the function and all that it calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def mark(tensor: Tensor) -> None:
+    """Make a storage copy-on-write, without a second owner. Raises if torch does not own it."""
+    torch._lazy_clone(tensor)
+
+
+def move_into_torch(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Move the bytes of a storage into torch's own memory. Returns the memory that it had."""
+    other = storage.clone()
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    return other
+
+
+def convolution_route(*arguments: Any) -> str:
+    """What decides the strides of a convolution's result. Raises for a bad call."""
+    backend = _C._select_conv_backend(*arguments)
+    return f"{backend.name} {_C._conv_determine_backend_memory_format(*arguments[:2], backend)}"
