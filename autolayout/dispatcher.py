@@ -446,7 +446,7 @@ class _Lookup(Generic[Bound]):
         before = ledger.tuning_seconds  # Nested tunings add their time too.
         try:
             with named_range("tune"):
-                return pausing(lambda: self.call.tune(self.effort, hints, self._neighbours()))
+                return pausing(self.call.tune, self.effort, hints, self._neighbours())
         except BaseException as error:
             unwind(error)
             restore_state()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import PlanMissError
-from autolayout.operators.cover import Cover, everywhere
+from autolayout.operators.cover import cover_of, everywhere
 from autolayout.profiling import logger
 from autolayout.torch_private import saved_tensor_hooks_active, script_as
 
@@ -110,7 +110,7 @@ def _cover_operators() -> None:
     if is_wanted != (everywhere[0] is not None):
         from autolayout.operators.interception import cover_everywhere
 
-        cover_everywhere(Cover(is_inner=False) if is_wanted else None)
+        cover_everywhere(cover_of(is_inner=False) if is_wanted else None)
 
 
 def _say_if_unused() -> None:

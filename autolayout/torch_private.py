@@ -78,7 +78,7 @@ def in_backward() -> bool:
 def running_node() -> str | None:
     """The name of the autograd node that this thread is in, if any."""
     node = _C._current_autograd_node()
-    return node and node.name()
+    return None if node is None else node.name()
 
 
 def is_batched_gradient(tensor: Tensor) -> bool:
@@ -122,7 +122,7 @@ def global_module_hooks() -> list[Any]:
 def storage_id(tensor: Tensor) -> int:
     """Equal for live tensors that share memory. One without a storage has an id of its own."""
     try:
-        return tensor.untyped_storage()._cdata
+        return _C._storage_address(tensor)  # type: ignore[attr-defined]
     except own(RuntimeError):
         return id(tensor)
 

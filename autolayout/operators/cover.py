@@ -1,5 +1,6 @@
 """Which calls of operators are tuned: all under a patch, and those inside a dispatched call."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -11,9 +12,9 @@ from autolayout.torch_dispatcher import set_thread_key, set_thread_state, thread
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cover:
-    """The terms on which operators are tuned."""
+    """The terms on which operators are tuned. `cover_of` makes equal ones one object."""
 
     is_inner: bool  # Inside a dispatched call, which has a plan and a count of its own.
     is_asked_for: bool = True  # Only then does a missing plan raise in the mode "strict".
@@ -43,6 +44,7 @@ class Cover:
         return finishing(covered, leave)
 
 
+cover_of = functools.lru_cache(maxsize=256)(Cover)
 everywhere: list[Cover | None] = [None]  # That of a patch.
 
 
@@ -51,23 +53,28 @@ def active() -> Cover | None:
     return None if cover is None or cover.resumes else cover
 
 
-def pausing(work: Callable[[], T]) -> T:
-    """Run `work` with torch's own operators."""
+def pausing(function: Callable[..., T], *args: Any) -> T:
+    """Call a function with torch's own operators."""
     cover = active()
-    return work() if cover is None else _in_state(cover.paused, work)
+    return function(*args) if cover is None else _in_state(cover.paused, function, args)
 
 
 def resuming(function: Callable[..., T], *args: Any) -> T:
     """For a candidate: call operators that have plans of their own."""
     state = thread_state()
-    return _in_state(state and state.resumes, lambda: function(*args))
+    return _in_state(state and state.resumes, function, args)
 
 
-def _in_state(state: Cover | None, work: Callable[[], T]) -> T:
-    before = thread_state()
-
-    def run() -> T:
-        set_thread_state(state)
-        return work()
-
-    return finishing(run, lambda: set_thread_state(before))
+def _in_state(state: Cover | None, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    """This is `finishing`, written out for speed."""
+    before, is_back = thread_state(), False
+    try:
+        try:
+            set_thread_state(state)
+            return function(*args)
+        finally:
+            set_thread_state(before)
+            is_back = True
+    finally:
+        if not is_back:
+            set_thread_state(before)

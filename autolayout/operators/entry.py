@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from autolayout.dispatcher import Resolution, resolve
 from autolayout.errors import BadCallError, PlanMissError, UnsuitedError, summary
 from autolayout.interrupts import own
 from autolayout.operators.call import OperatorCall
-from autolayout.operators.cover import Cover
+from autolayout.operators.cover import Cover, pausing
 from autolayout.operators.runtime.weights import Policy, is_steady
 from autolayout.operators.site import Made, Operator
 from autolayout.profiling import logger
@@ -26,11 +26,17 @@ from autolayout.torch_private import any_autocast_enabled, interception
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     operator: Operator
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    plain: Callable[[], Any]
+    redispatch: Callable[..., Any]
+    keys: Any
+
+    def plain(self) -> Any:
+        """The operators that torch's kernel calls are its own too."""
+        return pausing(lambda: self.redispatch(self.keys, *self.args, **self.kwargs))
 
 
 class Binding(NamedTuple):
@@ -49,39 +55,42 @@ def make(call: Call, cover: Cover) -> Any:
     if any_autocast_enabled():  # It has cast the arguments, and must leave candidates alone.
         with without_autocast():
             return make(call, cover)
-    operator, args, kwargs, plain = call
-    settings, tensors = current(), list[Tensor]()
+    operator, args, kwargs, settings = call.operator, call.args, call.kwargs, current()
+    tensors: list[Tensor] = []
     try:
-        layouts = _describe((*args, *kwargs.values()), tensors)
+        layouts = _describe((*args, *kwargs, *kwargs.values()) if kwargs else args, tensors)
     except UnsuitedError:
-        return plain()
+        return call.plain()
     if settings.mode == "off" or interception():
-        return plain()
+        return call.plain()
     policy = Policy.of(settings, cover.room)
-    steady = tuple([is_steady(args[at], policy) for at in operator.weight_positions])
-    context = settings, cover, context_signature(), onednn_enabled()
-    key = operator, layouts, tuple(kwargs), steady, context
-    binding = _bindings.get(key) or _bind(key, call, steady, cover, settings)
+    steady = [is_steady(args[at], policy) for at in operator.weight_positions]
+    key = operator, settings, cover, context_signature(), onednn_enabled(), *steady, *layouts
+    binding = _bindings.get(key) or pausing(_bind, key, call, steady, cover, settings)
     if observers and (observe := observers.get(threading.get_ident()) or observers.get(None)):
         return observe(call, tensors, binding)
     return binding.run(call, tensors)
 
 
-def _describe(values: Any, tensors: list[Tensor]) -> tuple[Hashable, ...]:
+def _describe(values: Any, tensors: list[Tensor]) -> list[Hashable]:
     """The exact key of some arguments. Their tensors are added to `tensors`."""
     parts: list[Any] = []
     for x in values:
         kind = type(x)
-        if kind in _PLAIN_TYPES and not (x.is_conj() or x.is_neg()):
+        if kind in _PLAIN_TYPES:
             tensors.append(x)
-            parts.append((x.shape, x.stride(), x.dtype, x.device))
+            if x.is_neg() or ((dtype := x.dtype).is_complex and x.is_conj()):
+                raise UnsuitedError
+            parts += x.shape, x.stride(), dtype, x.is_cpu or x.device
         elif kind is list:
-            parts.append(tuple(x) if x and type(x[0]) is int else _describe(x, tensors))
+            parts.append(tuple(x if x and type(x[0]) is int else _describe(x, tensors)))
+        elif kind is int or kind is bool or x is None:
+            parts.append(x)
         elif isinstance(x, Tensor):
             raise UnsuitedError
         else:
-            parts.append(x if kind is int or x is None else repr(x))  # -0.0 is not 0.0.
-    return tuple(parts)
+            parts.append(repr(x))  # -0.0 is not 0.0.
+    return parts
 
 
 def _plain(call: Call, tensors: list[Tensor]) -> Any:
@@ -93,7 +102,7 @@ def _running(made: Made) -> Callable[..., Any]:
 
     def run(call: Call, tensors: list[Tensor]) -> Any:
         try:
-            return made.run(*tensors)
+            return made.run(*tensors) if made.is_closed else pausing(made.run, *tensors)
         except own(Exception) as error:
             logger.debug("%s runs plain: %s", call.operator.name, summary(error))
         return call.plain()
@@ -102,7 +111,7 @@ def _running(made: Made) -> Callable[..., Any]:
 
 
 def _bind(
-    key: Hashable, call: Call, steady: tuple[bool, ...], cover: Cover, settings: Settings
+    key: Hashable, call: Call, steady: list[bool], cover: Cover, settings: Settings
 ) -> Binding:
     if cover.is_inner and settings.mode == "lazy":  # The function has been found worth it.
         settings = replace(settings, mode="tune")

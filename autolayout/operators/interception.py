@@ -9,7 +9,7 @@ from typing import Any
 from torch.autograd.function import BackwardCFunction
 
 from autolayout.operators import entry
-from autolayout.operators.cover import Cover, active, everywhere, pausing
+from autolayout.operators.cover import Cover, active, everywhere
 from autolayout.operators.site import Operator
 from autolayout.operators.table import TABLE
 from autolayout.spec.containers import tensors_in
@@ -51,8 +51,7 @@ def _kernel(operator: Operator, key: str) -> Kernel:
         bits = keys.raw_repr()
         below, is_dense = routes.get(bits) or routes.setdefault(bits, keys_below(keys, key))
         if is_dense and operator.is_long(*args) and (cover := active()):
-            call = entry.Call(operator, args, kwargs, lambda: redispatch(below, *args, **kwargs))
-            return pausing(lambda: entry.make(call, cover))
+            return entry.make(entry.Call(operator, args, kwargs, redispatch, below), cover)
         return redispatch(below, *args, **kwargs)
 
     return kernel

@@ -24,6 +24,7 @@ class Made(NamedTuple):
     peak_bytes: int = 0
     kept_bytes: int = 0
     kernels: frozenset[Kernel] = frozenset()
+    is_closed: bool = False  # It calls no operator of the table.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Models with the layers of well-known ones and seeded random weights, so nothing is downloaded."""
+"""Well-known models. Those built from a configuration have seeded random weights."""
 
 import torch
 import torch.nn.functional as F
@@ -65,3 +65,52 @@ def images(batch, side=224):
 
 def tokens(batch, length):
     return torch.randint(1000, 20000, (batch, length))
+
+
+def resnet18():
+    widths = [64, 128, 256, 512]
+    return _from_config("ResNet", layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=widths)
+
+
+def _pretrained(name):
+    import transformers
+
+    return transformers.AutoModel.from_pretrained(name)
+
+
+class HiddenState(nn.Module):
+    """Returns a model's first output alone, so that every peer can export it."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)[0]
+
+
+_RESNET50, _MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
+
+# How to build each model, and its input.
+SERVED = {
+    "resnet50_one_image": (lambda: _pretrained(_RESNET50), lambda: images(1)),
+    "resnet50_batch": (lambda: _pretrained(_RESNET50), lambda: images(8)),
+    "resnet18": (resnet18, lambda: images(4)),
+    "unet": (UNet, lambda: images(1, 192)),
+    "mobilenet_v2": (mobilenet_v2, lambda: images(4)),
+    "minilm_query": (lambda: _pretrained(_MINILM), lambda: tokens(1, 24)),
+    "minilm_batch": (lambda: _pretrained(_MINILM), lambda: tokens(8, 128)),
+    "distilbert_query": (
+        lambda: _pretrained("distilbert/distilbert-base-uncased"),
+        lambda: tokens(1, 32),
+    ),
+    "vit_base": (lambda: _pretrained("google/vit-base-patch16-224"), lambda: images(1)),
+}
+
+
+def load(name):
+    """A model in eval mode that returns one tensor, and its input."""
+    torch.manual_seed(0)
+    build, example = SERVED[name]
+    model = build()
+    return (HiddenState(model) if hasattr(model, "config") else model).eval(), example()

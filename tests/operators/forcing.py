@@ -59,9 +59,12 @@ def forced(index=0, searches=False):
     """Every operator of the table counts as long."""
     forcing = Forced(index, searches)
     forget_bindings()
-    with mock.patch.object(entry, "_bind", forcing.bind), everything_long():
-        with autolayout.patch(operators=True):
-            yield forcing
+    with (
+        mock.patch.object(entry, "_bind", forcing.bind),
+        everything_long(),
+        autolayout.patch(operators=True),
+    ):
+        yield forcing
     forget_bindings()
 
 

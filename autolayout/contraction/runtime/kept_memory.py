@@ -21,7 +21,7 @@ from autolayout.torch_private import tensors_on_storage
 MAX_WORKSPACE_BYTES = 128 << 20
 RECYCLED_FROM_BYTES = 1 << 20
 MAX_RECYCLED_BYTES = 256 << 20
-_MAX_BLOCKS = 16
+_MAX_BLOCKS = 48
 
 
 class Workspace(dict[torch.dtype, Tensor]):
@@ -32,6 +32,10 @@ class Workspace(dict[torch.dtype, Tensor]):
         # A buffer made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             self[torch.uint8] = empty_strided((self.nbytes,), (1,), torch.uint8, device)
+
+    @lazy
+    def address(self) -> int:
+        return self[torch.uint8].data_ptr()
 
     @lazy
     def may_stay(self) -> bool:

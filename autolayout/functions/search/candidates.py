@@ -4,6 +4,7 @@ import functools
 import re
 from dataclasses import replace
 
+from autolayout.contraction.runtime import kept_memory
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.effects.footprint import peak_beside, result_bytes
 from autolayout.functions.effects.probe import Probe
@@ -131,6 +132,8 @@ class Candidates:
         strategy = draft.strategy
         kind = strategy is NATIVE_STRATEGY, strategy.compiles
         candidate = Candidate(draft.name, strategy.name, draft, run, *kind)
+        if strategy.tunes:
+            kept_memory.release()  # Else its peak would lack what it found there.
         with recording_allocations() as sizes:
             made = self.race.enter(candidate)
         if made is not None:

@@ -4,7 +4,7 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.functions.target import CallSpec
-from autolayout.operators.cover import Cover
+from autolayout.operators.cover import Cover, cover_of
 
 NAME = "operators"
 NOTHING_TO_TUNE = "it calls no operator that is long enough to tune"
@@ -15,7 +15,7 @@ def cover_for(described: CallSpec) -> Cover:
     room = None
     if described.allowed is not None:
         room = 1 << max(described.allowed - (described.plain_need or 0), 1).bit_length() - 1
-    return Cover(True, described.target.options.names(NAME), room)
+    return cover_of(True, described.target.options.names(NAME), room)
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:

@@ -34,4 +34,4 @@ def finish(
     def run(*tensors: Tensor) -> Any:
         return runner(*tensors)[0] if is_single else tuple(runner(*tensors))
 
-    return Made(run, runner.peak_bytes, runner.kept_bytes, runner.kernels)
+    return Made(run, runner.peak_bytes, runner.kept_bytes, runner.kernels, is_closed=True)

@@ -1,6 +1,7 @@
 """A schedule that is ready to run. Neighbouring launches run without Python in between."""
 
 import ctypes
+import functools
 import itertools
 import struct
 from collections import defaultdict
@@ -95,7 +96,7 @@ class Runner:
     def _allocator(self, slot: int) -> Callable[[], Tensor]:
         _, dtype, _, shape, strides = window = self._results[slot]
         if nbytes_of(window) < kept_memory.RECYCLED_FROM_BYTES:
-            return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            return functools.partial(_blank(dtype).new_empty_strided, shape, strides)
         result, recycles = Operand("", shape, strides, dtype, _CPU), self._recycles
         return lambda: kept_memory.new_result(result, recycles)
 
@@ -132,9 +133,9 @@ class Runner:
     def _fetch(self, step: Fetch) -> Action:
         get, keep = self._getter(step.windows[0]), self._keep
         assert keep is not None
-        key, make, nbytes = step.derivation
+        key, make, nbytes = step.derivation  # A string keeps its hash, and a tuple does not.
         slot, offset, makes = step.windows[0].slot, step.windows[0].offset, step.makes
-        derivation = Derivation((key, offset), lambda whole: make(get({slot: whole})), nbytes)  # type: ignore[arg-type]
+        derivation = Derivation(repr((key, offset)), lambda whole: make(get({slot: whole})), nbytes)  # type: ignore[arg-type]
 
         def fetch(slots: Slots) -> None:
             slots[makes] = keep(slots[slot], derivation)
@@ -172,13 +173,18 @@ class Runner:
         array, has_arena = ctypes.c_int64 * (len(bases) + 2), bool(self._arena_bytes)
 
         def launch(slots: Slots) -> None:
-            start = slots[-1][torch.uint8].data_ptr() if has_arena else 0
+            start = slots[-1].address if has_arena else 0
             addresses = array(0, start, *[address_to_read(slots[slot]) for slot in bases])
             run(table, addresses)
             if addresses[0]:
                 raise DeclinedError("a value is not finite")
 
         return launch
+
+
+@functools.cache
+def _blank(dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=_CPU)
 
 
 def _freeing(slot: int) -> Action:

@@ -19,6 +19,7 @@ from autolayout.errors import DeclinedError
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import free_host_bytes
 from autolayout.interrupts import own
+from autolayout.operators.cover import pausing
 from autolayout.operators.lowerings.schedule import Derivation
 from autolayout.operators.runtime.mapped import is_in_checkpoint
 from autolayout.settings import Settings
@@ -90,8 +91,8 @@ def parameter_of(tensor: Tensor) -> Tensor | None:
 
 def is_steady(tensor: Tensor, policy: Policy) -> bool:
     """Whether a copy of it may be kept: it is a parameter that is not being trained."""
-    parameter = parameter_of(tensor)
-    if parameter is None or policy.mode == "off" or not tensor.is_cpu:
+    parameter = tensor if type(tensor) is nn.Parameter else view_base(tensor)
+    if type(parameter) is not nn.Parameter or policy.mode == "off" or not tensor.is_cpu:
         return False
     if parameter.requires_grad and (torch.is_grad_enabled() or in_backward()):
         return False
@@ -118,7 +119,7 @@ def copy_of(tensor: Tensor, derivation: Derivation, policy: Policy) -> Tensor:
         if watch.obstacle:
             raise DeclinedError(watch.obstacle)
         copies = watch.copies  # A write from now on replaces this table.
-        found = copies[key] = derivation.make(tensor)
+        found = copies[key] = pausing(derivation.make, tensor)
         watch.nbytes = sum(map(bytes_held, watch.copies.values()))
     return found
 

@@ -20,7 +20,11 @@ _SMALL = 1 << 10
 
 def _is_long(left: Tensor, right: Tensor) -> bool:
     a, b = left.numel(), right.numel()
-    if a < _SMALL > b or not (a and b and left.dim() > 1 and right.dim() > 1):
+    if a < _SMALL > b or not (a and b):
+        return False
+    if a >= _LONG_FROM // 8 or b >= _LONG_FROM // 8:
+        return True
+    if not (left.dim() > 1 < right.dim()):
         return False
     columns = right.size(-1)
     return a * columns + 8 * (a + b + a // left.size(-1) * columns) >= _LONG_FROM

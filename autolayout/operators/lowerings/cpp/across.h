@@ -18,24 +18,35 @@ NOINLINE void scan(const P& p, const T* x, T* values, Index* indices, Index firs
   Mask where[STRIP / W];
   Doubles sums[KIND == RUNNING_SUM ? STRIP / W : 1];  // Torch sums floats as doubles.
   const Index registers = blocks(count, W), last = p.inner - W, axis = p.axis, inner = p.inner;
-  Mask here = {};
-  for (Index row = 0; row < axis; row++, here += 1) {
-    const bool stores = KIND != EXTREME || row == axis - 1;
-    const Index to = KIND == EXTREME ? 0 : row * inner;
+  constexpr Index ROWS = KIND == EXTREME ? 4 : 1;  // A short axis then stays in registers.
+  for (Index top = 0; top < axis; top += ROWS) {
+    const Index bottom = least(top + ROWS, axis);
     for (Index i = 0; i < registers; i++) {
       const Index at = least(first + i * W, last);
-      const V v = L::load(x + row * inner + at);
       if constexpr (KIND == RUNNING_SUM) {
-        sums[i] = (row ? sums[i] : Doubles{}) + __builtin_convertvector(v, Doubles);
-        L::store(values + to + at, __builtin_convertvector(sums[i], V));
+        Doubles sum = top ? sums[i] : Doubles{};
+        for (Index row = top; row < bottom; row++) {
+          sum += __builtin_convertvector(L::load(x + row * inner + at), Doubles);
+          L::store(values + row * inner + at, __builtin_convertvector(sum, V));
+        }
+        sums[i] = sum;
       } else {
-        V old = row ? best[i] : v;
-        Mask takes;
-        if constexpr (KIND == EXTREME) takes = (LARGEST ? v > old : v < old) | ((v != v) & (old == old));
-        else takes = (LARGEST ? v >= old : v <= old) | (v != v);
-        best[i] = takes ? v : old, where[i] = row ? (takes ? here : where[i]) : Mask{};
-        if (stores && values) L::store(values + to + at, best[i]);
-        if (stores) store_indices(indices + to + at, where[i]);
+        V old = top ? best[i] : L::load(x + at);
+        Mask place = top ? where[i] : Mask{}, here = Mask{} + int(top);
+        for (Index row = top; row < bottom; row++, here += 1) {
+          const V v = L::load(x + row * inner + at);
+          Mask takes;
+          if constexpr (KIND == EXTREME) takes = (LARGEST ? v > old : v < old) | ((v != v) & (old == old));
+          else takes = (LARGEST ? v >= old : v <= old) | (v != v);
+          old = takes ? v : old, place = takes ? here : place;
+          if (KIND != EXTREME) L::store(values + row * inner + at, old), store_indices(indices + row * inner + at, place);
+        }
+        if (bottom < axis) {
+          best[i] = old, where[i] = place;
+        } else if (KIND == EXTREME) {
+          if (values) L::store(values + at, old);
+          store_indices(indices + at, place);
+        }
       }
     }
   }
