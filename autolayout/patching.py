@@ -57,7 +57,7 @@ class _Einsum:
         return _REAL(*args)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is _REAL
+        return isinstance(other, _Einsum) or other is _REAL
 
     def __hash__(self) -> int:
         return hash(_REAL)

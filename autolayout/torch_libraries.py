@@ -59,7 +59,9 @@ def mkl_packed_bytes(nbytes: int) -> int:
     return 2 * nbytes + _MKL_SPARE_BYTES
 
 
-def mkl_linear(x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def mkl_linear(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
+    """For the rows that it was packed for, it reads no more of the weight than its shape."""
+    weight = x.as_strided((columns, x.size(1)), (0, 0))
     return torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, len(x))
 
 

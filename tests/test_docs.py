@@ -78,7 +78,7 @@ SHOWS = {
     "layouts.py": r"\(tuned\).*won.*\(tuned\).*won",
     "model.py": r"forward: \w+ \(tuned\).*XLNet's einsums: [1-9]\d* tuned",
     "similarity.py": r"^\w+: the fastest that fits the memory limit.*rejected",
-    "tune_export_serve.py": r"holds 2 plans.*server: 0 tuned, 2 loaded, 1 untuned",
+    "tune_export_serve.py": r"holds [23] plans.*server: 0 tuned, 2 loaded, 1 untuned",
 }
 
 

@@ -119,12 +119,13 @@ def tensors_of(values: Values) -> dict[str, Tensor]:
 
 
 def with_tensors(values: Values, change: Callable[[Tensor], Any]) -> Values:
-    def changed(value: Any) -> Any:
-        if isinstance(value, list):
-            return [changed(item) for item in value]
-        return change(value) if isinstance(value, Tensor) else value
+    return {name: _changed(value, change) for name, value in values.items()}
 
-    return {name: changed(value) for name, value in values.items()}
+
+def _changed(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, list):
+        return [_changed(item, change) for item in value]
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def stand_in(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -6,11 +6,13 @@ from unittest import mock
 
 import torch
 
-import autolayout
 from autolayout.errors import DeclinedError, UnfitPlanError
-from autolayout.operators import entry
+from autolayout.operators import entry, interception
 from autolayout.operators.call import OperatorCall
+from autolayout.operators.cover import Cover, pausing
 from autolayout.operators.search.inputs import Inputs, orders_of
+from autolayout.operators.table import TABLE
+from autolayout.plan import NATIVE
 from autolayout.tables import forget_bindings
 
 
@@ -37,14 +39,14 @@ class Forced:
                 recipes = list(strategy.search(site, trial, "normal")) if self.searches else []
             choices += [replace(x, results=orders).choice(strategy.name) for x in recipes]
         self.most = max(self.most, len(choices))
-        if not choices or (made := described.bind(choices[self.index % len(choices)])) is None:
+        choice = choices[self.index % len(choices)] if choices else NATIVE
+        if (made := described.bind(choice)) is None:
             return entry.Binding(entry._plain)
-        choice = choices[self.index % len(choices)]
         name = f"{site.operator.name}: {described.read(choice).label(choice.strategy)}"
 
         def run(call, tensors):
             try:
-                result = made.run(*tensors)
+                result = made.run(*tensors) if made.is_closed else pausing(made.run, *tensors)
             except DeclinedError:
                 self.declined.add(name)
                 return call.plain()
@@ -62,16 +64,23 @@ def forced(index=0, searches=False):
     with (
         mock.patch.object(entry, "_bind", forcing.bind),
         everything_long(),
-        autolayout.patch(operators=True),
+        everywhere(),
     ):
         yield forcing
     forget_bindings()
 
 
 @contextlib.contextmanager
-def everything_long():
-    from autolayout.operators.table import TABLE
+def everywhere():
+    interception.cover_everywhere(Cover(is_inner=False))
+    try:
+        yield
+    finally:
+        interception.cover_everywhere(None)
 
+
+@contextlib.contextmanager
+def everything_long():
     saved = {operator: operator.is_long for operator in TABLE.values()}
     for operator in saved:
         vars(operator)["is_long"] = lambda *_: True

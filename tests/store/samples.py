@@ -119,6 +119,7 @@ class FakeCall:
     gone: tuple = ()
     unknown: tuple = ()
     obstacle: str | None = None
+    is_inner = False
     max_tunings: int = 100
     names_compiled: bool = False
     costs: dict = field(default_factory=lambda: {"quick": 1.0, "normal": 1.0})

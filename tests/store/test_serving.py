@@ -58,4 +58,4 @@ def test_every_plan_of_a_bundle_matches_the_schema(operands, tmp_path):
     autolayout.export_plans(tmp_path / "plans.json")
     data = json.loads((tmp_path / "plans.json").read_text())
     jsonschema.validate(data, json.loads((ROOT / "cache_schema/bundle.v1.schema.json").read_text()))
-    assert [record["kind"] for record in data["plans"]] == ["dispatch", "einsum"]
+    assert [record["kind"] for record in data["plans"]] == ["dispatch", "einsum", "operator"]

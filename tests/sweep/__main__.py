@@ -5,7 +5,6 @@ It exits with 1 if anything differs. With `--results`, a stopped run goes on whe
 
 import argparse
 import json
-import os
 import random
 import sys
 import time
@@ -17,7 +16,7 @@ import torch
 
 from autolayout.tuning.race import Race
 from tests.sweep.cases import entries
-from tests.sweep.checking import Tally, check
+from tests.sweep.checking import Tally, check, check_operators
 
 
 def parse() -> argparse.Namespace:
@@ -28,6 +27,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=2, help="inputs for each name")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--inductor", action="store_true", help="compile with Inductor")
+    parser.add_argument("--operators", action="store_true", help="only operators' candidates")
     parser.add_argument("--results", type=Path, help="a file to record in, and to resume from")
     return parser.parse_args()
 
@@ -38,7 +38,6 @@ def make_tuning_cheap(inductor: bool) -> None:
     run, compile = Race.run, torch.compile
     Race.run = lambda self, seconds=1e9, rounds=1: run(self, seconds, 1)
     if not inductor:
-        os.environ["CXX"] = "sh"  # It is looked for, but never run.
         torch.compile = lambda f, options=None, **rest: compile(f, backend="eager", **rest)
 
 
@@ -85,7 +84,9 @@ def main() -> int:
         torch.manual_seed(options.seed)
         torch.compiler.reset()
         for case in table[name]():
-            check(case.function, case.call, tally)
+            if not options.operators:
+                check(case.function, case.call, tally)
+            check_operators(case.function, case.call, tally)
         record(options.results, tally)
     report([tallies[name] for name in names], time.monotonic() - start)
     return int(any(tallies[name].differences for name in names))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import autolayout
+from tests.operators.forcing import each_candidate
 from tests.sweep.layouts import COPYING, LAYOUTS, Call, other_layouts, relaid, strided_tensors
 from tests.sweep.observing import NUMERIC, Observation, agree, differing, observe
 
@@ -38,16 +39,44 @@ def check(function: Callable, call: Call, tally: Tally) -> None:
                     again = relaid(laid, LAYOUTS["as given"])
                     tally.winners[autolayout.explain(fast, *again.args, **again.kwargs).winner] += 1
             for turn, (ours, theirs) in enumerate(zip(observed, expected, strict=True)):
-                tally.calls += 1
-                for aspect in differing(ours, theirs):
-                    if _is_torchs_own(function, laid, turn, aspect, ours, theirs):
-                        tally.torchs_own += 1
-                    else:
-                        shapes = [tuple(tensor.shape) for tensor in strided_tensors(laid)]
-                        tally.differences.append(
-                            f"{aspect} of call {turn + 1} under {strategy}, on {shapes} {layout}: "
-                            f"{ours[aspect]!s:.100}, not {theirs[aspect]!s:.100}"
-                        )
+                _compare(function, laid, turn, (ours, theirs), f"{strategy}, {layout}", tally)
+
+
+def check_operators(function: Callable, call: Call, tally: Tally) -> None:
+    """Force each candidate of the operators that a case calls, also on inputs with a NaN."""
+    for layout, lay_out in LAYOUTS.items():
+        for laid in (relaid(call, lay_out), _with_nan(relaid(call, lay_out))):
+            expected = observe(_own(function), laid)
+            for ours, forcing in each_candidate(lambda x=laid: observe(_own(function), x)):
+                tally.winners.update(name.split(": ")[1].split("(")[0] for name in forcing.ran)
+                how = f"{' and '.join(sorted(forcing.ran))}, {layout}"
+                if forcing.most:
+                    _compare(function, laid, 0, (ours, expected), how, tally)
+            if not forcing.most:
+                break
+
+
+def _with_nan(call: Call) -> Call:
+    for tensor in strided_tensors(call)[:1]:
+        if tensor.is_floating_point() and tensor.numel():
+            tensor.data[tuple(size // 2 for size in tensor.shape)] = float("nan")
+    return call
+
+
+def _compare(
+    function: Callable, call: Call, turn: int, pair: tuple, how: str, tally: Tally
+) -> None:
+    ours, theirs = pair
+    tally.calls += 1
+    for aspect in differing(ours, theirs):
+        if _is_torchs_own(function, call, turn, aspect, ours, theirs):
+            tally.torchs_own += 1
+        else:
+            shapes = [tuple(tensor.shape) for tensor in strided_tensors(call)]
+            tally.differences.append(
+                f"{aspect} of call {turn + 1} on {shapes} under {how}: "
+                f"{ours[aspect]!s:.100}, not {theirs[aspect]!s:.100}"
+            )
 
 
 def _own(function: Callable) -> Callable:

@@ -18,7 +18,7 @@ ONCE_WRONG = ["fft.ifft", "slice_scatter", "sin", "kron", "chalf", "empty_like",
 def test_a_slice_matches_the_plain_call(tmp_path):
     file = tmp_path / "results.jsonl"
     file.write_text(json.dumps({"name": "cos", "calls": 7}) + "\n")
-    command = [sys.executable, "-m", "tests.sweep", "cos", *ONCE_WRONG, "--slice", "12"]
+    command = [sys.executable, "-m", "tests.sweep", "cos", "addmm", *ONCE_WRONG, "--slice", "12"]
     run = subprocess.run(
         [*command, "--results", file], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
@@ -26,7 +26,7 @@ def test_a_slice_matches_the_plain_call(tmp_path):
     tallies = {row["name"]: row for row in map(json.loads, file.read_text().splitlines())}
     assert tallies.pop("cos") == {"name": "cos", "calls": 7}  # It was not run again.
     winners = {winner for tally in tallies.values() for winner in tally["winners"]}
-    assert winners >= {"contiguous", "channels_last", "reordered", "compiled"}
+    assert winners >= {"contiguous", "channels_last", "reordered", "compiled", "packed"}
 
 
 def test_the_sweep_notices_a_fault(monkeypatch):

@@ -5,6 +5,7 @@ from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.functions.target import CallSpec
 from autolayout.operators.cover import Cover, cover_of
+from autolayout.settings import current
 
 NAME = "operators"
 NOTHING_TO_TUNE = "it calls no operator that is long enough to tune"
@@ -12,14 +13,20 @@ NOTHING_TO_TUNE = "it calls no operator that is long enough to tune"
 
 def cover_for(described: CallSpec) -> Cover:
     """A share of the free memory moves from call to call, so the room is rounded down."""
+    from autolayout.operators.runtime import weights
+
     room = None
     if described.allowed is not None:
         room = 1 << max(described.allowed - (described.plain_need or 0), 1).bit_length() - 1
-    return cover_of(True, described.target.options.names(NAME), room)
+    cover = cover_of(True, described.target.options.names(NAME), room)
+    for module in described.arguments.modules:
+        weights.announce(module.parameters(), weights.Policy.of(current(), room))
+    return cover
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
-    has_work = evidence.findings.has_long_operators
+    has_work = evidence.findings.has_long_operators or described.target.options.names(NAME)
+    has_work &= described.plain_fits()
     return [Proposal(NAME, refusal=None if has_work else NOTHING_TO_TUNE)]
 
 

@@ -17,6 +17,7 @@ from autolayout.operators.lowerings.windows import (
     with_ones,
     without_ones,
 )
+from autolayout.strides import dense_strides
 
 
 def convolution(schedule: Schedule, layer: Layer) -> Window:
@@ -41,7 +42,9 @@ def convolution(schedule: Schedule, layer: Layer) -> Window:
     packed = schedule.fetch(weight, Derivation(key, pack, nbytes_of(weight)))
     bias = layer.bias and laid_out(schedule, layer.bias, (0,))
     shape = [size for dim, size in enumerate(layer.shape) if dim != 2 or not flat]
-    out = with_ones(schedule.call(convolve, (x, packed, bias), shape, order), 2, flat)
+    out = with_ones(
+        schedule.call(convolve, (x, packed, bias), shape, dense_strides(shape, order)), 2, flat
+    )
     return _finished(schedule, layer, out)
 
 
@@ -56,12 +59,17 @@ def product(schedule: Schedule, layer: Layer, by_mkl: bool) -> Window:
         nbytes = torch_libraries.mkl_packed_bytes(nbytes_of(weight))
         packed = schedule.fetch(weight, Derivation(("mkl", rows), pack, nbytes))
         out = schedule.call(
-            torch_libraries.mkl_linear, (x, packed, weight, bias), (rows, columns), (0, 1)
+            functools.partial(torch_libraries.mkl_linear, columns=columns),
+            (x, packed, bias),
+            (rows, columns),
+            (columns, 1),
         )
     else:
         derivation = Derivation("onednn", torch_libraries.pack_for_linear, nbytes_of(weight))
         packed = schedule.fetch(weight, derivation)
-        out = schedule.call(torch_libraries.linear, (x, packed, bias), (rows, columns), (0, 1))
+        out = schedule.call(
+            torch_libraries.linear, (x, packed, bias), (rows, columns), (columns, 1)
+        )
     return _finished(schedule, layer, viewed(out, layer.shape, (0, 1, 0, 0, columns)))
 
 

@@ -28,11 +28,20 @@ class Derivation(NamedTuple):
     """How to make a packed or transformed copy of a weight."""
 
     key: Hashable  # Equal keys make equal copies of one tensor.
-    make: Callable[[Tensor], Tensor]
+    make: Callable[..., Tensor]  # Takes the weight, and any others that are folded into it.
     nbytes: int
 
 
-Keep = Callable[[Tensor, Derivation], Tensor]  # Finds the copy of a weight, or makes it.
+# Given a weight, a derivation and the other weights, it finds the copy or makes it.
+Keep = Callable[..., Tensor]
+
+
+class Folding(NamedTuple):
+    """A function of steady weights. It runs only when a copy is made from its result."""
+
+    key: Hashable
+    function: Callable[..., Tensor]
+    sources: tuple[int, ...]  # Slots.
 
 
 class Launch(NamedTuple):
@@ -48,10 +57,10 @@ class TorchCall(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """Takes the kept copy of the weight that a window shows."""
+    """Takes a kept copy, given the whole slots of its weights."""
 
     derivation: Derivation
-    windows: tuple[Window]
+    windows: tuple[Window, ...]
     makes: int
 
 
@@ -64,6 +73,7 @@ class Schedule:
     steady: set[int] = field(default_factory=set)  # The slots of weights that may be copied.
     steps: list[Step] = field(default_factory=list)
     slots: list[Window] = field(default_factory=list)  # Each as a whole.
+    foldings: dict[int, Folding] = field(default_factory=dict)  # By the slot that stands for one.
     inputs: list[int] = field(default_factory=list)
     buffers: set[int] = field(default_factory=set)  # The slots that the runner must allocate.
     kernels: set[Kernel] = field(default_factory=set)
@@ -95,22 +105,41 @@ class Schedule:
 
     def call(
         self,
-        function: Callable[..., Tensor],
+        function: Callable[..., Any],
         windows: Sequence[Window | None],
         shape: Sequence[int],
-        order: Order,
+        strides: Sequence[int],
+        dtype: torch.dtype = torch.float32,
     ) -> Window:
-        """Call a function that returns a new float32 tensor, dense in `order`."""
-        made = self._slot(shape, dense_strides(shape, order), torch.float32)
+        """Call a function that returns a tensor which lies so, in memory other than the arena."""
+        made = self._slot(shape, strides, dtype)
         self.steps.append(TorchCall(function, tuple(windows), made.slot))
+        return made
+
+    def folded(self, folding: Folding, like: Window) -> Window:
+        """A steady weight that needs no memory, unless a step reads it directly."""
+        made = self._slot(like.shape, like.strides, like.dtype)
+        self.foldings[made.slot] = folding
+        self.steady.add(made.slot)
         return made
 
     def fetch(self, weight: Window, derivation: Derivation, like: Window | None = None) -> Window:
         """The kept copy of a steady weight. Without `like`, only torch can read it."""
         made = self._slot(*((like.shape, like.strides) if like else ((), ())), weight.dtype)
-        keyed = derivation._replace(key=(derivation.key, weight.shape, weight.strides))
-        self.steps.append(Fetch(keyed, (weight,), made.slot))
+        self.steps.append(self.fetching(weight, derivation, made.slot))
         return made
+
+    def fetching(self, weight: Window, derivation: Derivation, makes: int) -> Fetch:
+        key, function, sources = self.foldings.get(weight.slot) or ((), _itself, (weight.slot,))
+
+        def make(*tensors: Tensor) -> Tensor:
+            whole = function(*tensors)
+            start = whole.storage_offset() + weight.offset
+            return derivation.make(whole.as_strided(weight.shape, weight.strides, start))
+
+        text = repr((derivation.key, key, weight[2:]))  # A string keeps its hash.
+        windows = tuple([self.slots[slot] for slot in sources])
+        return Fetch(Derivation(text, make, derivation.nbytes), windows, makes)
 
     def _slot(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Window:
         self.slots.append(Window(len(self.slots), dtype, 0, tuple(shape), tuple(strides)))
@@ -119,3 +148,11 @@ class Schedule:
 
 def nbytes_of(window: Window) -> int:
     return math.prod(window.shape) * window.dtype.itemsize
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def as_it_is(window: Window) -> Derivation:
+    return Derivation("itself", _itself, nbytes_of(window))

@@ -26,6 +26,7 @@ from autolayout.operators.lowerings.schedule import (
     Launch,
     Schedule,
     TorchCall,
+    as_it_is,
     nbytes_of,
 )
 from autolayout.operators.runtime import arena
@@ -50,15 +51,24 @@ class Runner:
         keep: Keep | None = None,
         recycles: bool = True,
     ) -> None:
-        self._slots, self._inputs, self._keep = schedule.slots, schedule.inputs, keep
+        self._slots, self._keep = schedule.slots, keep
         self._results = {window.slot: window for window in results}
         self._recycles = recycles
         first: dict[int, int] = {}
         last: dict[int, int] = {}
-        for index, step in enumerate(schedule.steps):
+        fetches = [step for step in schedule.steps if type(step) is Fetch]
+        self._steps = [step for step in schedule.steps if type(step) is not Fetch]
+        for index, step in enumerate(self._steps):
             for slot in [window.slot for window in step.windows if window is not None]:
                 first.setdefault(slot, index)
                 last[slot] = index
+        for whole in [self._slots[slot] for slot in schedule.foldings if slot in first]:
+            fetches.append(schedule.fetching(whole, as_it_is(whole), whole.slot))
+        position = {slot: at for at, slot in enumerate(schedule.inputs)}
+        self._fetches = [(x.derivation, [position[w.slot] for w in x.windows]) for x in fetches]
+        self._given = [*schedule.inputs, *(step.makes for step in fetches)]
+        # The positions of the inputs that copies are made from.
+        self.weights = sorted({at for _, sources in self._fetches for at in sources})
         self._offsets, self._arena_bytes = arena.plan(
             {
                 slot: arena.Lifetime(first[slot], last[slot], nbytes_of(self._slots[slot]))
@@ -73,13 +83,22 @@ class Runner:
         self._made = [slot for slot in self._results if slot in made]
         temporary = [slot for slot in last if slot in made and slot not in self._results]
         self.peak_bytes = self._arena_bytes + sum(nbytes_of(self._slots[x]) for x in temporary)
-        self.kept_bytes = sum(x.derivation.nbytes for x in schedule.steps if type(x) is Fetch)
+        self.kept_bytes = sum(step.derivation.nbytes for step in fetches)
         self.kernels = frozenset([*schedule.kernels, Sequencer()] if schedule.kernels else [])
-        self._steps, self._ends = schedule.steps, {slot: last[slot] for slot in temporary}
+        self._ends = {slot: last[slot] for slot in temporary}
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+    def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The kept copies of weights that a run needs."""
+        keep: Any = self._keep
+        return [
+            keep(tensors[first], derivation, *[tensors[at] for at in others])
+            for derivation, (first, *others) in self._fetches
+        ]
+
+    def __call__(self, *tensors: Tensor, copies: list[Tensor] | None = None) -> list[Tensor]:
         slots: Slots = [None] * (len(self._slots) + 1)
-        for slot, tensor in zip(self._inputs, tensors, strict=True):
+        given = *tensors, *(self.fetch(tensors) if copies is None else copies)
+        for slot, tensor in zip(self._given, given, strict=True):
             slots[slot] = tensor
         for slot, allocate in self._allocated:
             slots[slot] = allocate()
@@ -102,13 +121,12 @@ class Runner:
 
     @lazy
     def _actions(self) -> list[Action]:
-        """Copies are fetched first, so that they do not cut a run of launches."""
         toolchain.load(self.kernels)
-        actions = [self._fetch(step) for step in self._steps if type(step) is Fetch]
+        actions = []
         ending = defaultdict(list)
         for slot, index in self._ends.items():
             ending[index].append(slot)
-        numbered: list[Any] = [x for x in enumerate(self._steps) if type(x[1]) is not Fetch]
+        numbered: list[Any] = list(enumerate(self._steps))
         for kind, group in itertools.groupby(numbered, lambda entry: type(entry[1])):
             entries = list(group)
             for run in [entries] if kind is Launch else [[entry] for entry in entries]:
@@ -129,18 +147,6 @@ class Runner:
         return lambda slots: slots[slot].as_strided(
             shape, strides, slots[slot].storage_offset() + offset
         )
-
-    def _fetch(self, step: Fetch) -> Action:
-        get, keep = self._getter(step.windows[0]), self._keep
-        assert keep is not None
-        key, make, nbytes = step.derivation  # A string keeps its hash, and a tuple does not.
-        slot, offset, makes = step.windows[0].slot, step.windows[0].offset, step.makes
-        derivation = Derivation(repr((key, offset)), lambda whole: make(get({slot: whole})), nbytes)  # type: ignore[arg-type]
-
-        def fetch(slots: Slots) -> None:
-            slots[makes] = keep(slots[slot], derivation)
-
-        return fetch
 
     def _call(self, step: TorchCall) -> Action:
         function, getters, makes = step.function, list(map(self._getter, step.windows)), step.makes
@@ -198,7 +204,7 @@ def derived(
     if weight.slot not in schedule.steady:
         return emit(schedule, weight)
     own = Schedule(schedule.compiles)
-    whole = schedule.slots[weight.slot]
+    whole = schedule.slots[weight.slot]  # The window may have strides that no tensor can.
     given = own.given_as(whole.shape, whole.strides, whole.dtype)
     made = emit(own, weight._replace(slot=given.slot))
     schedule.kernels |= own.kernels

@@ -5,12 +5,13 @@ writable memory takes the mark away, at no cost. A weight without its mark has n
 """
 
 import functools
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,9 @@ class Policy(NamedTuple):
 class _Watch:
     """What is known of one storage."""
 
-    copies: dict[Hashable, Tensor] = field(default_factory=dict)
+    # Each with the states of the other weights that it holds.
+    copies: dict[Hashable, tuple[Tensor, object]] = field(default_factory=dict)
+    generation: int = field(default_factory=lambda: next(_generations))  # New after each write.
     nbytes: int = 0  # Of the copies.
     is_marked: bool = False
     stamp: tuple[int, int] | None = None  # For a trusted one: its address and its count of writes.
@@ -70,7 +73,9 @@ class _Watch:
     mapping: torch.UntypedStorage | None = None
 
 
+_generations = itertools.count()
 _watches: dict[int, _Watch] = {}  # By `storage_id`.
+_fetched: dict[int, list[Any]] = {}  # By the `id` of a `Fetched`.
 _lock = threading.RLock()
 
 
@@ -86,15 +91,30 @@ if hasattr(os, "register_at_fork"):
 def parameter_of(tensor: Tensor) -> Tensor | None:
     """The parameter that a tensor is, or is a view of."""
     found = tensor if type(tensor) is nn.Parameter else view_base(tensor)
-    return found if type(found) is nn.Parameter else None
+    if type(found) is nn.Parameter:
+        return found
+    return tensor if tensor.is_inference() and storage_id(tensor) in _watches else None
+
+
+def announce(parameters: Iterable[Tensor], policy: Policy) -> None:
+    """A view of an inference tensor does not know its base, so these are known by their storages."""
+    for parameter in parameters:
+        if type(parameter) is nn.Parameter and parameter.is_inference() and parameter.is_cpu:
+            _current(parameter, policy)
 
 
 def is_steady(tensor: Tensor, policy: Policy) -> bool:
     """Whether a copy of it may be kept: it is a parameter that is not being trained."""
-    parameter = tensor if type(tensor) is nn.Parameter else view_base(tensor)
-    if type(parameter) is not nn.Parameter or policy.mode == "off" or not tensor.is_cpu:
+    parameter = parameter_of(tensor)
+    if parameter is None:
         return False
-    if parameter.requires_grad and (torch.is_grad_enabled() or in_backward()):
+    is_trained = parameter.requires_grad and (torch.is_grad_enabled() or in_backward())
+    return not is_trained and may_copy(tensor, policy)
+
+
+def may_copy(tensor: Tensor, policy: Policy) -> bool:
+    """For any tensor that is meant to stay as it is. This counts as a use."""
+    if policy.mode == "off" or not tensor.is_cpu:
         return False
     watch = _current(tensor, policy)
     watch.uses += 1
@@ -106,22 +126,76 @@ def is_steady(tensor: Tensor, policy: Policy) -> bool:
     return False
 
 
-def copy_of(tensor: Tensor, derivation: Derivation, policy: Policy) -> Tensor:
-    """The kept copy of a steady weight. Raises `DeclinedError` if none can be made after all."""
+def copy_of(tensor: Tensor, derivation: Derivation, *others: Tensor, policy: Policy) -> Tensor:
+    """The kept copy of a steady weight, into which `others` may be folded.
+
+    Raises `DeclinedError` if none can be made after all.
+    """
     watch, key = _current(tensor, policy), (derivation.key, tensor.storage_offset())
+    states = [_state_of(other, policy) for other in others] if others else None
     found = watch.copies.get(key)
-    if found is not None:
-        return found
+    if found is not None and found[1] == states:
+        return found[0]
     with _lock:
-        if not watch.is_marked:
-            watch.obstacle = _obstacle(tensor, policy)
-        watch.obstacle = watch.obstacle or _prepare(watch, tensor, derivation.nbytes, policy)
-        if watch.obstacle:
-            raise DeclinedError(watch.obstacle)
+        _start_watching(watch, tensor, derivation.nbytes, policy)
         copies = watch.copies  # A write from now on replaces this table.
-        found = copies[key] = pausing(derivation.make, tensor)
-        watch.nbytes = sum(map(bytes_held, watch.copies.values()))
-    return found
+        made = pausing(derivation.make, tensor, *others)
+        copies[key] = made, states
+        watch.nbytes = sum(bytes_held(copy) for copy, _ in watch.copies.values())
+    return made
+
+
+def _state_of(tensor: Tensor, policy: Policy) -> Hashable:
+    """Equal states mean equal values."""
+    watch = _current(tensor, policy)
+    if not watch.is_marked and watch.stamp is None:
+        with _lock:
+            _start_watching(watch, tensor, 0, policy)
+    return watch.generation, tensor.storage_offset()
+
+
+def _start_watching(watch: _Watch, tensor: Tensor, nbytes: int, policy: Policy) -> None:
+    if not watch.is_marked:
+        watch.obstacle = _obstacle(tensor, policy)
+    watch.obstacle = watch.obstacle or _prepare(watch, tensor, nbytes, policy)
+    if watch.obstacle:
+        raise DeclinedError(watch.obstacle)
+
+
+class Fetched:
+    """Many weights' copies at once, for as long as no watched weight at all is written or freed."""
+
+    def __init__(self) -> None:
+        weakref.finalize(self, _fetched.pop, id(self), None).atexit = False
+        self._watched: list[weakref.ref[_Watch]] = []
+        self._uses = 0
+
+    def get(self, weights: Sequence[Tensor]) -> Any:
+        """What `put` was given, or None."""
+        addresses, copies = _fetched.get(id(self), (None, None))
+        if addresses == list(map(address_to_read, weights)) and all(map(is_marked, weights)):
+            self._uses += 1
+            return copies
+        for reference in self._watched:
+            if watch := reference():
+                watch.uses += self._uses
+        self._uses = 0
+        return None
+
+    def put(self, weights: Sequence[Tensor], fetch: Callable[[], Any]) -> Any:
+        pending: list[Any] = [None, None]
+        _fetched[id(self)] = pending  # A write from now on takes it out.
+        copies = fetch()
+        watches = [_watches.get(storage_id(weight)) for weight in weights]
+        self._watched = [weakref.ref(watch) for watch in watches if watch is not None]
+        if all(watch is not None and watch.is_marked for watch in watches):
+            pending[:] = list(map(address_to_read, weights)), copies
+        return copies
+
+
+def _forget(key: int) -> None:
+    _watches.pop(key, None)
+    _fetched.clear()
 
 
 def kept_bytes(tensor: Tensor) -> int:
@@ -154,12 +228,13 @@ def _current(tensor: Tensor, policy: Policy) -> _Watch:
         return watch
     with _lock:
         if key not in _watches:
-            weakref.finalize(tensor.untyped_storage(), _watches.pop, key, None).atexit = False
+            weakref.finalize(tensor.untyped_storage(), _forget, key).atexit = False
             _watches[key] = _Watch()
         watch = _watches[key]
         was_written = _was_written(watch, tensor, policy)
         if was_written:
-            watch.copies, watch.nbytes = {}, 0
+            _fetched.clear()
+            watch.copies, watch.nbytes, watch.generation = {}, 0, next(_generations)
             watch.wasted = watch.wasted + 1 if watch.uses <= _WORTH_USES else 0
             watch.is_marked, watch.stamp, watch.uses = False, None, 0
         watch.obstacle = None if watch.is_marked else _obstacle(tensor, policy)

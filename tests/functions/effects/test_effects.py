@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout import dispatch, explain
+from autolayout.functions.strategies import STRATEGIES
 
 CALLS = 0
 
@@ -204,7 +205,7 @@ def test_a_write_for_some_inputs_only(ending, inference, strategy, forced, image
             result = fast(x)
             assert x.eq(200).all() and len(log) == total.item() == calls
             assert (result.data_ptr() == x.data_ptr()) == (ending != "sum")
-    if strategy not in ("native", "compiled"):
+    if STRATEGIES[strategy].copies:
         assert "dropped" in explain(fast, image()).reason
 
 
