@@ -12,7 +12,12 @@ from autolayout.units import format_bytes, format_seconds
 
 COLUMNS = ("candidate", "status", "time", "peak", "copied", "reason")
 
-_LISTED = ("operators", "layers", "weights passed over")  # Details with a line for each entry.
+_LISTED = (
+    "operators",
+    "layers",
+    "graph breaks",
+    "weights passed over",
+)  # Details with a line for each entry.
 
 
 @dataclass(frozen=True, repr=False)

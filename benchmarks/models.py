@@ -1,97 +1,82 @@
-"""Hugging Face models against their targets: python -m benchmarks.models [--filter NAME]
-
-The pretrained models are downloaded by name. XLNet has the base model's layers, with random
-weights, which do not change its speed.
-"""
+"""`dispatch(model)` in turn with eager, ONNX Runtime, OpenVINO and Inductor with freezing."""
 
 import argparse
 import copy
+import functools
 import sys
+import time
+from statistics import geometric_mean, median
 
 import torch
-import transformers
 
 import autolayout
-from benchmarks import harness
+from benchmarks import harness, runtimes
+from benchmarks.cases import models
+
+_PAUSE_SECONDS = 0.06  # A runtime's threads go on spinning after a call.
 
 
-def _vision(name, options):
-    model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
-    x = torch.randn(options.batch, 3, 224, 224)
-    converted = copy.deepcopy(model).to(memory_format=torch.channels_last)
-    compiled, fast = torch.compile(model), autolayout.dispatch(model)
-    report = autolayout.explain(fast, x)
-    print(report)
-    torch.testing.assert_close(fast(x).logits, model(x).logits, rtol=1e-3, atol=1e-3)
-    calls = {
-        "plain": lambda: model(x),
-        "channels_last": lambda: converted(x.contiguous(memory_format=torch.channels_last)),
-        "compiled": lambda: compiled(x),
-        "dispatch": lambda: fast(x),
-    }
-    times = harness.interleaved(calls, options.seconds)
-    behind = times["dispatch"] / min(time for key, time in times.items() if key != "dispatch")
-    return harness.target(f"{name} over the best policy", behind, at_most=1.1, unit="x"), times
+def in_turn(calls, rounds):
+    """After a pause and an untimed call, each runs for a tenth of a second."""
+    samples = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(_PAUSE_SECONDS)
+            repeats = min(20, max(1, round(0.1 / harness.once(call))))
+            samples[name].append(median(harness.once(call) for _ in range(repeats)))
+    return {name: median(times) for name, times in samples.items()}
 
 
-def resnet(options):
-    return _vision("microsoft/resnet-50", options)
+def error_over_eagers(model, x, result):
+    exact = copy.deepcopy(model).double()(x.double() if x.is_floating_point() else x)
+    return float((result - exact).norm() / (model(x) - exact).norm())
 
 
-def vit(options):
-    return _vision("google/vit-base-patch16-224", options)
+def measure(name, options):
+    model, x = models.load(name)
+    calls = {"eager": functools.partial(model, x)}
+    onnx = runtimes.exported(model, x) if set(options.peers) - {"inductor"} else None
+    calls |= {peer: runtimes.PEERS[peer](copy.deepcopy(model), x, onnx) for peer in options.peers}
+    calls["autolayout"] = functools.partial(autolayout.dispatch(model), x)
+    first = harness.once(calls["autolayout"])
+    times = in_turn(calls, options.rounds)
+    error = error_over_eagers(model, x, calls["autolayout"]())
+    gains = "".join(f"  {key} {times['eager'] / t:5.2f}x" for key, t in list(times.items())[1:])
+    print(
+        f"{name:19}{1e3 * times['eager']:7.1f} ms{gains}  error {error:.1f}x  first {first:.0f} s",
+        flush=True,
+    )
+    return {"seconds": times, "error": error, "first_call_seconds": first}
 
 
-def distilgpt2(options):
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    fast, prompt = autolayout.dispatch(model), torch.randint(model.config.vocab_size, (1, 16))
-    settings = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False, "pad_token_id": 0}
-    calls = {
-        "plain": lambda: model.generate(prompt, **settings),
-        "dispatch": lambda: fast.generate(prompt, **settings),
-    }
-    assert torch.equal(calls["dispatch"](), calls["plain"]())
-    times = harness.interleaved(calls, options.seconds)
-    gain = times["plain"] / times["dispatch"]
-    return harness.target("distilgpt2 generates at", gain, at_least=0.95, unit="x"), times
+def judge(rows, options):
+    times = [row["seconds"] for row in rows.values()]
+    over_eager = [each["eager"] / each["autolayout"] for each in times]
+    if options.peers:
+        over_peer = [min(map(each.get, options.peers)) / each["autolayout"] for each in times]
+        harness.target("over the best peer", geometric_mean(over_peer), at_least=1.1, unit="x")
+        harness.target("the worst, over its best peer", min(over_peer), at_least=0.8, unit="x")
+    harness.target("over eager", geometric_mean(over_eager), at_least=1.6, unit="x")
+    harness.target("the worst, over eager", min(over_eager), at_least=1.05, unit="x")
+    error = max(row["error"] for row in rows.values())
+    harness.target("error against float64, over eager's", error, at_most=10, unit="x")
 
 
-def xlnet(options):
-    config = transformers.XLNetConfig(d_model=768, n_layer=12, n_head=12, d_inner=3072)
-    model = transformers.XLNetModel(config).eval()
-    tokens = torch.randint(config.vocab_size, (options.batch, 128))
-
-    def plain():
-        return model(tokens).last_hidden_state
-
-    def patched():
-        with autolayout.patch():
-            return plain()
-
-    torch.testing.assert_close(patched(), plain(), rtol=1e-3, atol=1e-3)
-    times = harness.interleaved({"plain": plain, "patched": patched}, options.seconds)
-    gain = times["plain"] / times["patched"]
-    return harness.target("XLNet under patch()", gain, at_least=1, unit="x"), times
-
-
+@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--filter", default="", help="only the models whose name has this")
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=10.0, help="timing per model")
+    parser.add_argument("names", nargs="*", help="only these models")
+    parser.add_argument("--others", action="store_true", help="the other families")
+    parser.add_argument("--peers", nargs="*", choices=runtimes.PEERS, default=list(runtimes.PEERS))
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    torch.manual_seed(0)
-    met, results = [], {}
-    for run in (resnet, vit, distilgpt2, xlnet):
-        if options.filter in run.__name__:
-            with harness.empty_cache(), torch.no_grad():
-                verdict, times = run(options)
-            print("  ".join(f"{key} {1e3 * time:.4g} ms" for key, time in times.items()), "\n")
-            met.append(verdict)
-            results[run.__name__] = times
-    if not options.filter:
-        print(f"saved {harness.save('models', results)}")
-    return 0 if all(met) else 1
+    names = options.names or (models.OTHER_FAMILIES if options.others else models.SERVED)
+    with harness.empty_cache():
+        rows = {name: measure(name, options) for name in names}
+    judge(rows, options)
+    if not options.names and options.peers:
+        print(f"saved {harness.save('other_models' if options.others else 'models', rows)}")
+    return harness.exit_code()
 
 
 if __name__ == "__main__":

@@ -117,6 +117,17 @@ def mace(options):
     harness.target("MACE forces", found, at_least=1.5, unit="x")
 
 
+@torch.no_grad()
+def xlnet(options):
+    """Its attention is written with `torch.einsum`. It has the base model's layers."""
+    import transformers
+
+    config = transformers.XLNetConfig(d_model=768, n_layer=12, n_head=12, d_inner=3072)
+    plain = functools.partial(transformers.XLNetModel(config).eval(), models.tokens(2, 128))
+    yield gain("XLNet", plain, patched(plain), options)
+    torch.testing.assert_close(patched(plain)()[0], plain()[0], rtol=1e-3, atol=1e-3)
+
+
 def _running_maximum(x):
     """The values of `cummax(2)`, without its indices."""
     values = x.clone()
@@ -163,7 +174,9 @@ def overhead(options):
 
 
 def main():
-    parts = {x.__name__: x for x in (overhead, reported, generate, training, serving, cp, mace)}
+    parts = {
+        x.__name__: x for x in (overhead, reported, generate, training, serving, cp, mace, xlnet)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seconds", type=float, default=5.0, help="timing per case")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from autolayout import settings
 from autolayout.errors import UnfitPlanError
 from autolayout.kernels.folder import KernelFolder, kernel_folder, last_use
-from autolayout.spec.argument_spec import OPERATOR
+from autolayout.spec.argument_spec import GRAPH, OPERATOR
 
 if TYPE_CHECKING:
     from autolayout.store.records import Entry
@@ -34,6 +34,7 @@ def build(entries: "list[Entry]") -> Built:
     import torch
 
     from autolayout.contraction.plan_kernels import kernels_of
+    from autolayout.graph import recipe as graph_recipe
     from autolayout.kernels import toolchain
     from autolayout.operators import plan_kernels
     from autolayout.spec.context import this_machine
@@ -41,14 +42,17 @@ def build(entries: "list[Entry]") -> Built:
     here, report, wanted = this_machine(torch.device("cpu")), Built(), set[toolchain.Kernel]()
     for entry in entries:
         spec, choice = entry.spec, entry.plan().decision.choice
-        if spec.kind not in ("einsum", OPERATOR):
+        if spec.kind not in ("einsum", OPERATOR, GRAPH):
             report.inductor_plans += choice.strategy == "compiled"
         elif spec.machine.is_close_to(here):
             try:
-                if spec.kind == OPERATOR:
+                is_foreign = spec.machine.capability != here.capability
+                if spec.kind == GRAPH:
+                    kernels = graph_recipe.kernels_of(choice, is_foreign)
+                elif spec.kind == OPERATOR:
                     kernels = plan_kernels.kernels_of(spec, choice)
                 else:
-                    kernels = kernels_of(spec, choice, spec.machine.capability != here.capability)
+                    kernels = kernels_of(spec, choice, is_foreign)
             except UnfitPlanError as error:
                 report.failed.append(f"{spec.name}: {error}")
             else:

@@ -63,8 +63,8 @@ def dispatch(
     Args:
         fn: What to dispatch. For a module, the result is a module with the same parameters.
         strategies: Limits the field to some of `"native"`, `"contiguous"`, `"channels_last"`,
-            `"reordered"`, `"operators"` and `"compiled"`. A callable is another implementation
-            of `fn`.
+            `"reordered"`, `"operators"`, `"graph"` and `"compiled"`. A callable is another
+            implementation of `fn`.
         key: A callable over the call's arguments. What it returns joins the spec.
         layout: The strides of the result: `"same"` as the plain call's, `"contiguous"`, or `"any"`.
         memory_limit: Bounds the working memory: bytes, `"2GiB"`, `"80%"` or `"none"`.

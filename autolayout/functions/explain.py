@@ -7,14 +7,17 @@ from torch import nn
 from autolayout.dispatcher import Resolution
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.guard import GuardedRun, after_drop
-from autolayout.functions.strategies import operators, untried
+from autolayout.functions.strategies import graph, operators, untried
 from autolayout.functions.target import CallSpec
-from autolayout.operators.log import OperatorLog
+from autolayout.graph.log import GraphLog
+from autolayout.operators.log import OperatorLog, line_of, weight_details
 from autolayout.plan import LEFT_ALONE, NATIVE, Decision
 from autolayout.report import Report
 
 
-def report_of(described: CallSpec, found: Resolution[Function], log: OperatorLog) -> Report:
+def report_of(
+    described: CallSpec, found: Resolution[Function], log: OperatorLog, graphs: GraphLog
+) -> Report:
     run, decision = found.bound, found.decision
     has_operators = decision.choice.strategy == operators.NAME
     if isinstance(run, GuardedRun) and run.dropped:
@@ -25,8 +28,14 @@ def report_of(described: CallSpec, found: Resolution[Function], log: OperatorLog
     elif has_operators and not log.plans and decision.reason.startswith(LEFT_ALONE):
         decision = replace(decision, choice=NATIVE)  # This call met nothing to tune.
     report = Report.of(found.spec, found.source, decision)
-    if has_operators and log.plans:
-        report.details.update(log.details(_parameter_names(described)))
+    weights = log.weights
+    if decision.choice.strategy == graph.NAME:
+        report.details.update(graphs.details())
+        weights = weights | graphs.weights
+    elif has_operators and log.plans:
+        report.details["operators"] = [line_of(each) for each in log.plans.values()]
+    if "layers" in report.details or "operators" in report.details:
+        report.details.update(weight_details(list(weights.values()), _parameter_names(described)))
     was_dropped = any(condition.kind == "guard" for condition in found.decision.conditions)
     newer = untried(described.target, found.decision)
     if found.source == "cache" and newer and not was_dropped:

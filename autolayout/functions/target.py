@@ -50,6 +50,7 @@ class CodeFacts:
     modules: tuple[weakref.ref[nn.Module], ...]
     captured: str  # A hash of the layouts of the tensors that it names.
     captures_grad: bool
+    has_parameters: bool
     asks_for_strides: bool
     may_need_contiguous: bool  # It looks at strides, or hands memory to foreign code.
 
@@ -101,6 +102,7 @@ class Target:
         self.options = options
         self.name = name or identity.short_name(function)
         self.compiled: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
+        self.captures: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
         self.spec_facts: BoundedTable[Any] = BoundedTable(_MAX_SPEC_FACTS)
         self.unplanned: BoundedTable[Function] = BoundedTable(_MAX_SPEC_FACTS)
         self.compile_failure: str | None = None
@@ -137,6 +139,7 @@ class Target:
             modules=tuple(weakref.ref(m) for m in reach.modules if m is not self._owner),
             captured=identity.digest([tensor_fields("", t, False) for t in tensors]),
             captures_grad=any(tensor.requires_grad for tensor in tensors),
+            has_parameters=bool(reach.modules) or any(type(t) is nn.Parameter for t in tensors),
             asks_for_strides=asks,
             may_need_contiguous=bool(asks or extensions or _TOUCHES_MEMORY & reach.names.keys()),
         )

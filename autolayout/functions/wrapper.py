@@ -95,9 +95,11 @@ class Dispatched:
     def explain(self, args: Args, kwargs: Keywords) -> tuple[Report, Any]:
         """Make a call. Returns its report and its result."""
         from autolayout.functions.explain import report_of
+        from autolayout.graph.log import GraphLog
         from autolayout.operators.log import OperatorLog
 
         described, log = self.target.describe(Invocation(args, kwargs)), OperatorLog()
+        graphs = GraphLog()
         if reason := interception() or _recomputation():
             report = Report.of(described.spec, "untuned", Decision(NATIVE, reason))
             return report, self._without_plan(args, kwargs)
@@ -107,8 +109,8 @@ class Dispatched:
             is_meta = described.device.type == "meta"
             return found, None if is_meta else self._run(found.bound, described.call)
 
-        found, result = log.record(call)
-        return report_of(described, found, log), result
+        found, result = log.record(lambda: graphs.record(call))
+        return report_of(described, found, log, graphs), result
 
     def _find(self, signature: Signature) -> Function | None:
         key, tensors = signature

@@ -19,11 +19,16 @@ class Cover:
     is_inner: bool  # Inside a dispatched call, which has a plan and a count of its own.
     is_asked_for: bool = True  # Only then does a missing plan raise in the mode "strict".
     room: int | None = None  # What a memory limit leaves for candidates and copies of weights.
+    tunes: bool = True  # Else it only notes that there are long operators.
     resumes: "Cover | None" = None  # If set, nothing is covered now: a candidate is running.
 
     @lazy
     def paused(self) -> "Cover":
         return replace(self, resumes=self)
+
+    @lazy
+    def noting(self) -> "Cover":
+        return replace(self, tunes=False)
 
     def enter(self) -> None:
         """Cover this thread. Its kernels must have been registered."""

@@ -41,7 +41,8 @@ class Call:
 
 class Binding(NamedTuple):
     run: Callable[..., Any]  # Takes the call and its tensors.
-    found: Resolution[Made | None] | None = None  # None: the call has no candidates.
+    found: Resolution[Made | None] | None = None  # None if it has no plan.
+    has_candidates: bool = False
 
 
 # Takes a call, its tensors and its binding, and makes the call.
@@ -117,6 +118,8 @@ def _bind(
         settings = replace(settings, mode="tune")
     try:
         described = OperatorCall(call.operator, call.args, call.kwargs, steady, cover, settings)
+        if not cover.tunes:
+            return _bindings.remember(key, Binding(_plain, has_candidates=True))
         found = resolve(described, settings)
     except UnsuitedError:
         return _bindings.remember(key, Binding(_plain))

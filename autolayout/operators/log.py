@@ -20,18 +20,20 @@ T = TypeVar("T")
 class OperatorLog:
     def __init__(self) -> None:
         self.plans: dict[ArgumentSpec, Resolution[Any]] = {}
-        self._weights: dict[int, Tensor] = {}
+        self.has_met_any = False
+        self.weights: dict[int, Tensor] = {}
 
     def record(self, work: Callable[[], T]) -> T:
         thread = threading.get_ident()
         outer = observers.get(thread)
 
         def observe(call: Call, tensors: list[Tensor], binding: Binding) -> Any:
+            self.has_met_any |= binding.has_candidates or binding.found is not None
             if binding.found is not None:
                 self.plans[binding.found.spec] = binding.found
                 for at in call.operator.weight_positions:
                     if (parameter := weights.parameter_of(call.args[at])) is not None:
-                        self._weights[storage_id(parameter)] = parameter
+                        self.weights[storage_id(parameter)] = parameter
             following = outer or observers.get(None)
             return following(call, tensors, binding) if following else binding.run(call, tensors)
 
@@ -46,13 +48,6 @@ class OperatorLog:
                 observers[thread] = outer
 
         return finishing(start, stop)
-
-    def details(self, names: dict[int, str]) -> dict[str, Any]:
-        """For a report. `names` are those of parameters, by their `id`."""
-        return {
-            "operators": [line_of(found) for found in self.plans.values()],
-            **weight_details(list(self._weights.values()), names),
-        }
 
 
 def weight_details(parameters: list[Tensor], names: dict[int, str]) -> dict[str, Any]:

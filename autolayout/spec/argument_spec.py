@@ -9,7 +9,7 @@ from autolayout.lazy import lazy
 Fields = tuple[tuple[str, str], ...]
 
 CONV_PRECISION = "conv_precision"
-OPERATOR = "operator"
+OPERATOR, GRAPH = "operator", "graph"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Machine:
 class ArgumentSpec:
     """A call with its sizes in buckets, as named text fields, on a kind of machine."""
 
-    kind: str  # "einsum", "dispatch" or "operator"
+    kind: str  # "einsum", "dispatch", "operator" or "graph"
     target: str  # The canonical equation, or the qualified name of the function or operator.
     fields: Fields  # Names are unique. A function's hash is the field "source".
     machine: Machine

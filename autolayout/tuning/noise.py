@@ -6,8 +6,8 @@ from torch import Tensor
 from autolayout.strides import span
 
 
-def noise_like(tensor: Tensor, seed: int) -> Tensor:
-    """Seeded noise with the shape, strides, dtype and device of `tensor`.
+def noise_like(tensor: Tensor, seed: int, device: torch.device | None = None) -> Tensor:
+    """Seeded noise with the shape, strides, dtype and device of `tensor`, or on `device`.
 
     The global generators are untouched. Integers are 0 to 2, so that sums stay in range.
     """
@@ -20,6 +20,6 @@ def noise_like(tensor: Tensor, seed: int) -> Tensor:
         values = torch.randn(period, dtype=drawn, generator=generator, device="cpu")
     else:
         values = torch.randint(3, (period,), generator=generator, device="cpu")
-    values = values.to(tensor.dtype).to(tensor.device)
+    values = values.to(tensor.dtype).to(device or tensor.device)
     flat = values.repeat(-(-length // period)) if length > period else values
     return flat.as_strided(tensor.shape, tensor.stride())

@@ -309,6 +309,8 @@ def _still_close(field: list[Timing], may_win: Callable[[Timing], bool]) -> list
     def is_behind(timing: Timing) -> bool:
         shared = len(timing.quiet_rounds().keys() & leader.quiet_rounds().keys())
         factors = [factor for rounds, factor in _CLEARLY_BEHIND.items() if rounds <= shared]
-        return timing.fastest > leader.typical * min(factors, default=math.inf)
+        is_far = timing.fastest > leader.typical * min(factors, default=math.inf)
+        # After a stall, the leader needs further rounds to be ahead in most of them.
+        return is_far and (not timing.candidate.is_plain or leader.beats(timing, MARGIN))
 
     return [timing for timing in field if not is_behind(timing)]

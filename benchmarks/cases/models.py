@@ -108,9 +108,68 @@ SERVED = {
 }
 
 
+def _family(name, example, **settings):
+    return lambda: _from_config(name, **settings), example
+
+
+def _volumes():
+    def block(inputs, outputs, stride):
+        return nn.Conv3d(inputs, outputs, 3, stride, 1), nn.BatchNorm3d(outputs), nn.LeakyReLU()
+
+    layers = [*block(1, 24, 1), *block(24, 48, 2), *block(48, 48, 1), *block(48, 96, 2)]
+    return nn.Sequential(*layers, nn.ConvTranspose3d(96, 24, 2, 2), nn.ReLU(), nn.Conv3d(24, 3, 1))
+
+
+def _segmenter():
+    import transformers
+
+    return transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig())
+
+
+def _whisper_encoder():
+    sizes = {"d_model": 384, "encoder_layers": 4, "decoder_layers": 1, "max_source_positions": 500}
+    return _from_config("Whisper", **sizes).encoder
+
+
+# These played no part in the design.
+OTHER_FAMILIES = {
+    "regnet_grouped": _family("RegNet", lambda: images(1)),
+    "conv3d": (_volumes, lambda: torch.randn(1, 1, 32, 48, 48)),
+    "convnext": _family("ConvNext", lambda: images(1)),
+    "segformer": (_segmenter, lambda: images(1, 256)),
+    "wav2vec2": _family("Wav2Vec2", lambda: torch.randn(1, 32000), num_hidden_layers=4),
+    "whisper_encoder": (_whisper_encoder, lambda: torch.randn(1, 80, 1000)),
+    "swin": _family("Swin", lambda: images(1)),
+    "deberta": _family(
+        "DebertaV2",
+        lambda: tokens(1, 48),
+        hidden_size=384,
+        num_hidden_layers=6,
+        num_attention_heads=6,
+        intermediate_size=1536,
+    ),
+    "efficientnet": _family(
+        "EfficientNet",
+        lambda: images(1),
+        width_coefficient=1.0,
+        depth_coefficient=1.0,
+        hidden_dim=1280,
+        initializer_range=0.3,
+    ),
+    "odd_sizes": _family(
+        "ResNet",
+        lambda: torch.randn(3, 3, 173, 211),
+        embedding_size=37,
+        hidden_sizes=[45, 91, 150, 301],
+        depths=[2] * 4,
+        layer_type="basic",
+    ),
+}
+
+
 def load(name):
     """A model in eval mode that returns one tensor, and its input."""
     torch.manual_seed(0)
-    build, example = SERVED[name]
+    build, example = (SERVED | OTHER_FAMILIES)[name]
     model = build()
     return (HiddenState(model) if hasattr(model, "config") else model).eval(), example()

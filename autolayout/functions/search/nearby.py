@@ -1,6 +1,6 @@
 """What the plans of a function's other buckets say: who keeps losing, and who is likely to win."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, NOTHING_TO_COPY, Strategy
 from autolayout.neighbours import Neighbour
@@ -43,3 +43,15 @@ def likely_winners(nearby: Sequence[Neighbour]) -> list[Choice]:
             has_gained = decision.gain() > 1
             return [x for x in (decision.choice, decision.fallback) if x is not None and has_gained]
     return []
+
+
+def tuning_winner(nearby: Iterable[Neighbour]) -> str:
+    """`graph` or `operators`, if it won the nearest search. Both tune themselves for new sizes."""
+    for neighbour in nearby:
+        decision = neighbour.plan.decision
+        if neighbour.was_searched and any(trial.seconds for trial in decision.trials):
+            is_ours = decision.choice.strategy in ("graph", "operators") and decision.gain() > 1
+            is_near = max(sum(map(abs, steps)) for steps in neighbour.steps) <= _NEAR
+            is_likely = is_near or decision.choice.strategy == "graph"
+            return decision.choice.strategy if is_ours and is_likely else ""
+    return ""

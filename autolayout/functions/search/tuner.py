@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autolayout.errors import UnfitPlanError, summary, warn_once
@@ -20,11 +21,16 @@ from autolayout.functions.runtime.required_copies import contiguous_steps, is_st
 from autolayout.functions.search.backward import Backward
 from autolayout.functions.search.candidates import Candidates
 from autolayout.functions.search.draft import Draft
-from autolayout.functions.search.nearby import KEEPS_LOSING, keeps_losing, likely_winners
+from autolayout.functions.search.nearby import (
+    KEEPS_LOSING,
+    keeps_losing,
+    likely_winners,
+    tuning_winner,
+)
 from autolayout.functions.search.reference import Checker
 from autolayout.functions.search.room import Room, ShrunkenRoom
 from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
-from autolayout.functions.strategies import NATIVE_STRATEGY, operators, strategies_of
+from autolayout.functions.strategies import NATIVE_STRATEGY, graph, operators, strategies_of
 from autolayout.functions.strategies.copying import Orders
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, Evidence, Proposal, Strategy
 from autolayout.functions.target import CallSpec
@@ -71,6 +77,8 @@ class Tuner:
         # Where the plain call may not win, the user wants the others tried.
         known = list(nearby) if not hints and described.target.options.allows("native") else []
         self._likely = likely_winners(known)
+        self._adopted = tuning_winner(nearby if not hints else ())
+        self._has_graph = False
         # A size of 1 may have hidden the strides that the function cannot take.
         self._takes_strides = any(
             _ran_plain(each.plan.decision) and _strides(each.plan.spec) == _strides(described.spec)
@@ -92,8 +100,9 @@ class Tuner:
             warn_once(("unpredictable", described.spec.target), message)
         if not described.plain_fits():
             return self._decide_on_shrunken_inputs()
-        if self._likely and self._likely[0].strategy == operators.NAME and self._needs_no_run():
-            return Decision(_OPERATORS, "the winner" + FROM_NEIGHBOUR)
+        adopted = self._strategies.get(self._adopted)
+        if adopted and adopted.tunes and self._needs_no_run():
+            return Decision(Choice(self._adopted), "the winner" + FROM_NEIGHBOUR)
         if self._losing and (decision := self._without_a_race()):
             return decision
         probe = Probe(target.function, call, described.backend)
@@ -133,12 +142,21 @@ class Tuner:
             return probe.run(function)
         interception.install()
         log, first_node = OperatorLog(), next_node_number()
-        probe.cover = operators.cover_for(self._described)
+        cover = operators.cover_for(self._described)
+        probe.cover = cover.noting if self._is_served() else cover
         result = log.record(lambda: probe.run(function))
-        probe.findings.has_long_operators = bool(log.plans)
-        if log.plans and probe.findings.effect:
-            interception.cover_backward(result, first_node, probe.cover)
+        probe.findings.has_long_operators = log.has_met_any
+        if log.has_met_any and probe.findings.effect:
+            interception.cover_backward(result, first_node, cover)
         return result
+
+    def _is_served(self) -> bool:
+        """A model in eval mode will most likely get a graph, and need no plans of operators."""
+        modules = self._described.arguments.modules
+        is_evaluating = (
+            bool(modules) and not any(x.training for x in modules) and not torch.is_grad_enabled()
+        )
+        return is_evaluating and graph.may_apply(self._described, self._effort)
 
     def _left_alone(self, reason: str, may_have_long_operators: bool) -> Decision:
         """Operators are pure, so they are tuned in any function."""
@@ -295,13 +313,36 @@ class Tuner:
             reason = draft.route.obstacle and draft.route.obstacle(self._described.call)
             reason = reason or self.room.refusal(draft)
             reason = reason or (self._hopeless(recipe) if recipe.copies and not is_hinted else None)
+        is_named = self._target.options.names(strategy.name) or strategy.is_own
+        if self._has_graph and not (reason or is_named):
+            reason = "the graph has chosen the layouts and kernels already"
         if reason:
             race.exclude(proposal.name, strategy.name, reason)
             return
-        if strategy.compiles and race.standings():  # It must get a fair timing, whatever is left.
+        if (
+            strategy.compiles or strategy.tunes
+        ) and race.standings():  # It must get a fair timing, whatever is left.
             budget.seconds = max(budget.seconds, budget.spent() + 6 * race.best_seconds())
-        if candidate := self.candidates.enter(draft):
+        if strategy.name != graph.NAME or strategy.is_own:
+            candidate = self.candidates.enter(draft)
+        else:
+            candidate = self._enter_graph(draft)
+        if candidate:
             self._admit(candidate)
+
+    def _enter_graph(self, draft: Draft) -> Candidate[Draft] | None:
+        """A graph with layers that gains has all that operators and compiling could add."""
+        from autolayout.graph.log import GraphLog
+
+        log, race = GraphLog(), self.candidates.race
+        candidate = log.record(lambda: self.candidates.enter(draft))
+        if candidate and not self._target.options.names(graph.NAME):
+            if not any(captured.has_work for captured in log.plans):
+                race.reject(candidate, log.why_idle())
+                return None
+            is_served = all(x.graph for x in log.plans if x.has_work)
+            self._has_graph = is_served and race.standings()[0] is candidate
+        return candidate
 
     def _admit(self, candidate: Candidate[Draft]) -> None:
         self.candidates.race.check(candidate, lambda: self.room.excess(candidate))

@@ -5,6 +5,7 @@ from autolayout.functions.strategies import (
     channels_last,
     compiled,
     contiguous,
+    graph,
     operators,
     own,
     reordered,
@@ -14,7 +15,7 @@ from autolayout.functions.strategies.strategy import Strategy
 from autolayout.functions.target import Target
 from autolayout.plan import Decision
 
-_LATER = (operators.NAME,)
+_LATER = (operators.NAME, graph.NAME)
 
 NATIVE_STRATEGY = Strategy(
     "native", lambda described, _: (), lambda described, _: Route(described.target.function)
@@ -25,6 +26,7 @@ STRATEGIES = {
     strategy.name: strategy
     for strategy in (
         NATIVE_STRATEGY,
+        Strategy(graph.NAME, graph.propose, graph.bind, tunes=True),
         Strategy(operators.NAME, operators.propose, operators.bind, tunes=True),
         copying("contiguous", contiguous.orders),
         copying("channels_last", channels_last.orders),

@@ -72,6 +72,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def lost_in_fork() -> str | None:
+    return _lost_in_fork
+
+
 def missing_compiler(device: torch.device) -> str | None:
     """Why Inductor cannot compile for a device here. It takes `CXX` as one word, or its default."""
     if device.type != "cpu":
@@ -111,7 +115,7 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     if reason := _may_drop_errors(evidence.findings):
         return reason
     sources = [entry.source for entry in list(described.target.compiled.values())]
-    if sources.count(_source(described)) >= _MAX_UNASKED_COMPILES:
+    if sources.count(source_of(described)) >= _MAX_UNASKED_COMPILES:
         return f"the function was compiled {_MAX_UNASKED_COMPILES} times already"
     if evidence.hint is not None or not described.plain_fits():
         return None
@@ -182,7 +186,7 @@ def _variant(described: CallSpec, layouts: str, values: str) -> "Compiled":
     parts = [part for m in modules for part in (module_parts(m)[3], own_forward(m))]
     key = described.spec, static and layouts, values, *(x for x in parts if x not in (None, ()))
     return target.compiled.get(key) or target.compiled.remember(
-        key, Compiled(target.function, _source(described), dynamic=not static)
+        key, Compiled(target.function, source_of(described), dynamic=not static)
     )
 
 
@@ -202,7 +206,7 @@ def _for_any_values(target: Target, facts: SpecFacts, first: "Compiled") -> Func
     return run
 
 
-def _source(described: CallSpec) -> str:
+def source_of(described: CallSpec) -> str:
     """Tells apart the modules that share a `forward`, as all `nn.Sequential`s do."""
     return dict(described.spec.fields)["source"]
 

@@ -11,14 +11,14 @@ NAME = "operators"
 NOTHING_TO_TUNE = "it calls no operator that is long enough to tune"
 
 
-def cover_for(described: CallSpec) -> Cover:
+def cover_for(described: CallSpec, is_asked_for: bool = False) -> Cover:
     """A share of the free memory moves from call to call, so the room is rounded down."""
     from autolayout.operators.runtime import weights
 
     room = None
     if described.allowed is not None:
         room = 1 << max(described.allowed - (described.plain_need or 0), 1).bit_length() - 1
-    cover = cover_of(True, described.target.options.names(NAME), room)
+    cover = cover_of(True, is_asked_for or described.target.options.names(NAME), room)
     for module in described.arguments.modules:
         weights.announce(module.parameters(), weights.Policy.of(current(), room))
     return cover

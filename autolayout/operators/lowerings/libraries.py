@@ -45,7 +45,7 @@ def convolution(schedule: Schedule, layer: Layer) -> Window:
     out = with_ones(
         schedule.call(convolve, (x, packed, bias), shape, dense_strides(shape, order)), 2, flat
     )
-    return _finished(schedule, layer, out)
+    return finished(schedule, layer, out)
 
 
 def product(schedule: Schedule, layer: Layer, by_mkl: bool) -> Window:
@@ -70,10 +70,10 @@ def product(schedule: Schedule, layer: Layer, by_mkl: bool) -> Window:
         out = schedule.call(
             torch_libraries.linear, (x, packed, bias), (rows, columns), (columns, 1)
         )
-    return _finished(schedule, layer, viewed(out, layer.shape, (0, 1, 0, 0, columns)))
+    return finished(schedule, layer, viewed(out, layer.shape, (0, 1, 0, 0, columns)))
 
 
-def _finished(schedule: Schedule, layer: Layer, out: Window) -> Window:
+def finished(schedule: Schedule, layer: Layer, out: Window) -> Window:
     """By torch's own operators, since oneDNN's fused ones turn a NaN into a number."""
     if layer.residual is not None:
         schedule.write(Tensor.add_, out, layer.residual)

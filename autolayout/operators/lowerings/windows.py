@@ -56,3 +56,19 @@ def broadcast(window: Window, shape: Sequence[int]) -> Window:
     window = with_ones(window, 0, len(shape) - len(window.shape))
     strides = [step * (size > 1) for size, step in zip(window.shape, window.strides, strict=True)]
     return viewed(window, shape, strides)
+
+
+def reshaped(window: Window, shape: Sequence[int]) -> Window | None:
+    """The same elements in another shape, if that needs no copy."""
+    old = [pair for pair in zip(window.shape, window.strides, strict=True) if pair[0] > 1]
+    strides, left, step = [], 1, 1  # What remains of the run of dimensions that is being used up.
+    for size in reversed(shape):
+        if size > 1 and left == 1:
+            left, step = old.pop()
+        while left % size:
+            if old[-1][1] != left * step:
+                return None
+            left *= old.pop()[0]
+        strides.append(step)
+        left, step = left // size, step * size
+    return viewed(window, shape, strides[::-1])

@@ -80,7 +80,9 @@ class Runner:
             (slot, self._allocator(slot)) for slot in self._results if slot in schedule.buffers
         ]
         made = {step.makes for step in schedule.steps if type(step) is TorchCall} - {None}
-        self._made = [slot for slot in self._results if slot in made]
+        self._made = [
+            slot for slot, x in self._results.items() if slot in made and x != self._slots[slot]
+        ]
         temporary = [slot for slot in last if slot in made and slot not in self._results]
         self.peak_bytes = self._arena_bytes + sum(nbytes_of(self._slots[x]) for x in temporary)
         self.kept_bytes = sum(step.derivation.nbytes for step in fetches)

@@ -40,6 +40,8 @@ _CHANGING_FROM = 3  # Such writes in a row.
 _REFUSED_USES = 1024  # After these, a weight that was passed over is looked at again.
 _CHANGING = "it keeps changing"
 
+_generations = itertools.count()
+
 
 class Policy(NamedTuple):
     mode: str  # The setting `weight_copies`.
@@ -73,7 +75,6 @@ class _Watch:
     mapping: torch.UntypedStorage | None = None
 
 
-_generations = itertools.count()
 _watches: dict[int, _Watch] = {}  # By `storage_id`.
 _fetched: dict[int, list[Any]] = {}  # By the `id` of a `Fetched`.
 _lock = threading.RLock()
@@ -97,7 +98,7 @@ def parameter_of(tensor: Tensor) -> Tensor | None:
 
 
 def announce(parameters: Iterable[Tensor], policy: Policy) -> None:
-    """A view of an inference tensor does not know its base, so these are known by their storages."""
+    """A view of an inference tensor knows no base, so these are known by their storages."""
     for parameter in parameters:
         if type(parameter) is nn.Parameter and parameter.is_inference() and parameter.is_cpu:
             _current(parameter, policy)

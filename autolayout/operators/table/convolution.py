@@ -29,7 +29,7 @@ def is_long(x: Tensor, weight: Tensor, *_: Any) -> bool:
 
 def per_axis(values: Values, name: str) -> tuple[int, ...]:
     given = tuple(values[name])
-    return given * (values["input"].dim() - 2) if len(given) == 1 else given
+    return given * (len(values["input"].shape) - 2) if len(given) == 1 else given
 
 
 def result_sizes(values: Values) -> tuple[int, ...]:

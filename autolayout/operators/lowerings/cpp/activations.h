@@ -10,13 +10,15 @@ INLINE V clamp(V x, V low, V high) {
 
 // As 2^n * e^r with |r| <= ln(2) / 2. Adding `shift` rounds to an integer, in the lowest bits.
 INLINE V exponential(V given) {
-  const V x = clamp(given, all(-87.f), all(88.f)), shift = all(12582912.f);
+  const V x = clamp(given, all(-87.f), all(88.7228f)), shift = all(12582912.f);
   const V shifted = x * 1.44269504f + shift, n = shifted - shift;
   const V r = x - n * 0.693359375f + n * 2.12194440e-4f;
   V series = r * (1.f / 5040) + 1.f / 720;
   series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f;
-  const V power = (series * r + 1.f) * (V)(((Integers)shifted + 127) << 23);
-  return given < all(-87.f) ? V{} : given > all(88.f) ? all(__builtin_inff()) : power;
+  // 2^128 is no float, so the largest results take their last factor of 2 apart.
+  const Integers is_top = n > 127.f;
+  const V whole = (series * r + 1.f) * (V)(((Integers)shifted + is_top + 127) << 23), power = is_top ? whole + whole : whole;
+  return given < all(-87.f) ? V{} : given > all(88.7228f) ? all(__builtin_inff()) : power;
 }
 
 // The normal distribution function, by formula 26.2.17 of Abramowitz and Stegun: within 7.5e-8.

@@ -32,7 +32,7 @@ class _Dim(NamedTuple):
     target: int
 
 
-SOURCE = Source("copy", _Parameters, 2)
+SOURCE = Source("copy", _Parameters, 2, ("squares",))
 
 
 def routine_for(dtype: torch.dtype) -> Routine | None:

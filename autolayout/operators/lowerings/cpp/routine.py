@@ -119,7 +119,8 @@ def _fields(kind: Any) -> Iterator[tuple[str, str, int]]:
         if hasattr(hint, "_fields"):
             yield from _fields(hint)
         else:
-            yield name, "d" if hint is float else "q", len(get_args(hint)) or 1
+            kinds = get_args(hint) or (hint,)
+            yield name, "d" if kinds[0] is float else "q", len(kinds)
 
 
 @functools.cache

@@ -1,0 +1,152 @@
+"""What Dynamo calls with each graph that it has captured, and what then runs in its place."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autolayout.dispatcher import Resolution, resolve
+from autolayout.errors import DeclinedError, PlanMissError
+from autolayout.graph import gradients, nodes
+from autolayout.graph.call import GraphCall, hash_of
+from autolayout.graph.nodes import Graph, UnsupportedError
+from autolayout.graph.reading.fusion import fuse
+from autolayout.graph.reading.reader import Reader
+from autolayout.graph.runtime.program import Program
+from autolayout.operators.cover import Cover, active, cover_of
+from autolayout.operators.interception import covered
+from autolayout.operators.runtime.weights import Fetched, Policy, may_copy
+from autolayout.settings import Settings, current
+from autolayout.spec.context import context_signature
+from autolayout.tables import BindingTable
+from autolayout.torch_dispatcher import onednn_enabled
+from autolayout.torch_dynamo import break_of
+from autolayout.torch_private import any_autocast_enabled, interception
+
+_MAX_SHAPES = 512
+
+# By thread: what is told of each captured graph as it runs, and of its plan.
+observers: dict[int, Callable[["Captured", Any, tuple[Any, ...]], None]] = {}
+
+
+def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    """The entry point of `torch.compile(model, backend="autolayout")`."""
+    captured = Captured(module, examples)
+
+    def run(*args: Any) -> Any:
+        cover = active() or cover_of(is_inner=False)
+        return covered(captured.run, cover)(*args)
+
+    return run
+
+
+class _Binding:
+    def __init__(self, found: Resolution[Program | None] | None, steady: frozenset[int]) -> None:
+        self.found, self.steady = found, steady
+        self.program = None if found is None else found.bound
+        self.uses = None if found is None else found.uses
+        self.fetched = Fetched()
+
+
+class Captured:
+    """One graph. Under a cover, `run` takes its place."""
+
+    def __init__(
+        self, module: fx.GraphModule, examples: list[Any], relays_out: bool = False
+    ) -> None:
+        """With `relays_out`, a graph that needs gradients gets its channels last."""
+        self.plain = module.forward
+        self.broken_by = break_of(module)
+        self.graph: Graph | None = None
+        self.reason: str | None = None  # Why it has no program.
+        self.has_work = False
+        try:
+            if gradients.are_needed(module):
+                self.reason = "gradients are needed"
+                if relays_out and (changed := gradients.with_channels_last(module)):
+                    self.plain, self.has_work = changed.forward, True
+                return
+            if any_autocast_enabled():
+                raise UnsupportedError("autocast is on")
+            graph = Reader(module, examples).read()
+        except UnsupportedError as error:
+            self.reason = str(error)
+            return
+        fuse(graph)
+        self.graph, self._source = graph, hash_of(graph)
+        self.has_work = bool(graph.layers())
+        inputs = [node for node in graph.nodes if type(node.op) is nodes.Input]
+        weights = {node.op.position for node in inputs if node.constant}
+        self._varying = [at for at in range(len(examples)) if at not in weights]
+        copied = [x.inputs[1] for x in graph.layers()] + [
+            x for x in graph.nodes if type(x.op) is nodes.Folded
+        ]
+        self._copied = sorted({source.op.position for x in copied for source in x.constant.sources})
+        self._may_draw = any(type(node.op) is nodes.Opaque for node in graph.nodes)
+        self._bindings: BindingTable[_Binding] = BindingTable(_MAX_SHAPES)
+
+    def run(self, *args: Any) -> Any:
+        cover, settings, binding = active(), current(), None
+        if self.graph is not None and cover and settings.mode != "off" and not interception():
+            with _without_gradients():
+                binding, result = self._planned(args, cover, settings)
+            if result is not None and self.graph.grad_after is not None:
+                torch.set_grad_enabled(self.graph.grad_after)
+        if observers and (observe := observers.get(threading.get_ident())):
+            observe(self, binding and binding.found, args)
+        return self.plain(*args) if binding is None or result is None else result
+
+    def _planned(
+        self, args: tuple[Any, ...], cover: Cover, settings: Settings
+    ) -> tuple[_Binding, Any]:
+        """Without a result, nothing has changed."""
+        given = [args[at] for at in self._varying]
+        layouts = [(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given]
+        key = settings, cover, context_signature(), onednn_enabled(), *layouts
+        binding, copies = self._bindings.get(key), None
+        if binding is not None and binding.uses is not None:
+            binding.uses -= 1
+            binding = binding if binding.uses > 0 else None
+        weights = [args[at] for at in self._copied]
+        if binding is None or (copies := binding.fetched.get(weights)) is None:
+            policy = Policy.of(settings, cover.room)
+            steady = frozenset(at for at in self._copied if may_copy(args[at], policy))
+            if binding is None or binding.steady != steady:
+                binding = self._bindings.remember(key, self._bind(args, steady, cover, settings))
+        if (program := binding.program) is None:
+            return binding, None
+        tensors = [args[at] for at in program.positions]
+        state = torch.get_rng_state() if self._may_draw else None
+        try:
+            if copies is None:
+                copies = binding.fetched.put(
+                    weights, functools.partial(program.runner.fetch, tensors)
+                )
+            return binding, program(tensors, copies)
+        except DeclinedError:
+            if state is not None and not torch.equal(state, torch.get_rng_state()):
+                torch.set_rng_state(state)
+            return binding, None
+
+    def _bind(
+        self, args: tuple[Any, ...], steady: frozenset[int], cover: Cover, settings: Settings
+    ) -> _Binding:
+        assert self.graph is not None
+        if settings.mode == "lazy":  # Whoever has paid for a capture wants its gain.
+            settings = replace(settings, mode="tune")
+        call = GraphCall(self.graph, self._source, self.plain, args, steady, cover, settings)
+        try:
+            return _Binding(resolve(call, settings), steady)
+        except PlanMissError:
+            if cover.is_asked_for:
+                raise
+        return _Binding(None, steady)
+
+
+def _without_gradients() -> contextlib.AbstractContextManager[Any]:
+    return torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()

@@ -1,0 +1,123 @@
+"""One call of a captured graph, as the dispatcher sees it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autolayout.errors import UnfitPlanError, UnknownNameError
+from autolayout.graph import nodes
+from autolayout.graph.nodes import Graph, UnsupportedError
+from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, Recipe
+from autolayout.graph.runtime.program import Program
+from autolayout.kernels import toolchain
+from autolayout.neighbours import Nearby
+from autolayout.operators.cover import Cover
+from autolayout.operators.lowerings.methods import METHODS
+from autolayout.operators.runtime.weights import Policy, copy_of
+from autolayout.plan import NATIVE, Choice, Condition, Decision
+from autolayout.provisional import has_room
+from autolayout.recipes import parse_recipe
+from autolayout.settings import Settings
+from autolayout.spec.argument_spec import GRAPH, ArgumentSpec
+from autolayout.spec.context import context_fields, convolution_fields, this_machine
+from autolayout.spec.identity import digest
+from autolayout.spec.tensors import tensor_fields
+from autolayout.tables import BoundedTable
+
+_CPU = torch.device("cpu")
+_recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(256)  # By the `id` of the choice.
+
+
+def hash_of(graph: Graph) -> str:
+    """Of all that a plan decides, and of the kinds of kernel. It is the same for any capture."""
+    layers = [(x.op, x.inputs[1].form.shape, [y is None for y in x.inputs]) for x in graph.layers()]
+    kinds = {type(node.op) for node in graph.nodes}
+    others = [
+        x.__name__ for x in (nodes.Chain, nodes.Norm, nodes.Attention, nodes.Pool) if x in kinds
+    ]
+    return digest(repr((layers, others)))
+
+
+class GraphCall:
+    max_tunings = 1024
+
+    def __init__(
+        self,
+        graph: Graph,
+        source: str,
+        plain: Callable[..., Any],
+        args: Sequence[Any],
+        steady: frozenset[int],
+        cover: Cover,
+        settings: Settings,
+    ) -> None:
+        self.graph, self.plain, self.args, self.steady = graph, plain, args, steady
+        self.cover, self.settings, self.is_inner = cover, settings, cover.is_inner
+        self.may_compile = settings.effort != "quick"
+        self.policy = Policy.of(settings, cover.room)
+        given = [x for x in graph.nodes if type(x.op) is nodes.Input and x.constant is None]
+        fields = [
+            field
+            for at, node in enumerate(given)
+            for field in tensor_fields(f"input{at}", args[node.op.position], False)[:-1]
+        ]
+        fields += *context_fields(_CPU)[1:], *convolution_fields(_CPU)
+        name = f"graph {source[:8]}"
+        self.spec = ArgumentSpec(GRAPH, source, tuple(fields), this_machine(_CPU), name)
+
+    def timing_obstacle(self) -> None:
+        """It runs on the CPU."""
+
+    def default(self) -> Choice:
+        return NATIVE
+
+    def adapted(self, choice: Choice) -> Choice:
+        return choice
+
+    def compiles(self, choice: Choice) -> bool:
+        return choice.recipe.get("compiled") is True
+
+    def is_gone(self, condition: Condition) -> bool:
+        if condition.kind == "memory":
+            return has_room(condition, self.policy.limit)
+        return condition.kind == "compiler" and self.may_compile and toolchain.works()
+
+    def read(self, choice: Choice) -> Recipe:
+        if (known := _recipes.get(id(choice))) is None:
+            recipe = parse_recipe(Recipe, choice)
+            methods = {layer.method for layer in recipe.layers} - {BY_TORCH, AS_CAPTURED}
+            if choice.strategy not in ("native", NAME) or not methods <= METHODS.keys():
+                raise UnknownNameError("it names an unknown strategy or method")
+            known = _recipes.remember(id(choice), (choice, recipe))
+        return known[1]
+
+    def program(self, recipe: Recipe) -> Program:
+        """Raises `UnsupportedError`. Its kernels are not loaded yet."""
+        keep = functools.partial(copy_of, policy=self.policy)
+        return Program(self.graph, recipe, self.args, self.steady, keep, self.policy.limit is None)
+
+    def bind(self, choice: Choice) -> Program | None:
+        """None for the graph as it was captured."""
+        recipe = self.read(choice)
+        if choice.strategy == "native":
+            return None
+        if len(recipe.layers) != len(self.graph.layers()):
+            raise UnfitPlanError("it is for other layers")
+        try:
+            program = self.program(recipe)
+        except UnsupportedError:
+            return None
+        if self.policy.limit is not None and program.runner.peak_bytes > self.policy.limit:
+            return None
+        toolchain.load(program.runner.kernels)
+        return program
+
+    def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
+        return 30 * call_seconds + (0.1 if nearby.others else 2.0)
+
+    def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
+        from autolayout.graph.search.tuner import decide
+
+        return decide(self, nearby)

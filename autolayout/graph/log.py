@@ -1,0 +1,85 @@
+"""What a thread's captured graphs did during a call, for `explain`."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from autolayout.graph import backend, nodes
+from autolayout.graph.backend import Captured
+from autolayout.graph.recipe import AS_CAPTURED, Recipe
+from autolayout.interrupts import finishing
+from autolayout.recipes import parse_recipe
+from autolayout.torch_private import storage_id
+from autolayout.units import format_seconds
+
+T = TypeVar("T")
+
+
+class GraphLog:
+    def __init__(self) -> None:
+        self.plans: dict[Captured, Any] = {}
+        self.weights: dict[int, Tensor] = {}
+
+    def record(self, work: Callable[[], T]) -> T:
+        thread = threading.get_ident()
+        outer = backend.observers.get(thread)
+
+        def observe(captured: Captured, found: Any, args: tuple[Any, ...]) -> None:
+            self.plans[captured] = found
+            for node in captured.graph.nodes if captured.graph else ():
+                if type(node.op) is nodes.Input and node.constant:
+                    self.weights[storage_id(args[node.op.position])] = args[node.op.position]
+            if outer is not None:
+                outer(captured, found, args)
+
+        def start() -> T:
+            backend.observers[thread] = observe
+            return work()
+
+        def stop() -> None:
+            backend.observers.pop(thread, None)
+            backend.observers.update({} if outer is None else {thread: outer})
+
+        return finishing(start, stop)
+
+    def why_idle(self) -> str:
+        reasons = [x.reason or x.broken_by for x in self.plans]
+        return next(filter(None, reasons), "Dynamo captured no layers")
+
+    def details(self) -> dict[str, Any]:
+        layers, breaks = list[str](), list[str]()
+        for captured, found in self.plans.items():
+            breaks += filter(None, [captured.broken_by])
+            if captured.graph is None or found is None or found.bound is None:
+                why = captured.reason or (found.decision.reason if found else "it has no plan")
+                how = (
+                    "with the channels last"
+                    if captured.has_work and not captured.graph
+                    else "as captured"
+                )
+                layers.append(f"a graph runs {how}, with tuned operators: {why}")
+            else:
+                layers += _lines(captured.graph, found)
+        return {"layers": layers} | ({"graph breaks": breaks} if breaks else {})
+
+
+def _lines(graph: nodes.Graph, found: Any) -> list[str]:
+    """Such as `conv2d + relu, 64x3x7x7: packed, channels last, 1.2 ms, 2.10x`."""
+    choices = parse_recipe(Recipe, found.decision.choice).layers
+    lines = []
+    for node, choice, method in zip(graph.layers(), choices, found.bound.methods, strict=True):
+        layout = "channels last" if node.op.settings else "rows"
+        parts = [
+            method + f"({choice.size})" * bool(choice.size and method == choice.method),
+            layout,
+        ]
+        parts = ["torch", "as captured"] if method == AS_CAPTURED else parts
+        if choice.nanoseconds:  # A short layer is not timed.
+            parts.append(format_seconds(choice.nanoseconds / 1e9))
+            parts.append(f"{choice.plain_nanoseconds / max(choice.nanoseconds, 1):.2f}x")
+        shape = "x".join(map(str, node.inputs[1].form.shape))
+        lines.append(f"{' + '.join(node.fused)}, {shape}: {', '.join(parts)}")
+    others = sorted({x.fused[0] for x in graph.nodes if type(x.op) is nodes.Opaque and x.fused})
+    return lines + [f"left to torch: {', '.join(others)}"] * bool(others)

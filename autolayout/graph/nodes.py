@@ -1,0 +1,198 @@
+"""A graph as we hold it. Nodes are values: none is written to, unless torch alone handles it."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from autolayout.graph.sizes import Form, Open, Sizes
+from autolayout.lazy import lazy
+from autolayout.operators.lowerings.cpp.chain import Step
+from autolayout.operators.lowerings.layer import IDENTITY, Activation
+from autolayout.spec.identity import digest
+
+
+class UnsupportedError(Exception):
+    """A graph must run as it was captured, for this reason."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """In a call's arguments: the tensor at this position."""
+
+    at: int
+
+
+@dataclass(frozen=True)
+class Template:
+    """A call of torch, with places for its tensors."""
+
+    target: Any  # A function, or the name of a method.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    item: int | None = None  # Only this element of its result counts.
+
+    def bound(self, sizes: Sizes | None) -> Callable[..., Any]:
+        target, item, given = self.target, self.item, (self.args, self.kwargs)
+        if sizes is not None and self._is_open:
+            given = map_aggregate(given, sizes.value)
+
+        def call(*tensors: Any) -> Any:
+            args, kwargs = map_aggregate(given, lambda x: tensors[x.at] if type(x) is Place else x)
+            function = getattr(args[0], target) if type(target) is str else target
+            result = function(*args[type(target) is str :], **kwargs)
+            return result if item is None else result[item]
+
+        return call
+
+    @lazy
+    def _is_open(self) -> bool:
+        kinds: list[type] = []
+        map_aggregate((self.args, self.kwargs), lambda x: kinds.append(type(x)))
+        return Open in kinds
+
+    def is_fixed(self) -> bool:
+        return not self._is_open
+
+
+class Constant(NamedTuple):
+    """A value that follows from weights alone."""
+
+    key: Hashable
+    sources: tuple["Node", ...]
+    evaluate: Callable[[dict["Node", Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
+class Input:
+    position: int
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Its node's constant, computed once."""
+
+
+@dataclass(frozen=True)
+class Reshape:
+    pass
+
+
+@dataclass(frozen=True)
+class View:
+    template: Template
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """Torch's own operator."""
+
+    template: Template
+    # "captured": its inputs lie as they did. "any": as they come, and its result follows the first.
+    # "owned": it makes memory that is written to or handed out in parts, which only torch touches.
+    # "alias": it gives a view of such memory, or writes to it.
+    layout: str = "captured"
+    copies_first: bool = False  # It would write to its first input.
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Its inputs are x, the weight, the bias and the residual. A linear one has no settings."""
+
+    settings: dict[str, Any] | None = None  # As `aten.convolution` names them.
+    activation: Activation = IDENTITY
+
+
+@dataclass(frozen=True)
+class BatchNorm:
+    """Its inputs are x, the scale and the shift. It is folded, or becomes a chain."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Norm:
+    dims: int
+    eps: float
+    centres: bool
+
+
+@dataclass(frozen=True)
+class Attention:
+    scale: Any
+    is_causal: bool
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Without taps, it is the mean over whole images."""
+
+    taps: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    largest: bool = False
+    counts_padding: bool = False
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Each pixel, a whole number of times along each axis."""
+
+
+@dataclass(frozen=True)
+class Join:
+    dim: int
+
+
+@dataclass(frozen=True)
+class Pad:
+    """With zeros."""
+
+    before: tuple[Any, ...]  # For each dimension.
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    op: Any
+    inputs: list[Any]  # Nodes, or None for what is absent.
+    form: Form | None  # None unless it is a tensor.
+    constant: Constant | None = None
+    plain: "Node | None" = None  # The same by torch, for where a kernel does not suit.
+    fused: list[str] = field(default_factory=list)  # What it has absorbed, for people.
+
+    @lazy
+    def label(self) -> str:
+        """What tells its constant from others of the same weight."""
+        return digest(repr(self.constant and self.constant.key))
+
+    def sources(self) -> list["Node"]:
+        return [node for node in self.inputs if node is not None]
+
+
+@dataclass
+class Graph:
+    nodes: list[Node]  # In the order in which they run.
+    outputs: list[Any]  # Nodes and numbers.
+    symbols: dict[Any, int]  # The position of the argument that gives each its value.
+    grad_after: bool | None = None  # How it leaves the grad mode, if it sets that.
+
+    def layers(self) -> list[Node]:
+        return [node for node in self.nodes if type(node.op) is Layer]
+
+    def users(self) -> dict[Node, list[Node | None]]:
+        """None stands for the caller."""
+        found: dict[Node, list[Node | None]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.sources()):
+                found[source].append(node)
+        for output in self.outputs:
+            if type(output) is Node:
+                found[output].append(None)
+        return found

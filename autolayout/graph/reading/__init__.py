@@ -1,0 +1,1 @@
+"""From an FX graph to our own nodes, once for each capture."""

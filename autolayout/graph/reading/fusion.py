@@ -1,0 +1,167 @@
+"""Folds and fuses nodes. A node that absorbs a later one takes its place in the order."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.graph import nodes
+from autolayout.graph.nodes import Chain, Graph, Layer, Node
+from autolayout.graph.reading.constants import combined
+from autolayout.graph.sizes import Form
+from autolayout.operators.lowerings.cpp.chain import MAX_INPUTS, MAX_STEPS, Step
+from autolayout.operators.lowerings.layer import ACTIVATIONS, IDENTITY, Activation
+from autolayout.strides import dense_strides
+
+
+def fuse(graph: Graph) -> None:
+    for rewrite in (_prune, _fuse_into_layers, _join_chains, _join_siblings):
+        rewrite(graph)
+        _prune(graph)
+
+
+def _prune(graph: Graph) -> None:
+    """List what is needed, each node after its inputs. Torch's operators may raise, and stay."""
+    needed = {x for x in graph.outputs if type(x) is Node}
+    needed |= {node for node in graph.nodes if type(node.op) in (nodes.Opaque, nodes.Input)}
+    waiting = list(needed)
+    while waiting:
+        new = set(waiting.pop().sources()) - needed
+        needed |= new
+        waiting += new
+    listed: dict[Node, None] = {}
+    for node in filter(needed.__contains__, graph.nodes):
+        _list(node, listed)
+    graph.nodes = list(listed)
+
+
+def _list(node: Node, listed: dict[Node, None]) -> None:
+    for source in node.sources():
+        if source not in listed:
+            _list(source, listed)
+    listed[node] = None
+
+
+def _folded(key: Any, function: Any, parts: list[Any], shape: tuple[int, ...]) -> Node:
+    form = Form(shape, dense_strides(shape, range(len(shape))), torch.float32)
+    return Node(parts[0].name, nodes.Folded(), [], form, combined(key, function, parts))
+
+
+def _shape(node: Any) -> tuple[Any, ...]:
+    return node.form.shape
+
+
+def _fuse_into_layers(graph: Graph) -> None:
+    users = graph.users()
+    for node in graph.nodes:
+        for layer in node.sources() if type(node.op) in (nodes.BatchNorm, Chain) else ():
+            is_open = type(layer.op) is Layer and layer.op.activation == IDENTITY
+            if is_open and users[layer] == [node] and (found := _absorbed(layer, node)):
+                node.op, node.inputs = found
+                node.name, node.fused, node.plain = layer.name, layer.fused + node.fused, None
+                break
+        if type(node.op) is nodes.BatchNorm:
+            _as_chain(node)
+
+
+def _absorbed(layer: Node, node: Node) -> tuple[Layer, list[Any]] | None:
+    x, weight, bias, residual = layer.inputs
+    if _shape(node) != _shape(layer):
+        return None
+    if type(node.op) is nodes.BatchNorm:
+        return _with_batch_norm(layer, *node.inputs[1:])
+    step, *others = node.op.steps
+    if step.name in ACTIVATIONS and not others:
+        return replace(layer.op, activation=Activation(step.name, *step[3:])), layer.inputs
+    if step.name == "add" and not others and residual is None and len(node.inputs) == 2:
+        return layer.op, [x, weight, bias, next(each for each in node.inputs if each is not layer)]
+    return None
+
+
+def _with_batch_norm(layer: Node, scale: Node, shift: Node) -> tuple[Layer, list[Any]] | None:
+    (x, weight, bias, residual), settings = layer.inputs, layer.op.settings
+    if residual or (bias and not bias.constant) or not (settings or len(_shape(layer)) == 2):
+        return None
+    groups, is_transposed = (settings["groups"], settings["transposed"]) if settings else (1, False)
+
+    def scaled(weight: Tensor, scale: Tensor) -> Tensor:
+        shape = (groups, 1, -1) if is_transposed else (groups, -1, 1)
+        factors = scale.view(*shape, *[1] * (weight.dim() - 2))
+        return (weight.unflatten(0, (groups, -1)) * factors).flatten(0, 1)
+
+    weight = _folded(("scaled", groups, is_transposed), scaled, [weight, scale], _shape(weight))
+    if bias is not None:
+        shift = _folded("addcmul", torch.addcmul, [shift, bias, scale], _shape(shift))
+    return layer.op, [x, weight, shift, None]
+
+
+def _as_chain(node: Node) -> None:
+    x, *vectors = node.inputs
+    shape = (*_shape(vectors[0]), *[1] * (len(_shape(node)) - 2))
+    form = Form(shape, (1,) * len(shape), torch.float32)
+    node.inputs = [x, *(Node(each.name, nodes.Reshape(), [each], form) for each in vectors)]
+    node.op = Chain((Step("mul", 0, 1), Step("add", MAX_INPUTS, 2)))
+
+
+def _join_chains(graph: Graph) -> None:
+    users = graph.users()
+    for node in reversed(graph.nodes):
+        tried: set[Node] = set()
+        while type(node.op) is Chain and users[node]:
+            ready = [x for x in node.inputs if type(x.op) is Chain and users[x] == [node]]
+            source = next((x for x in ready if x not in tried and _shape(x) == _shape(node)), None)
+            if source is None:
+                break
+            tried.add(source)
+            if _join(source, node):
+                users[source] = []
+                for each in source.inputs:
+                    users[each] = list(
+                        dict.fromkeys(node if x is source else x for x in users[each])
+                    )
+
+
+def _join(first: Node, second: Node) -> bool:
+    """Put the steps of `first` before those of `second`, if they fit."""
+    inputs = list(dict.fromkeys([*first.inputs, *(x for x in second.inputs if x is not first)]))
+    count = len(first.op.steps)
+    if len(inputs) > MAX_INPUTS or count + len(second.op.steps) > MAX_STEPS:
+        return False
+    steps = []
+    for node, shift in ((first, 0), (second, count)):
+        moves = [MAX_INPUTS + count - 1 if x is first else inputs.index(x) for x in node.inputs]
+        for step in node.op.steps:
+            a, b = (moves[r] if r < MAX_INPUTS else r + shift for r in (step.a, step.b))
+            steps.append(step if step.name == "number" else step._replace(a=a, b=b))
+    second.op, second.inputs, second.plain = Chain(tuple(steps)), inputs, None
+    second.fused = first.fused + second.fused
+    return True
+
+
+def _join_siblings(graph: Graph) -> None:
+    """Projections of one input become one product, whose result they slice."""
+    families, outputs = defaultdict(list), graph.outputs
+    for node in graph.layers():
+        x, _, bias, residual = node.inputs
+        is_bare = node.op == Layer() and residual is None and (bias is None or bias.constant)
+        if is_bare and not any(node is output for output in outputs):
+            families[x, bias is None].append(node)
+    for (x, lacks_bias), family in families.items():
+        if len(family) < 2:
+            continue
+        widths = [_shape(node.inputs[1])[0] for node in family]
+        depth, total = _shape(family[0].inputs[1])[1], sum(widths)
+        weight = _folded("cat", _cat, [node.inputs[1] for node in family], (total, depth))
+        bias = None if lacks_bias else _folded("cat", _cat, [n.inputs[2] for n in family], (total,))
+        form = Form((*_shape(x)[:-1], total), (), torch.float32)
+        whole = Node(family[0].name, Layer(), [x, weight, bias, None], form)
+        whole.fused = [f"{len(family)} projections"]
+        for at, node in enumerate(family):
+            part = nodes.Template("narrow", (nodes.Place(0), -1, sum(widths[:at]), widths[at]), {})
+            node.op, node.inputs, node.plain = nodes.View(part), [whole], None
+
+
+def _cat(*parts: Tensor) -> Tensor:
+    return torch.cat(parts)

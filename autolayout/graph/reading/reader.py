@@ -1,0 +1,277 @@
+"""Turns the FX graph of a capture into nodes. What has no recogniser stays torch's own."""
+
+import operator
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate, map_arg
+
+from autolayout.graph import nodes
+from autolayout.graph.nodes import Graph, Node, Opaque, Place, Template, UnsupportedError
+from autolayout.graph.reading import constants
+from autolayout.graph.reading.aliases import Aliases, argument, name_of, written_by
+from autolayout.graph.reading.recognisers import RECOGNISERS
+from autolayout.graph.sizes import Form, Open, is_number, number_of
+from autolayout.interrupts import own
+from autolayout.spec.containers import leaves, tensors_in
+from autolayout.torch_dynamo import (
+    example_of,
+    is_autocast_switch,
+    is_grad_switch,
+    is_module_state,
+    is_registered_operator,
+)
+
+_RESHAPES = (
+    "view",
+    "reshape",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+    "view_as",
+    "reshape_as",
+)
+_SAME_VALUES = ("contiguous", "clone", "detach", "to", "float", "type_as", "type", "cpu")
+# These depend on where a tensor lies in its storage, or change a tensor that other nodes describe.
+_REFUSED = re.compile(
+    r".*(as_strided|resize|storage|data_ptr).*|(set|t|transpose|swap.*|.*squeeze|requires_grad)_"
+)
+_ANY_LAYOUT = (
+    "interpolate",
+    "pad",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
+    "avg_pool2d",
+    "prelu",
+    "elu",
+    "mish",
+    "softplus",
+    "pixel_shuffle",
+)
+_FOLDED = (
+    *("add", "sub", "mul", "div", "truediv", "neg", "exp", "pow", "sqrt", "rsqrt", "tanh"),
+    *("sigmoid", "cat", "stack", "to", "float", "matmul", "mm", "linear", "norm", "mean", "sum"),
+    *("_weight_norm", "flip", "repeat", "getitem", "embedding", "interpolate", "relu"),
+)
+_MAX_GROWTH = 4  # A folded constant may be so many times as large as the weights that it is from.
+
+
+def is_torchs(node: fx.Node) -> bool:
+    """Whether its name means what it means in `torch`, as opposed to a custom operator's."""
+    name, target = name_of(node), node.target
+    is_public = any(getattr(home, name, None) is target for home in (torch, F, operator))
+    is_misleading = target is torch.batch_norm or is_registered_operator(target)
+    return node.op == "call_method" or (is_public and not is_misleading)
+
+
+def plain_name(node: fx.Node) -> str:
+    """`iadd` and `add_` as `add`."""
+    name = name_of(node)
+    return name[1:] if name in ("iadd", "isub", "imul", "itruediv") else name.removesuffix("_")
+
+
+def is_idle_dropout(node: fx.Node) -> bool:
+    is_off = argument(node, 2, "training", node.kwargs.get("train")) is False
+    return (
+        "dropout" in name_of(node) and is_torchs(node) and (is_off or argument(node, 1, "p") == 0)
+    )
+
+
+class Reader:
+    """Raises `UnsupportedError` for a graph that must run as it is."""
+
+    def __init__(self, module: fx.GraphModule, examples: list[Any]) -> None:
+        self._module, self._examples = module, examples
+        self._aliases = Aliases(module.graph)
+        self._values: dict[fx.Node, Any] = {}
+        self._graph = Graph([], [], {})
+        self._listed: set[Node] = set()
+
+    def read(self) -> Graph:
+        if self._aliases.written & self._aliases.given:
+            raise UnsupportedError("it writes to an argument, a parameter or a buffer")
+        for node in self._module.graph.nodes:
+            self._check(node)
+            if node.op == "placeholder":
+                self._values[node] = self._input(node, len(self._values))
+            elif node.op == "output":
+                self._graph.outputs = list(map_arg(node.args[0], self._values.__getitem__))
+            elif is_grad_switch(node.target):
+                self._graph.grad_after = bool(node.args[0])
+            elif not is_autocast_switch(node.target):
+                self._values[node] = self._call(node)
+                for target in written_by(node):
+                    if not self._aliases.storages[target] & self._aliases.owned:
+                        self._values[target] = self._values[node]
+        return self._graph
+
+    def _check(self, node: fx.Node) -> None:
+        name, example = name_of(node), example_of(node)
+        is_call = node.op in ("call_function", "call_method")
+        if node.op in ("call_module", "get_attr") or (is_call and not _is_understood(node)):
+            raise UnsupportedError(f"it calls {name or node.name}, whose effects are unknown")
+        if is_call and _REFUSED.fullmatch(name):
+            raise UnsupportedError(f"it calls {name}")
+        if is_autocast_switch(node.target) and argument(node, 2, "enabled", len(node.args) != 1):
+            raise UnsupportedError("it turns autocast on")
+        numbers = [x for x in leaves(example) if is_number(x)]
+        for tensor in tensors_in(example):
+            is_plain = type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided
+            if not is_plain or tensor.device.type != "cpu" or tensor.is_conj() or tensor.is_neg():
+                raise UnsupportedError("it has tensors other than dense ones on the CPU")
+            numbers += [*tensor.shape, *tensor.stride()]
+        for number in map(number_of, numbers if node.op != "placeholder" else ()):
+            if (
+                type(number) is Open
+                and not number.expression.free_symbols <= self._graph.symbols.keys()
+            ):
+                raise UnsupportedError("a size or a number in it depends on values")
+
+    def _input(self, node: fx.Node, position: int) -> Any:
+        example = example_of(node)
+        if not isinstance(example, Tensor):
+            if not is_number(example):
+                raise UnsupportedError(f"it takes a {type(example).__name__}")
+            number = number_of(example)
+            if type(number) is Open and number.expression.is_Symbol:
+                self._graph.symbols[number.expression] = position
+            return number
+        made = self._add(Node(node.name, nodes.Input(position), [], form := Form.of(example)))
+        if is_module_state(self._examples[position]) and form.is_fixed():
+            made.constant = constants.weight(made)
+        return made
+
+    def _add(self, node: Node) -> Node:
+        for source in node.sources():
+            if source not in self._listed:  # A recogniser has made it.
+                self._add(source)
+        self._listed.add(node)
+        self._graph.nodes.append(node)
+        return node
+
+    def _call(self, node: fx.Node) -> Any:
+        example = example_of(node)
+        if is_number(example) or (isinstance(example, torch.Size) and not tensors_in(example)):
+            return number_of(example) if is_number(example) else tuple(map(number_of, example))
+        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        form = Form.of(example) if isinstance(example, Tensor) else None
+        plain = _plain(node, args, kwargs, form)
+        if self._aliases.is_owned(node):
+            plain.op = replace(plain.op, layout=self._aliases.role(node))
+            plain.op = replace(
+                plain.op, copies_first=plain.op.layout == "captured" and bool(written_by(node))
+            )
+            return self._add(plain)
+        if written_by(node):
+            plain.op = replace(plain.op, copies_first=True)
+        elif found := self._view(node, plain):
+            return found if found in self._listed else self._add(found)
+        if form is None or not is_torchs(node):
+            return self._add(plain)
+        if not written_by(node) and (folded := _folded(name_of(node), plain)):
+            return self._add(folded)
+        if name_of(node) in _ANY_LAYOUT and form.dtype == torch.float32 and not _is_nearest(node):
+            plain.op = replace(plain.op, layout="any")
+        return self._add(_recognised(plain_name(node), args, kwargs, plain) or plain)
+
+    def _view(self, node: fx.Node, plain: Node) -> Node | None:
+        """Since no value is written to, a copy is as good as a view."""
+        name, form, template = name_of(node), plain.form, plain.op.template
+        first = plain.inputs[0] if plain.inputs else None
+        if first is None:
+            return None
+        if type(first.op) is nodes.View and first.form is None:  # One of the parts of a `split`.
+            if node.target is not operator.getitem or type(node.args[1]) is not int:
+                raise UnsupportedError("it passes on a list of views")
+            template, inputs = replace(first.op.template, item=node.args[1]), first.inputs
+            return Node(node.name, nodes.View(template), inputs, form)
+        is_alike = form is not None and first.form is not None and form.dtype == first.form.dtype
+        if is_idle_dropout(node) or (is_alike and is_torchs(node) and name in _SAME_VALUES):
+            return (
+                Node(node.name, nodes.Reshape(), [first], form, first.constant)
+                if first.form != form
+                else first
+            )
+        storages = self._aliases.storages
+        is_view = any(storages[node] & storages[x] for x in node.all_input_nodes)
+        if is_alike and is_torchs(node) and name in _RESHAPES:
+            made = Node(node.name, nodes.Reshape(), [first], form)
+        elif not is_view or first.form is None:
+            return None
+        elif {x.dtype for x in tensors_in(example_of(node))} != {first.form.dtype} or not (
+            (storages[node] == storages[node.all_input_nodes[0]] and is_torchs(node))
+            or node.target is getattr
+        ):
+            raise UnsupportedError(f"it calls {name}, which gives a view of another kind")
+        else:
+            made = Node(node.name, nodes.View(template), plain.inputs, form)
+        if first.constant and len(plain.inputs) == 1 and template.is_fixed() and form:
+            made.constant = constants.combined(_key(template), template.bound(None), [first])
+        return made
+
+
+def _is_understood(node: fx.Node) -> bool:
+    """Others, such as an `autograd.Function`, may write to anything."""
+    home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    is_own = home in ("torch", "_operator", "math", "builtins")
+    is_higher = "higher_order" in type(node.target).__module__ or "HigherOrder" in str(
+        type(node.target).__mro__
+    )
+    return (
+        node.op == "call_method"
+        or is_registered_operator(node.target)
+        or (is_own and not is_higher)
+    )
+
+
+def _is_nearest(node: fx.Node) -> bool:
+    """Each layout has its own kernel for this, and they may pick different pixels."""
+    return name_of(node) == "interpolate" and "nearest" in argument(node, 3, "mode", "nearest")
+
+
+def _key(template: Template) -> str:
+    return repr(
+        (getattr(template.target, "__name__", template.target), template.args, template.kwargs)
+    )
+
+
+def _plain(node: fx.Node, args: Any, kwargs: Any, form: Form | None) -> Node:
+    inputs: list[Node] = []
+
+    def placed(value: Any) -> Any:
+        if type(value) is not Node:
+            return value
+        inputs.extend([value] * (value not in inputs))
+        return Place(inputs.index(value))
+
+    template = Template(node.target, *map_aggregate((args, kwargs), placed))
+    return Node(node.name, Opaque(template), inputs, form, fused=[plain_name(node)])
+
+
+def _folded(name: str, plain: Node) -> Node | None:
+    template, form = plain.op.template, plain.form
+    if name not in _FOLDED or not plain.inputs or not all(x.constant for x in plain.inputs):
+        return None
+    if form is None or not (form.is_fixed() and template.is_fixed()):
+        return None
+    constant = constants.combined(_key(template), template.bound(None), plain.inputs)
+    given = sum(torch.Size(x.form.shape).numel() for x in constant.sources if x.form)
+    is_small = 0 < torch.Size(form.shape).numel() <= max(_MAX_GROWTH * given, 1 << 18)
+    return Node(plain.name, nodes.Folded(), [], form, constant) if is_small else None
+
+
+def _recognised(name: str, args: Any, kwargs: Any, plain: Node) -> Node | None:
+    dtypes = [x.form and x.form.dtype for x in (plain, *plain.inputs)]
+    masks = dtypes[2:].count(torch.bool) * (name == "scaled_dot_product_attention")
+    if name not in RECOGNISERS or dtypes.count(torch.float32) + masks != len(dtypes):
+        return None
+    try:
+        found = RECOGNISERS[name](name, plain.form, *args, **kwargs)
+    except own(TypeError, AttributeError):
+        return None
+    return found and Node(plain.name, *found, plain.form, plain=plain, fused=[name])

@@ -1,0 +1,371 @@
+"""The functions of torch that have a kernel here. Each recogniser has its function's signature.
+
+It gets nodes for tensors, and returns an operation with its inputs. It returns None, or fails to
+take the arguments, for a call that is left to torch.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from autolayout.graph import nodes
+from autolayout.graph.nodes import Node
+from autolayout.graph.reading.constants import combined
+from autolayout.graph.sizes import Form
+from autolayout.operators.lowerings.cpp.chain import BINARY, MAX_INPUTS, UNARY, Step
+
+Found = tuple[Any, list[Any]] | None
+
+RECOGNISERS: dict[str, Callable[..., Found]] = {}
+
+
+def recognises(*names: str) -> Callable[[Callable[..., Found]], Callable[..., Found]]:
+    """The recogniser also gets the name, without the marks of writing in place, and the result."""
+
+    def register(function: Callable[..., Found]) -> Callable[..., Found]:
+        RECOGNISERS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _shape(node: Any) -> tuple[Any, ...]:
+    return node.form.shape
+
+
+def _per_axis(value: Any, count: int) -> tuple[int, ...]:
+    items = tuple(value) if isinstance(value, Sequence) else (value,)
+    if any(type(item) is not int for item in items):
+        raise TypeError("a setting is left open")
+    return items * count if len(items) == 1 else items
+
+
+def _layer(x: Node, weight: Node, bias: Node | None, settings: dict[str, Any] | None) -> Found:
+    is_known = weight.constant is not None and weight.form is not None and weight.form.is_fixed()
+    is_vector = bias is None or (len(_shape(bias)) == 1 and _shape(bias)[0] != 1)
+    is_vector |= bias is not None and _shape(bias) == _shape(weight)[:1]
+    return (nodes.Layer(settings), [x, weight, bias, None]) if is_known and is_vector else None
+
+
+def _convolution(x: Node, weight: Node, bias: Node | None, **given: Any) -> Found:
+    count = len(_shape(weight)) - 2
+    if given["padding"] in ("same", "valid"):
+        pairs = zip(_shape(weight)[2:], _per_axis(given["dilation"], count), strict=True)
+        totals = [(taps - 1) * step * (given["padding"] == "same") for taps, step in pairs]
+        if any(total % 2 for total in totals):
+            return None
+        given["padding"] = [total // 2 for total in totals]
+    for name in ("stride", "padding", "dilation", "output_padding"):
+        given[name] = list(_per_axis(given[name], count))
+    is_batched = len(_shape(x)) == count + 2 and type(given["groups"]) is int
+    return _layer(x, weight, bias, given) if is_batched else None
+
+
+@recognises("conv1d", "conv2d", "conv3d")
+def _conv(
+    name: str,
+    out: Form,
+    input: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Found:
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "transposed": False}
+    return _convolution(input, weight, bias, **settings, output_padding=0, groups=groups)
+
+
+@recognises("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _conv_transpose(
+    name: str,
+    out: Form,
+    input: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Found:
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "transposed": True}
+    return _convolution(
+        input, weight, bias, **settings, output_padding=output_padding, groups=groups
+    )
+
+
+@recognises("linear")
+def _linear(name: str, out: Form, input: Node, weight: Node, bias: Any = None) -> Found:
+    return _layer(input, weight, bias, None) if len(_shape(weight)) == 2 else None
+
+
+@recognises("matmul", "mm")
+def _matmul(name: str, out: Form, input: Node, other: Node, bias: Any = None, /) -> Found:
+    if len(_shape(other)) != 2 or other.constant is None or other.form is None:
+        return None
+    form = Form(other.form.shape[::-1], other.form.strides[::-1], other.form.dtype)
+    view = nodes.View(nodes.Template("t", (nodes.Place(0),), {}))
+    weight = Node(other.name, view, [other], form, combined("t", torch.t, [other]))
+    return _layer(input, weight, bias, None)
+
+
+@recognises("addmm")
+def _addmm(name: str, out: Form, input: Node, mat1: Node, mat2: Node) -> Found:
+    return _matmul(name, out, mat1, mat2, input) if _shape(input) == out.shape[1:] else None
+
+
+@recognises("batch_norm")
+def _batch_norm(
+    name: str,
+    out: Form,
+    input: Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Found:
+    given = [running_mean, running_var, *filter(None, (weight, bias))]
+    if training or type(eps) is not float or not all(x and x.constant for x in given):
+        return None
+
+    def scale(variance: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+        return torch.rsqrt(variance + eps) * (1 if weight is None else weight)
+
+    def shift(mean: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return -mean * scale if bias is None else bias - mean * scale
+
+    form = Form(_shape(running_mean), (1,), torch.float32)
+    scales = Node(
+        "scale", nodes.Folded(), [], form, combined(("scale", eps), scale, [running_var, weight])
+    )
+    shifts = Node(
+        "shift", nodes.Folded(), [], form, combined("shift", shift, [running_mean, scales, bias])
+    )
+    return nodes.BatchNorm(), [input, scales, shifts]
+
+
+@recognises("layer_norm")
+def _layer_norm(
+    name: str,
+    out: Form,
+    input: Node,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Found:
+    is_usual = type(eps) is float and isinstance(normalized_shape, Sequence)
+    return (
+        (nodes.Norm(len(normalized_shape), eps, True), [input, weight, bias]) if is_usual else None
+    )
+
+
+@recognises("rms_norm")
+def _rms_norm(
+    name: str, out: Form, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Found:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return (
+        (nodes.Norm(len(normalized_shape), eps, False), [input, weight, None])
+        if type(eps) is float
+        else None
+    )
+
+
+@recognises("scaled_dot_product_attention")
+def _attention(
+    name: str,
+    out: Form,
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Found:
+    is_usual = dropout_p == 0 and type(is_causal) is bool and not (is_causal and attn_mask)
+    return (nodes.Attention(scale, is_causal), [query, key, value, attn_mask]) if is_usual else None
+
+
+def _pool(name: str, x: Node, *settings: Any, **flags: bool) -> Found:
+    count = int(name[-2])
+    taps, stride, padding, dilation = settings
+    sizes = [_per_axis(value, count) for value in (taps, stride or taps, padding, dilation)]
+    return (nodes.Pool(*sizes, **flags), [x]) if len(_shape(x)) == count + 2 else None  # type: ignore[arg-type]
+
+
+@recognises("max_pool1d", "max_pool2d", "max_pool3d")
+def _max_pool(
+    name: str,
+    out: Form,
+    input: Node,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Found:
+    return _pool(name, input, kernel_size, stride, padding, dilation, largest=True)
+
+
+@recognises("avg_pool1d", "avg_pool2d", "avg_pool3d")
+def _avg_pool(
+    name: str,
+    out: Form,
+    input: Node,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Any = None,
+) -> Found:
+    is_padded = any(_per_axis(padding, 1)) and count_include_pad
+    if divisor_override is not None or (ceil_mode and is_padded):
+        return None
+    return _pool(name, input, kernel_size, stride, padding, 1, counts_padding=is_padded)
+
+
+@recognises("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+def _adaptive_avg_pool(name: str, out: Form, input: Node, output_size: Any) -> Found:
+    is_global = set(out.shape[2:]) == {1} and len(out.shape) == int(name[-2]) + 2
+    return (nodes.Pool(), [input]) if is_global else None
+
+
+@recognises("mean")
+def _mean(name: str, out: Form, input: Node, dim: Any = None, keepdim: bool = False) -> Found:
+    rank = len(_shape(input))
+    if rank not in (4, 5) or not isinstance(dim, Sequence):
+        return None
+    is_global = sorted(d % rank for d in _per_axis(dim, 1)) == list(range(2, rank))
+    return (nodes.Pool(), [input]) if is_global else None
+
+
+@recognises("interpolate")
+def _interpolate(
+    name: str,
+    out: Form,
+    input: Node,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    *_: Any,
+    **__: Any,
+) -> Found:
+    factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor]
+    is_exact = all(factor in (None, 1, 2, 4, 8, 16) for factor in factors)
+    return (nodes.Repeat(), [input]) if mode == "nearest" and is_exact else None
+
+
+@recognises("cat", "concat", "concatenate")
+def _cat(name: str, out: Form, tensors: Sequence[Node], dim: int = 0) -> Found:
+    is_usual = type(dim) is int and all(len(_shape(x)) == len(out.shape) for x in tensors)
+    return (nodes.Join(dim % len(out.shape)), list(tensors)) if is_usual else None
+
+
+@recognises("pad")
+def _pad(
+    name: str, out: Form, input: Node, pad: Any, mode: str = "constant", value: Any = None
+) -> Found:
+    before = (0,) * (len(out.shape) - len(pad) // 2) + tuple(pad[::2])[::-1]
+    return (nodes.Pad(before), [input]) if mode == "constant" and value in (None, 0) else None
+
+
+def _chain(*steps: tuple[Any, ...]) -> Found:
+    """Each step is a name, its operands and its numbers. An operand is a node, a number, or
+    `...` for the result of the step before."""
+    inputs: list[Node] = []
+    made: list[Step] = []
+    last = 0
+    for name, operands, *numbers in steps:
+        registers = []
+        for operand in operands:
+            if type(operand) is Node:
+                inputs += [operand] * (operand not in inputs)
+                registers.append(inputs.index(operand))
+            elif operand is ...:
+                registers.append(last)
+            elif type(operand) in (int, float) and abs(operand) < 1e38:
+                registers.append(MAX_INPUTS + len(made))
+                made.append(Step("number", low=float(operand)))
+            else:
+                return None
+        if any(type(number) not in (int, float) or number != number for number in numbers):
+            return None
+        last = MAX_INPUTS + len(made)
+        made.append(Step(name, registers[0], registers[-1], *map(float, numbers)))
+    return nodes.Chain(tuple(made)), inputs
+
+
+@recognises(*BINARY, "truediv")
+def _binary(name: str, out: Form, input: Any, other: Any) -> Found:
+    return _chain((name.removeprefix("true"), (input, other)))
+
+
+@recognises(*UNARY, "sigmoid", "silu", "hardswish")
+def _unary(name: str, out: Form, input: Node, inplace: bool = False) -> Found:
+    return _chain((name, (input,)))
+
+
+@recognises("neg")
+def _neg(name: str, out: Form, input: Node) -> Found:
+    return _chain(("mul", (input, -1)))
+
+
+@recognises("pow", "square")
+def _power(name: str, out: Form, input: Node, exponent: Any = 2) -> Found:
+    steps = ("mul", (input, input)), ("mul", (..., input))
+    return (
+        _chain(*steps[: int(exponent) - 1]) if exponent in (2, 3) and type(input) is Node else None
+    )
+
+
+@recognises("relu", "relu6")
+def _relu(name: str, out: Form, input: Node, inplace: bool = False) -> Found:
+    return _chain(("clamp", (input,), 0, 6 if name == "relu6" else math.inf))
+
+
+@recognises("hardtanh")
+def _hardtanh(
+    name: str,
+    out: Form,
+    input: Node,
+    min_val: Any = -1.0,
+    max_val: Any = 1.0,
+    inplace: bool = False,
+) -> Found:
+    return _chain(("clamp", (input,), min_val, max_val))
+
+
+@recognises("clamp", "clip")
+def _clamp(name: str, out: Form, input: Node, min: Any = None, max: Any = None) -> Found:
+    return _chain(
+        ("clamp", (input,), -math.inf if min is None else min, math.inf if max is None else max)
+    )
+
+
+@recognises("hardsigmoid")
+def _hardsigmoid(name: str, out: Form, input: Node, inplace: bool = False) -> Found:
+    return _chain(("add", (input, 3)), ("clamp", (...,), 0, 6), ("div", (..., 6)))
+
+
+@recognises("leaky_relu")
+def _leaky_relu(
+    name: str, out: Form, input: Node, negative_slope: Any = 0.01, inplace: bool = False
+) -> Found:
+    return _chain(("leaky_relu", (input,), negative_slope))
+
+
+@recognises("gelu")
+def _gelu(name: str, out: Form, input: Node, approximate: str = "none") -> Found:
+    return _chain(("gelu_tanh" if approximate == "tanh" else "gelu", (input,)))

@@ -1,0 +1,83 @@
+"""The recipe of a graph's plan: how each layer is computed, and the kernels that this needs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from autolayout.contraction.lowerings.cpp.tiles_source import TILES
+from autolayout.errors import UnknownNameError
+from autolayout.kernels.toolchain import Kernel, registers
+from autolayout.operators.lowerings.cpp import (
+    attention,
+    chain,
+    copy,
+    depthwise,
+    norm,
+    panels,
+    pool,
+    winograd,
+)
+from autolayout.operators.lowerings.cpp.routine import Routine, Sequencer, lanes, routine, tiled
+from autolayout.plan import Choice
+from autolayout.recipes import parse_recipe, write_choice
+
+NAME = "graph"
+# Beside the methods of layers: torch's own operator, with the channels last or as it was captured.
+BY_TORCH, AS_CAPTURED = "torch", "captured"
+
+_PLAIN = {x.SOURCE.name: x.SOURCE for x in (chain, copy, depthwise, norm, pool)}
+_TILED = {x.name: x for x in (attention.SOURCE, panels.SOURCE, winograd.SOURCE, winograd.WEIGHTS)}
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    method: str
+    size: int = 0  # As in an operator's recipe.
+    nanoseconds: int = 0  # Its time, and that of torch's own operator as it was captured.
+    plain_nanoseconds: int = 0
+
+
+@dataclass(frozen=True)
+class KernelName:
+    source: str
+    panel: int = 0
+    size: Literal[0, 2, 4] = 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layers: tuple[LayerChoice, ...] = ()
+    compiled: bool = False
+    kernels: tuple[KernelName, ...] = ()
+
+    def choice(self) -> Choice:
+        return write_choice(NAME, self)
+
+
+def names_of(kernels: Iterable[Kernel]) -> tuple[KernelName, ...]:
+    found = {
+        (x.source.name, x.panel * (x.source.name in _TILED), x.size)
+        for x in kernels
+        if isinstance(x, Routine)
+    }
+    return tuple(KernelName(*entry) for entry in sorted(found))  # type: ignore[arg-type]
+
+
+def kernels_of(choice: Choice, is_foreign: bool = False) -> frozenset[Kernel]:
+    """All that a plan can need. A CPU with other registers may need any of its tiles."""
+    recipe = parse_recipe(Recipe, choice)
+    found: set[Kernel] = set()
+    for name in recipe.kernels:
+        if name.source in _PLAIN:
+            found.add(routine(_PLAIN[name.source]))
+        elif name.source in _TILED:
+            every = [tile.registers * lanes() for tile in TILES[registers()[0]]]
+            widths = every if is_foreign else [max(name.panel, 1)]
+            found |= {tiled(_TILED[name.source], width, name.size) for width in widths}
+        else:
+            raise UnknownNameError("it names an unknown kernel")
+    if recipe.compiled:
+        found |= {Sequencer(), *(routine(copy.SOURCE, x) for x in (torch.float32, torch.float64))}
+    return frozenset(found)

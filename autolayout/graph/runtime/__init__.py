@@ -1,0 +1,1 @@
+"""From nodes to a program, once for each exact shape."""

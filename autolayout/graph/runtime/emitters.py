@@ -1,0 +1,233 @@
+"""How each kind of node, apart from layers, is added to a schedule."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.lowerings.operations import Window
+from autolayout.graph import nodes
+from autolayout.graph.nodes import Node
+from autolayout.graph.runtime.builder import Builder, conforming, dense_like
+from autolayout.interrupts import own
+from autolayout.operators.lowerings.cpp import attention, chain, norm, pool
+from autolayout.operators.lowerings.cpp.copy import copy
+from autolayout.operators.lowerings.cpp.routine import lanes
+from autolayout.operators.lowerings.schedule import Folding
+from autolayout.operators.lowerings.windows import sliced, viewed, with_ones
+from autolayout.operators.site import stand_in
+from autolayout.spec.containers import map_tensors
+from autolayout.strides import Order, order_of
+from autolayout.torch_private import storage_id
+
+
+def _order(window: Window) -> Order:
+    """Dimensions of size 1 stay out of the way of channels that lie last."""
+    rank = len(window.shape)
+    if rank > 2 and window.strides[1] == 1 and window.shape[1] > 1:
+        return order_of(window.shape, (*window.strides[:1], 0, *window.strides[2:]))
+    return order_of(window.shape, window.strides)
+
+
+def _following(builder: Builder, node: Any) -> Order:
+    """The order of a node's largest input that is no weight, so that nothing is transposed."""
+    rank = len(node.form.shape)
+    given = [builder.windows[x] for x in node.sources() if x.constant is None]
+    whole = [
+        x
+        for x in given
+        if len(x.shape) == rank and all(s or n == 1 for n, s in zip(*x[3:], strict=True))
+    ]
+    if not whole:
+        return order_of(*builder.captured(node.form)[3:])
+    return _order(max(whole, key=lambda window: math.prod(window.shape)))
+
+
+def _folded(builder: Builder, node: Node) -> Window:
+    assert node.constant is not None
+    _, sources, evaluate = node.constant
+    windows, like = [builder.windows[x] for x in sources], builder.captured(node.form)
+    like = dense_like(like.shape, order_of(like.shape, like.strides), like.dtype)
+
+    def function(*tensors: Tensor) -> Tensor:
+        return evaluate(dict(zip(sources, tensors, strict=True)))
+
+    slots = tuple([window.slot for window in windows])
+    if not builder.schedule.steady.issuperset(slots):
+        return builder.call(function, windows, like)
+    return builder.schedule.folded(Folding(node.label, conforming(function, like), slots), like)
+
+
+def _reshape(builder: Builder, node: Node) -> Window:
+    return builder.reshaped(builder.windows[node.inputs[0]], builder.shape(node))
+
+
+def _view(builder: Builder, node: Node) -> Window:
+    """Torch makes the view, of a meta tensor that lies as our window does."""
+    function, first = node.op.template.bound(builder.sizes), node.inputs[0]
+    others = [
+        stand_in(x.shape, x.strides, x.dtype)
+        for x in map(builder.windows.__getitem__, node.inputs[1:])
+    ]
+    for lay_out in (builder.windows.__getitem__, builder.as_captured):
+        window = lay_out(first)
+        meta = stand_in(window.shape, window.strides, window.dtype)
+        try:
+            view = function(meta, *others)
+        except own(RuntimeError):
+            continue
+        if storage_id(view) == storage_id(meta):
+            return viewed(window, view.shape, view.stride(), view.storage_offset())
+    raise nodes.UnsupportedError(f"{node.name} is no view here")
+
+
+def _opaque(builder: Builder, node: Node) -> Window:
+    op, schedule = node.op, builder.schedule
+    call = function = op.template.bound(builder.sizes)
+    is_free = op.layout == "any"
+    windows = [builder.windows[x] if is_free else builder.as_captured(x) for x in node.inputs]
+    if op.copies_first:
+        function = lambda first, *rest: call(first.clone(), *rest)  # noqa: E731
+    unchecked = function if op.layout == "alias" else _detaching(function)
+    if node.form is None:
+        return schedule.call(unchecked, windows, (), ())
+    like = builder.captured(node.form)
+    if op.layout in ("owned", "alias"):
+        return schedule.call(unchecked, windows, like.shape, like.strides, like.dtype)
+    order = _following(builder, node) if is_free else order_of(like.shape, like.strides)
+    return builder.call(function, windows, dense_like(like.shape, order, like.dtype))
+
+
+def _detaching(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What was new as it was captured must not turn out to be a view of the arena."""
+
+    def call(*inputs: Any) -> Any:
+        given = {storage_id(x) for x in inputs if isinstance(x, Tensor)}
+        return map_tensors(function(*inputs), lambda x: x.clone() if storage_id(x) in given else x)
+
+    return call
+
+
+def _by_torch(builder: Builder, node: Node, layout: str = "captured") -> Window:
+    assert node.plain is not None
+    plain = Node(node.name, replace(node.plain.op, layout=layout), node.plain.inputs, node.form)
+    return _opaque(builder, plain)
+
+
+def _chain(builder: Builder, node: Node) -> Window:
+    inputs = [builder.windows[x] for x in node.inputs]
+    order = _following(builder, node)
+    return chain.emit(builder.schedule, node.op.steps, inputs, builder.shape(node), order)
+
+
+def _norm(builder: Builder, node: Node) -> Window:
+    x, weight, bias = (builder.windows[source] for source in node.inputs)
+    columns = math.prod(x.shape[-node.op.dims :])
+    if not builder.schedule.compiles or columns > norm.MAX_COLUMNS:
+        return _by_torch(builder, node)
+    matrix = builder.reshaped(x, (math.prod(x.shape) // columns, columns))
+    weight, bias = (each and builder.reshaped(each, (columns,)) for each in (weight, bias))
+    out = norm.emit(builder.schedule, matrix, weight, bias, node.op.eps, node.op.centres)
+    return builder.reshaped(out, x.shape)
+
+
+def _attention(builder: Builder, node: Node) -> Window:
+    q, k, v, mask = (builder.windows[source] for source in node.inputs)
+    if not (builder.schedule.compiles and attention.suits(q, k, v)):
+        has_rows = all(x.strides[-1] == 1 for x in (q, k, v))
+        return _by_torch(builder, node, "any" if has_rows else "captured")
+    if mask is not None and mask.dtype == torch.bool:
+        if (key := ("additive", mask)) not in builder.shared:
+            shape = [size if step else 1 for size, step in zip(*mask[3:], strict=True)]
+            like = dense_like(shape, range(len(shape)))
+            builder.shared[key] = builder.call(_additive, [viewed(mask, shape, mask.strides)], like)
+        mask = builder.shared[key]
+    scale = builder.sizes.value(node.op.scale)
+    return attention.emit(builder.schedule, (q, k, v), mask, scale, node.op.is_causal)
+
+
+def _additive(mask: Tensor) -> Tensor:
+    return mask.new_zeros(mask.shape, dtype=torch.float32).masked_fill_(~mask, -math.inf)
+
+
+def _pool(builder: Builder, node: Node) -> Window:
+    x, op, shape = builder.windows[node.inputs[0]], node.op, builder.shape(node)
+    is_worth_a_copy = op.taps or x.strides[1] == 1
+    if not (builder.schedule.compiles and x.shape[1] >= lanes() and is_worth_a_copy):
+        return _by_torch(builder, node, "any")
+    missing = 5 - len(x.shape)
+    x = with_ones(x, 2, missing)
+    if op.taps:
+        given = (op.taps, 1), (op.stride, 1), (op.padding, 0), (op.dilation, 1)
+        settings: Any = [(filler,) * missing + values for values, filler in given]
+        sizes = (1,) * missing + shape[2:]
+    else:
+        settings, sizes = [x.shape[2:], (1, 1, 1), (0, 0, 0), (1, 1, 1)], (1, 1, 1)
+    settings += op.largest, op.counts_padding
+    return builder.reshaped(pool.emit(builder.schedule, x, pool.Pooling(*settings), sizes), shape)
+
+
+def _repeat(builder: Builder, node: Node) -> Window:
+    """A copy from a view that reads each pixel several times."""
+    x, shape = builder.windows[node.inputs[0]], builder.shape(node)
+    factors = [divmod(wanted, size) for wanted, size in zip(shape[2:], x.shape[2:], strict=True)]
+    if any(rest or factor.bit_count() != 1 for factor, rest in factors):
+        return _by_torch(builder, node)
+    out = builder.schedule.new(shape, _order(x))
+    sizes, reads, writes = list(shape[:2]), list(x.strides[:2]), list(out.strides[:2])
+    for dim, (factor, _) in enumerate(factors, 2):
+        sizes += x.shape[dim], factor
+        reads += x.strides[dim], 0
+        writes += out.strides[dim] * factor, out.strides[dim]
+    copy(builder.schedule, viewed(x, sizes, reads), viewed(out, sizes, writes))
+    return out
+
+
+def _join(builder: Builder, node: Node) -> Window:
+    out, dim, start = (
+        builder.schedule.new(builder.shape(node), _following(builder, node)),
+        node.op.dim,
+        0,
+    )
+    for window in [builder.windows[x] for x in node.inputs]:
+        copy(builder.schedule, window, sliced(out, dim, start, window.shape[dim]))
+        start += window.shape[dim]
+    return out
+
+
+def _pad(builder: Builder, node: Node) -> Window:
+    x, shape, before = (
+        builder.windows[node.inputs[0]],
+        builder.shape(node),
+        builder.sizes.values(node.op.before),
+    )
+    after = [
+        whole - size - first for whole, size, first in zip(shape, x.shape, before, strict=True)
+    ]
+    if min(*before, *after) < 0:
+        return _by_torch(builder, node, "any")
+    out = inner = builder.schedule.new(shape, _order(x))
+    for dim, (first, size, last) in enumerate(zip(before, x.shape, after, strict=True)):
+        copy(builder.schedule, None, sliced(inner, dim, 0, first))
+        copy(builder.schedule, None, sliced(inner, dim, first + size, last))
+        inner = sliced(inner, dim, first, size)
+    copy(builder.schedule, x, inner)
+    return out
+
+
+EMITTERS: dict[type, Callable[[Builder, Node], Window]] = {
+    nodes.Folded: _folded,
+    nodes.Reshape: _reshape,
+    nodes.View: _view,
+    nodes.Opaque: _opaque,
+    nodes.Chain: _chain,
+    nodes.Norm: _norm,
+    nodes.Attention: _attention,
+    nodes.Pool: _pool,
+    nodes.Repeat: _repeat,
+    nodes.Join: _join,
+    nodes.Pad: _pad,
+}

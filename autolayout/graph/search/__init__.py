@@ -1,0 +1,1 @@
+"""What runs when a graph has no plan."""

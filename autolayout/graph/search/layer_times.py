@@ -1,0 +1,154 @@
+"""What each way of computing a layer costs. The times of our methods come from operators' plans."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.dispatcher import resolve
+from autolayout.errors import BadCallError, UnsuitedError
+from autolayout.graph.call import GraphCall
+from autolayout.graph.nodes import Node
+from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
+from autolayout.graph.runtime.program import sizes_of
+from autolayout.hardware.devices import backend_for
+from autolayout.lazy import lazy
+from autolayout.operators.call import OperatorCall
+from autolayout.operators.cover import cover_of
+from autolayout.operators.lowerings.layer import IDENTITY
+from autolayout.operators.lowerings.methods import METHODS
+from autolayout.operators.lowerings.windows import channels_last
+from autolayout.operators.site import stand_in
+from autolayout.operators.table import TABLE
+from autolayout.operators.table.convolution import SETTINGS
+from autolayout.plan import Condition, Decision
+from autolayout.strides import dense_strides, order_of
+from autolayout.tuning.noise import noise_like
+
+_CPU = torch.device("cpu")
+_PYTHON_SECONDS = 4e-5  # For leaving a run of kernels, with cold caches.
+_LIBRARIES = ("onednn", "mkl")
+_SHORT = 1 << 19  # Multiplications. A layer with fewer is not worth a race.
+
+
+@dataclass(frozen=True)
+class Option:
+    choice: LayerChoice
+    seconds: float  # With its epilogue.
+    is_compiled: bool = False
+
+
+class LayerTimes:
+    def __init__(self, call: GraphCall, settings: Any) -> None:
+        self.conditions: set[Condition] = set()
+        self._call, self._settings = call, settings
+        self._sizes = sizes_of(call.graph, call.args)
+        self._known: dict[Any, list[tuple[str, int, float]]] = {}
+
+    def shape(self, node: Any) -> tuple[int, ...]:
+        return self._sizes.values(node.form.shape)
+
+    def captured_order(self, node: Any) -> tuple[int, ...]:
+        return order_of(self.shape(node), self._sizes.values(node.form.strides))
+
+    @lazy
+    def seconds_per_element(self) -> float:
+        """Of a copy that stays in the last cache."""
+        source = torch.ones(1 << 19, dtype=torch.float32, device=_CPU)
+        target = torch.empty_like(source)
+        return _seconds(lambda: target.copy_(source)) / len(source)
+
+    def options(self, node: Node) -> list[Option]:
+        """The last is torch's operator as it was captured."""
+        x, weight, bias, residual = node.inputs
+        key = self.shape(x), weight.form.shape, bias is None, repr(node.op.settings)
+        if key not in self._known:
+            self._known[key] = self._measure(node)
+        passes = 1.5 * (residual is not None) + (node.op.activation != IDENTITY)
+        epilogue = passes * (math.prod(self.shape(node)) * self.seconds_per_element + 1e-5)
+        plain = round(1e9 * (self._known[key][-1][2] + epilogue))
+        found = []
+        for method, size, seconds in self._known[key]:
+            is_ours = method in METHODS and method not in _LIBRARIES
+            seconds += 0.0 if is_ours else epilogue + _PYTHON_SECONDS
+            choice = LayerChoice(method, size, round(1e9 * seconds), plain)
+            found.append(Option(choice, seconds, is_ours))
+        return found
+
+    def _measure(self, node: Node) -> list[tuple[str, int, float]]:
+        name, args = self._trial(node, as_captured=False)
+        operator, at = TABLE[name], 2 if name == "addmm" else 1
+        terms = args[at].numel() // self.shape(node)[1 if node.op.settings else -1]
+        steady = [operator.parameters[at][0] == each for each in operator.weights]
+        cover = cover_of(True, False, self._call.cover.room)
+        try:
+            call = OperatorCall(operator, args, {}, steady, cover, self._settings)
+            if math.prod(self.shape(node)) * terms < _SHORT:
+                return self._untimed(call)
+            decision = resolve(call, self._settings).decision
+        except (UnsuitedError, BadCallError):
+            return [(AS_CAPTURED, 0, 0.0)]
+        self.conditions.update(decision.conditions)
+        found = _times(decision)
+        if node.op.settings is None:
+            plain = next((seconds for method, _, seconds in found if method == BY_TORCH), 0.0)
+        else:
+            args = self._trial(node, as_captured=True)[1]
+            plain = _seconds(lambda: torch.convolution(*args))
+        return [*found, (AS_CAPTURED, 0, plain)]
+
+    @staticmethod
+    def _untimed(call: OperatorCall) -> list[tuple[str, int, float]]:
+        """A kernel of ours spares a short layer the way through Python."""
+        ours = [
+            x for x in call.site.operator.strategies if x.name in ("packed", "depthwise", "onednn")
+        ]
+        return [
+            *((x.name, 0, 0.0) for x in ours if list(x.propose(call.site))),
+            (BY_TORCH, 0, 1e-5),
+            (AS_CAPTURED, 0, 1e-5),
+        ]
+
+    def _trial(self, node: Node, as_captured: bool) -> tuple[str, list[Any]]:
+        """The operator and its arguments, as plain code would call it."""
+        x, weight, bias, _ = node.inputs
+        shape, settings = self.shape(x), node.op.settings
+        kernel = _noise(weight.form.shape, self.captured_order(weight))
+        added = None if bias is None else _noise(bias.form.shape, (0,))
+        if settings is None:
+            rows = _noise((math.prod(shape[:-1]), shape[-1]), (0, 1))
+            return ("mm", [rows, kernel.T]) if added is None else ("addmm", [added, rows, kernel.T])
+        order = self.captured_order(x) if as_captured else channels_last(len(shape))
+        return "convolution", [
+            _noise(shape, order),
+            kernel,
+            added,
+            *(settings[x] for x in SETTINGS),
+        ]
+
+
+def _noise(shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    return noise_like(stand_in(shape, dense_strides(shape, order), torch.float32), 0, _CPU)
+
+
+def _seconds(run: Any) -> float:
+    return min(backend_for(_CPU).seconds(run) for _ in range(3))
+
+
+def _times(decision: Decision) -> list[tuple[str, int, float]]:
+    """Whatever is no method of a layer is reached through torch's operator, under its plan."""
+    found = []
+    for trial in decision.trials:
+        if trial.seconds and trial.strategy in METHODS:
+            size = trial.name.removeprefix(trial.strategy).strip("()")
+            found.append((trial.strategy, int(size) if size.isdecimal() else 0, trial.seconds))
+    others = [
+        trial.seconds
+        for trial in decision.trials
+        if trial.seconds
+        and trial.strategy not in METHODS
+        and (trial.status == "won" or trial.strategy == "native")
+    ]
+    return [*found, (BY_TORCH, 0, min(others, default=0.0))]

@@ -1,0 +1,128 @@
+"""Makes a graph's plan from its layers' times."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from autolayout.errors import DeclinedError, UnfitPlanError, summary
+from autolayout.graph import nodes
+from autolayout.graph.call import GraphCall
+from autolayout.graph.nodes import Node, UnsupportedError
+from autolayout.graph.recipe import NAME, Recipe, kernels_of, names_of
+from autolayout.graph.search.layer_times import LayerTimes, Option
+from autolayout.graph.search.layouts import on_captured_side
+from autolayout.hardware.devices import backend_for
+from autolayout.kernels import toolchain
+from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
+from autolayout.operators.lowerings.cpp import attention, chain, norm, pool
+from autolayout.operators.lowerings.cpp.routine import routine, tiled
+from autolayout.operators.lowerings.windows import channels_last
+from autolayout.plan import NATIVE, Choice, Condition, Decision, Trial
+from autolayout.spec.containers import tensors_in
+from autolayout.tuning.budget import Budget
+from autolayout.tuning.check import Distance
+from autolayout.tuning.race import MARGIN, Race
+from autolayout.tuning.timing import Candidate
+
+_NEAR = 2  # Buckets.
+_TRANSPOSING = 2.0  # Times as long as a straight copy.
+_ROUNDING = 1e-3  # In norm.
+_SOURCES = {nodes.Chain: chain.SOURCE, nodes.Norm: norm.SOURCE, nodes.Pool: pool.SOURCE}
+
+
+def decide(call: GraphCall, nearby: Nearby) -> Decision:
+    for neighbour in nearby:
+        decision = neighbour.plan.decision
+        is_near = max(sum(map(abs, steps)) for steps in neighbour.steps) <= _NEAR
+        if neighbour.was_searched and is_near and decision.choice.strategy == NAME:
+            return replace(decision, reason="the winner" + FROM_NEIGHBOUR, trials=())
+    times = LayerTimes(
+        call, replace(call.settings, mode="tune") if call.settings.mode == "lazy" else call.settings
+    )
+    options = {node: times.options(node) for node in call.graph.layers()}
+    trials, fallback = list[Trial](), None
+    try:
+        choice = _recipe(call, times, options, compiled=False).choice()
+        if call.may_compile:
+            recipe = _with_kernels(call, _recipe(call, times, options, compiled=True))
+            toolchain.load(kernels_of(recipe.choice()))
+            choice, fallback = recipe.choice(), choice
+    except UnsupportedError as error:
+        return Decision(NATIVE, str(error))
+    except UnfitPlanError as error:
+        times.conditions.add(Condition("compiler", "kernels could not be built"))
+        trials.append(Trial("compiled", NAME, "skipped", reason=summary(error)))
+    conditions = tuple(sorted(times.conditions, key=str))
+    reason = "the fastest layers, with the copies between them"
+    decision = Decision(choice, reason, (Trial(NAME, NAME, "won"), *trials), fallback, conditions)
+    return decision if call.is_inner else _raced(call, decision)
+
+
+def _recipe(
+    call: GraphCall, times: LayerTimes, options: dict[Node, list[Option]], compiled: bool
+) -> Recipe:
+    def best(node: Node) -> Option:
+        usable = [x for x in options[node][:-1] if compiled or not x.is_compiled]
+        return min(usable or options[node], key=lambda option: option.seconds)
+
+    def copy_seconds(node: Node) -> float:
+        rank = len(node.form.shape) if node.form else 0
+        if rank < 3 or times.captured_order(node) == channels_last(rank):
+            return 0.0
+        return _TRANSPOSING * math.prod(times.shape(node)) * times.seconds_per_element
+
+    both = {x: (best(x).seconds, options[x][-1].seconds) for x in options if x.op.settings}
+    captured = on_captured_side(call.graph, both, copy_seconds)
+    layers = [(options[node][-1] if node in captured else best(node)).choice for node in options]
+    return Recipe(tuple(layers), compiled)
+
+
+def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
+    """Also those that only other sizes need."""
+    kernels = set(call.program(recipe).runner.kernels)
+    for node in call.graph.nodes:
+        if type(node.op) in _SOURCES:
+            kernels.add(routine(_SOURCES[type(node.op)]))
+        elif type(node.op) is nodes.Attention and node.form and type(node.form.shape[-1]) is int:
+            kernels.add(tiled(attention.SOURCE, node.form.shape[-1]))
+    return replace(recipe, kernels=names_of(kernels))
+
+
+def _raced(call: GraphCall, decision: Decision) -> Decision:
+    """Under `torch.compile`, no `dispatch` checks and times the whole."""
+    if (program := call.bind(decision.choice)) is None:
+        return decision
+    tensors, state = [call.args[at] for at in program.positions], torch.get_rng_state()
+    race: Race[Choice] = Race(backend_for(torch.device("cpu")).seconds, Budget(0.1))
+
+    def rewound(run: Any) -> Any:
+        try:
+            with torch.no_grad():
+                return run()
+        finally:
+            torch.set_rng_state(state)
+
+    def ours() -> Any:
+        return rewound(lambda: program(tensors, program.runner.fetch(tensors)))
+
+    try:
+        made = rewound(lambda: call.plain(*call.args)), ours()
+    except DeclinedError:  # These values say nothing about the plan.
+        return decision
+    race.enter(
+        Candidate("native", "native", NATIVE, lambda: rewound(lambda: call.plain(*call.args)), True)
+    )
+    race.enter(candidate := Candidate(NAME, NAME, decision.choice, ours))
+    race.check(candidate, lambda: _fault(*made))
+    race.run_final()
+    verdict = race.decide(MARGIN).decision(lambda each: each.payload)
+    return replace(verdict, fallback=decision.fallback).under(*decision.conditions)
+
+
+def _fault(plain: Any, ours: Any) -> str | None:
+    for want, got in zip(tensors_in(plain), tensors_in(ours), strict=True):
+        if want.is_floating_point() and want.numel() and Distance.of(got, want).norm > _ROUNDING:
+            return "its values differ"
+    return None

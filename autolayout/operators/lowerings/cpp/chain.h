@@ -1,0 +1,79 @@
+// A chain of elementwise steps, run block by block while the block is in the first-level cache.
+// The steps are data, so one kernel serves all chains. The result is dense, with sizes[3] innermost.
+// A step reads two registers: the inputs come first, and then the results of the steps.
+
+enum Step { NUMBER = 16, ADD, SUBTRACT, MULTIPLY, DIVIDE, EXP, TANH, ABS };  // As in chain.py.
+constexpr Index INPUTS = 6, STEPS = 24, BLOCK = 256, TASK = 16 * BLOCK;
+
+// Near zero the closed form would cancel.
+INLINE V hyperbolic_tangent(V x) {
+  const V square = x * x, far = 1.f - 2.f / (exponential(x + x) + 1.f);
+  const V near = x + x * square * (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3);
+  return square < 0.0625f ? near : far;
+}
+
+// Copies `count` elements of an input, from the result's position `first` on. It may write W more.
+NOINLINE void gather(const P& p, const Index* strides, const float* x, Index first, Index count, float* to) {
+  Index at[4];
+  for (int d = 3; d >= 0; first /= p.sizes[d--]) at[d] = first % p.sizes[d];
+  while (count) {
+    const float* from = x + at[0] * strides[0] + at[1] * strides[1] + at[2] * strides[2] + at[3] * strides[3];
+    const Index run = least(count, p.sizes[3] - at[3]);
+    Index i = 0;
+    if (!strides[3]) for (; i < run; i += W) L::store(to + i, L::splat(from));
+    if (strides[3] == 1) for (; i + W <= run; i += W) L::store(to + i, L::load(from + i));
+    for (; i < run; i++) to[i] = from[i * strides[3]];
+    to += run, count -= run, at[3] = 0;
+    for (int d = 2; d >= 0 && ++at[d] == p.sizes[d]; d--) at[d] = 0;
+  }
+}
+
+NOINLINE void take_step(Index kind, float low, float high, const float* a, const float* b, float* to) {
+#define EACH(formula) \
+  _Pragma("GCC unroll 2") for (Index i = 0; i < BLOCK; i += W) { \
+    const V x = L::load(a + i), y = L::load(b + i); \
+    L::store(to + i, formula); \
+  } \
+  return
+  switch (kind) {
+    case ADD: EACH(x + y);
+    case SUBTRACT: EACH(x - y);
+    case MULTIPLY: EACH(x * y);
+    case DIVIDE: EACH(x / y);
+    case EXP: EACH(exponential(x));
+    case TANH: EACH(hyperbolic_tangent(x));
+    case ABS: EACH((V)((Integers)x & 0x7fffffff));
+    case CLAMP: EACH(clamp(x, all(low), all(high)));
+    default: EACH(activated(kind, low, x));
+  }
+}
+
+static bool run(const P& p, const float* x0, const float* x1, const float* x2, const float* x3, const float* x4,
+                const float* x5, float* out) {
+  const float* inputs[INPUTS] = {x0, x1, x2, x3, x4, x5};
+  const Index total = p.sizes[0] * p.sizes[1] * p.sizes[2] * p.sizes[3];
+  share(p, blocks(total, TASK), [&](Index, Index task, Index&) {
+    alignas(64) float room[INPUTS + STEPS][BLOCK + 16];
+    const float* registers[INPUTS + STEPS];
+    for (Index s = 0; s < p.steps; s++) {
+      registers[INPUTS + s] = room[INPUTS + s];
+      for (Index i = 0; p.code[3 * s] == NUMBER && i < BLOCK; i += W) L::store(room[INPUTS + s] + i, all(p.numbers[2 * s]));
+    }
+    for (Index first = task * TASK; first < least(total, (task + 1) * TASK); first += BLOCK) {
+      const Index count = least(BLOCK, total - first);
+      for (Index k = 0; k < INPUTS && inputs[k]; k++) {
+        const bool is_whole = p.dense >> k & 1 && count == BLOCK;
+        registers[k] = is_whole ? inputs[k] + first : room[k];
+        for (Index i = 0; count < BLOCK && i < BLOCK; i += W) L::store(room[k] + i, V{});
+        if (!is_whole) gather(p, p.strides + 4 * k, inputs[k], first, count, room[k]);
+      }
+      for (Index s = 0; s < p.steps; s++) {
+        const Index* step = p.code + 3 * s;
+        float* to = s == p.steps - 1 && count == BLOCK ? out + first : room[INPUTS + s];
+        if (step[0] != NUMBER) take_step(step[0], p.numbers[2 * s], p.numbers[2 * s + 1], registers[step[1]], registers[step[2]], to);
+      }
+      for (Index i = 0; count < BLOCK && i < count; i += W) store_first(out + first + i, L::load(room[INPUTS + p.steps - 1] + i), count - i);
+    }
+  });
+  return true;
+}

@@ -1,0 +1,80 @@
+"""Dynamo's private APIs, each behind a plain name. Nothing imports Dynamo until it is called."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SETTINGS = {
+    "specialize_float": True,  # A symbolic float can go stale unguarded.
+    "skip_nnmodule_hook_guards": False,
+}
+
+
+def example_of(node: Any) -> Any:
+    """What an FX node gave as it was traced: fake tensors and symbolic numbers."""
+    return node.meta.get("example_value")
+
+
+def expression_of(number: Any) -> Any:
+    """A symbolic number as an expression of SymPy."""
+    return number.node.expr
+
+
+def is_module_state(tensor: Tensor) -> bool:
+    """Whether Dynamo met it as a parameter or a buffer."""
+    is_marked = getattr(tensor, "_dynamo_static_input_type", None) is not None
+    return is_marked or type(tensor) is torch.nn.Parameter
+
+
+def with_dynamic_sizes(tensor: Tensor, dims: Iterable[int]) -> Tensor:
+    """An alias of which Dynamo leaves these sizes open, unless the code fixes them."""
+    alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(alias, dim)
+    return alias
+
+
+@functools.cache
+def guarding_more() -> Callable[[], Callable[[], None]]:
+    """A quick function that has captures guard floats and hooks. It returns its undo."""
+    return torch._dynamo.config._make_closure_patcher(**_SETTINGS)
+
+
+def tracing_errors() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def break_of(module: Any) -> str | None:
+    """Why Dynamo ended a graph before the end of its function, if it did."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    place = "".join(f" at {x.name}:{x.lineno}" for x in reason.user_stack[-1:])
+    return str(reason.reason).strip().partition("\n")[0][:120] + place
+
+
+def is_grad_switch(target: Any) -> bool:
+    return target is torch._C._set_grad_enabled
+
+
+def is_autocast_switch(target: Any) -> bool:
+    return target in (torch.amp._enter_autocast, torch.amp._exit_autocast)
+
+
+def writes_by_schema(target: Any) -> bool:
+    """For an entry of `torch.ops`: whether any of its overloads writes to an argument."""
+    names = target.overloads() if hasattr(target, "overloads") else ()
+    schemas = [getattr(target, name)._schema for name in names if name != "out"]
+    return any(schema.is_mutable for schema in schemas or [target._schema])
+
+
+def is_registered_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def traced_value(number: Any) -> int:
+    """What a size was as it was traced, without a guard on it."""
+    return number if isinstance(number, int) else number.node.hint or 0
