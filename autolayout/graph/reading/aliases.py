@@ -7,7 +7,12 @@ from typing import Any
 from torch import Tensor, fx
 
 from autolayout.spec.containers import tensors_in
-from autolayout.torch_dynamo import example_of, is_registered_operator, writes_by_schema
+from autolayout.torch_dynamo import (
+    example_of,
+    is_registered_operator,
+    traced_value,
+    writes_by_schema,
+)
 from autolayout.torch_private import storage_id
 
 _ASSIGNING = {
@@ -65,7 +70,8 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         return node.all_input_nodes
     if not writes_to_first(node):
         return []
-    return node.args[:1] if node.args and type(node.args[0]) is fx.Node else node.all_input_nodes  # type: ignore[return-value]
+    first = node.args[0] if node.args else None
+    return [first] if isinstance(first, fx.Node) else node.all_input_nodes
 
 
 def storages_of(node: fx.Node) -> set[int]:
@@ -119,7 +125,7 @@ class Aliases:
             for tensor in tensors_in(example_of(node)):
                 storage = storage_id(tensor)
                 sizes = tensor.untyped_storage().nbytes(), tensor.numel() * tensor.itemsize
-                if storage in seen or str(sizes[0]) != str(sizes[1]):
+                if storage in seen or traced_value(sizes[0]) != traced_value(sizes[1]):
                     found.add(storage)
                 seen.add(storage)
         return found

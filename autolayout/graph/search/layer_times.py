@@ -66,7 +66,8 @@ class LayerTimes:
         key = self.shape(x), weight.form.shape, bias is None, repr(node.op.settings)
         if key not in self._known:
             self._known[key] = self._measure(node)
-        passes = 1.5 * (residual is not None) + (node.op.activation != IDENTITY)
+        # Their results are also fresh memory, where the arena is warm.
+        passes = 1 + 1.5 * (residual is not None) + (node.op.activation != IDENTITY)
         epilogue = passes * (math.prod(self.shape(node)) * self.seconds_per_element + 1e-5)
         plain = round(1e9 * (self._known[key][-1][2] + epilogue))
         found = []

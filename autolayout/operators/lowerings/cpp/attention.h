@@ -25,15 +25,19 @@ NOINLINE void multiply(const float* const* rows, const float* panel, Index depth
   UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(to + i * step + j * W, sum[i][j] * scales[i]);
 }
 
+template <int S, int... I> INLINE float largest_lane(Real<T, I...> lanes, V v) {
+  if constexpr (S == 0) return v[0];
+  else return largest_lane<S / 2>(lanes, larger(v, L::mix<(I ^ S)...>(v, v)));
+}
+
 // Turns the first `seen` scores into weights, and the rest up to `count` into zeros. Returns what
 // normalises them. A row that is masked whole gives zeros, as in torch.
 NOINLINE float soften(float* row, const float* mask, Index seen, Index count) {
   for (Index i = 0; mask && i < seen; i += W) L::store(row + i, L::load(row + i) + load_first(mask + i, seen - i));
   for (Index i = seen; i < blocks(count, W) * W; i++) row[i] = MINUS_INFINITY;
   V tops = all(MINUS_INFINITY), sums = {};
-  for (Index i = 0; i < count; i += W) tops = L::load(row + i) > tops ? L::load(row + i) : tops;
-  float top = MINUS_INFINITY;
-  for (int i = 0; i < W; i++) top = tops[i] > top ? tops[i] : top;
+  for (Index i = 0; i < count; i += W) tops = larger(L::load(row + i), tops);
+  float top = largest_lane<W / 2>(L{}, tops);
   if (top == MINUS_INFINITY) top = 0;
   for (Index i = 0; i < count; i += W) {
     const V x = L::load(row + i) - top, weight = x < -60.f ? V{} : exponential(x);  // Subnormal products are slow.

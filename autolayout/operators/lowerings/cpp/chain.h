@@ -40,7 +40,7 @@ NOINLINE void take_step(Index kind, float low, float high, const float* a, const
     case SUBTRACT: EACH(x - y);
     case MULTIPLY: EACH(x * y);
     case DIVIDE: EACH(x / y);
-    case EXP: EACH(exponential(x));
+    case EXP: EACH(exponential(0.5f * x) * exponential(0.5f * x));  // For the ends of the range.
     case TANH: EACH(hyperbolic_tangent(x));
     case ABS: EACH((V)((Integers)x & 0x7fffffff));
     case CLAMP: EACH(clamp(x, all(low), all(high)));
