@@ -1,6 +1,7 @@
 """Dynamo's private APIs, each behind a plain name. Nothing imports Dynamo until it is called."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -43,6 +44,15 @@ def guarding_more() -> Callable[[], Callable[[], None]]:
     return torch._dynamo.config._make_closure_patcher(**_SETTINGS)
 
 
+def drop_hook_guards(arguments: str) -> None:
+    """In a backend: leave out the guards on the hooks of modules in a frame's `*arguments`."""
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
+    module = rf"L\['{arguments}'\]\[\d+\](\._modules\['[^']*'\])*"
+    pattern = re.compile(module + r"\._(forward|backward)_(pre_)?hooks(_with_kwargs)?")
+    for guard in [guard for guard in guards if pattern.fullmatch(guard.name)]:
+        guards.discard(guard)
+
+
 def tracing_errors() -> type[Exception]:
     return torch._dynamo.exc.TorchDynamoException
 
@@ -58,6 +68,11 @@ def break_of(module: Any) -> str | None:
 
 def is_grad_switch(target: Any) -> bool:
     return target is torch._C._set_grad_enabled
+
+
+def is_padding(target: Any) -> bool:
+    """Dynamo traces into `F.pad`, and records what that calls."""
+    return target is torch._C._nn.pad
 
 
 def is_autocast_switch(target: Any) -> bool:

@@ -27,3 +27,9 @@ def cache_dir(tmp_path, monkeypatch):
     autolayout.configure()
     torch.manual_seed(0)
     return folder
+
+
+@pytest.fixture
+def shared_kernels(cache_dir, tmp_path_factory, monkeypatch):
+    """Tests that are about what kernels compute need not each write them anew."""
+    monkeypatch.setenv("AUTOLAYOUT_KERNELS", str(tmp_path_factory.getbasetemp() / "kernels"))

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from autolayout.dispatcher import Resolution, resolve
-from autolayout.errors import DeclinedError, PlanMissError
+from autolayout.errors import DeclinedError, PlanMissError, StaleCaptureError
 from autolayout.graph import gradients, nodes
 from autolayout.graph.call import GraphCall, hash_of
 from autolayout.graph.nodes import Graph, UnsupportedError
@@ -25,8 +25,8 @@ from autolayout.settings import Settings, current
 from autolayout.spec.context import context_signature
 from autolayout.tables import BindingTable
 from autolayout.torch_dispatcher import onednn_enabled
-from autolayout.torch_dynamo import break_of
-from autolayout.torch_private import any_autocast_enabled, interception
+from autolayout.torch_dynamo import break_of, is_module_state
+from autolayout.torch_private import any_autocast_enabled, interception, tensor_guard
 
 _MAX_SHAPES = 512
 
@@ -57,18 +57,22 @@ class Captured:
     """One graph. Under a cover, `run` takes its place."""
 
     def __init__(
-        self, module: fx.GraphModule, examples: list[Any], relays_out: bool = False
+        self, module: fx.GraphModule, examples: list[Any], is_dispatched: bool = False
     ) -> None:
-        """With `relays_out`, a graph that needs gradients gets its channels last."""
+        """Only `dispatch` checks and times a graph with gradients, and can capture again."""
+        self._is_dispatched = is_dispatched
         self.plain = module.forward
         self.broken_by = break_of(module)
         self.graph: Graph | None = None
         self.reason: str | None = None  # Why it has no program.
         self.has_work = False
+        self._weights = [at for at, x in enumerate(examples) if _is_dense_weight(x)]
+        self._forms = [_form(examples[at]) for at in self._weights]
+        self._are_unchanged = tensor_guard([examples[at] for at in self._weights])
         try:
             if gradients.are_needed(module):
                 self.reason = "gradients are needed"
-                if relays_out and (changed := gradients.with_channels_last(module)):
+                if is_dispatched and (changed := gradients.with_channels_last(module)):
                     self.plain, self.has_work = changed.forward, True
                 return
             if any_autocast_enabled():
@@ -92,7 +96,8 @@ class Captured:
 
     def run(self, *args: Any) -> Any:
         cover, settings, binding = active(), current(), None
-        if self.graph is not None and cover and settings.mode != "off" and not interception():
+        is_on = self._has_its_weights(args) and settings.mode != "off" and not interception()
+        if self.graph is not None and cover and is_on:
             with _without_gradients():
                 binding, result = self._planned(args, cover, settings)
             if result is not None and self.graph.grad_after is not None:
@@ -100,6 +105,18 @@ class Captured:
         if observers and (observe := observers.get(threading.get_ident())):
             observe(self, binding and binding.found, args)
         return self.plain(*args) if binding is None or result is None else result
+
+    def _has_its_weights(self, args: tuple[Any, ...]) -> bool:
+        """Dynamo does not notice that a weight's `data` was given another shape or dtype."""
+        weights = [args[at] for at in self._weights]
+        if self._are_unchanged(*weights):
+            return True
+        if list(map(_form, weights)) == self._forms:
+            self._are_unchanged = tensor_guard(weights)
+            return True
+        if self._is_dispatched:
+            raise StaleCaptureError
+        return False
 
     def _planned(
         self, args: tuple[Any, ...], cover: Cover, settings: Settings
@@ -146,6 +163,15 @@ class Captured:
             if cover.is_asked_for:
                 raise
         return _Binding(None, steady)
+
+
+def _is_dense_weight(x: Any) -> bool:
+    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
+    return is_dense and is_module_state(x)
+
+
+def _form(weight: Tensor) -> tuple[Any, ...]:
+    return weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg()
 
 
 def _without_gradients() -> contextlib.AbstractContextManager[Any]:

@@ -33,7 +33,7 @@ def graphs(request, monkeypatch):
         )
 
     def compile_without_inductor(function, options=None, **keywords):
-        return real(function, backend=backend, **keywords)
+        return real(function, **{"backend": backend} | keywords)
 
     monkeypatch.setattr(torch, "compile", compile_without_inductor)
     monkeypatch.setenv("CXX", "sh")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autolayout.errors import UnfitPlanError, summary
+from autolayout.errors import StaleCaptureError, UnfitPlanError
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
@@ -15,9 +15,20 @@ from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.functions.target import CallSpec
+from autolayout.graph.methods import Methods
 from autolayout.interrupts import finishing, import_whole, own
-from autolayout.torch_dynamo import guarding_more, tracing_errors, with_dynamic_sizes
-from autolayout.torch_private import any_autocast_enabled, keeping_distribution_checks
+from autolayout.torch_dynamo import (
+    drop_hook_guards,
+    guarding_more,
+    tracing_errors,
+    with_dynamic_sizes,
+)
+from autolayout.torch_private import (
+    any_autocast_enabled,
+    global_module_hooks,
+    keeping_distribution_checks,
+    module_parts,
+)
 
 NAME = "graph"
 
@@ -68,8 +79,12 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
 
     if reason := compiled.lost_in_fork():
         raise UnfitPlanError(reason)
-    target, key = described.target, (NAME, compiled.source_of(described))
-    capture = target.captures.get(key) or target.captures.remember(key, Capture(target.function))
+    modules = [module for root in described.arguments.modules for module in root.modules()]
+    has_hooks = any(module_parts(module)[3] for module in modules)
+    target, key = described.target, (NAME, compiled.source_of(described), has_hooks)
+    capture = target.captures.get(key)
+    capture = capture or target.captures.remember(key, Capture(target.function, has_hooks))
+    capture.watch(set(map(type, modules)))
     pending = [capture.for_any_size]
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -80,12 +95,20 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
 
 
 class Capture:
-    """Dynamo's guards say when it captures again. Where it fails, the function runs as it is."""
+    """Dynamo's guards say when it captures again. Where it fails, the function runs as it is.
 
-    def __init__(self, function: Function) -> None:
-        self.failure: str | None = None
+    A call's signature tells whether its modules have hooks, which spares over half of the guards.
+    """
+
+    def __init__(self, function: Function, has_hooks: bool) -> None:
+        self._has_hooks = has_hooks
         self._function = function
         self._compiled: Function | None = None
+        self._methods = Methods()
+
+    def watch(self, classes: set[type]) -> None:
+        if self._methods.watch(classes):
+            self._compiled = None
 
     def for_any_size(self, /, *args: Any, **kwargs: Any) -> Any:
         """For a call that may be captured. The sides of images are left open once they change."""
@@ -99,26 +122,32 @@ class Capture:
         return call.swapped(aliases).apply(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if compiled.lost_in_fork():
+        if compiled.lost_in_fork() or global_module_hooks():  # Dynamo does not guard those.
             return self._function(*args, **kwargs)
+        if self._methods.have_changed():
+            self._compiled = None
         function = self._compiled or self._compile()
         undo = guarding_more()()
         try:
             return finishing(lambda: function(*args, **kwargs), undo)
-        except own(tracing_errors()) as error:
-            self.failure = summary(error)
+        except StaleCaptureError:
+            self._compiled = None
+        except own(tracing_errors()):
+            pass
         return self._function(*args, **kwargs)  # If the call is at fault, this says so.
 
     def _compile(self) -> Function:
         from autolayout.graph.backend import Captured
 
-        function = self._function
+        function, has_hooks = self._function, self._has_hooks
 
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
+        def entry(*signed_arguments: Any, **kwargs: Any) -> Any:
+            return function(*signed_arguments, **kwargs)
 
         def backend(module: Any, examples: list[Any]) -> Function:
-            return Captured(module, examples, relays_out=True).run
+            if not has_hooks:
+                drop_hook_guards("signed_arguments")
+            return Captured(module, examples, is_dispatched=True).run
 
         # Dynamo counts captures by the code object, and remembers sizes by its name.
         name = f"entry{next(_numbers)}"

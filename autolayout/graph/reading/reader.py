@@ -23,6 +23,7 @@ from autolayout.torch_dynamo import (
     is_autocast_switch,
     is_grad_switch,
     is_module_state,
+    is_padding,
     is_registered_operator,
 )
 
@@ -65,6 +66,7 @@ def is_torchs(node: fx.Node) -> bool:
     """Whether its name means what it means in `torch`, as opposed to a custom operator's."""
     name, target = name_of(node), node.target
     is_public = any(getattr(home, name, None) is target for home in (torch, F, operator))
+    is_public |= is_padding(target)
     is_misleading = target is torch.batch_norm or is_registered_operator(target)
     return node.op == "call_method" or (is_public and not is_misleading)
 
@@ -259,7 +261,11 @@ def _folded(name: str, plain: Node) -> Node | None:
         return None
     if form is None or not (form.is_fixed() and template.is_fixed()):
         return None
-    constant = constants.combined(_key(template), template.bound(None), plain.inputs)
+    call = template.bound(None)
+    # Some operators ask for writable memory, which would count as a write to the weight.
+    constant = constants.combined(
+        _key(template), lambda *parts: call(*map(torch.clone, parts)), plain.inputs
+    )
     given = sum(torch.Size(x.form.shape).numel() for x in constant.sources if x.form)
     is_small = 0 < torch.Size(form.shape).numel() <= max(_MAX_GROWTH * given, 1 << 18)
     return Node(plain.name, nodes.Folded(), [], form, constant) if is_small else None

@@ -1,0 +1,139 @@
+"""What lies between layers: kernels of ours, views, writes in place, and torch's own operators."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.graph.forcing import Net, batch_norm, check, forced
+
+
+def after_convolution(function, **parts):
+    """`function` gets an image with its channels last, where the plain call has them first."""
+    return Net(lambda m, x: function(m, m.layer(x)), layer=nn.Conv2d(4, 24, 1), **parts)
+
+
+def image():
+    return torch.randn(2, 4, 9, 10)
+
+
+OURS = {
+    "max_pool": lambda m, x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "avg_pool": lambda m, x: F.avg_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 3, 2, 1, False, False),
+    "global_pool": lambda m, x: x * F.hardsigmoid(F.adaptive_avg_pool2d(x, 1)),
+    "mean": lambda m, x: x.mean((2, 3)),
+    "nearest": lambda m, x: F.interpolate(x, scale_factor=2),
+    "cat": lambda m, x: torch.cat([x, x.sigmoid(), x[:, 3:8]], 1),
+    "pad": lambda m, x: F.pad(x, (1, 2, 0, 3, 1, 0)),
+    "chain": lambda m, x: x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3))) / (2 - x.clamp(max=1)),
+    "lone_norm": lambda m, x: m.norm(x.relu()),
+    "layer_norm": lambda m, x: F.layer_norm(x.permute(0, 2, 3, 1), (24,)).permute(0, 3, 1, 2),
+    "wide_norm": lambda m, x: F.rms_norm(x, (9, 10)),
+    "view": lambda m, x: x.view(2, -1) * 2,
+    "shuffle": lambda m, x: x.view(2, 4, 6, 9, 10).transpose(1, 2).reshape(2, 24, 9, 10),
+    "chunk": lambda m, x: x.chunk(2, 1)[0] * x.chunk(2, 1)[1].sigmoid(),
+    "dropout": lambda m, x: F.dropout(x, 0.5, training=False) + 1,
+}
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_these_need_no_operator_of_torch(name):
+    assert not check(after_convolution(OURS[name], norm=batch_norm(24)), image()).left
+
+
+def written_through_a_view(m, x):
+    x[:, :5] = 0
+    return x + 1
+
+
+def read_through_an_older_view(m, x):
+    part = x[:, 1]
+    x.mul_(2)
+    return part + 1, x + 1
+
+
+def written_after_a_copy(m, x):
+    kept = x.clone()
+    x.relu_()
+    return kept - x
+
+
+def written_after_contiguous(m, x):
+    same = x.contiguous()
+    same += 1
+    return x * 2
+
+
+def written_into_a_new_tensor(m, x):
+    out = x.new_zeros(2, 30, 9, 10)
+    out[:, 2:26].copy_(x)
+    return out.sin()
+
+
+TORCHS = {
+    "softmax": lambda m, x: x.softmax(1),
+    "two_results": lambda m, x: x.max(1),
+    "bilinear": lambda m, x: F.interpolate(x, (13, 7), mode="bilinear"),
+    "odd_nearest": lambda m, x: F.interpolate(x, scale_factor=1.7),
+    "random": lambda m, x: F.dropout(x, 0.5) + torch.rand_like(x),
+    "integers": lambda m, x: (x * 100).long() // 7 + 1,
+    "group_norm": lambda m, x: F.group_norm(x, 4),
+    "in_place": lambda m, x: x.cumsum_(2).abs_(),
+    "out": lambda m, x: torch.add(x, 1, out=torch.empty_like(x)),
+    "alpha": lambda m, x: torch.add(x, x.sin(), alpha=3),
+    "rounding": lambda m, x: torch.div(x, 100, rounding_mode="floor"),
+    **{
+        function.__name__: function
+        for function in (
+            *(written_through_a_view, read_through_an_older_view, written_after_a_copy),
+            *(written_after_contiguous, written_into_a_new_tensor),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", TORCHS)
+def test_other_operators_and_writes_give_torchs_results(name):
+    check(after_convolution(TORCHS[name]), image())
+
+
+def test_outputs_that_share_memory_still_do():
+    net = after_convolution(lambda m, x: (x, x[:, 0], x.flatten(1)))
+    with forced() as ran:
+        whole, part, flat = torch.compile(net, backend="autolayout")(image())
+    whole.fill_(3)
+    assert ran and (part == 3).all() and (flat == 3).all()
+
+
+REFUSED = {
+    "writes to an argument": lambda m, x: m.layer(x.add_(0)),
+    "calls as_strided": lambda m, x: m.layer(x).as_strided((5,), (7,)),
+    "a view of another kind": lambda m, x: m.layer(x).view(torch.int32) // 2**20,
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_some_graphs_run_as_they_were_captured(reason):
+    net = Net(REFUSED[reason], layer=nn.Conv2d(4, 24, 1))
+    (given,) = check(net, image(), runs=False).reasons
+    assert reason in given
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("queries, keys, width", [(2, 1, 16), (7, 70, 24), (130, 130, 64)])
+def test_attention(queries, keys, width, causal):
+    def attend(m, q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, None if causal else mask, is_causal=causal)
+
+    q, k, v = (torch.randn(2, n, 3, width).transpose(1, 2) for n in (queries, keys, keys))
+    check(Net(attend), q, k, v, torch.randn(queries, keys))
+
+
+def test_a_query_with_every_key_masked_gets_what_torch_gives():
+    mask = torch.ones(5, 5, dtype=torch.bool)
+    mask[2] = False
+    net, x = (
+        Net(lambda m, x, y: F.scaled_dot_product_attention(x, x, x, y)),
+        torch.randn(1, 2, 5, 16),
+    )
+    check(net, x, mask)
