@@ -103,6 +103,11 @@ class Layer:
 
     settings: dict[str, Any] | None = None  # As `aten.convolution` names them.
     activation: Activation = IDENTITY
+    margins: tuple[tuple[int, int], ...] = ()  # Further zeros, before and after each axis.
+
+    def with_margins(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        margins = ((0, 0),) * (len(shape) - len(self.margins)) + self.margins
+        return tuple([size + sum(pair) for size, pair in zip(shape, margins, strict=True)])
 
 
 @dataclass(frozen=True)
@@ -154,7 +159,7 @@ class Join:
 class Pad:
     """With zeros."""
 
-    before: tuple[Any, ...]  # For each dimension.
+    margins: tuple[tuple[Any, Any], ...]  # Before and after each dimension.
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from autolayout.strides import dense_strides
 
 
 def fuse(graph: Graph) -> None:
-    for rewrite in (_prune, _fuse_into_layers, _join_chains, _join_siblings):
+    for rewrite in (_prune, _absorb_padding, _fuse_into_layers, _join_chains, _join_siblings):
         rewrite(graph)
         _prune(graph)
 
@@ -51,6 +51,22 @@ def _folded(key: Any, function: Any, parts: list[Any], shape: tuple[int, ...]) -
 
 def _shape(node: Any) -> tuple[Any, ...]:
     return node.form.shape
+
+
+def _absorb_padding(graph: Graph) -> None:
+    for node in graph.layers():
+        pad, settings = node.inputs[0], node.op.settings
+        if type(pad.op) is not nodes.Pad or not settings or settings["transposed"]:
+            continue
+        margins = pad.op.margins[2:]
+        is_usual = all(type(x) is int and x >= 0 for pair in margins for x in pair)
+        if is_usual and pad.op.margins[:2] == ((0, 0), (0, 0)):
+            node.inputs[0], node.fused, node.plain = pad.inputs[0], pad.fused + node.fused, None
+            if all(before == after for before, after in margins):
+                pairs = zip(settings["padding"], margins, strict=True)
+                node.op = Layer(settings | {"padding": [own + more for own, (more, _) in pairs]})
+            else:
+                node.op = Layer(settings, margins=margins)
 
 
 def _fuse_into_layers(graph: Graph) -> None:

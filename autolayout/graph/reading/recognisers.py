@@ -277,8 +277,9 @@ def _cat(name: str, out: Form, tensors: Sequence[Node], dim: int = 0) -> Found:
 def _pad(
     name: str, out: Form, input: Node, pad: Any, mode: str = "constant", value: Any = None
 ) -> Found:
-    before = (0,) * (len(out.shape) - len(pad) // 2) + tuple(pad[::2])[::-1]
-    return (nodes.Pad(before), [input]) if mode == "constant" and value in (None, 0) else None
+    given = tuple(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    margins = ((0, 0),) * (len(out.shape) - len(given)) + given
+    return (nodes.Pad(margins), [input]) if mode == "constant" and value in (None, 0) else None
 
 
 def _chain(*steps: tuple[Any, ...]) -> Found:

@@ -13,7 +13,7 @@ from autolayout.graph.sizes import Sizes
 from autolayout.hardware.allocation import copy_into
 from autolayout.operators.lowerings.cpp.copy import copy
 from autolayout.operators.lowerings.schedule import Schedule
-from autolayout.operators.lowerings.windows import is_dense, reshaped, viewed
+from autolayout.operators.lowerings.windows import is_dense, reshaped, sliced, viewed
 from autolayout.strides import Order, dense_strides, order_of
 from autolayout.torch_private import storage_id
 
@@ -59,6 +59,18 @@ class Builder:
             window = self.laid_out(window, tuple(range(len(window.shape))))
             return viewed(window, shape, dense_strides(shape, range(len(shape))))
         return found
+
+    def padded(self, x: Window, margins: Sequence[tuple[int, int]], order: Order) -> Window:
+        """With zeros before and after each of the last dimensions."""
+        margins = [*[(0, 0)] * (len(x.shape) - len(margins)), *margins]
+        shape = [size + sum(pair) for size, pair in zip(x.shape, margins, strict=True)]
+        out = inner = self.schedule.new(shape, order)
+        for dim, (size, (before, after)) in enumerate(zip(x.shape, margins, strict=True)):
+            copy(self.schedule, None, sliced(inner, dim, 0, before))
+            copy(self.schedule, None, sliced(inner, dim, before + size, after))
+            inner = sliced(inner, dim, before, size)
+        copy(self.schedule, x, inner)
+        return out
 
     def call(self, function: Callable[..., Any], windows: Sequence[Any], like: Window) -> Window:
         """Call torch for a new tensor that lies as `like` does, whatever torch makes of it."""

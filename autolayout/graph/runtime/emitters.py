@@ -199,23 +199,11 @@ def _join(builder: Builder, node: Node) -> Window:
 
 
 def _pad(builder: Builder, node: Node) -> Window:
-    x, shape, before = (
-        builder.windows[node.inputs[0]],
-        builder.shape(node),
-        builder.sizes.values(node.op.before),
-    )
-    after = [
-        whole - size - first for whole, size, first in zip(shape, x.shape, before, strict=True)
-    ]
-    if min(*before, *after) < 0:
+    margins: Any = [builder.sizes.values(pair) for pair in node.op.margins]
+    if min(map(min, margins)) < 0:
         return _by_torch(builder, node, "any")
-    out = inner = builder.schedule.new(shape, _order(x))
-    for dim, (first, size, last) in enumerate(zip(before, x.shape, after, strict=True)):
-        copy(builder.schedule, None, sliced(inner, dim, 0, first))
-        copy(builder.schedule, None, sliced(inner, dim, first + size, last))
-        inner = sliced(inner, dim, first, size)
-    copy(builder.schedule, x, inner)
-    return out
+    x = builder.windows[node.inputs[0]]
+    return builder.padded(x, margins, _order(x))
 
 
 EMITTERS: dict[type, Callable[[Builder, Node], Window]] = {

@@ -1,6 +1,7 @@
 """A linear layer or a convolution of a graph, by the method that its plan names."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from autolayout.contraction.lowerings.operations import Window
 from autolayout.graph.nodes import Node
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.builder import Builder, dense_like
+from autolayout.operators.lowerings import bands
 from autolayout.operators.lowerings.layer import Layer, product_layer
 from autolayout.operators.lowerings.libraries import finished
 from autolayout.operators.lowerings.methods import METHODS, suits
@@ -25,41 +27,74 @@ from autolayout.operators.table.convolution import SETTINGS, layer_of
 from autolayout.strides import order_of
 
 
-def emit(builder: Builder, node: Node, choice: LayerChoice) -> tuple[Window, str]:
+def emit_run(builder: Builder, run: list[Node], choices: list[LayerChoice]) -> dict[Node, str]:
+    """In bands if there are several, and each can take its method. Returns those that they took."""
+    if len(run) > 1:
+        inputs = [dense_like(shape, range(len(shape))) for shape in map(builder.shape, run[:-1])]
+        given = zip(run, [builder.windows[run[0].inputs[0]], *inputs], strict=True)
+        layers = [_layer(builder, node, x, node.op.margins) for node, x in given]
+        if all(_recipe(builder, *pair) for pair in zip(layers, choices, strict=True)):
+            out = bands.emit(builder.schedule, layers)
+            builder.windows[run[-1]] = without_ones(out, 2, 5 - len(inputs[0].shape))
+            return {node: choice.method for node, choice in zip(run, choices, strict=True)}
+    taken = {}
+    for node, choice in zip(run, choices, strict=True):
+        builder.windows[node], taken[node] = _emit(builder, node, choice)
+    return taken
+
+
+def _emit(builder: Builder, node: Node, choice: LayerChoice) -> tuple[Window, str]:
     """Also returns the method that it took."""
-    x, weight, bias, residual = (builder.windows[source] for source in node.inputs)
+    x, shape, margins = builder.windows[node.inputs[0]], builder.shape(node), node.op.margins
+    if node.op.settings is None:
+        x = builder.reshaped(x, (math.prod(shape[:-1]), x.shape[-1]))
+    out, taken = None, choice.method
+    if margins and taken in bands.METHODS:
+        out = _by_method(builder, _layer(builder, node, x, margins), choice)
+    if out is None:
+        x = builder.padded(x, margins, channels_last(len(shape))) if margins else x
+        out = _by_method(builder, layer := _layer(builder, node, x), choice)
+        if out is None:
+            taken = AS_CAPTURED if choice.method == AS_CAPTURED else BY_TORCH
+            out = finished(builder.schedule, layer, _by_torch(builder, node, x, taken))
+    if node.op.settings is None:
+        return builder.reshaped(permuted(out, (4, 1)), shape), taken
+    return without_ones(out, 2, 5 - len(shape)), taken
+
+
+def _layer(builder: Builder, node: Node, x: Window, margins: Any = ()) -> Layer:
+    """With `margins`, only a kernel that takes the result's sizes as given can compute it."""
+    weight, bias, residual = (builder.windows[source] for source in node.inputs[1:])
     shape, settings = builder.shape(node), node.op.settings
     residual = residual and broadcast(residual, shape)
     if settings is None:
-        rows, missing = math.prod(shape[:-1]), 0
-        x = builder.reshaped(x, (rows, x.shape[-1]))
-        residual = residual and builder.reshaped(residual, (rows, shape[-1]))
+        residual = residual and builder.reshaped(residual, (x.shape[0], shape[-1]))
         layer = product_layer(x, weight, None)
         line = residual and product_layer(residual, weight, None).x
     else:
-        missing = 5 - len(shape)
         windows = {"input": x, "weight": weight}
-        layer = layer_of(settings | windows, windows)
+        layer, missing = layer_of(settings | windows, windows), 5 - len(shape)
         line = residual and with_ones(residual, 2, missing)
-    layer = layer._replace(bias=bias, residual=line, activation=node.op.activation)
-    out, taken = _by_method(builder, layer, choice), choice.method
-    if out is None:
-        taken = AS_CAPTURED if choice.method == AS_CAPTURED else BY_TORCH
-        out = finished(builder.schedule, layer, _by_torch(builder, node, x, taken))
-    if settings is None:
-        return builder.reshaped(permuted(out, (4, 1)), shape), taken
-    return without_ones(out, 2, missing), taken
+        if margins:
+            before = (0,) * missing + tuple([pair[0] for pair in margins])
+            padding = tuple(map(operator.add, layer.padding, before))
+            layer = layer._replace(padding=padding, sizes=(1,) * missing + shape[2:])
+    return layer._replace(bias=bias, residual=line, activation=node.op.activation)
 
 
-def _by_method(builder: Builder, layer: Layer, choice: LayerChoice) -> Window | None:
+def _recipe(builder: Builder, layer: Layer, choice: LayerChoice) -> Recipe | None:
     """A weight without a kept copy is left to torch's operator, which has a plan for that."""
     method, schedule = METHODS.get(choice.method), builder.schedule
     if method is None or layer.weight.slot not in schedule.steady:
         return None
     recipe = Recipe(compiled=choice.method not in ("onednn", "mkl"), size=choice.size)
-    if (recipe.compiled and not schedule.compiles) or not suits(method, layer, True, recipe):
-        return None
-    return method.emit(schedule, layer, recipe)
+    is_able = (schedule.compiles or not recipe.compiled) and suits(method, layer, True, recipe)
+    return recipe if is_able else None
+
+
+def _by_method(builder: Builder, layer: Layer, choice: LayerChoice) -> Window | None:
+    recipe = _recipe(builder, layer, choice)
+    return METHODS[choice.method].emit(builder.schedule, layer, recipe) if recipe else None
 
 
 def _by_torch(builder: Builder, node: Node, x: Window, how: str) -> Window:
@@ -71,7 +106,8 @@ def _by_torch(builder: Builder, node: Node, x: Window, how: str) -> Window:
         return product_layer(builder.call(F.linear, (x, weight, bias), like), weight, None).x
     order: Any = channels_last(len(shape))
     if how == AS_CAPTURED:
-        x, order = builder.as_captured(node.inputs[0]), order_of(*builder.captured(node.form)[3:])
+        order = order_of(*builder.captured(node.form)[3:])
+        x = builder.laid_out(x, order) if node.op.margins else builder.as_captured(node.inputs[0])
     else:
         x = builder.laid_out(x, order)
     rest = [settings[name] for name in SETTINGS]

@@ -10,10 +10,12 @@ from autolayout.contraction.lowerings.operations import Window
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, Node
 from autolayout.graph.recipe import Recipe
+from autolayout.graph.runs import runs_of
 from autolayout.graph.runtime import layers
 from autolayout.graph.runtime.builder import Builder
 from autolayout.graph.runtime.emitters import EMITTERS
 from autolayout.graph.sizes import Sizes
+from autolayout.operators.lowerings import bands
 from autolayout.operators.lowerings.cpp.copy import copy
 from autolayout.operators.lowerings.schedule import Keep
 from autolayout.operators.lowerings.windows import is_dense, viewed
@@ -38,10 +40,12 @@ class Program:
         recycles: bool,
     ) -> None:
         builder = Builder(sizes_of(graph, args), recipe.compiled)
-        schedule, windows, choices = builder.schedule, builder.windows, iter(recipe.layers)
+        schedule, windows = builder.schedule, builder.windows
+        choices = dict(zip(graph.layers(), recipe.layers, strict=True))
+        methods = {node: choice.method for node, choice in choices.items()}
+        runs = runs_of(graph, builder.sizes, [x for x in methods if methods[x] in bands.METHODS])
         self.steady = steady
         self.positions: list[int] = []  # Of the tensors among the arguments.
-        self.methods: list[str] = []  # Of the layers.
         for node in graph.nodes:
             kind = type(node.op)
             if node.form is not None and kind is not nodes.Input and 0 in builder.shape(node):
@@ -52,10 +56,12 @@ class Program:
                 if node.op.position in steady:
                     schedule.steady.add(windows[node].slot)
             elif kind is nodes.Layer:
-                windows[node], method = layers.emit(builder, node, next(choices))
-                self.methods.append(method)
+                run = runs.get(node, [node])
+                if node is run[-1]:
+                    methods |= layers.emit_run(builder, run, [choices[x] for x in run])
             else:
                 windows[node] = EMITTERS[kind](builder, node)
+        self.methods = list(methods.values())  # Those that the layers took.
         results: dict[Node, Window] = {}
         for node in graph.outputs:
             if type(node) is Node and node not in results:

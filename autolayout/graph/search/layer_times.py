@@ -44,14 +44,14 @@ class LayerTimes:
     def __init__(self, call: GraphCall, settings: Any) -> None:
         self.conditions: set[Condition] = set()
         self._call, self._settings = call, settings
-        self._sizes = sizes_of(call.graph, call.args)
+        self.sizes = sizes_of(call.graph, call.args)
         self._known: dict[Any, list[tuple[str, int, float]]] = {}
 
     def shape(self, node: Any) -> tuple[int, ...]:
-        return self._sizes.values(node.form.shape)
+        return self.sizes.values(node.form.shape)
 
     def captured_order(self, node: Any) -> tuple[int, ...]:
-        return order_of(self.shape(node), self._sizes.values(node.form.strides))
+        return order_of(self.shape(node), self.sizes.values(node.form.strides))
 
     @lazy
     def seconds_per_element(self) -> float:
@@ -63,7 +63,8 @@ class LayerTimes:
     def options(self, node: Node) -> list[Option]:
         """The last is torch's operator as it was captured."""
         x, weight, bias, residual = node.inputs
-        key = self.shape(x), weight.form.shape, bias is None, repr(node.op.settings)
+        shape = node.op.with_margins(self.shape(x))
+        key = shape, weight.form.shape, bias is None, repr(node.op.settings)
         if key not in self._known:
             self._known[key] = self._measure(node)
         # Their results are also fresh memory, where the arena is warm.
@@ -115,7 +116,7 @@ class LayerTimes:
     def _trial(self, node: Node, as_captured: bool) -> tuple[str, list[Any]]:
         """The operator and its arguments, as plain code would call it."""
         x, weight, bias, _ = node.inputs
-        shape, settings = self.shape(x), node.op.settings
+        shape, settings = node.op.with_margins(self.shape(x)), node.op.settings
         kernel = _noise(weight.form.shape, self.captured_order(weight))
         added = None if bias is None else _noise(bias.form.shape, (0,))
         if settings is None:

@@ -11,11 +11,13 @@ from autolayout.graph import nodes
 from autolayout.graph.call import GraphCall
 from autolayout.graph.nodes import Node, UnsupportedError
 from autolayout.graph.recipe import NAME, Recipe, kernels_of, names_of
+from autolayout.graph.runs import runs_of
 from autolayout.graph.search.layer_times import LayerTimes, Option
 from autolayout.graph.search.layouts import on_captured_side
 from autolayout.hardware.devices import backend_for
 from autolayout.kernels import toolchain
 from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
+from autolayout.operators.lowerings import bands
 from autolayout.operators.lowerings.cpp import attention, chain, norm, pool
 from autolayout.operators.lowerings.cpp.routine import routine, tiled
 from autolayout.operators.lowerings.windows import channels_last
@@ -28,6 +30,7 @@ from autolayout.tuning.timing import Candidate
 
 _NEAR = 2  # Buckets.
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
+_IN_BANDS = 0.55  # What remains of a time that was measured with data in memory.
 _ROUNDING = 1e-3  # In norm.
 _SOURCES = {nodes.Chain: chain.SOURCE, nodes.Norm: norm.SOURCE, nodes.Pool: pool.SOURCE}
 
@@ -63,8 +66,18 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
 def _recipe(
     call: GraphCall, times: LayerTimes, options: dict[Node, list[Option]], compiled: bool
 ) -> Recipe:
+    able = [
+        node for node in options if any(x.choice.method in bands.METHODS for x in options[node])
+    ]
+    runs = runs_of(call.graph, times.sizes, able if compiled else ())
+
     def best(node: Node) -> Option:
         usable = [x for x in options[node][:-1] if compiled or not x.is_compiled]
+        if node in runs:
+            usable = [
+                replace(x, seconds=x.seconds * _IN_BANDS) if x.choice.method in bands.METHODS else x
+                for x in usable
+            ]
         return min(usable or options[node], key=lambda option: option.seconds)
 
     def copy_seconds(node: Node) -> float:

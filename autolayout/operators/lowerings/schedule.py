@@ -76,6 +76,7 @@ class Schedule:
     foldings: dict[int, Folding] = field(default_factory=dict)  # By the slot that stands for one.
     inputs: list[int] = field(default_factory=list)
     buffers: set[int] = field(default_factory=set)  # The slots that the runner must allocate.
+    derived: dict[tuple[Window, Hashable], Window] = field(default_factory=dict)  # From weights.
     kernels: set[Kernel] = field(default_factory=set)
 
     def given(self, tensor: Tensor) -> Window:

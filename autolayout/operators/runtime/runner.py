@@ -205,6 +205,14 @@ def derived(
     """What `emit` makes of a weight: once if that is steady, and else in every run."""
     if weight.slot not in schedule.steady:
         return emit(schedule, weight)
+    if (weight, key) not in schedule.derived:
+        schedule.derived[weight, key] = _kept(schedule, weight, key, emit)
+    return schedule.derived[weight, key]
+
+
+def _kept(
+    schedule: Schedule, weight: Window, key: Hashable, emit: Callable[[Schedule, Window], Window]
+) -> Window:
     own = Schedule(schedule.compiles)
     whole = schedule.slots[weight.slot]  # The window may have strides that no tensor can.
     given = own.given_as(whole.shape, whole.strides, whole.dtype)

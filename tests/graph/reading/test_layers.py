@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.graph.forcing import COMPILED, UNCOMPILED, Net, batch_norm, check
+from autolayout.graph import runs
+from autolayout.operators.lowerings import bands
+from tests.graph.forcing import COMPILED, FEW, UNCOMPILED, Net, batch_norm, check, forced
 from tests.marks import needs_compiler
 
 EVERY = UNCOMPILED + COMPILED
@@ -115,4 +117,38 @@ def test_a_convolution_may_follow_padding(pad, channels, groups):
     net = Net(
         lambda m, x: m.layer(F.pad(x, pad)), layer=nn.Conv2d(channels, 32, 3, 2, groups=groups)
     )
-    assert not check(net, torch.randn(2, channels, 10, 9)).left
+    found = check(net, torch.randn(2, channels, 10, 19), ways=[*FEW, ("captured", 0, True)])
+    assert found.fused == ["conv2d" if min(pad) < 0 else "pad + conv2d"]
+
+
+@needs_compiler
+@pytest.mark.parametrize("floats", [300, 20_000, 60_000])
+@pytest.mark.parametrize(
+    "middle, pad",
+    [
+        ({"kernel_size": 3, "padding": 1}, (0, 0)),
+        ({"kernel_size": 3, "stride": 2}, (0, 1, 0, 1)),
+        ({"kernel_size": 5, "padding": 4, "dilation": 2}, (0, 0)),
+        ({"kernel_size": 1, "padding": 9}, (0, 0, 0, 8)),
+    ],
+)
+def test_bands_give_the_bits_of_whole_layers(middle, pad, floats, monkeypatch):
+    def block(m, x):
+        out = m.middle(F.pad(m.expand(x).relu(), pad)).relu()
+        return m.project(out) + m.shift
+
+    layers = {"expand": nn.Conv2d(3, 32, 3, padding=1), "project": nn.Conv2d(32, 24, 1)}
+    middle = nn.Conv2d(32, 32, groups=32, **middle)
+    net, x = (
+        Net(block, middle=middle, shift=torch.randn(24, 1, 1), **layers),
+        torch.randn(5, 3, 29, 23),
+    )
+    results, launches = [], []
+    for cached in (1 << 30, floats):
+        for module in (bands, runs):
+            monkeypatch.setattr(module, "band_floats", lambda cached=cached: cached)
+        with forced() as ran:
+            results.append(torch.compile(net, backend="autolayout")(x))
+        launches.append(len(ran[0].runner._steps))
+    torch.testing.assert_close(results[0], net(x))
+    assert torch.equal(*results) and launches[1] > launches[0]

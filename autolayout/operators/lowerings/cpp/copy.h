@@ -1,6 +1,12 @@
 // Copies between any two layouts of seven dimensions. The last is the target's innermost, and the
 // one before it is the source's if that is another. Without a source, it writes zeros.
 
+// Register K of the three that W pixels of an image with three channels fill.
+template <int K, int... I> INLINE V interleave(Real<T, I...>, V a, V b, V c) {
+  const V ab = L::mix<((K * W + I) / 3 + W * ((K * W + I) % 3 == 1))...>(a, b);
+  return L::mix<((K * W + I) % 3 == 2 ? W + (K * W + I) / 3 : I)...>(ab, c);
+}
+
 static bool run(const P& p, const T* source, T* target) {
   const Index rows = p.sizes[5], columns = p.sizes[6];
   const Index from_row = p.source[5], from_column = p.source[6], to_row = p.target[5], to_column = p.target[6];
@@ -35,6 +41,14 @@ static bool run(const P& p, const T* source, T* target) {
           const Index c = least(c0 + W * (along_rows ? i : j), columns - W);
           copy_square(to + r * to_row + c, to_row, from + c * from_column + r, from_column);
         }
+    } else if (source && columns == 3 && to_column == 1 && to_row == 3 && from_row == 1 && rows >= W) {
+      for (Index next = r0; next < r1; next += W) {
+        const Index r = least(next, rows - W);
+        const V a = L::load(from + r), b = L::load(from + r + from_column), c = L::load(from + r + 2 * from_column);
+        L::store(to + 3 * r, interleave<0>(L{}, a, b, c));
+        L::store(to + 3 * r + W, interleave<1>(L{}, a, b, c));
+        L::store(to + 3 * r + 2 * W, interleave<2>(L{}, a, b, c));
+      }
     } else if (source && c1 - c0 < r1 - r0) {
       for (Index c = c0; c < c1; c++)
         for (Index r = r0; r < r1; r++) to[r * to_row + c * to_column] = from[r * from_row + c * from_column];

@@ -36,9 +36,9 @@ def _pack(schedule: Schedule, weight: Window) -> Window:
     return packed
 
 
-def emit(schedule: Schedule, layer: Layer) -> Window:
+def emit(schedule: Schedule, layer: Layer, out: Window | None = None) -> Window:
     """Returns the result, with its channels last."""
-    layer, out = readable(schedule, layer), schedule.new(layer.shape, CHANNELS_LAST)
+    layer, out = readable(schedule, layer), out or schedule.new(layer.shape, CHANNELS_LAST)
     kernel = routine(SOURCE)
     for part in parts(layer, out):
         taps = math.prod(part.weight.shape[3:])

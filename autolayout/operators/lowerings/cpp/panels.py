@@ -45,12 +45,12 @@ class _Parameters(NamedTuple):
 SOURCE = Source("panels", _Parameters, 6, ("activations",))
 
 
-def emit(schedule: Schedule, layer: Layer) -> Window:
+def emit(schedule: Schedule, layer: Layer, out: Window | None = None) -> Window:
     """Returns the result, with its channels last."""
     is_narrow = layer.x.shape[1] <= _FEW_CHANNELS and layer.taps[2] > 1
     joins_taps = is_narrow and layer.groups == layer.dilation[2] == 1 and not layer.is_transposed
     layer = readable(schedule, _with_padding(schedule, layer) if joins_taps else layer)
-    out = schedule.new(layer.shape, CHANNELS_LAST)
+    out = out or schedule.new(layer.shape, CHANNELS_LAST)
     for part in parts(layer, out):
         _launch(schedule, layer, part, joins_taps)
     return out
@@ -60,9 +60,10 @@ def _with_padding(schedule: Schedule, layer: Layer) -> Layer:
     """The same layer on a dense copy of its input, with the padding of each line written out."""
     *shape, width = layer.x.shape
     margin = layer.padding[2]
-    x = schedule.new((*shape, width + 2 * margin), CHANNELS_LAST)
+    end = max((layer.sizes[2] - 1) * layer.stride[2] + layer.taps[2] - margin - width, 0)
+    x = schedule.new((*shape, margin + width + end), CHANNELS_LAST)
     copy(schedule, None, sliced(x, 4, 0, margin))
-    copy(schedule, None, sliced(x, 4, margin + width, margin))
+    copy(schedule, None, sliced(x, 4, margin + width, end))
     copy(schedule, layer.x, sliced(x, 4, margin, width))
     return layer._replace(x=x, padding=(*layer.padding[:2], 0))
 

@@ -12,15 +12,21 @@ INLINE Index blocks(Index count, Index size) { return (count + size - 1) / size;
 INLINE V all(T x) { return L::splat(&x); }
 
 // The first `count` lanes, for the end of a row.
-INLINE V load_first(const T* from, Index count) {
+template <class U> INLINE V load_first(const U* from, Index count) {
   if (count >= W) return L::load(from);
+#ifdef __AVX512F__
+  if constexpr (W == 16 && sizeof(U) == 4) return __builtin_ia32_loadups512_mask(from, typename VectorOf<U, W>::type{}, (1 << most(count, 0)) - 1);
+#endif
   T lanes[W] = {};
   for (Index i = 0; i < W; i++)
     if (i < count) lanes[i] = from[i];
   return L::load(lanes);
 }
-INLINE void store_first(T* to, V v, Index count) {
+template <class U> INLINE void store_first(U* to, V v, Index count) {
   if (count >= W) return L::store(to, v);
+#ifdef __AVX512F__
+  if constexpr (W == 16 && sizeof(U) == 4) return __builtin_ia32_storeups512_mask(to, v, (1 << most(count, 0)) - 1);
+#endif
   for (Index i = 0; i < W; i++)
     if (i < count) to[i] = v[i];
 }
