@@ -38,7 +38,7 @@ def measure(name, options):
     onnx = runtimes.exported(model, x) if set(options.peers) - {"inductor"} else None
     calls |= {peer: runtimes.PEERS[peer](copy.deepcopy(model), x, onnx) for peer in options.peers}
     calls["autolayout"] = functools.partial(autolayout.dispatch(model), x)
-    first = harness.once(calls["autolayout"])
+    first = sum(harness.once(calls["autolayout"]) for _ in range(2))  # One may be a set-up.
     times = in_turn(calls, options.rounds)
     error = error_over_eagers(model, x, calls["autolayout"]())
     gains = "".join(f"  {key} {times['eager'] / t:5.2f}x" for key, t in list(times.items())[1:])

@@ -17,8 +17,8 @@ from statistics import fmean, geometric_mean, median
 
 import autolayout
 from benchmarks import harness
+from benchmarks.cases.programs import PROGRAMS
 
-EINSUM_PROGRAMS = ("dmrg", "ccsd", "cp")
 LAZY_RUNS = 10
 
 
@@ -58,11 +58,10 @@ def default_mode(runs, repeats):
     cold, second = [], []
     for _ in range(repeats):
         cold.append(runs.ratio("cold", empty=True))
-        if runs.name in EINSUM_PROGRAMS:
-            second.append(runs.ratio("second"))
-            assert not runs.compiled, "the second process started a compiler"
-            second.append(runs.ratio("second, no compiler", CXX="none"))
-    return {"cold": median(cold), "second": median(second or [0])}
+        second.append(runs.ratio("second"))
+        assert not runs.compiled, "the second process started a compiler"
+        second.append(runs.ratio("second, no compiler", CXX="none"))
+    return {"cold": median(cold), "second": median(second)}
 
 
 def lazy_mode(runs, repeats):
@@ -77,7 +76,7 @@ def lazy_mode(runs, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", nargs="+", default=[*EINSUM_PROGRAMS, "minilm"])
+    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     parser.add_argument("--modes", nargs="+", default=["tune", "lazy"], choices=["tune", "lazy"])
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
@@ -88,10 +87,10 @@ def main():
             runs, rows[name] = Runs(name, f"{root}/{name}"), {}
             if "tune" in options.modes:
                 rows[name] |= default_mode(runs, options.repeats)
-            if "lazy" in options.modes and name in EINSUM_PROGRAMS:
+            if "lazy" in options.modes:
                 rows[name] |= lazy_mode(runs, options.repeats)
     for name, row in rows.items():
-        limits = {"cold": 3, "second": 0.85, "lazy": 1.1} if name != "minilm" else {"cold": 1.5}
+        limits = {"cold": 3, "second": 0.85, "lazy": 1.1}
         for what in filter(row.__contains__, limits):
             harness.target(f"{name}, {what}", row[what], at_most=limits[what], unit="x")
     for what, limit in (("second", 0.6), ("lazy, tenth", 0.8)):

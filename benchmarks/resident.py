@@ -10,6 +10,10 @@ def _status_bytes(field):
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
 
 
+def peak_bytes():
+    return _status_bytes("VmHWM")
+
+
 class Growth:
     """The peak of the resident set since this was made, over what it was then.
 

@@ -9,7 +9,7 @@ import torch
 from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, UnsupportedError
-from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, Recipe
+from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe, kernels_of
 from autolayout.graph.runtime.program import Program
 from autolayout.kernels import toolchain
 from autolayout.neighbours import Nearby
@@ -34,9 +34,7 @@ def hash_of(graph: Graph) -> str:
     """Of all that a plan decides, and of the kinds of kernel. It is the same for any capture."""
     layers = [(x.op, x.inputs[1].form.shape, [y is None for y in x.inputs]) for x in graph.layers()]
     kinds = {type(node.op) for node in graph.nodes}
-    others = [
-        x.__name__ for x in (nodes.Chain, nodes.Norm, nodes.Attention, nodes.Pool) if x in kinds
-    ]
+    others = sorted(x.__name__ for x in (*SOURCES, nodes.Attention) if x in kinds)
     return digest(repr((layers, others)))
 
 
@@ -111,7 +109,7 @@ class GraphCall:
             return None
         if self.policy.limit is not None and program.runner.peak_bytes > self.policy.limit:
             return None
-        toolchain.load(program.runner.kernels)
+        toolchain.load(kernels_of(choice) | program.runner.kernels)  # No other size compiles.
         return program
 
     def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:

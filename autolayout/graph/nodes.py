@@ -151,6 +151,12 @@ class Repeat:
 
 
 @dataclass(frozen=True)
+class Bilinear:
+    factors: tuple[float | None, ...]  # Without one, the sizes give an axis its scale.
+    aligns_corners: bool
+
+
+@dataclass(frozen=True)
 class Join:
     dim: int
 

@@ -8,9 +8,11 @@ import torch
 
 from autolayout.contraction.lowerings.cpp.tiles_source import TILES
 from autolayout.errors import UnknownNameError
+from autolayout.graph import nodes
 from autolayout.kernels.toolchain import Kernel, registers
 from autolayout.operators.lowerings.cpp import (
     attention,
+    bilinear,
     chain,
     copy,
     depthwise,
@@ -27,7 +29,14 @@ NAME = "graph"
 # Beside the methods of layers: torch's own operator, with the channels last or as it was captured.
 BY_TORCH, AS_CAPTURED = "torch", "captured"
 
-_PLAIN = {x.SOURCE.name: x.SOURCE for x in (chain, copy, depthwise, norm, pool)}
+# The kinds of node that have one kernel for all sizes.
+SOURCES = {
+    nodes.Bilinear: bilinear.SOURCE,
+    nodes.Chain: chain.SOURCE,
+    nodes.Norm: norm.SOURCE,
+    nodes.Pool: pool.SOURCE,
+}
+_PLAIN = {x.name: x for x in (*SOURCES.values(), copy.SOURCE, depthwise.SOURCE)}
 _TILED = {x.name: x for x in (attention.SOURCE, panels.SOURCE, winograd.SOURCE, winograd.WEIGHTS)}
 
 

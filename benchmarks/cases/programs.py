@@ -5,7 +5,6 @@ python -m benchmarks.cases.programs dmrg autolayout
 
 import importlib
 import json
-import random
 import sys
 import time
 
@@ -117,25 +116,7 @@ def cp():
     return run
 
 
-def minilm():
-    """120 requests of mixed shapes. This one is `dispatch` beside the plain model."""
-    import transformers
-
-    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
-    sizes = random.Random(0)
-    shapes = [(sizes.randint(1, 12), sizes.randint(4, 150)) for _ in range(120)]
-
-    @torch.no_grad()
-    def run(library):
-        serve = model if library is torch else library.dispatch(model)
-        for ids in (torch.randint(1000, 20000, shape) for shape in shapes):
-            states = serve(input_ids=ids, attention_mask=torch.ones_like(ids)).last_hidden_state
-        return float(states.norm())
-
-    return run
-
-
-PROGRAMS = {program.__name__: program for program in (dmrg, ccsd, cp, minilm)}
+PROGRAMS = {program.__name__: program for program in (dmrg, ccsd, cp)}
 
 
 def main(name, library_name):

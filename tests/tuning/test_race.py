@@ -134,6 +134,14 @@ def test_two_stalls_do_not_drop_a_cheap_challenger(track):
     assert decide(track.race(native=1e-3, copy=[9e-3, 5e-3, 5e-4])).choice.strategy == "copy"
 
 
+@pytest.mark.parametrize("stalled", range(1, 5))
+def test_a_far_faster_challenger_wins_in_spite_of_a_stall(track, stalled):
+    race = track.race(native=0.1, copy=[*[0.03] * stalled, 0.2, 0.03])
+    race.time_newcomers()
+    race.run_final()
+    assert decided(race).choice.strategy == "copy"
+
+
 def test_the_final_forgets_times_from_when_the_machine_was_faster(track):
     race = track.race(native=[1.0, 1.0, 2.0], copy=1.5)
     race.time_newcomers()

@@ -259,10 +259,15 @@ def _interpolate(
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
-    *_: Any,
-    **__: Any,
+    align_corners: Any = None,
+    recompute_scale_factor: Any = None,
+    antialias: bool = False,
 ) -> Found:
-    factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor]
+    factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2
+    if mode == "bilinear" and not antialias:
+        given = (None, None) if recompute_scale_factor else tuple(factors)
+        is_fixed = all(type(factor) in (int, float, type(None)) for factor in given)
+        return (nodes.Bilinear(given, bool(align_corners)), [input]) if is_fixed else None
     is_exact = all(factor in (None, 1, 2, 4, 8, 16) for factor in factors)
     return (nodes.Repeat(), [input]) if mode == "nearest" and is_exact else None
 

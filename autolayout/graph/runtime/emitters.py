@@ -13,7 +13,7 @@ from autolayout.graph import nodes
 from autolayout.graph.nodes import Node
 from autolayout.graph.runtime.builder import Builder, conforming, dense_like
 from autolayout.interrupts import own
-from autolayout.operators.lowerings.cpp import attention, chain, norm, pool
+from autolayout.operators.lowerings.cpp import attention, bilinear, chain, norm, pool
 from autolayout.operators.lowerings.cpp.copy import copy
 from autolayout.operators.lowerings.cpp.routine import lanes
 from autolayout.operators.lowerings.schedule import Folding
@@ -186,6 +186,16 @@ def _repeat(builder: Builder, node: Node) -> Window:
     return out
 
 
+def _bilinear(builder: Builder, node: Node) -> Window:
+    """Along an axis that keeps its size, some of torch's kernels ignore the factor."""
+    x, op, shape = builder.windows[node.inputs[0]], node.op, builder.shape(node)
+    axes = zip(x.shape[2:], shape[2:], op.factors, strict=True)
+    is_ambiguous = any(size == wanted and factor not in (None, 1) for size, wanted, factor in axes)
+    if not builder.schedule.compiles or x.shape[1] < lanes() or is_ambiguous:
+        return _by_torch(builder, node, "captured" if is_ambiguous else "any")
+    return bilinear.emit(builder.schedule, x, shape, op.factors, op.aligns_corners)
+
+
 def _join(builder: Builder, node: Node) -> Window:
     out, dim, start = (
         builder.schedule.new(builder.shape(node), _following(builder, node)),
@@ -216,6 +226,7 @@ EMITTERS: dict[type, Callable[[Builder, Node], Window]] = {
     nodes.Attention: _attention,
     nodes.Pool: _pool,
     nodes.Repeat: _repeat,
+    nodes.Bilinear: _bilinear,
     nodes.Join: _join,
     nodes.Pad: _pad,
 }

@@ -10,7 +10,7 @@ from autolayout.errors import DeclinedError, UnfitPlanError, summary
 from autolayout.graph import nodes
 from autolayout.graph.call import GraphCall
 from autolayout.graph.nodes import Node, UnsupportedError
-from autolayout.graph.recipe import NAME, Recipe, kernels_of, names_of
+from autolayout.graph.recipe import NAME, SOURCES, Recipe, kernels_of, names_of
 from autolayout.graph.runs import runs_of
 from autolayout.graph.search.layer_times import LayerTimes, Option
 from autolayout.graph.search.layouts import on_captured_side
@@ -18,7 +18,7 @@ from autolayout.hardware.devices import backend_for
 from autolayout.kernels import toolchain
 from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
 from autolayout.operators.lowerings import bands
-from autolayout.operators.lowerings.cpp import attention, chain, norm, pool
+from autolayout.operators.lowerings.cpp import attention
 from autolayout.operators.lowerings.cpp.routine import routine, tiled
 from autolayout.operators.lowerings.windows import channels_last
 from autolayout.plan import NATIVE, Choice, Condition, Decision, Trial
@@ -32,7 +32,6 @@ _NEAR = 2  # Buckets.
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
 _IN_BANDS = 0.55  # What remains of a time that was measured with data in memory.
 _ROUNDING = 1e-3  # In norm.
-_SOURCES = {nodes.Chain: chain.SOURCE, nodes.Norm: norm.SOURCE, nodes.Pool: pool.SOURCE}
 
 
 def decide(call: GraphCall, nearby: Nearby) -> Decision:
@@ -96,8 +95,8 @@ def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
     """Also those that only other sizes need."""
     kernels = set(call.program(recipe).runner.kernels)
     for node in call.graph.nodes:
-        if type(node.op) in _SOURCES:
-            kernels.add(routine(_SOURCES[type(node.op)]))
+        if type(node.op) in SOURCES:
+            kernels.add(routine(SOURCES[type(node.op)]))
         elif type(node.op) is nodes.Attention and node.form and type(node.form.shape[-1]) is int:
             kernels.add(tiled(attention.SOURCE, node.form.shape[-1]))
     return replace(recipe, kernels=names_of(kernels))

@@ -23,6 +23,11 @@ OURS = {
     "global_pool": lambda m, x: x * F.hardsigmoid(F.adaptive_avg_pool2d(x, 1)),
     "mean": lambda m, x: x.mean((2, 3)),
     "nearest": lambda m, x: F.interpolate(x, scale_factor=2),
+    "bilinear": lambda m, x: F.interpolate(x, (13, 7), mode="bilinear"),
+    "corners": lambda m, x: F.interpolate(x, (1, 31), mode="bilinear", align_corners=True),
+    "factors": lambda m, x: F.interpolate(x, None, (1.7, 0.45), "bilinear"),
+    "recomputed": lambda m, x: F.interpolate(x, None, 1.7, "bilinear", False, True),
+    "same_size": lambda m, x: F.interpolate(x, None, (1.05, 2.0), "bilinear"),
     "cat": lambda m, x: torch.cat([x, x.sigmoid(), x[:, 3:8]], 1),
     "pad": lambda m, x: F.pad(x, (1, 2, 0, 3, 1, 0)),
     "chain": lambda m, x: x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3))) / (2 - x.clamp(max=1)),
@@ -39,6 +44,15 @@ OURS = {
 @pytest.mark.parametrize("name", OURS)
 def test_these_need_no_operator_of_torch(name):
     assert not check(after_convolution(OURS[name], norm=batch_norm(24)), image()).left
+
+
+@pytest.mark.parametrize("size", [(9, 20), (18, 20), (5, 4)])
+def test_interpolation_spreads_an_infinity_as_torch_does(size):
+    x = image()
+    x[0, :, 4, 4] = torch.inf
+    model = Net(lambda m, x: F.interpolate(m.conv(x), size, mode="bilinear"))
+    model.conv = torch.nn.Conv2d(x.shape[1], 24, 1)
+    check(model, x, ways=[("packed", 0, True)], runs=False)
 
 
 def written_through_a_view(m, x):
@@ -73,7 +87,8 @@ def written_into_a_new_tensor(m, x):
 TORCHS = {
     "softmax": lambda m, x: x.softmax(1),
     "two_results": lambda m, x: x.max(1),
-    "bilinear": lambda m, x: F.interpolate(x, (13, 7), mode="bilinear"),
+    "bicubic": lambda m, x: F.interpolate(x, (13, 7), mode="bicubic"),
+    "antialiased": lambda m, x: F.interpolate(x, (4, 7), mode="bilinear", antialias=True),
     "odd_nearest": lambda m, x: F.interpolate(x, scale_factor=1.7),
     "random": lambda m, x: F.dropout(x, 0.5) + torch.rand_like(x),
     "integers": lambda m, x: (x * 100).long() // 7 + 1,
