@@ -15,7 +15,8 @@ sweep: .venv/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
 
 # The kernels with each compiler, and with AVX2 on a CPU that has more. Arm needs qemu-user.
-KERNEL_TESTS := tests/contraction/lowerings tests/contraction/test_kernel_calls.py
+KERNEL_TESTS := tests/contraction/lowerings tests/contraction/test_kernel_calls.py \
+  tests/operators/lowerings tests/operators/table tests/graph/reading
 kernel-check: .venv/.dev
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[compiler]"
 	for compiler in g++ clang++ "$(BIN)/python -m ziglang cc -mcpu=baseline -g0"; do \

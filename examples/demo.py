@@ -1,11 +1,11 @@
-"""Tunes four calls into an empty cache, then shows that a second process tunes nothing."""
+"""Tunes a ResNet-18 and three calls, then shows that a second process tunes nothing."""
 
 import subprocess
 import sys
 import tempfile
 
 import torch
-import torch.nn.functional as F
+from torch import nn
 
 import autolayout
 
@@ -15,20 +15,42 @@ def similarity(x, y):
     return (x[:, :, None] - y[:, None, :]).abs().lt(1).sum(0)
 
 
-@autolayout.dispatch
-def max_pool(x):
-    return F.max_pool2d(x, 3, 2, 1)
+def convolution(before, after, kernel, stride=1):
+    layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(after))
+
+
+class Block(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        stride = after // before
+        self.first, self.second = (
+            convolution(before, after, 3, stride),
+            convolution(after, after, 3),
+        )
+        self.skip = nn.Identity() if stride == 1 else convolution(before, after, 1, stride)
+
+    def forward(self, x):
+        return (self.second(self.first(x).relu()) + self.skip(x)).relu()
+
+
+def resnet18(width):
+    widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
+    stem = convolution(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 1000)
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head).eval()
 
 
 def calls(n):
     rand = torch.randn
+    yield autolayout.dispatch(resnet18(n)), (rand(4, 3, 224, 224),)
     yield "jk,ijkl->il", (rand(n, n), rand(n, n, n, n))
     shapes = [(n, 3, 256), (100, n, 3), (100, n, 3, 256), (100, n, 3, 256), (100, 256, 9, 9)]
     yield "jrl,ijr,ijrk,ijrl,ikmn->imn", [rand(shape) for shape in shapes]
-    yield max_pool, (rand(8, n, 112, 112),)
     yield similarity, (rand(256, 8 * n), rand(256, 8 * n))
 
 
+@torch.no_grad()
 def run(cache_dir, small, show_candidates):
     autolayout.configure(cache_dir=cache_dir, effort="quick" if small else "normal")
     for target, arguments in calls(8 if small else 64):

@@ -29,7 +29,7 @@ fast = autolayout.dispatch(classifier.eval())
 print(autolayout.explain(fast, images), end="\n\n")
 torch.testing.assert_close(fast(images).logits, classifier(images).logits, rtol=1e-3, atol=1e-3)
 
-# A step with a KV cache must not run twice, so it is left alone, and `explain` says so.
+# A step with a KV cache must not run twice, so only its operators are tuned.
 fast = autolayout.dispatch(writer.eval())
 greedy = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
 assert torch.equal(fast.generate(tokens, **greedy), writer.generate(tokens, **greedy))

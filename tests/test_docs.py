@@ -1,6 +1,7 @@
-"""The snippets of the docs, the public docstrings and the examples all run."""
+"""The snippets of the docs, the docstrings and the examples all run."""
 
 import doctest
+import importlib
 import re
 import subprocess
 import sys
@@ -8,14 +9,12 @@ from pathlib import Path
 
 import pytest
 
-import autolayout
-from autolayout.contraction.planning import symbolic
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = [getattr(autolayout, name) for name in autolayout.__all__] + [
-    autolayout.compat.einsum,
-    symbolic,
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "autolayout").rglob("*.py"))
+    if " >>> " in path.read_text()
 ]
 
 
@@ -59,16 +58,11 @@ def test_the_tree_of_the_architecture_names_every_folder_and_top_level_module():
     assert [name for name in names if name not in text] == []
 
 
-@pytest.mark.parametrize(
-    "public",
-    [x for x in PUBLIC if ">>>" in x.__doc__],
-    ids=lambda x: x.__name__,
-)
-def test_docstring_examples(public, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_docstring_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"trace": symbolic.trace} if public is symbolic else {}
-    example = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, 0)
-    assert doctest.DocTestRunner().run(example).failed == 0
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted and not failed
 
 
 # Each example also compares its result with the plain call's.

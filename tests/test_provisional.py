@@ -247,7 +247,7 @@ STEP = {"path": [[0, 1]]}
         (einsum_report, Choice("fused")),
         (einsum_report, Choice("lowered", {**STEP, "steps": [{"lowering": "winograd"}]})),
         (einsum_report, Choice("lowered", {**STEP, "steps": [{"lowering": "gemm", "new": 1}]})),
-        (dispatch_report, Choice("graph")),
+        (dispatch_report, Choice("quantised")),
         (dispatch_report, Choice("contiguous", {"arena": 1})),
     ],
 )
@@ -265,7 +265,7 @@ def test_a_plan_of_a_later_release_is_never_overwritten(report, choice, change):
 
 
 def test_a_warning_points_at_the_callers_line():
-    store().put(Plan(dispatch_report().spec, "normal", Decision(Choice("graph"), "")))
+    store().put(Plan(dispatch_report().spec, "normal", Decision(Choice("quantised"), "")))
     restart()
     with pytest.warns(AutolayoutWarning, match="kept for the release that wrote it") as caught:
         dispatch_report()

@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import autolayout
 from benchmarks.cases.models import UNet
 from tests.contraction.like_torch import assert_same_kind
 from tests.contraction.random_calls import assert_right, random_call
+from tests.operators.forcing import forced
 
 
 def moved(tensor, device):
@@ -82,3 +84,18 @@ def test_a_network_in_tf32_may_run_in_channels_last(cuda, training):
     with autolayout.configure(mode="tune"), torch.set_grad_enabled(training):
         report = autolayout.explain(autolayout.dispatch(model, strategies=["channels_last"]), x)
     assert report.winner == "channels_last", report
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_the_candidates_of_operators_are_torchs(cuda, index):
+    x = torch.randn(4, 16, 24, 24, device=cuda, dtype=torch.float64)
+    weight = torch.randn(8, 16, 3, 3, device=cuda, dtype=torch.float64)
+
+    def run():
+        return [F.conv2d(x, weight), F.max_pool2d(x, 2), x.softmax(1), x.cumsum(0), *x.sort(1)]
+
+    expected = run()
+    with forced(index) as forcing:
+        found = run()
+    assert forcing.ran
+    torch.testing.assert_close(found, expected, check_stride=True)

@@ -11,6 +11,7 @@ from torch import nn
 import autolayout
 from autolayout.errors import UnfitPlanError
 from autolayout.graph.recipe import KernelName, Recipe, kernels_of
+from autolayout.tuning import race
 from tests.graph.forcing import Net, batch_norm, forced
 from tests.marks import needs_compiler
 from tests.operators.forcing import assert_same
@@ -47,6 +48,14 @@ def test_torch_compile_races_the_graph_against_the_plain_one():
     before = autolayout.stats().tuned
     assert_same(torch.compile(model, backend="autolayout")(x), model(x), tolerance=5e-5)
     assert autolayout.stats().tuned > before
+
+
+def test_torch_compile_keeps_strides_that_a_fake_kernel_gets_wrong(monkeypatch):
+    monkeypatch.setattr(race.Race, "_better", lambda self, holder, other, margin: other or holder)
+    model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), nn.Tanh()).eval()
+    x = torch.randn(5, 3, 16).transpose(0, 1)
+    found = torch.compile(model, backend="autolayout")(x)
+    torch.testing.assert_close(found, model(x), check_stride=True)
 
 
 def test_without_a_compiler_it_runs_libraries(tmp_path):

@@ -23,6 +23,7 @@ from autolayout.operators.lowerings.cpp.routine import routine, tiled
 from autolayout.operators.lowerings.windows import channels_last
 from autolayout.plan import NATIVE, Choice, Condition, Decision, Trial
 from autolayout.spec.containers import tensors_in
+from autolayout.strides import follows, memory_order
 from autolayout.tuning.budget import Budget
 from autolayout.tuning.check import Distance
 from autolayout.tuning.race import MARGIN, Race
@@ -137,4 +138,6 @@ def _fault(plain: Any, ours: Any) -> str | None:
     for want, got in zip(tensors_in(plain), tensors_in(ours), strict=True):
         if want.is_floating_point() and want.numel() and Distance.of(got, want).norm > _ROUNDING:
             return "its values differ"
+        if not follows(got, memory_order(want)):  # Torch's fake kernels do not always tell.
+            return "its strides differ"
     return None

@@ -152,7 +152,8 @@ def test_random_numbers_are_those_of_the_plain_call(strategy, forced, image):
 
     x, fast = image(), forced(function)
     assert_close(run(fast), run(function))
-    assert explain(fast, x).winner == (strategy if strategy == "compiled" else "native")
+    makes_copies = strategy not in ("compiled", "graph", "operators")
+    assert explain(fast, x).winner == ("native" if makes_copies else strategy)
 
 
 def test_a_rate_that_turns_dropout_on_later(forced, image):
