@@ -15,7 +15,6 @@ from autolayout.functions.recipe import Output, Recipe
 from autolayout.functions.runtime import required_copies
 from autolayout.functions.runtime.guard import Drop, GuardedRun, Route
 from autolayout.functions.strategies import (
-    NATIVE_STRATEGY,
     STRATEGIES,
     compiled,
     strategies_of,
@@ -114,7 +113,7 @@ class FunctionCall:
         route = strategy.bind(described, recipe)
         if described.allowed is not None and not self._just_tuned and described.opaque is None:
             self._check_memory(strategy, route, recipe, described.allowed)
-        if strategy is NATIVE_STRATEGY or strategy.tunes:
+        if not strategy.needs_guard(recipe.outputs):
             return route.function
         if recipe.outputs is None:
             raise UnfitPlanError("it does not describe the result")

@@ -18,6 +18,10 @@ class Output:
     wants: Order | None  # The plain call's order, if a copy may restore that.
 
 
+def needs_reordering(outputs: tuple[Output, ...] | None) -> bool:
+    return any(output.wants not in (None, output.gives) for output in outputs or ())
+
+
 @dataclass(frozen=True)
 class Recipe:
     copies: dict[str, Order] = field(default_factory=dict)  # By the argument's name in the spec.

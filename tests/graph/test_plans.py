@@ -58,6 +58,28 @@ def test_torch_compile_keeps_strides_that_a_fake_kernel_gets_wrong(monkeypatch):
     torch.testing.assert_close(found, model(x), check_stride=True)
 
 
+class TokensAsImage(nn.Module):
+    """At a batch of 1, torch's convolution gives other strides here than its fake kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.conv = nn.Linear(8, 16), nn.Conv2d(16, 16, 3)
+
+    def forward(self, x):
+        return self.conv(self.linear(x).permute(0, 2, 1).reshape(len(x), 16, 12, 12))
+
+
+@pytest.mark.parametrize("batches", [(1, 2, 1), (2, 1, 4, 1)])
+def test_a_graph_gets_the_plain_strides_where_a_fake_kernel_is_wrong(batches):
+    model = TokensAsImage().eval()
+    fast = autolayout.dispatch(model, strategies=["graph"])
+    for batch in batches:
+        x = torch.randn(batch, 144, 8)
+        assert_same(fast(x), model(x), tolerance=5e-5)
+        assert fast(x).stride() == model(x).stride()
+        assert autolayout.explain(fast, x).winner == "graph"
+
+
 def test_without_a_compiler_it_runs_libraries(tmp_path):
     model, x = network(), torch.randn(2, 16, 24, 24)
     with autolayout.configure(effort="quick", kernels=tmp_path / "none"):

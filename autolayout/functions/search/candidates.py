@@ -163,7 +163,7 @@ class Candidates:
 def as_planned(described: CallSpec, checker: Checker, draft: Draft) -> Function:
     """A candidate as its plan would run, apart from the first call."""
     target, branches = described.target, checker.probe.findings.branches
-    if draft.strategy is NATIVE_STRATEGY or draft.strategy.tunes:
+    if not draft.strategy.needs_guard(draft.route.outputs):
         return draft.route.function
     guards = _refuse, target.code_facts.bindings, described.backend, branches
     return GuardedRun(draft.route, target.function, *guards, has_run=True)

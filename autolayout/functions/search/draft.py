@@ -47,8 +47,6 @@ class Draft:
             result = self.route.finish(call, copies, result, outputs, first_node)
             pairs = zip(tensors_in(result), addresses, strict=True)
             restored = [new for new, old in pairs if new.data_ptr() != old]
-            if restored and self.strategy.tunes and layout == "same":  # It runs without a guard.
-                raise UnfitPlanError("its result has other strides than the plain call's")
             self.copied_bytes = sum(tensor.nbytes for tensor in (*copies.tensors, *restored))
             return result
 

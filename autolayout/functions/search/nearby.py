@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from autolayout.errors import UnfitPlanError
+from autolayout.functions.recipe import Recipe, needs_reordering
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, NOTHING_TO_COPY, Strategy
 from autolayout.neighbours import Neighbour
 from autolayout.plan import Choice
+from autolayout.recipes import parse_recipe
 
 KEEPS_LOSING = "it has gained nothing in other buckets of this call"
 
@@ -55,3 +58,12 @@ def tuning_winner(nearby: Iterable[Neighbour]) -> str:
             is_likely = is_near or decision.choice.strategy == "graph"
             return decision.choice.strategy if is_ours and is_likely else ""
     return ""
+
+
+def kept_strides(choice: Choice) -> bool:
+    """Whether a run showed that its results have the plain call's order as they come."""
+    try:
+        outputs = parse_recipe(Recipe, choice).outputs
+    except UnfitPlanError:
+        return False
+    return outputs is not None and not needs_reordering(outputs)

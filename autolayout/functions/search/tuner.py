@@ -24,6 +24,7 @@ from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.nearby import (
     KEEPS_LOSING,
     keeps_losing,
+    kept_strides,
     likely_winners,
     tuning_winner,
 )
@@ -78,6 +79,13 @@ class Tuner:
         known = list(nearby) if not hints and described.target.options.allows("native") else []
         self._likely = likely_winners(known)
         self._adopted = tuning_winner(nearby if not hints else ())
+        # A size of 1 changes the strides that torch's kernels give, and not its fake ones.
+        self._keeps_strides = self._adopted != "graph" or any(
+            each.plan.decision.choice.strategy == "graph"
+            and _strides(each.plan.spec) == _strides(described.spec)
+            and kept_strides(each.plan.decision.choice)
+            for each in nearby
+        )
         self._has_graph = False
         # A size of 1 may have hidden the strides that the function cannot take.
         self._takes_strides = any(
@@ -101,7 +109,7 @@ class Tuner:
         if not described.plain_fits():
             return self._decide_on_shrunken_inputs()
         adopted = self._strategies.get(self._adopted)
-        if adopted and adopted.tunes and self._needs_no_run():
+        if adopted and adopted.tunes and self._keeps_strides and self._needs_no_run():
             return Decision(Choice(self._adopted), "the winner" + FROM_NEIGHBOUR)
         if self._losing and (decision := self._without_a_race()):
             return decision

@@ -91,7 +91,7 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
         return (pending.pop() if pending else capture)(*args, **kwargs)
 
     is_asked_for = target.options.names(NAME)
-    return Route(covered(run, operators.cover_for(described, is_asked_for)))
+    return Route(covered(run, operators.cover_for(described, is_asked_for)), any_order=True)
 
 
 class Capture:

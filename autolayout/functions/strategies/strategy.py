@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from autolayout.functions.effects.probe import Findings
 from autolayout.functions.options import Function
-from autolayout.functions.recipe import Recipe
+from autolayout.functions.recipe import Output, Recipe, needs_reordering
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.target import CallSpec
 from autolayout.plan import Condition
@@ -44,6 +44,10 @@ class Strategy:
     copies: bool = False  # It runs the function itself, on copies of arguments.
     tunes: bool = False  # It runs the function itself, and tunes its operators as they come.
     is_own: bool = False  # It runs other code of the user's, whose effects are unknown.
+
+    def needs_guard(self, outputs: tuple[Output, ...] | None) -> bool:
+        """A graph's results have the strides of torch's fake kernels, and those may be wrong."""
+        return needs_reordering(outputs) if self.tunes else self.name != "native"
 
 
 # Refusals that say nothing about a strategy's worth.
