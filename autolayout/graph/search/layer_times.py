@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,11 +95,12 @@ class LayerTimes:
             return [(AS_CAPTURED, 0, 0.0)]
         self.conditions.update(decision.conditions)
         found = _times(decision)
-        if node.op.settings is None:
-            plain = next((seconds for method, _, seconds in found if method == BY_TORCH), 0.0)
-        else:
-            args = self._trial(node, as_captured=True)[1]
-            plain = _seconds(lambda: torch.convolution(*args))
+        plain = next((x.seconds for x in decision.trials if x.strategy == "native"), None) or 0.0
+        if node.op.settings is not None:
+            captured = self._trial(node, as_captured=True)[1]
+            last, first = (_seconds(partial(torch.convolution, *x)) for x in (args, captured))
+            # A race has cold caches and these runs have not, so only their difference carries over.
+            plain = first + max(plain - last, 0.0)
         return [*found, (AS_CAPTURED, 0, plain)]
 
     @staticmethod

@@ -30,12 +30,14 @@ from autolayout.operators.lowerings.schedule import (
     nbytes_of,
 )
 from autolayout.operators.runtime import arena
+from autolayout.tables import BindingTable
 from autolayout.torch_private import address_to_read
 
 Slots = list[Any]  # A tensor or None for each slot, and last the arena.
 Action = Callable[[Slots], object]
 
 _CPU = torch.device("cpu")
+_derivations: BindingTable[tuple[Schedule, Window]] = BindingTable(1024)
 
 
 class Runner:
@@ -213,10 +215,13 @@ def derived(
 def _kept(
     schedule: Schedule, weight: Window, key: Hashable, emit: Callable[[Schedule, Window], Window]
 ) -> Window:
-    own = Schedule(schedule.compiles)
     whole = schedule.slots[weight.slot]  # The window may have strides that no tensor can.
-    given = own.given_as(whole.shape, whole.strides, whole.dtype)
-    made = emit(own, weight._replace(slot=given.slot))
+    kind = key, weight[1:], whole[1:], schedule.compiles
+    if (found := _derivations.get(kind)) is None:
+        own = Schedule(schedule.compiles)
+        given = own.given_as(whole.shape, whole.strides, whole.dtype)
+        found = _derivations.remember(kind, (own, emit(own, weight._replace(slot=given.slot))))
+    own, made = found
     schedule.kernels |= own.kernels
 
     def make(tensor: Tensor) -> Tensor:
