@@ -13,6 +13,7 @@ from torch import nn
 import autolayout
 from autolayout.operators.runtime import weights
 from autolayout.torch_dispatcher import is_marked
+from tests.operators.forcing import each_candidate
 
 X = torch.randn(24, 320, generator=torch.Generator().manual_seed(1))
 
@@ -189,3 +190,28 @@ def test_copies_count_against_the_memory_limit():
     fast = autolayout.dispatch(model, strategies=["operators"], memory_limit="9MiB")
     assert 0 < kept(fast) <= 4 << 20
     assert_follows(fast, model)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Linear(48, 64), (9, 48)),
+        (lambda: nn.Conv2d(16, 32, 1), (1, 16, 12, 12)),
+        (lambda: nn.Conv2d(32, 32, 3), (1, 32, 12, 12)),
+        (lambda: nn.Conv2d(16, 16, 3, groups=16), (1, 16, 12, 12)),
+    ],
+)
+@torch.no_grad()
+def test_no_candidate_counts_as_a_write_to_the_weight_that_it_packs(layer, shape):
+    x, copied = torch.randn(shape), 0
+
+    def run():
+        model = layer()
+        model(x)
+        return model.weight
+
+    for weight, forcing in each_candidate(run):
+        if weights.kept_bytes(weight):
+            copied += 1
+            assert is_marked(weight), forcing.ran
+    assert copied
