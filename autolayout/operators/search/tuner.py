@@ -12,7 +12,7 @@ from torch import Tensor
 from autolayout.contraction.runtime import kept_memory
 from autolayout.errors import UnfitPlanError, UnsuitedError, summary
 from autolayout.functions.effects.footprint import peak_beside, result_bytes
-from autolayout.hardware.allocation import empty_strided
+from autolayout.hardware.allocation import empty_strided, trim_heap
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own, suppress
@@ -36,6 +36,9 @@ _ALLOWANCES = {"quick": (12, 0.02), "normal": (16, 0.05), "full": (60, 0.6)}
 # In a real pass, the other layers have pushed a weight out of the caches. Reading this much does
 # the same. It matters only for a weight that is larger than the other arguments.
 _SWEEP_BYTES = 48 << 20
+# In a real program, malloc has given a block this large back to the system by the next call. In a
+# race it would hand out the same warm pages again and again.
+_FRESH_FROM_BYTES = 8 << 20
 _NEAR = 2  # Buckets.
 _CLOSE = 1.3  # In a near bucket, only what came this close to the winner is tried again.
 
@@ -93,6 +96,7 @@ class Tuner:
             raise UnsuitedError from error
         orders, hidden = orders_of(result), peak_beside(sizes, result)
         self._held += 2 * result_bytes(result)
+        is_large = site.on_cpu and result_bytes(result) >= _FRESH_FROM_BYTES
         del result
         calls, seconds = _ALLOWANCES[self._effort]
         sweep, budget = self._sweep(), Budget(seconds)
@@ -100,9 +104,13 @@ class Tuner:
         def stopwatch(run: Callable[[], object]) -> float:
             if sweep is not None:
                 sweep.sum()
+            if is_large:
+                trim_heap()
             return self._backend.seconds(run)
 
-        race: Race[Choice] = Race(stopwatch, budget, site.on_cpu, repeats=sweep is None)
+        race: Race[Choice] = Race(
+            stopwatch, budget, site.on_cpu, repeats=sweep is None and not is_large
+        )
         run = functools.partial(plain, *inputs.tensors)
         race.enter(Candidate("native", "native", NATIVE, run, True, False, hidden, hidden))
         race.time_newcomers()
