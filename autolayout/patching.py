@@ -16,15 +16,21 @@ from autolayout.profiling import logger
 from autolayout.torch_private import saved_tensor_hooks_active, script_as
 
 _REAL = torch.functional.einsum
-_PLAIN_TYPES = (str, int, type(...), Tensor, torch.nn.Parameter)
+_LABELS = 52
+_PLAIN_TYPES = (type(...), Tensor, torch.nn.Parameter)
 
 
 def _is_plain(values: Any) -> bool:
-    """Whether these are an equation or sublists, and ordinary tensors."""
-    return all(
-        _is_plain(value) if type(value) in (list, tuple) else type(value) in _PLAIN_TYPES
-        for value in values
-    )
+    """Whether these are ordinary tensors, and an equation or sublists with torch's labels."""
+    for value in values:
+        kind = type(value)
+        if kind is str or kind is int:
+            is_plain = value.isascii() if kind is str else 0 <= value < _LABELS
+        else:
+            is_plain = _is_plain(value) if kind in (list, tuple) else kind in _PLAIN_TYPES
+        if not is_plain:
+            return False
+    return True
 
 
 class _Einsum:

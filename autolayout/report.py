@@ -12,6 +12,7 @@ from autolayout.units import format_bytes, format_seconds
 
 COLUMNS = ("candidate", "status", "time", "peak", "copied", "reason")
 
+_SHOWN_STEPS = 40
 _LISTED = (
     "operators",
     "layers",
@@ -116,4 +117,6 @@ def show_detail(name: str, value: Any) -> str:
         return format_bytes(value)
     if name.endswith("seconds"):
         return format_seconds(value)
+    if name == "path" and len(value) > _SHOWN_STEPS:
+        return f"{len(value)} steps"
     return "; ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -46,11 +46,13 @@ def einsum(
     layout: str = "same",
     strategies: Iterable[str] | None = None,
     group: Any = None,
+    optimize: Any = None,
 ) -> Tensor:
     """`torch.einsum`, made in the way that is fastest for these operands on this machine.
 
     Args:
-        equation: As for `torch.einsum`; the sublist form works too.
+        equation: As for `torch.einsum`, and with any symbol of `opt_einsum.get_symbol`. The sublist
+            form works too, with any integers from 0.
         operands: Tensors, NumPy arrays or memmaps, or one list of them.
         out: A tensor, array or memmap to write to, of the result's shape and dtype.
         device: Where to compute. The result comes back where the operands are.
@@ -59,6 +61,7 @@ def einsum(
         layout: The result's stride order: `"same"` as torch's, `"contiguous"`, or `"any"`.
         strategies: Which of `"native"`, `"lowered"`, `"compiled"` and `"chunked"` may win.
         group: A `torch.distributed` process group whose ranks share the work.
+        optimize: A path, the name of a path search or an optimiser, as opt_einsum takes them.
 
     >>> import autolayout, torch
     >>> autolayout.einsum("ij,jk->ik", torch.ones(2, 3), torch.ones(3, 1))
@@ -67,7 +70,10 @@ def einsum(
     """
     if is_compiling():
         return plain_call(*read_call(equation, operands), one_of("layout", layout, LAYOUTS), out)
-    if out is device is strategies is group is memory_limit is None and layout in LAYOUTS:
+    if (
+        out is device is strategies is group is memory_limit is optimize is None
+        and layout in LAYOUTS
+    ):
         if len(operands) == 1 and type(only := operands[0]) is Tensor and type(equation) is str:
             dims = transposes.get((equation, only.dim()))
             if dims and layout == "same" and not any_autocast_enabled():
@@ -76,7 +82,9 @@ def einsum(
         if run is not None and not profiler_enabled():
             return run(operands)
     return contract(
-        *read_all(equation, operands, out, device, memory_limit, layout, strategies, group)
+        *read_all(
+            equation, operands, out, device, memory_limit, layout, strategies, group, optimize
+        )
     )
 
 
@@ -92,11 +100,12 @@ def read_all(
     layout: str = "same",
     strategies: Iterable[str] | None = None,
     group: Any = None,
+    optimize: Any = None,
 ) -> Arguments:
     """The arguments of `contract`. With a group, only once all its ranks have the same."""
 
     def read() -> Arguments:
-        options = read_options(device, memory_limit, layout, strategies, group)
+        options = read_options(device, memory_limit, layout, strategies, group, optimize)
         return *read_call(equation, operands), options, read_out(out)
 
     return read() if group is None else ranks.read_together(group, read)
@@ -143,7 +152,7 @@ def contract(
     if key is None:
         if options.dtype is not None:
             operands = [operand.to(options.dtype) for operand in operands]
-        return plain_call(equation, operands, options.layout, out)
+        return plain_call(equation, operands, options.layout, out, options.optimize)
     if out is not None and not can_write_directly(out, operands):
         result = contract(equation, operands, options, None, run)
         return plain_call("...->...", [result], "same", out)

@@ -1,5 +1,6 @@
 """The forms in which people pass a call: sublists, a list of operands, NumPy arrays, options."""
 
+import operator
 import string
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autolayout.contraction.planning.equation import symbol
+from autolayout.contraction.planning.optimizers import Optimize, read_optimize
 from autolayout.contraction.runtime.memmaps import mark_mapped
 from autolayout.errors import one_of
 from autolayout.hardware.devices import with_index
@@ -27,13 +30,19 @@ class Options(NamedTuple):
     strategies: tuple[str, ...] | None = None
     group: Any = None
     dtype: torch.dtype | None = None  # In a backward pass: what to convert the operands to.
+    optimize: Optimize = None
 
 
 Arguments = tuple[Any, Sequence[Any], Options, Tensor | None]  # Equation, operands, options, out.
 
 
 def read_options(
-    device: Any, memory_limit: Any, layout: str, strategies: Iterable[str] | None, group: Any
+    device: Any,
+    memory_limit: Any,
+    layout: str,
+    strategies: Iterable[str] | None,
+    group: Any,
+    optimize: Any,
 ) -> Options:
     if strategies is not None:
         strategies = strategy_list(strategies, EINSUM_STRATEGIES)
@@ -43,6 +52,7 @@ def read_options(
         None if device is None else with_index(torch.device(device)),
         strategies,
         group,
+        optimize=read_optimize(optimize),
     )
 
 
@@ -50,23 +60,27 @@ def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Any, tuple[Any,
     """The equation and the operands, with arrays as tensors. Torch judges whatever is left."""
     if operands and isinstance(equation, _OPERAND_TYPES):
         arguments: tuple[Any, ...] = (equation, *operands)
-        pairs = len(arguments) // 2
-        equation = ",".join(map(_sublist, arguments[1::2]))
-        if len(arguments) % 2:
-            equation += "->" + _sublist(arguments[-1])
-        operands = arguments[: 2 * pairs : 2]
+        has_output = len(arguments) % 2 == 1
+        sublists = [*arguments[1::2], *arguments[-1:][:has_output]]
+        labels = [[x if x is Ellipsis else operator.index(x) for x in each] for each in sublists]
+        equation, operands = _equation_of(labels, has_output), arguments[:-1:2]
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     return equation, tuple([x if isinstance(x, Tensor) else _operand(x) for x in operands])
 
 
-def _sublist(subscripts: Iterable[Any]) -> str:
-    letters = []
-    for subscript in subscripts:
-        if subscript is not Ellipsis and not 0 <= subscript < len(_SUBLIST_LETTERS):
-            raise ValueError(f"einsum: sublist label {subscript} is outside the range [0, 52)")
-        letters.append("..." if subscript is Ellipsis else _SUBLIST_LETTERS[subscript])
-    return "".join(letters)
+def _equation_of(sublists: Sequence[Sequence[Any]], has_output: bool) -> str:
+    """Torch's labels get its letters. Further ones get symbols that sort as they do."""
+    labels = {x for sublist in sublists for x in sublist if x is not Ellipsis}
+    if labels and min(labels) < 0:
+        raise ValueError(f"einsum: sublist label {min(labels)} is negative")
+    further = sorted(x for x in labels if x >= len(_SUBLIST_LETTERS))
+    symbols = {x: symbol(rank) for rank, x in enumerate(further, len(_SUBLIST_LETTERS))}
+    terms = [
+        "".join(["..." if x is Ellipsis else symbols.get(x) or _SUBLIST_LETTERS[x] for x in each])
+        for each in sublists
+    ]
+    return f"{','.join(terms[:-1])}->{terms[-1]}" if has_output else ",".join(terms)
 
 
 def _operand(value: Any) -> Any:

@@ -11,7 +11,7 @@ from autolayout.contraction.arguments import Options
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.lowerings.lower import Bucket
 from autolayout.contraction.plan_kernels import as_tuned, bucket_of, retiled, with_note
-from autolayout.contraction.planning.paths import good_paths
+from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import shared_among
 from autolayout.contraction.runtime import kept_memory

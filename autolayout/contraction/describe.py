@@ -1,5 +1,6 @@
 """Turns the tensors of a call into a problem and a spec."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,13 +11,14 @@ from autolayout.contraction.arguments import Options
 from autolayout.contraction.lowerings.lower import free_order
 from autolayout.contraction.planning import torch_rules
 from autolayout.contraction.planning.equation import Equation
-from autolayout.contraction.planning.paths import good_paths
+from autolayout.contraction.planning.optimizers import settled
+from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import is_mapped
 from autolayout.interrupts import own
 from autolayout.settings import current
-from autolayout.spec.argument_spec import ArgumentSpec, Fields
+from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.spec.context import autocast_dtype, context_fields, this_machine
 from autolayout.spec.tensors import tensor_fields
 from autolayout.strides import dense_strides
@@ -46,6 +48,7 @@ def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Opti
     sizes = equation.sizes([operand.shape for operand in operands])
     home = CPU if any(x.device == CPU for x in operands) else operands[0].device
     device = options.device or home
+    optimize = settled(options.optimize, equation, sizes)
     path = torch_rules.torch_path(equation, sizes)
     autocast = None if options.dtype else autocast_dtype(home.type)
     probed = [replace(x, dtype=options.dtype) for x in operands] if options.dtype else operands
@@ -59,10 +62,11 @@ def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Opti
     def result(order: Sequence[int]) -> Operand:
         return Operand(equation.output, shape, dense_strides(shape, order), theirs.dtype, home)
 
-    dtype = options.dtype or _common_dtype(operands, theirs.dtype, autocast, device)
+    dtypes = {x.dtype for x in operands} if equation.suits_torch else {theirs.dtype}
+    dtype = options.dtype or _common_dtype(dtypes, theirs.dtype, autocast, device)
     threads = torch.get_num_threads()
     plain_result = result(theirs.order)
-    problem = Problem(equation, operands, plain_result, sizes, device, dtype, threads)
+    problem = Problem(equation, operands, plain_result, sizes, device, dtype, threads, optimize)
     order: Sequence[int] | None = None
     if options.layout == "contiguous":
         order = range(len(shape))
@@ -71,17 +75,18 @@ def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Opti
     if order is not None:
         problem = replace(problem, result=result(order))
     plain_order = order is None or problem.result.live_strides() == plain_result.live_strides()
+    if isinstance(optimize, tuple) and optimize != path:
+        path, plain_order = optimize, plain_order and not equation.suits_torch
     limited = (options.memory_limit or current().memory_limit or _NO_LIMIT) != _NO_LIMIT
     return Binder(problem, path, plain_order, not (limited and options.group), limited)
 
 
 def _common_dtype(
-    operands: Sequence[Operand],
+    dtypes: set[torch.dtype],
     result: torch.dtype,
     autocast: torch.dtype | None,
     device: torch.device,
 ) -> torch.dtype | None:
-    dtypes = {operand.dtype for operand in operands}
     if result == autocast and dtypes <= {*HALF_DTYPES, torch.float32}:
         return result
     # Integer arithmetic wraps around, so every order of summation gives the same bits.
@@ -92,14 +97,14 @@ def _common_dtype(
 def make_spec(
     problem: Problem, tensors: Sequence[Tensor], needs_grad: Sequence[bool], options: Options
 ) -> ArgumentSpec:
-    fields: Fields = ()
+    fields: list[tuple[str, str]] = []
     for index, (tensor, operand) in enumerate(zip(tensors, problem.operands, strict=True)):
         name = f"operand{index}"
         fields += tensor_fields(name, tensor, needs_grad[index])
         if operand.lazy or operand.mapped:
             fields += ((f"{name}.memory", "mapped" if operand.mapped else "conjugate view"),)
     if tensors[0].is_meta:
-        fields = tuple((name, "cpu" if value == "meta" else value) for name, value in fields)
+        fields = [(name, "cpu" if value == "meta" else value) for name, value in fields]
     fields += (
         ("layout", options.layout),
         ("strategies", ",".join(options.strategies or ["all"])),
@@ -108,10 +113,14 @@ def make_spec(
         ("dtype", str(problem.result.dtype).removeprefix("torch.")),
         *context_fields(problem.device),
     )
+    if isinstance(optimize := problem.optimize, tuple):
+        optimize = "path " + hashlib.sha256(repr(optimize).encode()).hexdigest()[:16]
+    if optimize is not None and len(tensors) > 2:
+        fields += (("optimize", optimize),)
     absent = tensors[0].is_meta and not _is_present(problem.device)
     machine = this_machine(CPU if absent else problem.device)
     equation = problem.equation
-    return ArgumentSpec("einsum", equation.canonical, fields, machine, equation.text)
+    return ArgumentSpec("einsum", equation.canonical, tuple(fields), machine, equation.name)
 
 
 def _is_present(device: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """`explain` for an equation."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,8 @@ from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.spec.context import this_machine
 from autolayout.torch_private import interception
 from autolayout.units import format_bytes
+
+_LISTED_STEPS = 40
 
 
 def explain_einsum(equation: Any, *operands: Any, **keywords: Any) -> Report:
@@ -56,10 +59,14 @@ def _left_to_torch(equation: Any, reason: str) -> Report:
 def _planned(bound: Bound) -> dict[str, Any]:
     problem, runner = bound.binder.problem, bound.runner
     split = runner.split if isinstance(runner, Chunked) else {}
-    steps = list(map(str, runner.steps)) or [f"torch.einsum({problem.equation.text!r})"]
+    steps = list(map(str, runner.steps)) or [f"torch.einsum({problem.equation.name!r})"]
+    if len(steps) > _LISTED_STEPS:
+        steps = [f"{count} x {name}" for name, count in Counter(steps).most_common()]
     details: dict[str, Any] = {"steps": steps}
     if len(bound.recipe.path) > 1:
         details["path"] = bound.recipe.path
+    if pieces := bound.recipe.pieces:
+        details["pieces"] = {problem.equation.as_typed(x): size for x, size in pieces.items()}
     if isinstance(runner, Chunked):
         names = [f"operand {i}" for i in range(len(problem.operands))] + ["result"]
         places = zip(names, (*problem.operands, problem.result), strict=True)

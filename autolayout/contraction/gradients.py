@@ -17,7 +17,8 @@ from autolayout import settings as settings_module
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.planning.equation import LETTERS
-from autolayout.contraction.planning.paths import PathStep, good_paths, left_to_right, walk
+from autolayout.contraction.planning.path_search import good_paths
+from autolayout.contraction.planning.paths import PathStep, left_to_right, walk
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.torch_rules import torch_einsum
 from autolayout.lazy import lazy

@@ -6,14 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.contraction.planning.torch_rules import torch_einsum
+from autolayout.contraction.planning.equation import EquationError, brief, parse
+from autolayout.contraction.planning.optimizers import Optimize, settled
+from autolayout.contraction.planning.torch_rules import along, torch_einsum, torch_path
 from autolayout.contraction.runtime.memmaps import file_range
 from autolayout.strides import span
 
 
-def plain_call(equation: Any, operands: Sequence[Any], layout: str, out: Tensor | None) -> Tensor:
+def plain_call(
+    equation: Any,
+    operands: Sequence[Any],
+    layout: str,
+    out: Tensor | None,
+    optimize: Optimize = None,
+) -> Tensor:
     """`torch.einsum`, in a form that Dynamo and every other tracer can follow."""
-    result = torch_einsum(equation, *operands)
+    if isinstance(equation, str) and not equation.isascii() and operands:
+        result = _beyond_torch(equation, operands, optimize)
+    else:
+        result = torch_einsum(equation, *operands)
     if out is None:
         return result.contiguous() if layout == "contiguous" else result
     check_out(out, result.shape, result.dtype, result.requires_grad)
@@ -23,6 +34,22 @@ def plain_call(equation: Any, operands: Sequence[Any], layout: str, out: Tensor 
         out.resize_(result.shape)
     # A result that is a view may share memory with `out`.
     return out.copy_(result.clone() if len(operands) == 1 else result)
+
+
+def _beyond_torch(text: str, operands: Sequence[Any], optimize: Optimize) -> Tensor:
+    for index, operand in enumerate(operands):
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"einsum: operand {index} is a {type(operand).__name__}, not a tensor")
+    shapes = [tuple(operand.shape) for operand in operands]
+    try:
+        equation = parse(text, tuple(map(len, shapes)))
+        sizes = equation.sizes(shapes)
+    except EquationError as error:
+        raise RuntimeError(f"einsum {brief(text)!r}: {error}") from None
+    path = settled(optimize, equation, sizes)
+    if not isinstance(path, tuple):
+        path = torch_path(equation, sizes)
+    return along(equation, shapes, path)(operands)
 
 
 def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype, needs_grad: bool) -> None:

@@ -12,7 +12,7 @@ from autolayout.contraction.arguments import Options
 from autolayout.contraction.describe import CPU, make_binder
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.lowerings.builder import Builder, Step
-from autolayout.contraction.lowerings.cpp.loops import with_best_tile
+from autolayout.contraction.lowerings.cpp import indexed, loops
 from autolayout.contraction.lowerings.lower import Bucket, cheapest, lower, try_variant
 from autolayout.contraction.planning.equation import EquationError, parse
 from autolayout.contraction.planning.problem import Operand, Problem
@@ -72,14 +72,17 @@ def retiled(problem: Problem, recipe: Recipe) -> Recipe:
 
     def choose(index: int, builder: Builder, step: Step) -> Variant:
         variant = recipe.steps[index]
-        if variant.lowering == "loops" and try_variant(builder, step, variant):
-            variant = with_best_tile(builder, step, variant)
+        lowering = {"loops": loops, "indexed": indexed}.get(variant.lowering)
+        if lowering and variant != indexed.SCALAR and try_variant(builder, step, variant):
+            variant = lowering.with_best_tile(builder, step, variant)
         return variant if try_variant(builder, step, variant) else cheapest(index, builder, step)
 
     if not has_kernels(recipe):
         return recipe
     chunk = problem.cut(effective(problem, recipe.split))
-    return replace(recipe, steps=lower(chunk, recipe.path, recipe.widen, choose).steps)
+    return replace(
+        recipe, steps=lower(chunk, recipe.path, recipe.widen, choose, None, recipe.pieces).steps
+    )
 
 
 def largest_call(spec: ArgumentSpec, recipe: Recipe) -> Problem:

@@ -14,7 +14,7 @@ from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.describe import CPU, DtypeError, describe, make_binder, make_spec
 from autolayout.contraction.out import check_out, plain_call
 from autolayout.contraction.planning import torch_rules
-from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, parse
+from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, brief, parse
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.memmaps import is_read_only
@@ -55,8 +55,10 @@ def prepare(
     """Parse the equation, describe the problem, and have the dispatcher find and bind its plan."""
 
     def left_to_torch(reason: str, uses: int | None = None) -> Unplanned:
-        layout = options.layout
-        return Unplanned(lambda x, out=None: plain_call(text, x, layout, out), reason, uses)
+        def run(operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+            return plain_call(text, operands, options.layout, out, options.optimize)
+
+        return Unplanned(run, reason, uses)
 
     if not tensors:
         return left_to_torch("there are no operands")
@@ -68,8 +70,10 @@ def prepare(
     if len(tensors) == 1 and out is None and len(sizes) == len(equation.output):
         return Unplanned(_view(equation, tensors[0], options), "the result is a view")
     if 0 in sizes.values():
+        if not equation.suits_torch:
+            return left_to_torch("an operand is empty")
         return Unplanned(_empty(text, options.layout), "an operand is empty")
-    if reason := _reason_to_leave(tensors, sizes, options, current(), plans_meta):
+    if reason := _reason_to_leave(equation, tensors, sizes, options, current(), plans_meta):
         return left_to_torch(reason)
     try:
         call = ranks.jointly(
@@ -112,6 +116,7 @@ def without_autocast(problem: Problem) -> Iterator[None]:
 
 
 def _reason_to_leave(
+    equation: Equation,
     tensors: Sequence[Tensor],
     sizes: dict[str, int],
     options: Options,
@@ -124,7 +129,7 @@ def _reason_to_leave(
         return "meta tensors hold no data"
     if len(devices) > 1 and options.device is None:
         return "the operands are on different devices"
-    if len(sizes) > len(LETTERS) and sum(size > 1 for size in sizes.values()) > len(LETTERS):
+    if equation.suits_torch and sum(size > 1 for size in sizes.values()) > len(LETTERS):
         return f"more than {len(LETTERS)} dimensions have a size over 1"
     limited = options.memory_limit or settings.memory_limit
     if settings.mode == "off" and not (limited or options.device or options.group or options.dtype):
@@ -134,7 +139,7 @@ def _reason_to_leave(
 
 def _like_torch(error: EquationError, text: str, tensors: Sequence[Tensor]) -> Exception:
     """Our message, in the type of exception that torch raises. That depends on its path search."""
-    message = f"einsum {text!r}: {error}"
+    message = f"einsum {brief(text)!r}: {error}"
     try:
         torch_rules.torch_einsum(text, *[torch.empty_like(x, device="meta") for x in tensors])
     except own(Exception) as theirs:
@@ -148,7 +153,7 @@ def _view(equation: Equation, tensor: Tensor, options: Options) -> Run:
         return lambda operands: plain_call(text, operands, layout, None).clone()
     permutes = len(equation.terms[0]) == len(equation.output)
     # On some devices, autocast converts even the operand of a view.
-    if layout == "contiguous" or not permutes or any_autocast_enabled():
+    if layout == "contiguous" or not (permutes and equation.suits_torch) or any_autocast_enabled():
         return lambda operands: plain_call(text, operands, layout, None)
     dims = [equation.terms[0].index(label) for label in equation.output]
     transposes.remember((text, len(dims)), dims)

@@ -20,6 +20,7 @@ from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.describe import CPU
 from autolayout.contraction.lowerings.lower import default_recipe
 from autolayout.contraction.out import can_write_directly
+from autolayout.contraction.planning.equation import brief
 from autolayout.contraction.planning.problem import Problem, widened
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import Split, shared_among
@@ -93,7 +94,8 @@ def _agree(group: Any, stage: str, describe: Callable[[], dict[str, str]]) -> No
             if first.get(name) != other.get(name):
                 raise RuntimeError(
                     f"the ranks disagree on einsum's {name}: "
-                    f"{first.get(name)} on rank 0, but {other.get(name)} on rank {rank}"
+                    f"{brief(str(first.get(name)))} on rank 0, "
+                    f"but {brief(str(other.get(name)))} on rank {rank}"
                 )
 
 
@@ -103,6 +105,7 @@ def _call_description(
     """What must be the same on all ranks. Their devices and their limits may differ."""
     description = {
         "equation": repr(equation),
+        "optimize": type(options.optimize).__name__,
         "layout": options.layout,
         "strategies": str(options.strategies),
         "kind of device": str(options.device and options.device.type),

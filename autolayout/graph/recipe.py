@@ -9,6 +9,7 @@ import torch
 from autolayout.contraction.lowerings.cpp.tiles_source import TILES
 from autolayout.errors import UnknownNameError
 from autolayout.graph import nodes
+from autolayout.kernels.sequence import Sequencer
 from autolayout.kernels.toolchain import Kernel, registers
 from autolayout.operators.lowerings.cpp import (
     attention,
@@ -21,7 +22,7 @@ from autolayout.operators.lowerings.cpp import (
     pool,
     winograd,
 )
-from autolayout.operators.lowerings.cpp.routine import Routine, Sequencer, lanes, routine, tiled
+from autolayout.operators.lowerings.cpp.routine import Routine, lanes, routine, tiled
 from autolayout.plan import Choice
 from autolayout.recipes import parse_recipe, write_choice
 

@@ -30,17 +30,26 @@ C_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
     torch.bfloat16: "BFloat16",
+    torch.float16: "Half",
+    # Unsigned numbers have the same bits, and may wrap around.
+    torch.int64: "unsigned long long",
+    torch.int32: "unsigned",
+    torch.int16: "unsigned short",
+    torch.int8: "unsigned char",
+    torch.uint8: "unsigned char",
     torch.complex64: "Pair<float>",
     torch.complex128: "Pair<double>",
 }
 
+_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
 _MAX_KERNELS = 4096  # A loaded library is never unloaded.
 
 
 class Kernel(Protocol):
-    """A hashable description of a C++ function `(const Index* parameters, pointers...)`.
+    """A hashable description of a C++ function `bool (const Index* parameters, char** pointers)`.
 
-    Its parameters start with the address of torch's thread pool and the number of threads.
+    Its parameters start with the address of torch's thread pool and the number of threads. It
+    returns false to decline.
     """
 
     def headers(self) -> tuple[str, ...]:
@@ -48,13 +57,11 @@ class Kernel(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def pointers(self) -> int: ...
-
     def text(self, name: str) -> str: ...
 
 
 # The function of each loaded kernel.
-functions: dict[Kernel, Callable[..., None]] = {}
+functions: dict[Kernel, Callable[[bytes, bytes], bool]] = {}
 
 _lock = threading.Lock()
 _built: dict[Kernel, tuple[str, bytes]] = {}  # Its key and its library.
@@ -162,8 +169,7 @@ def _library(path: Path) -> ctypes.CDLL:
 
 
 def _open(kernel: Kernel, key: str, path: Path, data: bytes) -> None:
-    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + kernel.pointers()))
-    function = prototype(("kernel", _library(path)))
+    function = _PROTOTYPE(("kernel", _library(path)))
     _built[kernel] = key, data
     functions[kernel] = function
 

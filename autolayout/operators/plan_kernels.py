@@ -7,9 +7,9 @@ import torch
 
 from autolayout.errors import UnfitPlanError, summary
 from autolayout.interrupts import own
+from autolayout.kernels.sequence import Sequencer
 from autolayout.kernels.toolchain import Kernel
 from autolayout.operators.lowerings.cpp import copy
-from autolayout.operators.lowerings.cpp.routine import Sequencer
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.site import Site, stand_in, with_tensors
 from autolayout.operators.table import TABLE

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction.lowerings.operations import Launch
-from autolayout.contraction.runtime import calls
+from autolayout.contraction.runtime import launches as binding
 from tests.contraction.random_calls import assert_right, live_strides
 
 # In mode "frozen" each of these runs without timing. Kernels run only after a tuning.
@@ -90,13 +89,11 @@ def run_script(source, **variables):
 @contextlib.contextmanager
 def counting_launches():
     """Yields a list that gets the kernel of each launch, in programs bound within the block."""
-    launches, bind = [], calls.bind
+    launches, launcher = [], binding.launcher
 
-    def counted(operation, problem):
-        call = bind(operation, problem)
-        if not isinstance(operation, Launch):
-            return call
-        return lambda slots: (launches.append(operation.kernel), call(slots))
+    def counted(kernel, *rest):
+        call = launcher(kernel, *rest)
+        return lambda slots: (launches.append(kernel), call(slots))
 
-    with mock.patch.object(calls, "bind", counted):
+    with mock.patch.object(binding, "launcher", counted):
         yield launches

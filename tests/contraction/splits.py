@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from autolayout.contraction.lowerings.lower import default_recipe
-from autolayout.contraction.planning.paths import good_paths
+from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count
 from tests.contraction.random_calls import binder_of

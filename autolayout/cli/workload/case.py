@@ -24,7 +24,7 @@ from autolayout.units import parse_limit
 
 MAX_BYTES = 16 * 2**20
 MAX_CASES = 20_000
-MAX_OPERANDS = 1000
+MAX_OPERANDS = 10_000
 MAX_RANK = 64
 MAX_SIZE = 2**48
 

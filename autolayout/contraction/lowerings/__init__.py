@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autolayout.contraction.lowerings import gemm, multiply, reduce, unrolled
 from autolayout.contraction.lowerings.builder import Builder, Step, View
-from autolayout.contraction.lowerings.cpp import loops, tiles
+from autolayout.contraction.lowerings.cpp import indexed, loops, tiles
 from autolayout.contraction.planning.recipe import Recipe, Variant
 
 
@@ -26,6 +26,7 @@ LOWERINGS = {
     "unrolled": Lowering(unrolled.variants, unrolled.emit),
     "loops": Lowering(loops.variants, loops.emit, compiled=True),
     "tiles": Lowering(tiles.variants, tiles.emit, compiled=True),
+    "indexed": Lowering(indexed.variants, indexed.emit, compiled=True),
 }
 
 

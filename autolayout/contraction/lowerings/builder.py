@@ -15,14 +15,13 @@ shape (3, 4). After its `Matmul` the lowering calls `free`, so the next step can
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from autolayout.contraction.lowerings.operations import Copy, Dim, Operation, Program, Window
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.problem import Problem
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.spec.tensors import bucket
 
 ALIGNMENT = 64  # Of each buffer, in bytes.
@@ -69,22 +68,32 @@ class Builder:
         self._usual = usual or problem.sizes
         self.result_slot = len(problem.operands)
         self.operations: list[Operation] = []
-        self.steps: list[Variant] = []
         self.buffers: list[tuple[frozenset[str], int]] = []
         self.copied_bytes = 0
         self.workspace_bytes = 0
         self.hidden_bytes = 0  # The most that a torch operator allocates for itself.
+        self.lifetimes: dict[str, int] = {}  # A label with a higher number is needed for longer.
+        self.floor = 0  # The buffers below this byte stay, for every piece to read.
         self._taken: list[tuple[int, int]] = []  # The start and the end of each live buffer.
 
     def fork(self) -> "Builder":
         """A builder for trying a step: the same live buffers, and no operations yet."""
         fork = copy.copy(self)
-        fork.operations, fork.steps, fork.buffers, fork.copied_bytes = [], [], [], 0
+        fork.operations, fork.buffers, fork.copied_bytes = [], [], 0
         fork._taken = list(self._taken)
         return fork
 
+    def for_piece(self, sizes: dict[str, int]) -> "Builder":
+        """A builder for what one thread does for one piece, with buffers above all of these."""
+        piece = self.fork()
+        piece.problem = replace(self.problem.cut(sizes), threads=1)
+        piece.rates, piece.sizes = rates_of(piece.problem, self.dtype), piece.problem.sizes
+        piece._usual = {x: min(n, sizes.get(x, n)) for x, n in self._usual.items()}
+        piece.floor, piece._taken = self.workspace_bytes, [(0, self.workspace_bytes)]
+        return piece
+
     def program(self) -> Program:
-        lists = tuple(self.operations), tuple(self.steps), tuple(self.buffers)
+        lists = tuple(self.operations), (), tuple(self.buffers)
         sizes = self.copied_bytes, self.workspace_bytes, self.hidden_bytes
         return Program(self.problem, self.dtype, *lists, *sizes)
 
@@ -129,11 +138,19 @@ class Builder:
         slot = self.result_slot + (1 if dtype == self.dtype else 2)
         return View(slot, {}, dtype, start // dtype.itemsize)
 
+    def keep_margin(self, nbytes: int) -> None:
+        """Let a kernel read so far beyond any live buffer."""
+        ends = [end + nbytes for _, end in self._taken]
+        self.workspace_bytes = max([self.workspace_bytes, *ends])
+
+    def by_lifetime(self, labels: Iterable[str]) -> list[str]:
+        return sorted(labels, key=lambda x: (self.lifetimes.get(x, 0), self._usual[x], x))
+
     def free(self, *views: View) -> None:
         for view in views:
-            if view.slot > self.result_slot:
-                start = view.offset * view.dtype.itemsize
-                self._taken.remove(next(room for room in self._taken if room[0] == start))
+            start = view.offset * view.dtype.itemsize
+            if view.slot > self.result_slot and start >= self.floor:
+                self._taken.remove(next(x for x in self._taken if x[0] == start < x[1]))
 
     def dims(self, order: Sequence[str], views: Sequence[View]) -> list[Dim]:
         """Merge neighbours in `order` wherever every view allows. An absent label has stride 0."""

@@ -1,18 +1,20 @@
 """Turns a path, and a variant for each of its steps, into a program."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.builder import Builder, Step, View
+from autolayout.contraction.lowerings.cpp import indexed
 from autolayout.contraction.lowerings.operation_costs import program_seconds
-from autolayout.contraction.lowerings.operations import Program
+from autolayout.contraction.lowerings.operations import Dim, Pieces, Program
 from autolayout.contraction.planning.costs import has_fast_half
 from autolayout.contraction.planning.paths import Path, walk
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem, widened
 from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.planning.splitting import Split, chunk_count, effective
 from autolayout.errors import UnfitPlanError
 from autolayout.kernels.toolchain import Kernel
 
@@ -39,54 +41,113 @@ class Bucket(NamedTuple):
 
 
 def lower(
-    problem: Problem, path: Path, widen: bool, choose: Chooser, bucket: Bucket | None = None
+    problem: Problem,
+    path: Path,
+    widen: bool,
+    choose: Chooser,
+    bucket: Bucket | None = None,
+    pieces: Split | None = None,
 ) -> Program:
-    """Build the steps of `path`, each with the variant that `choose` gives."""
+    """Build the steps of `path`, each with the variant that `choose` gives.
+
+    With `pieces`, the steps that do not depend on their labels come first, and are made once.
+    """
     assert problem.dtype is not None
     builder = Builder(
         problem,
         widened(problem.dtype) if widen else problem.dtype,
         bucket.usual if bucket else None,
     )
+    steps = _Steps(builder, path, choose)
+    if sizes := effective(problem, pieces or {}):
+        moving = steps.depending_on(sizes)
+        steps.lower(builder, [i for i in range(len(path)) if i not in moving], None)
+        piece = builder.for_piece(sizes)
+        _finish(piece, steps.lower(piece, sorted(moving), _result_view(piece.problem)))
+        builder.emit(_as_pieces(builder, piece, sizes))
+        return builder.program()._replace(steps=steps.variants())
     target = _result_view(problem)
     if bucket is not None and target.dtype == builder.dtype:
         # Torch's path, and with it the result's order, may change within a bucket.
         then = bucket.result.live_strides()
         order = sorted(target.strides, key=lambda label: -then.get(label, 0))
         target = target if order == target.order(order) else builder.new(order)
-    _finish(builder, _lower_steps(builder, path, choose, target))
-    return builder.program()
+    _finish(builder, steps.lower(builder, range(len(path)), target))
+    return builder.program()._replace(steps=steps.variants())
 
 
 def _result_view(problem: Problem) -> View:
     return View(len(problem.operands), problem.result.live_strides(), problem.result.dtype)
 
 
-def _lower_steps(builder: Builder, path: Path, choose: Chooser, result: View | None) -> View:
+class _Steps:
+    """The steps of a path, with the views that those lowered so far have made."""
+
+    def __init__(self, builder: Builder, path: Path, choose: Chooser) -> None:
+        problem = builder.problem
+        self._live, self._choose = problem.live_strides(), choose
+        self._steps = list(walk(self._live, problem.result.labels, path))
+        self._made: dict[int, View] = {}
+        self._variants: dict[int, Variant] = {}
+        order = _result_view(problem).order(self._steps[-1].output)
+        lasting = [*(step.output for step in self._steps), *order]
+        builder.lifetimes = {label: n for n, labels in enumerate(lasting) for label in labels}
+
+    def variants(self) -> tuple[Variant, ...]:
+        return tuple([self._variants[index] for index in range(len(self._steps))])
+
+    def depending_on(self, labels: Split) -> set[int]:
+        """For labels of the result, which no step sums. The last step writes it in any case."""
+        found = {i for i, step in enumerate(self._steps) if not step.output.isdisjoint(labels)}
+        return found | {len(self._steps) - 1}
+
+    def lower(self, builder: Builder, indices: Iterable[int], result: View | None) -> View | None:
+        """Returns the output of the last."""
+        made, gone = None, {label for label, size in builder.sizes.items() if size == 1}
+        for index in indices:
+            labels = self._steps[index]
+            inputs = tuple([self._input(builder, number, gone) for number in labels.numbers])
+            output = labels.output - gone
+            writes_result = (
+                index == len(self._steps) - 1
+                and result is not None
+                and result.dtype == builder.dtype
+                and result.strides.keys() == output
+            )
+            step = Step(inputs, output, result if writes_result else None)
+            variant = self._variants[index] = self._choose(index, builder, step)
+            made = LOWERINGS[variant.lowering].emit(builder, step, variant)
+            self._made[len(self._live) + index] = made
+        return made
+
+    def _input(self, builder: Builder, number: int, gone: set[str]) -> View:
+        if number >= len(self._live):
+            return self._made.pop(number)
+        problem, operand = builder.problem, builder.problem.operands[number]
+        strides = {x: stride for x, stride in self._live[number].items() if x not in gone}
+        view = View(number, strides, operand.dtype)
+        is_ready = operand.dtype == problem.dtype and not operand.lazy
+        return view if is_ready else builder.converted(view, problem.dtype)
+
+
+def _as_pieces(builder: Builder, piece: Builder, sizes: Split) -> Pieces:
     problem = builder.problem
-    live = problem.live_strides()
-    views = [View(i, live[i], operand.dtype) for i, operand in enumerate(problem.operands)]
-    for index, labels in enumerate(walk(live, problem.result.labels, path)):
-        for number in labels.numbers:
-            if number < len(live) and (
-                problem.operands[number].lazy or views[number].dtype != problem.dtype
-            ):
-                views[number] = builder.converted(views[number], problem.dtype)
-        writes_result = (
-            index == len(path) - 1
-            and result is not None
-            and result.dtype == builder.dtype
-            and result.strides.keys() == labels.output
-        )
-        inputs = tuple([views[number] for number in labels.numbers])
-        step = Step(inputs, labels.output, result if writes_result else None)
-        variant = choose(index, builder, step)
-        views.append(LOWERINGS[variant.lowering].emit(builder, step, variant))
-        builder.steps.append(variant)
-    return views[-1]
+    if not sizes.keys() <= set(problem.result.labels):
+        raise UnfitPlanError("its pieces are not of the result")
+    launches = tuple([indexed.as_launch(piece, operation) for operation in piece.operations])
+    strides = [x.live_strides() for x in (*problem.operands, problem.result)]
+    loops = [
+        (Dim(x, problem.sizes[x], tuple([each.get(x, 0) for each in strides])), sizes[x])
+        for x in _result_view(problem).order(sizes)
+    ]
+    room = piece.workspace_bytes - piece.floor
+    builder.workspace_bytes += problem.threads * room
+    builder.copied_bytes += piece.copied_bytes * chunk_count(problem, sizes)
+    return Pieces(launches, tuple(loops), problem.threads, piece.floor, room)
 
 
-def _finish(builder: Builder, last: View) -> None:
+def _finish(builder: Builder, last: View | None) -> None:
+    assert last is not None
     if last.slot != builder.result_slot:
         builder.copy(last, _result_view(builder.problem))
 
@@ -104,12 +165,14 @@ def try_variant(builder: Builder, step: Step, variant: Variant) -> Draft | None:
     return Draft(variant, program, program_seconds(program))
 
 
-def ranked_variants(builder: Builder, step: Step, compiled: bool = False) -> list[Draft]:
+def ranked_variants(
+    builder: Builder, step: Step, compiled: bool = False, leaving: str = ""
+) -> list[Draft]:
     """The compiled or the uncompiled ways to make a step, the cost model's favourite first."""
     drafts = [
         try_variant(builder, step, variant)
-        for lowering in LOWERINGS.values()
-        if lowering.compiled == compiled
+        for name, lowering in LOWERINGS.items()
+        if lowering.compiled == compiled and name != leaving
         for variant in lowering.variants(builder, step)
     ]
     return sorted(filter(None, drafts), key=lambda draft: draft.seconds)
@@ -134,7 +197,8 @@ def build(problem: Problem, recipe: Recipe, bucket: Bucket | None = None) -> Pro
     """The program of a recipe.
 
     A variant that needs a kernel which is not the bucket's gives way to its general twin. If that
-    does too, or if it is unfit for these sizes, the cheapest uncompiled variant makes the step.
+    does too, or if it is unfit for these sizes, the cheapest uncompiled variant makes the step,
+    and the result is not made in pieces.
     """
 
     def first_that_fits(index: int, builder: Builder, step: Step) -> Variant:
@@ -144,10 +208,14 @@ def build(problem: Problem, recipe: Recipe, bucket: Bucket | None = None) -> Pro
                 return variant
         return cheapest(index, builder, step)
 
-    with contextlib.suppress(UnfitPlanError):
-        program = lower(problem, recipe.path, recipe.widen, lambda i, *_: recipe.steps[i], bucket)
-        if bucket is None or bucket.has(program):
-            return program
+    def as_stored(index: int, builder: Builder, step: Step) -> Variant:
+        return recipe.steps[index]
+
+    for choose in (as_stored, first_that_fits)[: 1 + bool(recipe.pieces)]:
+        with contextlib.suppress(UnfitPlanError):
+            program = lower(problem, recipe.path, recipe.widen, choose, bucket, recipe.pieces)
+            if bucket is None or bucket.has(program):
+                return program
     return lower(problem, recipe.path, recipe.widen, first_that_fits, bucket)
 
 
@@ -155,6 +223,7 @@ def free_order(problem: Problem, path: Path) -> tuple[int, ...]:
     """The order of the result's dimensions that the last step would choose for itself."""
     dtype = problem.result.dtype
     builder = Builder(problem, widened(dtype) if default_widen(problem) else dtype)
-    last = _lower_steps(builder, path, cheapest, None)
+    last = _Steps(builder, path, cheapest).lower(builder, range(len(path)), None)
+    assert last is not None
     labels = problem.result.labels
     return tuple(sorted(range(len(labels)), key=lambda d: -last.strides.get(labels[d], 1 << 62)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autolayout.contraction.lowerings.operations import (
     Copy,
@@ -11,6 +12,7 @@ from autolayout.contraction.lowerings.operations import (
     Multiply,
     MultiplySum,
     Operation,
+    Pieces,
     Program,
     Sum,
     TorchEinsum,
@@ -50,6 +52,10 @@ def _seconds(operation: Operation, rates: Rates) -> float:
             return _count(looped + terms) * (arithmetic + moved / rates.elements + 4 * rates.call)
         case Launch(kernel, parameters):
             return parameters.seconds(kernel, rates) + _LAUNCH_SECONDS
+        case Pieces(launches, loops, threads):
+            alone = replace(rates, products=rates.products / threads, threads=1)
+            piece = sum(x.parameters.seconds(x.kernel, alone) for x in launches)
+            return piece * math.prod([-(-dim.size // step) for dim, step in loops]) / threads
         case TorchEinsum(work=work):
             return sum(rates.step_seconds(*step) + 5 * rates.call for step in work)
 

@@ -14,7 +14,10 @@ from autolayout.contraction.planning.costs import Rates
 from autolayout.contraction.planning.paths import Path
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Variant
+from autolayout.kernels.sequence import PiecesKernel, Sequencer
 from autolayout.kernels.toolchain import Kernel
+
+SEQUENCED_FROM = 4  # Launches in a program, from which those in a row run as one call.
 
 
 class Window(NamedTuple):
@@ -100,6 +103,19 @@ class Launch(NamedTuple):
     pointers: tuple[Window, ...]
 
 
+class Pieces(NamedTuple):
+    """Launches that make one piece of the result, for all pieces. Each thread takes whole ones.
+
+    The last piece along a label is moved back to overlap its neighbour, so all are alike.
+    """
+
+    launches: tuple[Launch, ...]
+    loops: tuple[tuple[Dim, int], ...]  # With strides in the operands and the result; and a step.
+    threads: int
+    start: int  # From this byte of the workspace on, each thread has its own,
+    room: int  # this far apart.
+
+
 class TorchEinsum(NamedTuple):
     """The whole contraction by `torch.einsum`, along a path."""
 
@@ -108,7 +124,7 @@ class TorchEinsum(NamedTuple):
     returns_result: bool  # Torch's result has the strides that are wanted, and needs no copy.
 
 
-Operation = Copy | Sum | Multiply | MultiplySum | Matmul | Launch | TorchEinsum
+Operation = Copy | Sum | Multiply | MultiplySum | Matmul | Launch | Pieces | TorchEinsum
 
 
 class Program(NamedTuple):
@@ -122,7 +138,11 @@ class Program(NamedTuple):
     hidden_bytes: int  # The most that a torch operator allocates for itself.
 
     def kernels(self) -> list[Kernel]:
-        return [operation.kernel for operation in self.operations if type(operation) is Launch]
+        found = [operation.kernel for operation in self.operations if type(operation) is Launch]
+        joining = [Sequencer()] * (len(found) >= SEQUENCED_FROM)
+        if self.operations and type(last := self.operations[-1]) is Pieces:
+            found += PiecesKernel(), *[launch.kernel for launch in last.launches]
+        return found + joining
 
 
 def shifts(dims: Sequence[Dim], views: int) -> list[list[int]]:

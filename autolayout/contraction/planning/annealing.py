@@ -10,7 +10,9 @@ import random
 from collections.abc import Mapping, Sequence
 
 from autolayout.contraction.planning.costs import Rates
+from autolayout.contraction.planning.paths import walk
 
+_HUGE = 1e100
 _FIRST_TEMPERATURE = 0.3  # A move that makes its two steps this much slower passes 1 time in e.
 
 
@@ -26,10 +28,13 @@ def anneal(
     bits = {label: 1 << i for i, label in enumerate(sizes)}
     extents = [float(size) for size in sizes.values()]
 
-    @functools.cache
+    @functools.lru_cache(maxsize=1 << 16)
     def count(labels: int) -> float:
-        lowest = labels & -labels
-        return extents[lowest.bit_length() - 1] * count(labels ^ lowest) if labels else 1.0
+        product = 1.0
+        while labels:
+            highest = labels.bit_length() - 1
+            product, labels = product * extents[highest], labels ^ 1 << highest
+        return min(product, _HUGE)
 
     def seconds(left: int, right: int, made: int) -> float:
         return rates.step_seconds(count(left | right), count(left) + count(right) + count(made))
@@ -37,15 +42,12 @@ def anneal(
     leaves = len(terms)
     legs = [sum(bits[label] for label in term) for term in terms]
     children = {number: (step[0], step[1]) for number, step in enumerate(path, leaves)}
-    alive, result = set(range(leaves)), sum(bits[label] for label in output)
-    for number, (left, right) in children.items():
-        alive -= {left, right}
-        needed = functools.reduce(int.__or__, (legs[i] for i in alive), result)
-        legs.append((legs[left] | legs[right]) & needed)
-        alive.add(number)
+    steps = walk(terms, "".join(output), path)
+    legs += [sum(bits[label] for label in step.output) for step in steps]
 
     draw = random.Random(0).random
-    change, best_change, best = 0.0, 0.0, dict(children)
+    change = 0.0  # Since the best tree,
+    undo: list[tuple[int, tuple[int, int]]] = []  # to which these lead back.
     for move in range(moves):
         # ((kept, moved), other) becomes ((kept, other), moved).
         top = leaves + int(draw() * len(children))
@@ -61,11 +63,13 @@ def anneal(
         after = seconds(legs[kept], legs[other], made) + seconds(made, legs[moved], legs[top])
         temperature = _FIRST_TEMPERATURE * (1 - move / moves) ** 2
         if after <= before or draw() < math.exp((1 - after / before) / temperature):
+            undo += (inner, children[inner]), (top, children[top])
             children[inner], children[top], legs[inner] = (kept, other), (inner, moved), made
             change += after - before
-            if change < best_change:
-                best_change, best = change, dict(children)
-    return _in_order(best, leaves)
+            if change < 0:
+                change, undo = 0.0, []
+    children.update(reversed(undo))
+    return _in_order(children, leaves)
 
 
 def _in_order(children: dict[int, tuple[int, int]], leaves: int) -> tuple[tuple[int, ...], ...]:

@@ -34,6 +34,11 @@ def rates_of(problem: Problem, dtype: torch.dtype | None = None) -> Rates:
     return _rates(problem.device.type, dtype, problem.threads)
 
 
+def usual_rates() -> Rates:
+    """For a choice that must be the same on every machine."""
+    return _rates("cpu", torch.float32, 2)
+
+
 @functools.cache
 def _rates(device_type: str, dtype: torch.dtype, threads: int) -> Rates:
     per_product = dtype.itemsize * (2 if dtype.is_complex else 1) / 4

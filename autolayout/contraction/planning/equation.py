@@ -1,4 +1,4 @@
-"""Parses an equation as torch does, into one canonical label per dimension."""
+"""Parses an equation into one canonical label per dimension. It takes torch's and opt_einsum's."""
 
 import functools
 import string
@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 _ELLIPSIS = "."
 LETTERS = string.ascii_lowercase + string.ascii_uppercase
+_FIRST_SYMBOL = "\xc0"  # Of `opt_einsum.get_symbol`, after the letters.
+_SURROGATES = range(0xD800, 0xE000)
+_BRIEF = 120
 
 
 class EquationError(Exception):
@@ -27,6 +30,14 @@ class Equation:
     output: str
     canonical: str
     typed_names: dict[str, str]
+
+    @property
+    def suits_torch(self) -> bool:
+        return self.text.isascii()
+
+    @property
+    def name(self) -> str:
+        return brief(self.text)
 
     def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """The size of each label. Size 1 broadcasts between operands, but not within one."""
@@ -90,7 +101,7 @@ def parse(text: str, ranks: tuple[int, ...]) -> Equation:
         # The dimensions of an ellipsis are counted from the right, as they broadcast.
         hidden = [f"...[-{dims - dim}]" for dim in range(dims)]
         typed = [name for label in term for name in (hidden if label == _ELLIPSIS else [label])]
-        return "".join(names.setdefault(name, _symbol(len(names))) for name in typed)
+        return "".join(names.setdefault(name, symbol(len(names))) for name in typed)
 
     terms = tuple(map(rename, written, covered))
     output = rename(output, max(covered))
@@ -98,8 +109,19 @@ def parse(text: str, ranks: tuple[int, ...]) -> Equation:
     return Equation(text, terms, output, canonical, {new: old for old, new in names.items()})
 
 
-def _symbol(index: int) -> str:
-    return LETTERS[index] if index < len(LETTERS) else chr(0x100 + index)
+def brief(text: str) -> str:
+    """A long equation is cut short for messages."""
+    if len(text) <= _BRIEF:
+        return text
+    return f"{text[: _BRIEF // 2]} … {text[-_BRIEF // 4 :]}"
+
+
+def symbol(index: int) -> str:
+    """Beyond the letters, these sort as their indices do."""
+    if index < len(LETTERS):
+        return LETTERS[index]
+    code = 0x100 + index
+    return chr(code if code < _SURROGATES.start else code + len(_SURROGATES))
 
 
 def _subscripts(text: str, where: str) -> str:
@@ -109,8 +131,9 @@ def _subscripts(text: str, where: str) -> str:
     for character in "".join(pieces):
         if character == ".":
             raise EquationError(f"{where} has a '.' that is not part of an ellipsis")
-        if character not in LETTERS and character != " ":
-            raise EquationError(f"{where} has the label {character!r}; labels are a-z and A-Z")
+        if character < _FIRST_SYMBOL and character not in LETTERS and character != " ":
+            valid = "a-z, A-Z and the other symbols of opt_einsum.get_symbol"
+            raise EquationError(f"{where} has the label {character!r}; labels are {valid}")
     return _ELLIPSIS.join(pieces).replace(" ", "")
 
 

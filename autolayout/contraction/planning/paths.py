@@ -1,23 +1,15 @@
-"""The order of pairwise steps: searched by cotengrust, then annealed under our cost model."""
+"""A path: the order of a contraction's pairwise steps."""
 
-import math
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import cotengrust
-
-from autolayout.contraction.planning.annealing import anneal
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.problem import Problem
 
 # Operands are numbered from 0, and each step's result takes the next number.
 Path = tuple[tuple[int, ...], ...]
-
-# The searches are bounded by counts and not by the clock, so that they are repeatable.
-_EXHAUSTIVE_UP_TO = 9
-_GREEDY_TRIALS = 32
-_MAX_MOVES = 12_000
-_SECONDS_PER_MOVE = 5e-6
 
 
 @dataclass(frozen=True)
@@ -34,10 +26,14 @@ def walk(
 ) -> Iterator[PathStep]:
     """The steps of `path`. Each sums the labels that nothing later needs."""
     held = dict(enumerate(map(frozenset, terms)))
+    holders = Counter(itertools.chain(output, *held.values()))
     for number, numbers in enumerate(path, len(terms)):
         inputs = tuple([held.pop(i) for i in numbers])
-        present = frozenset().union(*inputs)
-        held[number] = present.intersection(frozenset(output).union(*held.values()))
+        for label in itertools.chain(*inputs):
+            holders[label] -= 1
+        held[number] = frozenset([label for term in inputs for label in term if holders[label]])
+        for label in held[number]:
+            holders[label] += 1
         yield PathStep(numbers, inputs, held[number])
 
 
@@ -66,42 +62,7 @@ def path_seconds(problem: Problem, path: Path) -> float:
     )
 
 
-def good_paths(problem: Problem, known: Path) -> list[Path]:
-    """Distinct paths, `known` among them, the most promising first."""
-    count = len(problem.operands)
-    if count < 3:
-        return [left_to_right(count)]
-    live = problem.live_strides()
-    output = [label for label in problem.result.labels if any(label in term for term in live)]
-    # A label that only one operand has is summed before any product.
-    terms = [[x for x in term if x in output or sum(x in t for t in live) > 1] for term in live]
-    sizes = {label: float(size) for label, size in problem.sizes.items()}
-    if count <= _EXHAUSTIVE_UP_TO:
-        found = [
-            cotengrust.optimize_optimal(
-                terms, output, sizes, goal, search_outer=count <= 7, use_ssa=True
-            )
-            for goal in ("flops", "combo", "size")
-        ]
-    else:
-        found = [
-            cotengrust.optimize_random_greedy_track_flops(
-                terms, output, sizes, _GREEDY_TRIALS, seed=0, use_ssa=True
-            )[0]
-        ]
-    paths = [known, *(_pairwise(steps, count) for steps in found)]
-    seconds = {path: path_seconds(problem, path) for path in paths if is_valid(path, count)}
-    best = min(seconds, key=seconds.__getitem__)
-    if count > 3:
-        affordable = 100 * count + math.ceil(5 * seconds[best] / _SECONDS_PER_MOVE)
-        moves = min(affordable, 30 * count**2, _MAX_MOVES)
-        best = anneal(terms, output, problem.sizes, best, rates_of(problem), moves)
-        seconds[best] = path_seconds(problem, best)
-    trees = {_tree(path, count): path for path in reversed(seconds)}
-    return sorted(trees.values(), key=seconds.__getitem__)
-
-
-def _pairwise(steps: Sequence[Sequence[int]], operands: int) -> Path:
+def pairwise(steps: Sequence[Sequence[int]], operands: int) -> Path:
     """The same tree with steps of exactly two inputs."""
     numbers = list(range(operands))
     path: list[tuple[int, ...]] = []
@@ -112,11 +73,3 @@ def _pairwise(steps: Sequence[Sequence[int]], operands: int) -> Path:
             made = operands + len(path) - 1
         numbers.append(made)
     return tuple(path)
-
-
-def _tree(path: Path, operands: int) -> frozenset[int]:
-    """The same for paths that differ only in the order of independent steps."""
-    leaves = [1 << i for i in range(operands)]
-    for step in path:
-        leaves.append(sum(leaves[i] for i in step))
-    return frozenset(leaves)

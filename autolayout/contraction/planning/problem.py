@@ -79,6 +79,7 @@ class Problem:
     # and then only torch's einsum may run.
     dtype: torch.dtype | None
     threads: int
+    optimize: str | tuple[tuple[int, ...], ...] | None = None  # The caller's path search, or path.
 
     def count(self, labels: Iterable[str]) -> int:
         return math.prod([self.sizes[label] for label in labels])
@@ -115,8 +116,9 @@ class Problem:
         operand that has it keeps it.
         """
         live = [operand.live_strides() for operand in self.operands]
+        present = set(self.result.labels).union(*live)
         for label, size in self.sizes.items():
-            if size > 1 and label not in self.result.labels and not any(label in x for x in live):
+            if size > 1 and label not in present:
                 holders = (i for i, x in enumerate(self.operands) if label in x.labels)
                 live[min(holders, key=lambda i: self.count(live[i]))][label] = 0
         return live

@@ -21,6 +21,7 @@ class Variant:
     fixed: dict[str, int] = field(default_factory=dict)  # Sizes that a kernel is specialised for.
     terms: int = 0  # Sums are cut into partial sums of this length, if not 0.
     general: bool = False  # Its kernels serve every size of the bucket.
+    mirror: bool = False  # The inputs change places in the kernel.
 
     def __str__(self) -> str:
         notes = [
@@ -46,19 +47,22 @@ class Recipe:
     uncompiled: tuple[Variant, ...] = ()
     # With kernels: the shape and the strides of each operand and of the result, as they were tuned.
     tuned_on: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    # Each thread makes all steps on pieces of the result of this size, which stay in its cache.
+    pieces: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         names = [str(step) for step in self.steps]
         if len(names) > 3:
             lowerings = dict.fromkeys(step.lowering for step in self.steps)
             names = [f"{len(names)} steps ({', '.join(lowerings)})"]
-        return ", ".join(names or ["torch.einsum"]) + " in float32" * self.widen
+        notes = " in float32" * self.widen + " as one kernel" * bool(self.pieces)
+        return ", ".join(names or ["torch.einsum"]) + notes
 
     def without_kernels(self) -> "Recipe":
         """The recipe with its steps in reserve, if it has any."""
         if not self.uncompiled:
             return self
-        return replace(self, steps=self.uncompiled, uncompiled=(), tuned_on=())
+        return replace(self, steps=self.uncompiled, uncompiled=(), tuned_on=(), pieces={})
 
     def choice(self, strategy: str) -> Choice:
         return write_choice(strategy, self)

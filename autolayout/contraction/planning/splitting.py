@@ -15,6 +15,7 @@ Split = dict[str, int]
 Buffers = Sequence[tuple[frozenset[str], int]]
 
 _LABELS_TRIED = 16
+_MAX_PIECES = 4096
 _SHORT_RUN_BYTES = 256  # Reading runs of this length takes twice as long as reading in one go.
 _PAGE_RUN_BYTES = 1 << 18  # Likewise in a mapped file.
 
@@ -108,6 +109,23 @@ def sliced_until(problem: Problem, path: Path, small_enough: Callable[[Problem],
         split = next_split(problem, path, split, buffers)
         piece = problem.cut(split) if split else piece
     return piece
+
+
+def cached_pieces(problem: Problem, path: Path, buffers: Buffers, nbytes: int) -> Split:
+    """Pieces of the result, enough for all threads, for which `buffers` shrink to `nbytes` each."""
+    kept, split = set(problem.result.labels), Split()
+    buffers = [buffer for buffer in buffers if buffer[0] & kept]
+    while buffers and chunk_count(problem, split) < _MAX_PIECES:
+        share = {label: size / problem.sizes[label] for label, size in split.items()}
+        now = [(x, int(n * math.prod(share.get(label, 1) for label in x))) for x, n in buffers]
+        if max(n for _, n in now) <= nbytes and chunk_count(problem, split) >= 4 * problem.threads:
+            break
+        finer = next_split(problem, path, split, now, problem.sizes.keys() - kept)
+        if finer is None or not finer.keys() <= kept:
+            break
+        split = finer
+    # Whole vector registers.
+    return effective(problem, {x: n if n < 6 else (n + 3) // 8 * 8 for x, n in split.items()})
 
 
 def shared_among(problem: Problem, path: Path, split: Split, workers: int) -> Split:

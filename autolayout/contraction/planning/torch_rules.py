@@ -4,15 +4,18 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import opt_einsum
 import torch
+from torch import Tensor
 
 from autolayout.contraction.planning.equation import Equation
+from autolayout.contraction.planning.path_search import quick_path
 from autolayout.contraction.planning.paths import Path, left_to_right, walk
-from autolayout.contraction.planning.problem import Operand
+from autolayout.contraction.planning.problem import HALF_DTYPES, Operand
+from autolayout.contraction.planning.stepwise import promoted, stepwise
 from autolayout.strides import order_of
 from autolayout.torch_private import einsum_along, einsum_path_search
 
@@ -31,6 +34,8 @@ class TorchResult:
 
 def torch_path(equation: Equation, sizes: dict[str, int]) -> Path:
     """The path that torch gets from opt_einsum, without the cost of parsing the call again."""
+    if not equation.suits_torch:
+        return quick_path(equation.terms, equation.output, sizes)
     count, strategy = len(equation.terms), einsum_path_search()
     if count < 3 or strategy is None:
         return left_to_right(count)
@@ -52,10 +57,24 @@ def flat_path(path: Path) -> list[int] | None:
     return [int(position) for step in opt_einsum.paths.ssa_to_linear(path) for position in step]
 
 
+def along(
+    equation: Equation, shapes: Sequence[Sequence[int]], path: Path
+) -> Callable[[Sequence[Tensor]], Tensor]:
+    """Torch's own computation of any equation along a path."""
+    if not equation.suits_torch:
+        return stepwise(equation, shapes, path)
+    text, flat = equation.text, flat_path(path)
+    return lambda operands: einsum_along(text, operands, flat)
+
+
 def torch_result(
     equation: Equation, operands: Sequence[Operand], path: Path, autocast: torch.dtype | None
 ) -> TorchResult:
     """Run torch's einsum with every size cut to 2. It raises what the real call would."""
+    if not equation.suits_torch:
+        dtype = promoted([operand.dtype for operand in operands])
+        is_cast = autocast and len(operands) > 1 and dtype in (*HALF_DTYPES, torch.float32)
+        return TorchResult((is_cast and autocast) or dtype, tuple(range(len(equation.output))))
     probes, ties = [], False
     for operand in operands:
         strides = operand.strides

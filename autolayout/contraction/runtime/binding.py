@@ -45,7 +45,8 @@ class Binder:
         for steps in filter(None, (recipe.steps, recipe.uncompiled)):
             if len(steps) != len(recipe.path) or self.problem.dtype is None:
                 raise UnfitPlanError("its steps do not fit the call")
-        if any(x not in self.problem.sizes or size < 1 for x, size in recipe.split.items()):
+        cuts = [*recipe.split.items(), *recipe.pieces.items()]
+        if any(label not in self.problem.sizes or size < 1 for label, size in cuts):
             raise UnfitPlanError("its split does not fit the equation")
 
     def program(self, recipe: Recipe) -> Program:
@@ -102,6 +103,6 @@ class Binder:
 
     def too_small(self, allowed: int, needed: int, why: str) -> MemoryLimitError:
         return MemoryLimitError(
-            f"einsum {self.problem.equation.text!r} needs {needed} bytes ({format_bytes(needed)}) "
+            f"einsum {self.problem.equation.name!r} needs {needed} bytes ({format_bytes(needed)}) "
             f"{why}, but the memory limit is {allowed} bytes ({format_bytes(allowed)})"
         )

@@ -1,7 +1,6 @@
-"""Binds each operation of a program to torch's operators or to its kernel."""
+"""Binds each operation of a program to torch's operators, or through `launches` to kernels."""
 
 import itertools
-import struct
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -17,6 +16,8 @@ from autolayout.contraction.lowerings.operations import (
     Multiply,
     MultiplySum,
     Operation,
+    Pieces,
+    Program,
     Sum,
     TorchEinsum,
     Window,
@@ -24,17 +25,12 @@ from autolayout.contraction.lowerings.operations import (
 )
 from autolayout.contraction.planning.paths import Path
 from autolayout.contraction.planning.problem import Problem
-from autolayout.contraction.planning.torch_rules import flat_path
+from autolayout.contraction.planning.torch_rules import along
+from autolayout.contraction.runtime import launches
 from autolayout.hardware.allocation import copy_into
-from autolayout.kernels import toolchain
+from autolayout.kernels.sequence import Sequencer
 from autolayout.profiling import logger, named_range
-from autolayout.strides import is_contiguous, span
-from autolayout.torch_private import (
-    address_to_read,
-    einsum_along,
-    is_zero_without_memory,
-    thread_pool,
-)
+from autolayout.strides import is_contiguous
 
 Slots = Sequence[Tensor]  # The operands, the result, and the workspace in two dtypes.
 Call = Callable[[Slots], Any]
@@ -44,6 +40,18 @@ Getter = Callable[[Slots], Tensor]
 def bind(operation: Operation, problem: Problem) -> Call:
     """A function that carries the operation out, and decides nothing."""
     return _BINDERS[type(operation)](operation, problem)
+
+
+def bind_all(program: Program) -> list[Call]:
+    """Kernels that follow each other run as one call, if the program has enough of them."""
+    calls, joins = [], Sequencer() in program.kernels()[-1:]
+    for kind, group in itertools.groupby(program.operations, type):
+        operations: list[Any] = list(group)
+        if joins and kind is Launch and len(operations) > 1:
+            calls.append(launches.in_turn(operations, program.problem))
+        else:
+            calls += [bind(operation, program.problem) for operation in operations]
+    return calls
 
 
 def bind_allocating(operation: Operation, problem: Problem) -> Getter | None:
@@ -109,7 +117,7 @@ def _copy(operation: Copy, problem: Problem) -> Call:
     nbytes = operation.target.elements() * operation.target.dtype.itemsize
 
     def call(slots: Slots) -> None:
-        logger.debug("%s: copy of %d bytes", problem.equation.text, nbytes)
+        logger.debug("%s: copy of %d bytes", problem.equation.name, nbytes)
         with named_range("copy"):
             copy_into(target(slots), source(slots))
 
@@ -195,28 +203,11 @@ def _matmul(operation: Matmul, problem: Problem) -> Call:
     return call
 
 
-def _launch(operation: Launch, problem: Problem) -> Call:
-    function = toolchain.functions[operation.kernel]
-    numbers = [thread_pool(), *operation.parameters.numbers()]
-    parameters = struct.pack(f"{len(numbers)}q", *numbers)
-    places = [(window.slot, window.offset * window.dtype.itemsize) for window in operation.pointers]
-    operands = [slot for slot, _ in places if slot < len(problem.operands)]
-
-    def call(slots: Slots) -> None:
-        for slot in operands:
-            if is_zero_without_memory(tensor := slots[slot]):  # Autograd makes such tensors.
-                slots = list(slots)
-                slots[slot] = torch.zeros(span(tensor), dtype=tensor.dtype, device=tensor.device)
-        function(parameters, *[address_to_read(slots[slot]) + offset for slot, offset in places])
-
-    return call
-
-
 def _torch_einsum(path: Path, problem: Problem) -> Getter:
-    text, flat, dtype = problem.equation.text, flat_path(path), problem.dtype
-    if dtype is None or all(operand.dtype == dtype for operand in problem.operands):
-        return lambda operands: einsum_along(text, operands, flat)
-    return lambda operands: einsum_along(text, [x.to(dtype) for x in operands], flat)
+    run = along(problem.equation, [operand.shape for operand in problem.operands], path)
+    if (dtype := problem.dtype) is None or all(x.dtype == dtype for x in problem.operands):
+        return run
+    return lambda operands: run([x.to(dtype) for x in operands])
 
 
 def _torch_einsum_and_copy(operation: TorchEinsum, problem: Problem) -> Call:
@@ -230,6 +221,7 @@ _BINDERS: dict[type, Callable[[Any, Problem], Call]] = {
     Multiply: _multiply,
     MultiplySum: _multiply_sum,
     Matmul: _matmul,
-    Launch: _launch,
+    Launch: launches.single,
+    Pieces: launches.in_pieces,
     TorchEinsum: _torch_einsum_and_copy,
 }

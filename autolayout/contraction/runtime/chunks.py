@@ -168,7 +168,7 @@ class Chunked:
             ]
         total = None
         chunks = itertools.pairwise(itertools.chain([None], self._chunks(share), [None]))
-        with ProgressBar(self.problem.equation.text) as bar:
+        with ProgressBar(self.problem.equation.name) as bar:
             for done, (chunk, following) in enumerate(chunks):
                 if chunk is not None:
                     blocks = [source.take(chunk) for source in sources]

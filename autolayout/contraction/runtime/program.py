@@ -39,7 +39,7 @@ class BoundProgram:
 
     @lazy
     def _calls(self) -> list[calls.Call]:
-        return [calls.bind(each, self.program.problem) for each in self.program.operations]
+        return calls.bind_all(self.program)
 
     def kernels(self) -> list[Kernel]:
         return self.program.kernels()

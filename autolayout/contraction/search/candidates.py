@@ -16,6 +16,7 @@ from autolayout.contraction.planning.splitting import chunk_count, shared_among
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.search.inputs import TrialInputs, trial_inputs
+from autolayout.contraction.search.steps import NETWORK_STEPS
 from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, summary
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import backend_for
@@ -33,14 +34,16 @@ _TRIM_FROM_BYTES = 16 << 20  # Freed buffers of this size pile up in the heap, b
 _HINT_SLICE_SECONDS = 0.003
 _HINT_BUDGET_SECONDS = 0.008
 _FAR_BEHIND = 3
+_SECONDS_PER_STEP = 0.006
 _SURPRISE = 20  # A first run that takes this many times its estimate has paid for something else.
 
 
 def _budget_seconds(plain_seconds: float, steps: int) -> float:
     """Ten plain calls and time to plan for a short one, and less than one call for a long one."""
+    network = _SECONDS_PER_STEP * steps if steps >= NETWORK_STEPS else 0.0
     if plain_seconds < 0.3:
-        return min(10 * plain_seconds + min(0.02 * steps + 20 * plain_seconds, 0.1), 2.0)
-    return max(1.2, 0.8 * plain_seconds)
+        return network + min(10 * plain_seconds + min(0.02 * steps + 20 * plain_seconds, 0.1), 2.0)
+    return network + max(1.2, 0.8 * plain_seconds)
 
 
 def _then_trim(stopwatch: Stopwatch, run: Callable[[], object]) -> float:

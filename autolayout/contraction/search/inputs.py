@@ -77,10 +77,10 @@ class TrialInputs:
         problem = self.binder.problem
         if problem.count(self._grid) >= _FEW_ELEMENTS:
             return 0.0
-        typical = math.sqrt(problem.count(problem.sizes.keys() - set(problem.result.labels)))
-        for tensor, operand in zip(self.tensors, problem.operands, strict=True):
-            typical *= _sample_of(tensor, operand).abs().double().mean().item()
-        return typical
+        summed = problem.count(problem.sizes.keys() - set(problem.result.labels))
+        pairs = zip(self.tensors, problem.operands, strict=True)
+        means = torch.stack([_sample_of(*pair).abs().double().mean() for pair in pairs])
+        return float((means.log().sum() + math.log(summed) / 2).exp())  # No factor overflows.
 
 
 def trial_inputs(

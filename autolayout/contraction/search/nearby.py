@@ -7,7 +7,8 @@ from dataclasses import replace
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.lowerings.lower import Bucket, build, default_recipe
 from autolayout.contraction.plan_kernels import retiled
-from autolayout.contraction.planning.paths import good_paths, path_seconds
+from autolayout.contraction.planning.path_search import good_paths
+from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.kernels import toolchain
@@ -55,6 +56,7 @@ def recipes_like(binder: Binder, theirs: Sequence[Recipe], may_compile: bool) ->
             found.append(retiled(problem, replace(recipe, steps=steps)))
         elif may_compile:
             loaded = Bucket(problem.sizes, problem.result, frozenset(toolchain.functions))
-            twin = replace(recipe, steps=tuple(replace(x, general=True) for x in recipe.steps))
-            found.append(replace(recipe, steps=build(problem, twin, loaded).steps))
+            steps = tuple(replace(step, general=True) for step in recipe.steps)
+            twin = replace(recipe, steps=steps, pieces={})
+            found.append(replace(twin, steps=build(problem, twin, loaded).steps))
     return found or [default_recipe(problem, good_paths(problem, binder.torch_path)[0])]

@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from autolayout.contraction.lowerings.builder import Builder, Step
+from autolayout.contraction.lowerings.cpp import indexed
 from autolayout.contraction.lowerings.lower import Draft, lower, ranked_variants, try_variant
+from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe, Variant
@@ -23,11 +25,14 @@ from autolayout.tuning.budget import Budget
 from autolayout.tuning.race import Race, Stopwatch
 from autolayout.tuning.timing import Candidate
 
+NETWORK_STEPS = 12  # From here on, a path gets a search that costs little for each step.
+
 _HOPELESS = 5.0  # The cost model is not wrong by this factor.
 _LONG_SECONDS = 0.001  # From here on it is right to within half of that, and trials are dear.
 _THOROUGH_ABOVE = 4  # A longer shortlist takes the variants as they are ranked,
 _THOROUGH_SLACK = 20.0  # up to this factor behind the best.
 _MINOR_SHARE = 0.03  # A step with less of the whole time is left to the cost model.
+_OWN_KERNEL_SHARE = 0.08
 _TINY_SECONDS = 5e-6
 _by_seconds = operator.attrgetter("seconds")
 
@@ -52,10 +57,10 @@ def shortlist(ranked: list[Draft], count: int) -> list[Draft]:
 
 
 def available_variants(
-    builder: Builder, step: Step, compiled: bool, may_build: bool
+    builder: Builder, step: Step, compiled: bool, may_build: bool, leaving: str = ""
 ) -> list[Draft]:
     """`ranked_variants`, if need be only those whose kernels are built."""
-    ranked = ranked_variants(builder, step, compiled)
+    ranked = ranked_variants(builder, step, compiled, leaving)
     return [
         draft for draft in ranked if may_build or not toolchain.missing(draft.program.kernels())
     ]
@@ -72,6 +77,31 @@ def _only_copies_more(variant: Variant, other: Variant) -> bool:
     return same and more and (variant.lowering != "tiles" or variant.pack == other.pack)
 
 
+def _ideal_seconds(builder: Builder, step: Step) -> float:
+    labels = [view.strides.keys() for view in step.inputs]
+    elements = sum(map(builder.count, [*labels, step.output]))
+    rates = builder.rates
+    return builder.count(set().union(*labels)) / rates.products + elements / rates.elements
+
+
+def _likeness(builder: Builder, step: Step) -> tuple[Hashable, list[str]]:
+    """A key that is equal for steps which differ only in names, and the labels in its order."""
+    views = [*step.inputs, *filter(None, [step.target])]
+    labels = list(dict.fromkeys([x for view in views for x in view.order(view.strides)]))
+    rows = [(builder.sizes[x], *[view.strides.get(x) for view in views]) for x in labels]
+    lifetimes = [labels.index(label) for label in builder.by_lifetime(step.output)]
+    places = [(view.dtype, view.slot > builder.result_slot) for view in views]
+    return (*rows, *lifetimes, *places, builder.problem.threads), labels
+
+
+def _relabelled(variant: Variant, old: list[str], new: list[str]) -> Variant:
+    names = dict(zip(old, new, strict=True))
+    tile, fixed = (
+        {names.get(x, x): n for x, n in d.items()} for d in (variant.tile, variant.fixed)
+    )
+    return replace(variant, vector=names.get(variant.vector, ""), tile=tile, fixed=fixed)
+
+
 @dataclass(frozen=True)
 class StepTuner:
     trial: TrialInputs
@@ -85,15 +115,32 @@ class StepTuner:
         problem, tensors = self._first_chunk(recipe)
         result = problem.result
         out = empty_strided(result.shape, result.strides, result.dtype, result.device)
-        total = path_seconds(problem, recipe.path)
+        overhead = rates_of(problem).step_seconds(0, 0) * len(recipe.path)
+        total = path_seconds(problem, recipe.path) - overhead
         allowed = self.trial.allowed
         if allowed is not None and not self.trial.binder.problem.is_local():
             allowed -= sum(block.nbytes() for block in (*problem.operands, result))
 
+        is_long = len(recipe.path) >= NETWORK_STEPS
+        decided: dict[Hashable, tuple[Variant, list[str]]] = {}
+
         def choose(index: int, builder: Builder, step: Step) -> Variant:
-            with self.budget.paused() if compiled else contextlib.nullcontext():
-                ranked = available_variants(builder, step, compiled, self.may_build)
-            if compiled and not (forced and ranked):
+            key, labels = _likeness(builder, step)
+            if key in decided:
+                return _relabelled(*decided[key], labels)
+            decided[key] = decide(index, builder, step), labels
+            return decided[key][0]
+
+        def decide(index: int, builder: Builder, step: Step) -> Variant:
+            repeats = problem.count(recipe.pieces) / builder.count(recipe.pieces)
+            is_in_piece = builder.problem is not problem
+            share = min(_ideal_seconds(builder, step) * repeats / total, 1.0)
+            # Nearly every loop nest is a kernel of its own.
+            leaving = "loops" if is_long and share < _OWN_KERNEL_SHARE else ""
+            with self.budget.paused() if compiled and not is_long else contextlib.nullcontext():
+                ranked = available_variants(builder, step, compiled, self.may_build, leaving)
+            is_tiny = is_long and any(draft.variant == indexed.SCALAR for draft in ranked)
+            if compiled and not ((forced or is_in_piece or is_tiny) and ranked):
                 own = try_variant(builder, step, recipe.steps[index])
                 ranked = sorted(
                     [*ranked, own or ranked_variants(builder, step)[0]], key=_by_seconds
@@ -102,12 +149,13 @@ class StepTuner:
             if not fitting:
                 return min(ranked, key=lambda draft: draft.program.workspace_bytes).variant
             field = shortlist(fitting, self.count)
-            estimate = field[0].seconds
-            if len(field) == 1 or estimate < max(_MINOR_SHARE * total, _TINY_SECONDS):
+            minor = min(_MINOR_SHARE, 0.3 / len(recipe.path))
+            if len(field) == 1 or share < minor or field[0].seconds < _TINY_SECONDS:
                 return field[0].variant
-            return self._race(field, tensors, out, seconds * min(estimate / total, 1.0))
+            return self._race(field, tensors, out, seconds * share)
 
-        return replace(recipe, steps=lower(problem, recipe.path, recipe.widen, choose).steps)
+        program = lower(problem, recipe.path, recipe.widen, choose, None, recipe.pieces)
+        return replace(recipe, steps=program.steps)
 
     def _first_chunk(self, recipe: Recipe) -> tuple[Problem, list[Tensor]]:
         """One chunk, with its blocks on the computing device."""

@@ -10,13 +10,15 @@ from autolayout.contraction.lowerings.builder import Builder, Step
 from autolayout.contraction.lowerings.lower import Draft, cheapest, lower
 from autolayout.contraction.planning.costs import CACHE_BYTES
 from autolayout.contraction.planning.overlap import finer_splits, overlapping
-from autolayout.contraction.planning.paths import good_paths, path_seconds
+from autolayout.contraction.planning.path_search import good_paths
+from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Recipe, Variant
-from autolayout.contraction.planning.splitting import Split, chunk_count
+from autolayout.contraction.planning.splitting import Split, cached_pieces, chunk_count
 from autolayout.contraction.search import allowance
 from autolayout.contraction.search.candidates import Candidates
 from autolayout.contraction.search.steps import (
+    NETWORK_STEPS,
     StepTuner,
     available_variants,
     compile_drafts,
@@ -37,6 +39,7 @@ class Depth:
     variants: int  # Timed per step.
     compile_from_seconds: float
     is_frugal: bool = False  # Short calls get new kernels only while the allowance lasts.
+    pieces_from_bytes: int = 256 << 10
 
 
 _DEPTHS = {
@@ -45,8 +48,9 @@ _DEPTHS = {
     "full": Depth(5.0, 4, 8, 1e-5),
 }
 
-_LIGHT = Depth(0.6, 2, 3, 1e-4, is_frugal=True)
+_LIGHT = Depth(0.6, 2, 3, 1e-4, is_frugal=True, pieces_from_bytes=4 << 20)
 
+_PIECE_BYTES = (128 << 10, 512 << 10, 32 << 10)  # For the largest buffer.
 _PATH_SLACK = 2.0  # Paths that the cost model puts further behind the best are not tried.
 
 
@@ -64,6 +68,7 @@ class Tuner:
         self.budget = candidates.budget
         self.depth = depth
         self._may_build = True
+        self._is_network = len(self.problem.operands) > NETWORK_STEPS
 
     def try_hints(self, hints: list[Recipe]) -> Decision:
         """Race another machine's winner and its fall-back against the plain call only."""
@@ -79,7 +84,9 @@ class Tuner:
         starts = self._starts()
         candidates.open(starts[0], self.depth.budget)
         compiles = "compiled" in strategies and self.problem.device.type == "cpu"
-        if "lowered" in strategies or "chunked" in strategies:
+        if self._is_network and compiles and self.depth.compile_from_seconds < math.inf:
+            candidates.enter(starts[0])  # It is likely to end as the fall-back.
+        elif "lowered" in strategies or "chunked" in strategies:
             for index, start in enumerate(starts):
                 if index == 0 or self.budget.left() > 0.55 * self.budget.seconds:
                     self._enter_variants(start, (0.2 if compiles else 0.5) / len(starts), False)
@@ -95,7 +102,9 @@ class Tuner:
     def _starts(self) -> list[Recipe]:
         """The cost model's recipe for each promising path, the best first."""
         problem = self.problem
-        paths = good_paths(problem, self.binder.torch_path)[: self.depth.paths]
+        paths = good_paths(problem, self.binder.torch_path)[
+            : 1 if self._is_network else self.depth.paths
+        ]
         cutoff = _PATH_SLACK * path_seconds(problem, paths[0])
         starts = [self.binder.modelled(paths[0], self.candidates.allowed)[0]]
         for path in paths[1:]:
@@ -112,7 +121,7 @@ class Tuner:
     def _enter_variants(self, start: Recipe, share: float, compiled: bool) -> None:
         """One step: its best variants race as they are. More: each step is tuned in turn."""
         candidates, seconds = self.candidates, share * self.budget.seconds
-        if len(start.path) > 1:
+        if len(start.path) > 1 or start.pieces:
             fitted, _ = candidates.trial.binder.fitted(start, candidates.trial.allowed)
             tuner = StepTuner(
                 candidates.trial,
@@ -172,14 +181,34 @@ class Tuner:
                 for start in starts:
                     start = replace(start, widen=widen, uncompiled=start.steps)
                     self._enter_variants(start, 0.25 / len(starts), compiled=True)
+                race.time_newcomers()
+                for start in self._in_pieces(replace(first, widen=widen, uncompiled=first.steps)):
+                    with contextlib.suppress(UnfitPlanError):
+                        self._enter_variants(start, 0.15, compiled=True)
         except (UnfitPlanError, MemoryLimitError) as error:
             self.candidates.exclude("compiled", "compiled", error)
         race.time_newcomers()
+
+    def _in_pieces(self, start: Recipe) -> Iterator[Recipe]:
+        """If buffers leave a core's own cache, each thread may make all steps on small pieces."""
+        leader, problem = self.candidates.leader(), self.problem
+        if leader is None or problem.dtype in HALF_DTYPES or not problem.is_local():
+            return
+        buffers = self.binder.runner(replace(leader, split={})).buffers
+        if sum(nbytes for _, nbytes in buffers) < self.depth.pieces_from_bytes:
+            return
+        seen = [Split()]
+        for nbytes in _PIECE_BYTES[: self.depth.paths - 1]:
+            if (pieces := cached_pieces(problem, start.path, buffers, nbytes)) not in seen:
+                seen.append(pieces)
+                yield replace(start, pieces=pieces, split={})
 
     def _splits(self, leader: Recipe) -> Iterator[Recipe]:
         """Chunks along other labels, and smaller ones: intermediates may then stay in the cache."""
         if self.problem.streams():
             yield from self._other_overlaps(leader)
+            return
+        if leader.pieces:
             return
         runner = self.binder.runner(leader)
         peak = runner.peak_bytes

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
+from autolayout.kernels.sequence import Sequencer
 from autolayout.kernels.toolchain import Kernel
 from autolayout.operators.lowerings.cpp import copy
-from autolayout.operators.lowerings.cpp.routine import Sequencer
 from autolayout.operators.lowerings.schedule import Derivation, Schedule
 from autolayout.operators.runtime.runner import Runner
 from autolayout.operators.site import Site

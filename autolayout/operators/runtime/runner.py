@@ -1,6 +1,5 @@
 """A schedule that is ready to run. Neighbouring launches run without Python in between."""
 
-import ctypes
 import functools
 import itertools
 import struct
@@ -17,8 +16,8 @@ from autolayout.contraction.planning.problem import Operand
 from autolayout.contraction.runtime import kept_memory
 from autolayout.errors import DeclinedError
 from autolayout.kernels import toolchain
+from autolayout.kernels.sequence import Sequencer, table
 from autolayout.lazy import lazy
-from autolayout.operators.lowerings.cpp.routine import Sequencer
 from autolayout.operators.lowerings.schedule import (
     Derivation,
     Fetch,
@@ -163,30 +162,23 @@ class Runner:
         return call
 
     def _launches(self, steps: list[Launch]) -> Action:
-        """See `sequence.h` for the table. The bases are null, the arena, and then slots."""
+        """The bases are null, the arena, and then slots."""
         bases: dict[int, int] = {}
-        parts: list[bytes] = []
-        for routine, parameters, windows in steps:
-            address = ctypes.cast(toolchain.functions[routine], ctypes.c_void_p).value  # type: ignore[arg-type]
-            numbers = [address, len(windows), len(parameters) // 8]
-            for window in windows:
-                if window is None:
-                    numbers += 0, 0
-                    continue
-                start = self._offsets.get(window.slot)
-                numbers.append(
-                    bases.setdefault(window.slot, len(bases) + 2) if start is None else 1
-                )
-                numbers.append((start or 0) + window.offset * window.dtype.itemsize)
-            parts += struct.pack(f"{len(numbers)}q", *numbers), parameters
-        table, run = b"".join([*parts, bytes(8)]), toolchain.functions[Sequencer()]
-        array, has_arena = ctypes.c_int64 * (len(bases) + 2), bool(self._arena_bytes)
+
+        def pointer(window: Window | None) -> tuple[int, int]:
+            if window is None:
+                return 0, 0
+            start = self._offsets.get(window.slot)
+            base = bases.setdefault(window.slot, len(bases) + 2) if start is None else 1
+            return base, (start or 0) + window.offset * window.dtype.itemsize
+
+        entries = table((x.routine, x.parameters, list(map(pointer, x.windows))) for x in steps)
+        run, pack = toolchain.functions[Sequencer()], struct.Struct(f"{len(bases) + 2}q").pack
+        has_arena = bool(self._arena_bytes)
 
         def launch(slots: Slots) -> None:
             start = slots[-1].address if has_arena else 0
-            addresses = array(0, start, *[address_to_read(slots[slot]) for slot in bases])
-            run(table, addresses)
-            if addresses[0]:
+            if not run(entries, pack(0, start, *[address_to_read(slots[slot]) for slot in bases])):
                 raise DeclinedError("a value is not finite")
 
         return launch

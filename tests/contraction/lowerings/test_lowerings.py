@@ -8,7 +8,7 @@ import torch
 
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import cheapest, lower, try_variant
-from autolayout.contraction.planning.paths import good_paths
+from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Variant
 from autolayout.contraction.runtime.program import BoundProgram
@@ -53,6 +53,11 @@ def forced(rng, name, dtype, scramble, **shape):
 def scrambled(rng, variant, builder):
     """Options that no tuner would pick, as an altered or a stranger's plan may hold."""
     labels = list(builder.problem.sizes) or ["a"]
+    if variant.lowering == "indexed":
+        tile = {rng.choice(("rows", "batch")): rng.choice((1, 4, 6)), "columns": rng.choice((1, 4))}
+        pack, width = rng.randrange(4), rng.choice((1, 2, 4, 8))
+        swap, buffered, mirror = (rng.random() < 0.5 for _ in range(3))
+        return Variant("indexed", pack, swap, buffered, width=width, tile=tile, mirror=mirror)
     return dataclasses.replace(
         variant,
         pack=rng.randrange(4),
@@ -95,7 +100,7 @@ def test_uncompiled_lowering(name, dtype, scramble):
 
 @needs_compiler
 @pytest.mark.parametrize("scramble", [False, True], ids=["offered", "scrambled"])
-@pytest.mark.parametrize("dtype", DTYPES[:-1], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_loops(dtype, scramble):
     rng = random.Random(f"loops {dtype} {scramble}")
     cases = [forced(rng, "loops", dtype, scramble) for _ in range(12)]
@@ -105,15 +110,54 @@ def test_loops(dtype, scramble):
 
 @needs_compiler
 @pytest.mark.parametrize("scramble", [False, True], ids=["offered", "scrambled"])
-@pytest.mark.parametrize("dtype", DTYPES[:-1], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_tiles(dtype, scramble):
     rng = random.Random(f"tiles {dtype} {scramble}")
     shape = {"operands": 2, "sizes": MATRIX_SIZES, "labels": 4, "max_volume": 3_000_000}
     check_all([forced(rng, "tiles", dtype, scramble, **shape) for _ in range(15)])
 
 
+@needs_compiler
+@pytest.mark.parametrize("scramble", [False, True], ids=["offered", "scrambled"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_indexed(dtype, scramble):
+    rng = random.Random(f"indexed {dtype} {scramble}")
+    big = {"operands": 2, "sizes": MATRIX_SIZES, "labels": 4, "max_volume": 3_000_000}
+    circuit = {"operands": 4, "sizes": (2, 2, 2, 2, 4), "labels": 13}
+    shapes = [{}, big, circuit] * 5
+    check_all([forced(rng, "indexed", dtype, scramble, **shape) for shape in shapes])
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", ["loops", "tiles", "indexed"])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.int8, torch.uint8], ids=str)
+def test_narrow_integers_wrap_around(name, dtype):
+    limits = torch.iinfo(dtype)
+    tensors = [torch.randint(limits.min, limits.max, x, dtype=dtype) for x in [(70, 50), (50, 90)]]
+    problem = binder_of("ij,jk->ik", tensors).problem
+
+    def choose(index, builder, step):
+        return next(iter(LOWERINGS[name].variants(builder, step)))
+
+    program = BoundProgram(lower(problem, ((0, 1),), False, choose))
+    program.prepare()
+    assert torch.equal(program(tensors), tensors[0] @ tensors[1])
+
+
+@needs_compiler
+@pytest.mark.parametrize("width", [1, 8])
+def test_every_float16_is_widened_exactly(width):
+    every = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)
+    tensors = [every, torch.ones_like(every)]
+    variant = Variant("loops", vector="a", width=width)
+    problem = binder_of("a,a->a", tensors).problem
+    program = BoundProgram(lower(problem, ((0, 1),), True, lambda *_: variant))
+    program.prepare()
+    torch.testing.assert_close(program(tensors), every, rtol=0, atol=0, equal_nan=True)
+
+
 def test_every_compiled_lowering_has_a_test_above():
-    assert {name for name, x in LOWERINGS.items() if x.compiled} == {"loops", "tiles"}
+    assert {name for name, x in LOWERINGS.items() if x.compiled} == {"loops", "tiles", "indexed"}
 
 
 @pytest.mark.parametrize(

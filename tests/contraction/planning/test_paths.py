@@ -4,7 +4,8 @@ import opt_einsum.testing
 import pytest
 import torch
 
-from autolayout.contraction.planning.paths import good_paths, is_valid, path_seconds, walk
+from autolayout.contraction.planning.path_search import good_paths
+from autolayout.contraction.planning.paths import is_valid, path_seconds, walk
 from tests.contraction.random_calls import binder_of, random_call
 
 

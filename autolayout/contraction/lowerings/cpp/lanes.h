@@ -5,11 +5,25 @@
 typedef long long Index;
 
 struct BFloat16 { unsigned short bits; };
+struct Half { unsigned short bits; };
 template <class T> struct Pair { T re, im; };
 template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
 
-INLINE float value(float x) { return x; }
-INLINE double value(double x) { return x; }
+// Floats F from float16 in the low bits of U, for one element or a register of them.
+template <class F, class U> INLINE F from_half(U bits) {
+  U moved = (bits & 0x7fff) << 13, exponent = moved & 0x0f800000, small = moved + (113 << 23);
+  F subnormal, wide;
+  __builtin_memcpy(&subnormal, &small, sizeof small);
+  subnormal -= 0x1p-14f;
+  __builtin_memcpy(&small, &subnormal, sizeof small);
+  moved = exponent == 0 ? small : exponent == 0x0f800000 ? moved | 0x70000000 : moved + (112 << 23);
+  moved |= (bits & 0x8000) << 16;
+  __builtin_memcpy(&wide, &moved, sizeof wide);
+  return wide;
+}
+
+template <class T> INLINE T value(T x) { return x; }
+INLINE float value(Half x) { return from_half<float>(unsigned(x.bits)); }
 INLINE float value(BFloat16 x) {
   unsigned bits = unsigned(x.bits) << 16;
   float wide;
@@ -22,6 +36,7 @@ INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 // own: p[0] is torch_parallel_for. So a kernel needs no OpenMP, and shares the cores with nobody.
 typedef void (*Body)(Index begin, Index end, void* job);
 INLINE void on_threads(const Index* p, Body body, void* job) {
+  if (p[1] == 1) return body(0, 1, job);
   ((int (*)(Index, Index, Index, Body, void*))p[0])(0, p[1], 1, body, job);
 }
 
@@ -51,8 +66,9 @@ template <class T, int N> INLINE T lane_sum(typename VectorOf<T, N>::type v) {
 // One element, real or complex.
 template <class T> struct Scalar {
   typedef T V;
-  INLINE V splat(const T* p) { return *p; }
-  INLINE V splat(const BFloat16* p) { return value(*p); }
+  static constexpr int W = 1;
+  template <class S> INLINE V splat(const S* p) { return value(*p); }
+  INLINE void store(T* p, V v) { *p = v; }
 };
 
 // As many real numbers as there are indices I: 0, 1, 2 and so on.
@@ -63,10 +79,25 @@ template <class T, int... I> struct Real {
   template <class S> INLINE V gather(const S* p, Index step) { return V{value(p[I * step])...}; }
   template <class S> INLINE V pick(const S* p, const Index* at) { return V{value(p[at[I]])...}; }
   INLINE V load(const T* p) { V v; __builtin_memcpy(&v, p, sizeof v); return v; }
-  INLINE V load(const BFloat16* p) {
+  INLINE auto widened(const void* p) {
     typename VectorOf<unsigned short, W>::type bits;
     __builtin_memcpy(&bits, p, sizeof bits);
-    return (V)(typename VectorOf<unsigned, W>::type{bits[I]...} << 16);
+    return typename VectorOf<unsigned, W>::type{bits[I]...};
+  }
+  INLINE V load(const BFloat16* p) { return (V)(widened(p) << 16); }
+  INLINE V load(const Half* p) { return from_half<V>(widened(p)); }
+  // Lane i gets lane at[i].
+  typedef decltype(V{} == V{}) Lanes;
+  INLINE Lanes lanes(const Index* at) {
+    Lanes found;
+    return ((found[I] = at[I]), ...), found;
+  }
+  INLINE V permute(V v, Lanes at) {
+#ifdef __clang__
+    return V{v[at[I]]...};
+#else
+    return __builtin_shuffle(v, at);
+#endif
   }
   INLINE void store(T* p, V v) { __builtin_memcpy(p, &v, sizeof v); }
   INLINE void scatter(T* p, Index step, V v) { ((p[I * step] = v[I]), ...); }
@@ -90,6 +121,10 @@ template <class T, int... I> struct Complex {
   template <int... J> INLINE Part mix(Part a, Part b) { return R::template mix<J...>(a, b); }
   INLINE V splat(const Pair<T>* p) { return {R::splat(&p->re), R::splat(&p->im)}; }
   INLINE V gather(const Pair<T>* p, Index step) { return {Part{p[I * step].re...}, Part{p[I * step].im...}}; }
+  INLINE V pick(const Pair<T>* p, const Index* at) { return {Part{p[at[I]].re...}, Part{p[at[I]].im...}}; }
+  typedef typename R::Lanes Lanes;
+  INLINE Lanes lanes(const Index* at) { return R::lanes(at); }
+  INLINE V permute(V v, Lanes at) { return {R::permute(v.re, at), R::permute(v.im, at)}; }
   INLINE V load(const Pair<T>* p) {
     Part low = R::load((const T*)p), high = R::load((const T*)p + W);
     return {mix<(2 * I)...>(low, high), mix<(2 * I + 1)...>(low, high)};

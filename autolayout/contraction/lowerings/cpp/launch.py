@@ -8,6 +8,7 @@ from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, View
 from autolayout.contraction.lowerings.cpp.loops_source import Axis
 from autolayout.contraction.lowerings.operations import Launch, Parameters
 from autolayout.contraction.lowerings.pairs import in_working_dtype
+from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.kernels.toolchain import C_TYPES, Kernel, registers
 
 CYCLES_PER_SECOND = 3e9
@@ -16,17 +17,17 @@ _PARALLEL_FROM_SECONDS = 1.5e-5
 
 def can_compile(builder: Builder) -> bool:
     dtype = builder.dtype
-    return builder.problem.device.type == "cpu" and dtype in C_TYPES and dtype != torch.bfloat16
+    return builder.problem.device.type == "cpu" and dtype in C_TYPES and dtype not in HALF_DTYPES
 
 
-def widest(builder: Builder) -> int:
+def widest(dtype: torch.dtype) -> int:
     """The elements in a vector register. Complex ones take two registers."""
-    return registers()[1] // builder.dtype.to_real().itemsize
+    return min(registers()[1] // dtype.to_real().itemsize, 16)
 
 
 def readable(builder: Builder, view: View) -> View:
-    """Kernels widen bfloat16 as they read it. Any other dtype is converted first."""
-    return view if view.dtype == torch.bfloat16 else in_working_dtype(builder, view)
+    """Kernels widen half precision as they read it. Any other dtype is converted first."""
+    return view if view.dtype in HALF_DTYPES else in_working_dtype(builder, view)
 
 
 def threads_for(builder: Builder, serial_seconds: float) -> int:

@@ -71,7 +71,7 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
 
 
 def _untiled(builder: Builder, step: Step, vector: str, volume: int) -> Iterator[Variant]:
-    short = vector in step.output and builder.sizes[vector] < launch.widest(builder)
+    short = vector in step.output and builder.sizes[vector] < launch.widest(builder.dtype)
 
     def is_packed(view: View) -> bool:
         stride, reuse = view.strides.get(vector, 0), volume // builder.count(view.strides)
@@ -93,7 +93,7 @@ def _untiled(builder: Builder, step: Step, vector: str, volume: int) -> Iterator
 
 def with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
     nest = _arrange(builder.fork(), step, variant)
-    widest = launch.widest(builder)
+    widest = launch.widest(builder.dtype)
     options = [
         best_tile(_axes(builder, nest, replace(variant, width=width)), builder.dtype)
         for width in (widest, max(widest // 2, 1))

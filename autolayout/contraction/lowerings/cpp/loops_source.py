@@ -35,9 +35,6 @@ class LoopKernel(NamedTuple):
     def headers(self) -> tuple[str, ...]:
         return header(__package__, "lanes.h"), header(__package__, "loops.h")
 
-    def pointers(self) -> int:
-        return len(self.dtypes)
-
     def text(self, name: str) -> str:
         return "\n".join(_Writer(self).function(name))
 
@@ -77,16 +74,14 @@ class _Writer:
         yield from self._entry(name)
 
     def _entry(self, name: str) -> Iterator[str]:
-        tensors = [f"t{t}" for t in range(self.out + 1)]
-        sizes = "".join(f"p[{_FIRST_AXIS + i * (1 + len(tensors))}], " for i in self.kept)
+        sizes = "".join(f"p[{_FIRST_AXIS + i * (2 + self.out)}], " for i in self.kept)
         spans = "".join(f"{self._span(i)}, " for i in self.kept)
-        yield f'extern "C" void {name}(const Index* p, void* {", void* ".join(tensors)}) {{'
-        yield f"void* tensors[] = {{{', '.join(tensors)}}};"
+        yield f'extern "C" bool {name}(const Index* p, void** tensors) {{'
         yield f"const Index size[] = {{{sizes}0}}, span[] = {{{spans}0}};"
         yield f"const Index zeros[{len(self.kept) + 1}] = {{}};"
-        yield "if (p[3] == 0) return nest(p, zeros, size, tensors);"
+        yield "if (p[3] == 0) return nest(p, zeros, size, tensors), true;"
         yield f"Job job = {{nest, p, size, span, {len(self.kept)}, tensors}};"
-        yield "on_threads(p, share_loops, &job); }"
+        yield "on_threads(p, share_loops, &job); return true; }"
 
     def _output_loops(self) -> Iterator[str]:
         for i in self.kept:

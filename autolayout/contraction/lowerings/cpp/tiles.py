@@ -67,9 +67,8 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     columns = _group(builder, out.order(m.columns), views, (0, 1, 1))
     inner = _group(builder, m.inner, views, (1, 0, 0))
 
-    count, register_bytes = registers()
+    count, width = registers()[0], launch.widest(builder.dtype)
     itemsize = builder.dtype.itemsize // reals
-    width = register_bytes // itemsize
 
     usual = builder.usual_count(m.rows), builder.usual_count(m.columns) * reals
     tile = min(kernel.TILES[count], key=lambda tile: padded_products(tile, width, *usual))

@@ -51,18 +51,15 @@ class TileKernel(NamedTuple):
     def headers(self) -> tuple[str, ...]:
         return tuple(header(__package__, f"{name}.h") for name in ("lanes", "product", "tiles"))
 
-    def pointers(self) -> int:
-        return 4
-
     def text(self, name: str) -> str:
         left, right, out = [C_TYPES[dtype.to_real()] for dtype in self.dtypes]
         lanes = lanes_type(self.dtypes[2].to_real(), self.width)
         rows, registers, _ = self.tile
         reals = 2 if self.dtypes[2].is_complex else 1
         return (
-            f'extern "C" void {name}'
-            f"(const Index* p, const {left}* a, const {right}* b, {out}* c, {out}* scratch) {{\n"
-            f"  tiles<{lanes}, {rows}, {registers}, {reals}>(p, a, b, c, scratch);\n}}"
+            f'extern "C" bool {name}(const Index* p, void** at) {{\n'
+            f"  tiles<{lanes}, {rows}, {registers}, {reals}>(p, (const {left}*)at[0],\n"
+            f"    (const {right}*)at[1], ({out}*)at[2], ({out}*)at[3]);\n  return true;\n}}"
         )
 
 

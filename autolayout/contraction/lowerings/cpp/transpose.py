@@ -32,7 +32,7 @@ def copy(builder: Builder, is_general: bool, source: View, target: View) -> View
     read = min(outer, key=lambda dim: dim.strides[0], default=written)
     itemsize = target.dtype.itemsize
     room = builder.room(written, is_general)
-    width = min(launch.widest(builder), 1 << room.bit_length() - 1)
+    width = min(launch.widest(builder.dtype), 1 << room.bit_length() - 1)
     per_line = max(1, min(_CACHE_LINE // (width * itemsize), room // width))
     axes = [_axis(dim) for dim in outer if dim is not read]
     inner = [_axis(written, per_line, width)]

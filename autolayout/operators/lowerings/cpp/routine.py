@@ -47,9 +47,6 @@ class Routine(NamedTuple):
     def headers(self) -> tuple[str, ...]:
         return header(_SHARED, "lanes.h"), header(_SHARED, "product.h")
 
-    def pointers(self) -> int:
-        return 1
-
     def text(self, name: str) -> str:
         source = self.source
         fields = [
@@ -67,21 +64,6 @@ class Routine(NamedTuple):
             f'extern "C" bool {name}(const P* p, char** at) {{ return run(*p{pointers}); }}',
         ]
         return "\n".join(lines)
-
-
-class Sequencer(NamedTuple):
-    """The kernel that runs routines."""
-
-    name: str = "sequence"
-
-    def headers(self) -> tuple[str, ...]:
-        return ("typedef long long Index;",)
-
-    def pointers(self) -> int:
-        return 1
-
-    def text(self, name: str) -> str:
-        return header(__package__, f"{self.name}.h")
 
 
 def lanes(dtype: torch.dtype = torch.float32) -> int:

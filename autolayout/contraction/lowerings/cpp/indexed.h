@@ -1,0 +1,74 @@
+// A contraction whose every loop is a table of offsets, so one kernel serves any number of labels.
+// A register holds neighbours of the output C, and a tile is MR rows by NR columns of registers.
+
+enum Reading { ABSENT, SPLAT, LOAD, PERMUTE, PICK };  // How an input fills a register.
+struct Offsets { Index a, b, c; };
+
+// The parameters, as indexed_source.py lays them out.
+template <int W> struct Tables {
+  Index pool, threads, blocks, rows, columns, terms, a_lanes[W], b_lanes[W];
+  Offsets entries[];
+};
+
+template <class L, Reading HOW, class S> INLINE typename L::V read(const S* p, const Index* at) {
+  if constexpr (HOW == SPLAT) return L::splat(p);
+  if constexpr (HOW == LOAD) return L::load(p);
+  if constexpr (HOW == PICK) return L::pick(p, at);
+  if constexpr (HOW == PERMUTE) return L::permute(L::load(p), L::lanes(at));
+}
+
+// With BATCHED, the rows move through both inputs.
+template <class L, Reading A, Reading B, int MR, int NR, bool BATCHED, class SA, class SB, class T>
+INLINE void take_blocks(const Tables<L::W>& p, Index begin, Index end, const SA* a, const SB* b, T* c) {
+  typedef typename L::V V;
+  const Offsets *rows = p.entries + p.blocks, *columns = rows + p.rows, *terms = columns + p.columns;
+  const Offsets* last_term = terms + p.terms;
+  for (const Offsets* block = p.entries + begin; block != p.entries + end; block++)
+    for (const Offsets* row = rows; row != columns; row += MR)
+      for (const Offsets* column = columns; column != terms; column += NR) {
+        V sum[MR][NR];
+        const SA* left[MR];
+        const SB* right[BATCHED ? MR : NR];
+#pragma GCC unroll 16
+        for (int i = 0; i < MR; i++) {
+          left[i] = a + block->a + row[i].a;
+          if constexpr (BATCHED) right[i] = b + block->b + row[i].b + column->b;
+#pragma GCC unroll 16
+          for (int j = 0; j < NR; j++) sum[i][j] = V{};
+        }
+#pragma GCC unroll 16
+        for (int j = 0; j < NR * !BATCHED; j++) right[j] = b + block->b + column[j].b;
+        const Offsets* term = terms;
+        do {
+          V y[NR];
+          if constexpr (B != ABSENT && !BATCHED)
+#pragma GCC unroll 16
+            for (int j = 0; j < NR; j++) y[j] = read<L, B>(right[j] + term->b, p.b_lanes);
+#pragma GCC unroll 16
+          for (int i = 0; i < MR; i++) {
+            const V x = read<L, A>(left[i] + term->a, p.a_lanes);
+            if constexpr (BATCHED) y[0] = read<L, B>(right[i] + term->b, p.b_lanes);
+            if constexpr (B == ABSENT) sum[i][0] = p.terms == 1 ? x : V(sum[i][0] + x);
+#pragma GCC unroll 16
+            for (int j = 0; j < NR * (B != ABSENT); j++) add_product(sum[i][j], x, y[j]);
+          }
+        } while (++term != last_term);
+#pragma GCC unroll 16
+        for (int i = 0; i < MR; i++) {
+          T* out = c + block->c + row[i].c;
+#pragma GCC unroll 16
+          for (int j = 0; j < NR; j++) L::store(out + column[j].c, sum[i][j]);
+        }
+      }
+}
+
+template <class L, Reading A, Reading B, int MR, int NR, bool BATCHED, class SA, class SB, class T>
+INLINE bool indexed(const Index* parameters, void** at) {
+  struct Job { const Tables<L::W>& p; void** at; } job{*(const Tables<L::W>*)parameters, at};
+  on_threads(parameters, [](Index first, Index last, void* given) {
+    const auto [p, at] = *(Job*)given;
+    const Index begin = p.blocks * first / p.threads, end = p.blocks * last / p.threads;
+    take_blocks<L, A, B, MR, NR, BATCHED>(p, begin, end, (const SA*)at[0], (const SB*)at[1], (T*)at[2]);
+  }, &job);
+  return true;
+}

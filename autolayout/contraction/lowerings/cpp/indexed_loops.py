@@ -1,0 +1,176 @@
+"""Arranges the dimensions of a step into the lanes, the tile and the blocks of `indexed.h`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from autolayout.contraction.lowerings.builder import ALIGNMENT
+from autolayout.contraction.lowerings.cpp import launch
+from autolayout.contraction.lowerings.cpp.indexed_source import (
+    ABSENT,
+    LEFT,
+    LOAD,
+    OUT,
+    PERMUTE,
+    PICK,
+    RIGHT,
+    SPLAT,
+    IndexedKernel,
+    IndexedParameters,
+    Loop,
+    Tile,
+    offsets,
+    turns,
+)
+from autolayout.contraction.lowerings.operations import Dim, Launch, Window
+from autolayout.contraction.planning.problem import Problem
+from autolayout.errors import UnfitPlanError
+from autolayout.kernels.toolchain import registers
+
+MAX_TERMS = 1 << 14  # A longer running sum would lose more digits than torch's does.
+# Lanes are permuted out of a whole register, which may reach so far beyond a buffer's end.
+OVERREAD_BYTES = 2 * ALIGNMENT
+
+_TILES = (Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(2, 2), Tile(4, 1), Tile(4, 1, True))
+_BLOCK_BYTES = 128 << 10  # Of each input, in one block.
+_MAX_TURNS = 192  # Of the rows or the columns of a block.
+_PARALLEL_FROM_SECONDS = 2e-5
+
+
+class Nest(NamedTuple):
+    """Dimensions with a stride in each of three windows. With one input, it is both."""
+
+    dims: Sequence[Dim]
+    windows: tuple[Window, ...]
+    has_two_inputs: bool
+
+    def mirrored(self) -> "Nest":
+        dims = [dim._replace(strides=(*dim.strides[1::-1], dim.strides[OUT])) for dim in self.dims]
+        return Nest(dims, (*self.windows[1::-1], self.windows[OUT]), True)
+
+    def elements(self, side: int) -> int:
+        return math.prod([dim.size for dim in self.dims if dim.strides[side]])
+
+
+class _Lanes(NamedTuple):
+    loops: tuple[Loop, ...]
+    others: list[Loop]  # Over the rest of the output.
+    readings: tuple[str, ...]
+
+
+def shapes(nest: Nest, problem: Problem) -> Iterator[tuple[float, int, Tile, bool]]:
+    """The cycles of each width and tile, and whether the inputs change places for it."""
+    dtype = nest.windows[OUT].dtype
+    sums = registers()[0] * 3 // 4 // (1 + dtype.is_complex)
+    widths = [launch.widest(dtype) >> i for i in range(launch.widest(dtype).bit_length())]
+    terms = math.prod([dim.size for dim in nest.dims if not dim.strides[OUT]])
+    dtypes = tuple([window.dtype for window in nest.windows])
+    for is_mirrored in (False, True)[: 1 + nest.has_two_inputs]:
+        own, fitting = nest.mirrored() if is_mirrored else nest, 0
+        for width in widths:
+            if fitting == 2 or (lanes := _lanes(own, width, problem)) is None:
+                continue
+            fitting += 1
+            for tile in _TILES if nest.has_two_inputs else (Tile(4, 1),):
+                if tile.rows * tile.columns <= sums:
+                    rows, columns, rest = map(turns, _grouped(lanes.others, tile))
+                    count = rest * -(-rows // tile.rows) * -(-columns // tile.columns)
+                    each = IndexedKernel(dtypes, width, lanes.readings, tile).cycles(terms)
+                    yield count * each, width, tile, is_mirrored
+
+
+def arranged(nest: Nest, width: int, tile: Tile, problem: Problem) -> Launch:
+    """Raises `UnfitPlanError`."""
+    terms = [_loop(dim) for dim in reversed(nest.dims) if not dim.strides[OUT]]
+    is_known = tile in (*_TILES, Tile()) and (nest.has_two_inputs or tile[1:] == (1, False))
+    lanes = _lanes(nest, width, problem) if is_known and width in (1, 2, 4, 8, 16) else None
+    if lanes is None or turns(terms) > MAX_TERMS:
+        raise UnfitPlanError("there is no such kernel")
+    dtypes = tuple([window.dtype for window in nest.windows])
+    kernel = IndexedKernel(dtypes, width, lanes.readings, tile)
+    sizes = [nest.elements(side) for side in range(3)]
+    rows, columns, rest = _grouped(lanes.others, tile)
+    groups = tuple(rest), tuple(rows), tuple(columns), tuple(terms)
+    whole = IndexedParameters(1, tile, lanes.loops, *groups, 0)
+    serial = whole.computing_seconds(kernel) + sum(sizes) * dtypes[OUT].itemsize * 2e-11
+    threads = 1 if serial < _PARALLEL_FROM_SECONDS else problem.threads
+
+    def in_block(side: int, loops: list[Loop], unit: int, wanted: int) -> tuple[Loop, ...]:
+        """The turns that stay in the cache, and that leave `wanted` blocks if they can."""
+        each = (
+            turns(terms) * dtypes[side].itemsize * (1 if lanes.readings[side] == SPLAT else width)
+        )
+        most = min(_BLOCK_BYTES // each, _MAX_TURNS, turns(loops) * turns(rest) // wanted)
+        by = side if sizes[side] > sizes[OUT] else OUT
+        inner, outer = _cut(sorted(loops, key=lambda x: x.step * x.strides[by]), most, unit)
+        rest.extend(outer)
+        return tuple(inner)
+
+    wanted = 8 * threads if threads > 1 else 1
+    block_columns = in_block(RIGHT, columns, tile.columns, -(-wanted * tile.rows // turns(rows)))
+    block_rows = in_block(LEFT, rows, tile.rows, wanted)
+    largest = max(range(3), key=sizes.__getitem__)
+    rest.sort(key=lambda loop: loop.step * loop.strides[largest])
+    groups = tuple(rest), block_rows, block_columns, tuple(terms)
+    parameters = IndexedParameters(threads, tile, lanes.loops, *groups, sum(sizes))
+    return Launch(kernel, parameters, nest.windows)
+
+
+def _loop(dim: Dim, step: int = 1) -> Loop:
+    return Loop(-(-dim.size // step), step, dim.size - step, dim.strides)
+
+
+def _lanes(nest: Nest, width: int, problem: Problem) -> _Lanes | None:
+    """The innermost `width` elements of the output, if its dimensions give so many."""
+    loops, others, count = [], [], 1
+    kept = [dim for dim in nest.dims if dim.strides[OUT]]
+    for dim in sorted(kept, key=lambda dim: dim.strides[OUT]):
+        taken = min(dim.size, width // count) if dim.strides[OUT] == count else 1
+        count *= taken
+        loops += [Loop(taken, 1, taken - 1, dim.strides)] * (taken > 1)
+        others += [_loop(dim, taken)] * (taken < dim.size)
+    if count != width:
+        return None
+
+    def reading(side: int) -> str:
+        places = [entry[side] for entry in offsets(loops)]
+        if not any(places):
+            return SPLAT
+        if places == list(range(width)):
+            return LOAD
+        is_in_workspace = nest.windows[side].slot > len(problem.operands)
+        return PERMUTE if max(places) < width and is_in_workspace else PICK
+
+    readings = reading(LEFT), reading(RIGHT) if nest.has_two_inputs else ABSENT
+    return _Lanes(tuple(loops), others, readings)
+
+
+def _grouped(loops: list[Loop], tile: Tile) -> tuple[list[Loop], list[Loop], list[Loop]]:
+    """Those that can be rows, those that can be columns, and the rest."""
+    if tile.is_batched or tile == Tile():
+        rows = [x for x in loops if tile.is_batched or not x.strides[RIGHT]]
+        return rows, [], [x for x in loops if not tile.is_batched and x.strides[RIGHT]]
+    rows = [x for x in loops if not x.strides[RIGHT]]
+    columns = [x for x in loops if x.strides[RIGHT] and not x.strides[LEFT]]
+    return rows, columns, [x for x in loops if x.strides[RIGHT] and x.strides[LEFT]]
+
+
+def _cut(loops: list[Loop], most: int, unit: int) -> tuple[list[Loop], list[Loop]]:
+    """Inner loops of about `most` turns, in whole tiles if one is cut, and the outer ones."""
+    inner, outer, count = [], list[Loop](), 1
+    for loop in loops:
+        multiple = unit // math.gcd(count, unit)
+        room = max(most // count // multiple, 1) * multiple
+        blocks = -(-loop.turns // room)
+        part = -(-loop.turns // (blocks * multiple)) * multiple
+        if outer or part == 1:
+            outer.append(loop)
+        elif part >= loop.turns:
+            inner.append(loop)
+            count *= loop.turns
+        else:
+            reach = (part - 1) * loop.step
+            inner.append(loop._replace(turns=part, last=reach))
+            blocks = -(-loop.turns // part)
+            outer.append(Loop(blocks, part * loop.step, loop.last - reach, loop.strides))
+    return inner, outer

@@ -1,0 +1,57 @@
+"""The plain call of an equation whose labels torch does not take: torch's einsum for each step."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from autolayout.contraction.planning.equation import LETTERS, Equation
+from autolayout.contraction.planning.paths import Path, walk
+from autolayout.torch_private import einsum_along
+
+
+def stepwise(
+    equation: Equation, shapes: Sequence[Sequence[int]], path: Path
+) -> Callable[[Sequence[Tensor]], Tensor]:
+    """For operands of these shapes. Their dtypes are promoted, and the result is contiguous."""
+    terms = [
+        "".join([label for label, size in zip(term, shape, strict=True) if size != 1])
+        for term, shape in zip(equation.terms, shapes, strict=True)
+    ]
+    squeezes = [len(x) < len(whole) for x, whole in zip(terms, equation.terms, strict=True)]
+    sizes = equation.sizes(shapes)
+    output = "".join([label for label in equation.output if sizes[label] != 1])
+    shape, steps = [sizes[label] for label in equation.output], []
+    for index, step in enumerate(walk(list(terms), output, path)):
+        inputs = [terms[number] for number in step.numbers]
+        kept = "".join([x for x in dict.fromkeys("".join(inputs)) if x in step.output])
+        terms.append(output if index == len(path) - 1 else kept)
+        steps.append((in_letters(inputs, terms[-1]), step.numbers))
+
+    def run(operands: Sequence[Tensor]) -> Tensor:
+        dtype = promoted([x.dtype for x in operands])
+        given = zip(operands, squeezes, strict=True)
+        held = dict(enumerate([(x.squeeze() if ones else x).to(dtype) for x, ones in given]))
+        for made, (text, numbers) in enumerate(steps, len(operands)):
+            result = einsum_along(text, [held.pop(number) for number in numbers], None)
+            # A sum widens an integer, and the next product would refuse it.
+            held[made] = result if dtype.is_floating_point else result.to(dtype)
+        return held.popitem()[1].contiguous().view(shape)
+
+    return run
+
+
+def in_letters(inputs: Sequence[str], output: str) -> str:
+    """One step as torch takes it.
+
+    >>> in_letters(["ÀÁ", "Áz"], "zÀ")
+    'ab,bc->ca'
+    """
+    letters = dict(zip(dict.fromkeys("".join(inputs)), LETTERS, strict=False))
+    return "".join([letters.get(x, x) for x in f"{','.join(inputs)}->{output}"])
+
+
+def promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    dtype = dtypes[0]
+    return dtype if len(set(dtypes)) == 1 else functools.reduce(torch.promote_types, dtypes)
