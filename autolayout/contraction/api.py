@@ -1,7 +1,8 @@
 """`einsum`: read the arguments, make the signature, and run what is bound to it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +22,14 @@ from autolayout.errors import one_of
 from autolayout.profiling import named_range
 from autolayout.settings import LAYOUTS, current
 from autolayout.spec.context import context_signature
-from autolayout.tables import BindingTable, expiring
+from autolayout.tables import BindingTable, BoundedTable, expiring
 from autolayout.torch_private import (
     any_autocast_enabled,
     einsum_path_search,
     interception,
     profiler_enabled,
     script_as,
+    tensor_guard,
 )
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -35,6 +37,10 @@ _ONLY_LAYOUT = {layout: Options(layout) for layout in LAYOUTS}
 _grad_enabled = torch.is_grad_enabled
 
 _bindings: BindingTable[Run] = BindingTable(4096)  # By signature.
+# With many operands, comparing them to the last call's is far quicker than describing them.
+_GUARDED_FROM = 12
+_networks: BoundedTable[tuple[Callable[..., bool], Key]] = BoundedTable(64)
+_is_nested = operator.attrgetter("is_nested")
 
 
 def einsum(
@@ -121,6 +127,11 @@ def signature(
     parts: list[Any] = [
         (equation, options, out is None, current(), context_signature(), _grad_enabled(), search)
     ]
+    is_network = len(operands) >= _GUARDED_FROM and out is None and not memmaps.in_use
+    if is_network and (known := _networks.get((parts[0], len(operands)))):
+        is_plain = set(map(type, operands)).issubset(_PLAIN_TYPES)
+        if is_plain and not any(map(_is_nested, operands)) and known[0](*operands):
+            return known[1]
     for x in operands if out is None else (*operands, out):
         if type(x) not in _PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
             return None
@@ -137,7 +148,10 @@ def signature(
                 memory,
             )
         )
-    return tuple(parts)
+    key = tuple(parts)
+    if is_network and len(set(map(id, operands))) == len(operands):
+        _networks.remember((parts[0], len(operands)), (tensor_guard(operands), key))
+    return key
 
 
 def contract(

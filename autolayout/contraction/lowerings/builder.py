@@ -14,7 +14,7 @@ shape (3, 4). After its `Matmul` the lowering calls `free`, so the next step can
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +22,7 @@ import torch
 from autolayout.contraction.lowerings.operations import Copy, Dim, Operation, Program, Window
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.problem import Problem
+from autolayout.kernels.toolchain import Kernel
 from autolayout.spec.tensors import bucket
 
 ALIGNMENT = 64  # Of each buffer, in bytes.
@@ -73,6 +74,8 @@ class Builder:
         self.workspace_bytes = 0
         self.hidden_bytes = 0  # The most that a torch operator allocates for itself.
         self.lifetimes: dict[str, int] = {}  # A label with a higher number is needed for longer.
+        # What a kernel must save in each call to be worth building, in seconds.
+        self.price_of: Callable[[Kernel], float] = lambda kernel: 0.0
         self.floor = 0  # The buffers below this byte stay, for every piece to read.
         self._taken: list[tuple[int, int]] = []  # The start and the end of each live buffer.
 
@@ -105,7 +108,7 @@ class Builder:
 
     def usual_count(self, labels: Iterable[str]) -> int:
         """`count` at the sizes that the plan was tuned on. Choices by this hold for its bucket."""
-        return math.prod([self._usual[label] for label in labels])
+        return math.prod([self._usual.get(label) or self.sizes[label] for label in labels])
 
     def room(self, dim: Dim, is_general: bool) -> int:
         """The size that a tile must fit: the dimension's own, or the least of its bucket."""

@@ -8,7 +8,7 @@ from autolayout.contraction.planning.costs import (
     FILE_BYTES_PER_SECOND,
     rates_of,
 )
-from autolayout.contraction.planning.paths import Path, path_seconds
+from autolayout.contraction.planning.paths import Path, path_seconds, walk
 from autolayout.contraction.planning.problem import Home, Operand, Problem
 
 Split = dict[str, int]
@@ -126,6 +126,17 @@ def cached_pieces(problem: Problem, path: Path, buffers: Buffers, nbytes: int) -
         split = finer
     # Whole vector registers.
     return effective(problem, {x: n if n < 6 else (n + 3) // 8 * 8 for x, n in split.items()})
+
+
+def pieces_seconds(problem: Problem, path: Path, pieces: Split) -> float:
+    """A lower bound: a step that depends on the pieces reads its inputs again for each."""
+    rates, piece, seconds = rates_of(problem), problem.cut(pieces), 0.0
+    for step in walk(problem.live_strides(), problem.result.labels, path):
+        times = 1 if step.output.isdisjoint(pieces) else chunk_count(problem, pieces)
+        products = piece.count(frozenset().union(*step.inputs))
+        elements = sum(map(piece.count, (*step.inputs, step.output)))
+        seconds += times * max(products / rates.products / 2, elements / rates.elements / 3)
+    return seconds
 
 
 def shared_among(problem: Problem, path: Path, split: Split, workers: int) -> Split:

@@ -35,6 +35,7 @@ _HINT_SLICE_SECONDS = 0.003
 _HINT_BUDGET_SECONDS = 0.008
 _FAR_BEHIND = 3
 _SECONDS_PER_STEP = 0.006
+_WHOLE_NETWORK_SECONDS = 2.0
 _SURPRISE = 20  # A first run that takes this many times its estimate has paid for something else.
 
 
@@ -94,7 +95,12 @@ class Candidates:
         budget = self.budget.seconds = (
             _budget_seconds(min(plain, 1.5 + 3 * own), len(first.path)) * effort
         )
-        self.trial = self._trial(first, budget / 24 / own if own > 0.02 else 1.0)
+        is_whole = own <= 0.02
+        # A slice would shrink a network's steps unevenly, and each is timed alone anyway.
+        if len(first.path) >= NETWORK_STEPS and own < _WHOLE_NETWORK_SECONDS:
+            is_whole, budget = True, max(budget, 10 * own * effort)
+            self.budget.seconds = budget
+        self.trial = self._trial(first, 1.0 if is_whole else budget / 24 / own)
         far_behind = self._plain_fits and plain > _FAR_BEHIND * own and plain > budget / 8
         self._enter_plain(self._trial(Recipe(), budget / 24 / plain) if far_behind else self.trial)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from autolayout.contraction.lowerings.builder import Builder, Step
 from autolayout.contraction.lowerings.cpp import indexed
 from autolayout.contraction.lowerings.lower import Draft, lower, ranked_variants, try_variant
+from autolayout.contraction.lowerings.operations import Launch
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.problem import Problem
@@ -21,6 +22,8 @@ from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.search.inputs import TrialInputs
 from autolayout.hardware.allocation import empty_strided
 from autolayout.kernels import toolchain
+from autolayout.kernels.sequence import Sequencer
+from autolayout.kernels.toolchain import Kernel
 from autolayout.tuning.budget import Budget
 from autolayout.tuning.race import Race, Stopwatch
 from autolayout.tuning.timing import Candidate
@@ -32,7 +35,7 @@ _LONG_SECONDS = 0.001  # From here on it is right to within half of that, and tr
 _THOROUGH_ABOVE = 4  # A longer shortlist takes the variants as they are ranked,
 _THOROUGH_SLACK = 20.0  # up to this factor behind the best.
 _MINOR_SHARE = 0.03  # A step with less of the whole time is left to the cost model.
-_OWN_KERNEL_SHARE = 0.08
+_KERNEL_SHARE, _OWN_KERNEL_SHARE = 0.004, 0.15  # Of a network's time.
 _TINY_SECONDS = 5e-6
 _by_seconds = operator.attrgetter("seconds")
 
@@ -124,7 +127,18 @@ class StepTuner:
         is_long = len(recipe.path) >= NETWORK_STEPS
         decided: dict[Hashable, tuple[Variant, list[str]]] = {}
 
+        planned: set[Kernel] = set()
+
+        def price_of(kernel: Kernel) -> float:
+            is_free = kernel in planned or kernel in toolchain.functions or not is_long
+            return 0.0 if is_free else _KERNEL_SHARE * total
+
+        def priced(draft: Draft, repeats: float) -> Draft:
+            price = sum(map(price_of, set(draft.program.kernels()) - {Sequencer()}))
+            return draft._replace(seconds=draft.seconds + price / repeats)
+
         def choose(index: int, builder: Builder, step: Step) -> Variant:
+            planned.update(x.kernel for x in builder.operations[-3:] if type(x) is Launch)
             key, labels = _likeness(builder, step)
             if key in decided:
                 return _relabelled(*decided[key], labels)
@@ -133,12 +147,14 @@ class StepTuner:
 
         def decide(index: int, builder: Builder, step: Step) -> Variant:
             repeats = problem.count(recipe.pieces) / builder.count(recipe.pieces)
+            builder.price_of = lambda kernel: price_of(kernel) / repeats
             is_in_piece = builder.problem is not problem
             share = min(_ideal_seconds(builder, step) * repeats / total, 1.0)
             # Nearly every loop nest is a kernel of its own.
             leaving = "loops" if is_long and share < _OWN_KERNEL_SHARE else ""
             with self.budget.paused() if compiled and not is_long else contextlib.nullcontext():
                 ranked = available_variants(builder, step, compiled, self.may_build, leaving)
+            ranked = [priced(draft, repeats) for draft in ranked]
             is_tiny = is_long and any(draft.variant == indexed.SCALAR for draft in ranked)
             if compiled and not ((forced or is_in_piece or is_tiny) and ranked):
                 own = try_variant(builder, step, recipe.steps[index])
@@ -150,6 +166,8 @@ class StepTuner:
                 return min(ranked, key=lambda draft: draft.program.workspace_bytes).variant
             field = shortlist(fitting, self.count)
             minor = min(_MINOR_SHARE, 0.3 / len(recipe.path))
+            if share < _MINOR_SHARE:  # Nothing is built just to be timed.
+                field[1:] = [x for x in field[1:] if not any(map(price_of, x.program.kernels()))]
             if len(field) == 1 or share < minor or field[0].seconds < _TINY_SECONDS:
                 return field[0].variant
             return self._race(field, tensors, out, seconds * share)

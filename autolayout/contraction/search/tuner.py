@@ -14,7 +14,12 @@ from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Recipe, Variant
-from autolayout.contraction.planning.splitting import Split, cached_pieces, chunk_count
+from autolayout.contraction.planning.splitting import (
+    Split,
+    cached_pieces,
+    chunk_count,
+    pieces_seconds,
+)
 from autolayout.contraction.search import allowance
 from autolayout.contraction.search.candidates import Candidates
 from autolayout.contraction.search.steps import (
@@ -50,7 +55,7 @@ _DEPTHS = {
 
 _LIGHT = Depth(0.6, 2, 3, 1e-4, is_frugal=True, pieces_from_bytes=4 << 20)
 
-_PIECE_BYTES = (128 << 10, 512 << 10, 32 << 10)  # For the largest buffer.
+_PIECE_BYTES = (384 << 10, 96 << 10, 24 << 10)  # For the largest buffer.
 _PATH_SLACK = 2.0  # Paths that the cost model puts further behind the best are not tried.
 
 
@@ -198,8 +203,11 @@ class Tuner:
         if sum(nbytes for _, nbytes in buffers) < self.depth.pieces_from_bytes:
             return
         seen = [Split()]
-        for nbytes in _PIECE_BYTES[: self.depth.paths - 1]:
-            if (pieces := cached_pieces(problem, start.path, buffers, nbytes)) not in seen:
+        for nbytes in _PIECE_BYTES[: 1 if self._is_network else self.depth.paths - 1]:
+            pieces = cached_pieces(problem, start.path, buffers, nbytes)
+            if pieces not in seen and (
+                pieces_seconds(problem, start.path, pieces) < self.candidates.race.best_seconds()
+            ):
                 seen.append(pieces)
                 yield replace(start, pieces=pieces, split={})
 

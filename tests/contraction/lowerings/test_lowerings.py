@@ -57,7 +57,8 @@ def scrambled(rng, variant, builder):
         tile = {rng.choice(("rows", "batch")): rng.choice((1, 4, 6)), "columns": rng.choice((1, 4))}
         pack, width = rng.randrange(4), rng.choice((1, 2, 4, 8))
         swap, buffered, mirror = (rng.random() < 0.5 for _ in range(3))
-        return Variant("indexed", pack, swap, buffered, width=width, tile=tile, mirror=mirror)
+        options = {"width": width, "tile": tile, "terms": rng.choice((0, 0, 2, 5, 16))}
+        return Variant("indexed", pack, swap, buffered, mirror=mirror, **options)
     return dataclasses.replace(
         variant,
         pack=rng.randrange(4),

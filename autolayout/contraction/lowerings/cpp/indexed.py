@@ -9,20 +9,21 @@ In a variant, `swap` orders the output as the largest input instead, and `pack` 
 input into the output's order. Its `tile` counts "rows" or "batch", and "columns".
 """
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from autolayout.contraction.lowerings.builder import Builder, Step, View
+from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Step, View
 from autolayout.contraction.lowerings.cpp import launch
 from autolayout.contraction.lowerings.cpp.indexed_loops import (
-    MAX_TERMS,
     OVERREAD_BYTES,
-    Nest,
+    Product,
     arranged,
     shapes,
 )
 from autolayout.contraction.lowerings.cpp.indexed_source import Tile
+from autolayout.contraction.lowerings.cpp.nests import MAX_TERMS, Nest, cut_sum
 from autolayout.contraction.lowerings.operations import Copy, Dim, Launch, Operation, Sum
 from autolayout.contraction.lowerings.pairs import following
 from autolayout.contraction.planning.problem import HALF_DTYPES, Problem
@@ -33,20 +34,19 @@ SCALAR = Variant("indexed")  # One kernel for all the steps of up to so many pro
 TINY_PRODUCTS = 512
 
 _PACK_FROM_REUSE = 6
-_PRESUM_FROM_GAIN = 2
+_NEAR_BYTES = 20 << 10
+_INPUTS_PER_PARTIAL_SUM = 10
 
 
 def variants(builder: Builder, step: Step) -> Iterator[Variant]:
-    labels = set().union(*[view.strides for view in step.inputs])
-    volume = builder.count(labels)
-    if not launch.can_compile(builder) or volume > MAX_TERMS * builder.count(step.output):
+    volume = builder.count(set().union(*[view.strides for view in step.inputs]))
+    if not launch.can_compile(builder):
         return
     if volume <= TINY_PRODUCTS:
         yield SCALAR
         return
     seen = []
-    for variant in (SCALAR, replace(SCALAR, swap=True)):
-        variant = replace(variant, buffered=variant.swap and step.target is not None)
+    for variant in (SCALAR, replace(SCALAR, swap=True, buffered=step.target is not None)):
         order = _output_order(builder, step, variant)
         if order in seen:
             continue
@@ -57,29 +57,43 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
             if volume >= _PACK_FROM_REUSE * builder.count(view.strides)
             and any(label in view.strides for label in order[-4:])
         )
-        for bits in dict.fromkeys((0, pack & 1, pack & 2, pack)):
-            yield with_best_tile(builder, step, replace(variant, pack=bits))
+        for terms in _lengths_of_sums(builder, step, volume):
+            for bits in dict.fromkeys((0, pack & 1, pack & 2, pack)):
+                with contextlib.suppress(UnfitPlanError):
+                    yield with_best_tile(builder, step, replace(variant, pack=bits, terms=terms))
+
+
+def _lengths_of_sums(builder: Builder, step: Step, volume: int) -> list[int]:
+    """A long sum is cut where its part of the inputs fills the nearest cache."""
+    outputs = builder.count(step.output)
+    terms, inputs = volume // outputs, sum(builder.count(view.strides) for view in step.inputs)
+    batch = builder.count(step.output.intersection(*[view.strides for view in step.inputs]))
+    cached = _NEAR_BYTES * terms * batch // (inputs * builder.dtype.itemsize)
+    part = min(max(cached, _INPUTS_PER_PARTIAL_SUM * outputs * terms // inputs, 32), MAX_TERMS)
+    return [part] if terms >= 8 * part else [0, part] if terms >= 2 * part else [0]
 
 
 def with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
     fork = builder.fork()
-    nest = _nest(fork, _views(fork, step, variant))
-    _, width, tile, is_mirrored = min(shapes(nest, builder.problem))
-    counts = {"batch" if tile.is_batched else "rows": tile.rows, "columns": tile.columns}
-    return replace(variant, width=width, tile=counts, mirror=is_mirrored)
+    options = shapes(_product(_arrange(fork, step, variant)), builder.problem)
+    _, kernel, is_mirrored = min(options, key=lambda x: x[0] + builder.price_of(x[1]))
+    rows, columns, is_batched = kernel.tile
+    counts = {"batch" if is_batched else "rows": rows, "columns": columns}
+    return replace(variant, width=kernel.width, tile=counts, mirror=is_mirrored)
 
 
 def emit(builder: Builder, step: Step, variant: Variant) -> View:
     if not launch.can_compile(builder) or len(step.inputs) > 2:
         raise UnfitPlanError("there is no such kernel")
-    *inputs, out = views = _views(builder, step, variant)
-    nest, counts = _nest(builder, views), variant.tile
-    tile = Tile(
-        counts.get("batch", counts.get("rows", 1)), counts.get("columns", 1), "batch" in counts
-    )
-    nest = nest.mirrored() if variant.mirror and nest.has_two_inputs else nest
-    _launch(builder, arranged(nest, variant.width, tile, builder.problem))
+    nest, counts = _arrange(builder, step, variant), variant.tile
+    product, (*inputs, out) = _product(nest), nest.views
+    rows = counts.get("batch", counts.get("rows", 1))
+    tile = Tile(rows, counts.get("columns", 1), "batch" in counts)
+    product = product.mirrored() if variant.mirror and product.has_two_inputs else product
+    _launch(builder, arranged(product, variant.width, tile, builder.problem))
     builder.free(*inputs)
+    if SPARE_LABEL in out.strides:
+        return _moved(builder, out, step.target or builder.new(out.order(step.output)))
     return out if step.target in (None, out) else _moved(builder, out, step.target)
 
 
@@ -95,7 +109,7 @@ def as_launch(builder: Builder, operation: Operation) -> Launch:
             triples = zip(source.shape, source.strides, target.strides, strict=True)
             dims = [Dim("", size, (a, 0, c)) for size, a, c in triples if size > 1]
             builder.workspace_bytes += OVERREAD_BYTES
-            return _best(Nest(dims, (source, source, target), False), builder.problem)
+            return _best(Product(dims, (source, source, target), False), builder.problem)
     raise UnfitPlanError("a step needs an operator of torch's")
 
 
@@ -107,43 +121,59 @@ def _output_order(builder: Builder, step: Step, variant: Variant) -> list[str]:
     return builder.by_lifetime(step.output)
 
 
-def _views(builder: Builder, step: Step, variant: Variant) -> list[View]:
-    """The inputs as the kernel reads them, and its output."""
-    order, views = _output_order(builder, step, variant), []
+def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
+    """Pack the inputs, place the output, and cut a long sum."""
+    order, inputs = _output_order(builder, step, variant), []
     volume = builder.usual_count(set().union(*[view.strides for view in step.inputs]))
     for i, view in enumerate(step.inputs):
         others = [x.strides for j, x in enumerate(step.inputs) if j != i]
         needed = view.strides.keys() & step.output.union(*others)
-        sums_first = builder.usual_count(view.strides.keys() - needed) >= _PRESUM_FROM_GAIN
+        sums_first = others and volume > TINY_PRODUCTS and len(needed) < len(view.strides)
         view = launch.readable(builder, view)
-        if variant.pack >> i & 1 or (others and sums_first and volume > TINY_PRODUCTS):
+        if variant.pack >> i & 1 or sums_first:
             summed = builder.by_lifetime(needed - step.output)
             view = _moved(builder, view, builder.new(summed + [x for x in order if x in needed]))
-        views.append(view)
-    return [*views, (None if variant.buffered else step.target) or builder.new(order)]
+        inputs.append(view)
+    sums = _sums(builder, inputs, step.output)
+    if 1 < variant.terms < math.prod([builder.usual_count(dim.labels) for dim in sums]):
+        return cut_sum(builder, inputs, order, sums, variant.terms)
+    views = [*inputs, (None if variant.buffered else step.target) or builder.new(order)]
+    return Nest(views, builder.dims(order, views) + sums)
 
 
-def _nest(builder: Builder, views: Sequence[View]) -> Nest:
-    *inputs, out = views
-    summed = [label for label in following(builder, inputs) if label not in out.strides]
+def _sums(builder: Builder, inputs: Sequence[View], kept: Collection[str]) -> list[Dim]:
+    summed = [label for label in following(builder, inputs) if label not in kept]
+    return [dim._replace(strides=(*dim.strides, 0)) for dim in builder.dims(summed, inputs)]
+
+
+def _product(nest: Nest) -> Product:
+    *inputs, out = nest.views
     windows = tuple([view.window() for view in (inputs[0], inputs[-1], out)])
-    three = (*inputs, out) if len(inputs) == 2 else (inputs[0], replace(out, strides={}), out)
-    dims = builder.dims(summed, three) + builder.dims(out.order(out.strides), three)
-    return Nest(dims, windows, len(inputs) == 2)
+    dims, has_two = list(nest.dims), len(inputs) == 2
+    if not has_two:
+        dims = [dim._replace(strides=(dim.strides[0], 0, dim.strides[1])) for dim in dims]
+    if nest.parts_axis < 0:
+        return Product(dims, windows, has_two)
+    parts, first = dims.pop(nest.parts_axis), next(dim for dim in dims if not dim.strides[-1])
+    return Product(dims, windows, has_two, parts, parts.size * first.size - nest.cut_size)
 
 
 def _moved(builder: Builder, source: View, target: View) -> View:
     """Copy `source` into `target`, summed over the labels that it lacks, and free it."""
-    _launch(builder, _best(_nest(builder, (source, target)), builder.problem))
+    views = [source, target]
+    dims = builder.dims(target.order(target.strides), views)
+    product = _product(Nest(views, dims + _sums(builder, [source], target.strides)))
+    _launch(builder, _best(product, builder.problem))
     builder.copied_bytes += builder.count(target.strides) * target.dtype.itemsize
     builder.free(source)
     return target
 
 
-def _best(nest: Nest, problem: Problem) -> Launch:
-    is_tiny = math.prod([dim.size for dim in nest.dims]) <= TINY_PRODUCTS
-    _, width, tile, _ = (0, 1, Tile(), False) if is_tiny else min(shapes(nest, problem))
-    return arranged(nest, width, tile, problem)
+def _best(product: Product, problem: Problem) -> Launch:
+    if math.prod([dim.size for dim in product.dims]) <= TINY_PRODUCTS:
+        return arranged(product, 1, Tile(), problem)
+    _, kernel, _ = min(shapes(product, problem))
+    return arranged(product, kernel.width, kernel.tile, problem)
 
 
 def _launch(builder: Builder, operation: Launch) -> None:

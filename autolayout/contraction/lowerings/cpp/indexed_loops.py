@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autolayout.contraction.lowerings.builder import ALIGNMENT
 from autolayout.contraction.lowerings.cpp import launch
@@ -22,34 +22,41 @@ from autolayout.contraction.lowerings.cpp.indexed_source import (
     offsets,
     turns,
 )
+from autolayout.contraction.lowerings.cpp.nests import MAX_TERMS
 from autolayout.contraction.lowerings.operations import Dim, Launch, Window
 from autolayout.contraction.planning.problem import Problem
 from autolayout.errors import UnfitPlanError
 from autolayout.kernels.toolchain import registers
 
-MAX_TERMS = 1 << 14  # A longer running sum would lose more digits than torch's does.
 # Lanes are permuted out of a whole register, which may reach so far beyond a buffer's end.
 OVERREAD_BYTES = 2 * ALIGNMENT
 
 _TILES = (Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(2, 2), Tile(4, 1), Tile(4, 1, True))
-_BLOCK_BYTES = 128 << 10  # Of each input, in one block.
+_FAR_OPERAND_BYTES, _FAR_BUFFER_BYTES = 96 << 10, 2 << 20
+_BLOCK_BYTES = 96 << 10  # Of each input, in one block.
 _MAX_TURNS = 192  # Of the rows or the columns of a block.
 _PARALLEL_FROM_SECONDS = 2e-5
 
 
-class Nest(NamedTuple):
+class Product(NamedTuple):
     """Dimensions with a stride in each of three windows. With one input, it is both."""
 
     dims: Sequence[Dim]
     windows: tuple[Window, ...]
     has_two_inputs: bool
+    parts: Dim = Dim("", 1, (0, 0, 0))  # Over partial sums. The last has fewer terms,
+    missing: int = 0  # by so many turns of the first summed dimension.
 
-    def mirrored(self) -> "Nest":
-        dims = [dim._replace(strides=(*dim.strides[1::-1], dim.strides[OUT])) for dim in self.dims]
-        return Nest(dims, (*self.windows[1::-1], self.windows[OUT]), True)
+    def mirrored(self) -> "Product":
+        parts, *dims = [x._replace(strides=_mirror(x.strides)) for x in (self.parts, *self.dims)]
+        return Product(dims, _mirror(self.windows), True, parts, self.missing)
 
     def elements(self, side: int) -> int:
-        return math.prod([dim.size for dim in self.dims if dim.strides[side]])
+        return math.prod([dim.size for dim in (self.parts, *self.dims) if dim.strides[side]])
+
+
+def _mirror(three: tuple[Any, ...]) -> tuple[Any, ...]:
+    return three[RIGHT], three[LEFT], three[OUT]
 
 
 class _Lanes(NamedTuple):
@@ -58,40 +65,43 @@ class _Lanes(NamedTuple):
     readings: tuple[str, ...]
 
 
-def shapes(nest: Nest, problem: Problem) -> Iterator[tuple[float, int, Tile, bool]]:
-    """The cycles of each width and tile, and whether the inputs change places for it."""
-    dtype = nest.windows[OUT].dtype
+def shapes(product: Product, problem: Problem) -> Iterator[tuple[float, IndexedKernel, bool]]:
+    """The seconds of each kernel that fits, and whether the inputs change places for it."""
+    dtype = product.windows[OUT].dtype
     sums = registers()[0] * 3 // 4 // (1 + dtype.is_complex)
     widths = [launch.widest(dtype) >> i for i in range(launch.widest(dtype).bit_length())]
-    terms = math.prod([dim.size for dim in nest.dims if not dim.strides[OUT]])
-    dtypes = tuple([window.dtype for window in nest.windows])
-    for is_mirrored in (False, True)[: 1 + nest.has_two_inputs]:
-        own, fitting = nest.mirrored() if is_mirrored else nest, 0
+    terms = math.prod([dim.size for dim in product.dims if not dim.strides[OUT]])
+    prefetches = any(_from_afar(product, problem))
+    for is_mirrored in (False, True)[: 1 + product.has_two_inputs]:
+        own, fitting = product.mirrored() if is_mirrored else product, 0
+        dtypes = tuple([window.dtype for window in own.windows])
         for width in widths:
             if fitting == 2 or (lanes := _lanes(own, width, problem)) is None:
                 continue
             fitting += 1
-            for tile in _TILES if nest.has_two_inputs else (Tile(4, 1),):
+            for tile in _TILES if product.has_two_inputs else (Tile(4, 1),):
                 if tile.rows * tile.columns <= sums:
                     rows, columns, rest = map(turns, _grouped(lanes.others, tile))
                     count = rest * -(-rows // tile.rows) * -(-columns // tile.columns)
-                    each = IndexedKernel(dtypes, width, lanes.readings, tile).cycles(terms)
-                    yield count * each, width, tile, is_mirrored
+                    kernel = IndexedKernel(dtypes, width, lanes.readings, tile, prefetches)
+                    cycles = product.parts.size * count * kernel.cycles(terms)
+                    yield cycles / launch.CYCLES_PER_SECOND, kernel, is_mirrored
 
 
-def arranged(nest: Nest, width: int, tile: Tile, problem: Problem) -> Launch:
+def arranged(product: Product, width: int, tile: Tile, problem: Problem) -> Launch:
     """Raises `UnfitPlanError`."""
-    terms = [_loop(dim) for dim in reversed(nest.dims) if not dim.strides[OUT]]
-    is_known = tile in (*_TILES, Tile()) and (nest.has_two_inputs or tile[1:] == (1, False))
-    lanes = _lanes(nest, width, problem) if is_known and width in (1, 2, 4, 8, 16) else None
+    terms = [_loop(dim) for dim in reversed(product.dims) if not dim.strides[OUT]]
+    is_known = tile in (*_TILES, Tile()) and (product.has_two_inputs or tile[1:] == (1, False))
+    lanes = _lanes(product, width, problem) if is_known and width in (1, 2, 4, 8, 16) else None
     if lanes is None or turns(terms) > MAX_TERMS:
         raise UnfitPlanError("there is no such kernel")
-    dtypes = tuple([window.dtype for window in nest.windows])
-    kernel = IndexedKernel(dtypes, width, lanes.readings, tile)
-    sizes = [nest.elements(side) for side in range(3)]
+    dtypes = tuple([window.dtype for window in product.windows])
+    sizes, prefetched = [product.elements(side) for side in range(3)], _from_afar(product, problem)
+    kernel = IndexedKernel(dtypes, width, lanes.readings, tile, any(prefetched))
     rows, columns, rest = _grouped(lanes.others, tile)
-    groups = tuple(rest), tuple(rows), tuple(columns), tuple(terms)
-    whole = IndexedParameters(1, tile, lanes.loops, *groups, 0)
+    parts = _loop(product.parts)
+    groups = (*rest, parts), tuple(rows), tuple(columns), tuple(terms)
+    whole = IndexedParameters(1, tile, lanes.loops, *groups, 0, 0)
     serial = whole.computing_seconds(kernel) + sum(sizes) * dtypes[OUT].itemsize * 2e-11
     threads = 1 if serial < _PARALLEL_FROM_SECONDS else problem.threads
 
@@ -106,24 +116,36 @@ def arranged(nest: Nest, width: int, tile: Tile, problem: Problem) -> Launch:
         rest.extend(outer)
         return tuple(inner)
 
-    wanted = 8 * threads if threads > 1 else 1
+    wanted = -(-8 * threads // parts.turns) if threads > 1 or any(prefetched) else 1
     block_columns = in_block(RIGHT, columns, tile.columns, -(-wanted * tile.rows // turns(rows)))
     block_rows = in_block(LEFT, rows, tile.rows, wanted)
     largest = max(range(3), key=sizes.__getitem__)
     rest.sort(key=lambda loop: loop.step * loop.strides[largest])
-    groups = tuple(rest), block_rows, block_columns, tuple(terms)
-    parameters = IndexedParameters(threads, tile, lanes.loops, *groups, sum(sizes))
-    return Launch(kernel, parameters, nest.windows)
+    groups = (*rest, parts), block_rows, block_columns, tuple(terms)
+    parameters = IndexedParameters(
+        threads, tile, lanes.loops, *groups, product.missing, sum(sizes), prefetched
+    )
+    return Launch(kernel, parameters, product.windows)
+
+
+def _from_afar(product: Product, problem: Problem) -> tuple[int, ...]:
+    """The itemsize of each input that is worth prefetching, or 0. The workspace is mostly near."""
+
+    def is_far(side: int, window: Window) -> bool:
+        least = _FAR_OPERAND_BYTES if window.slot < len(problem.operands) else _FAR_BUFFER_BYTES
+        return product.elements(side) * window.dtype.itemsize >= least
+
+    return tuple([x.dtype.itemsize * is_far(i, x) for i, x in enumerate(product.windows[:OUT])])
 
 
 def _loop(dim: Dim, step: int = 1) -> Loop:
     return Loop(-(-dim.size // step), step, dim.size - step, dim.strides)
 
 
-def _lanes(nest: Nest, width: int, problem: Problem) -> _Lanes | None:
+def _lanes(product: Product, width: int, problem: Problem) -> _Lanes | None:
     """The innermost `width` elements of the output, if its dimensions give so many."""
     loops, others, count = [], [], 1
-    kept = [dim for dim in nest.dims if dim.strides[OUT]]
+    kept = [dim for dim in product.dims if dim.strides[OUT]]
     for dim in sorted(kept, key=lambda dim: dim.strides[OUT]):
         taken = min(dim.size, width // count) if dim.strides[OUT] == count else 1
         count *= taken
@@ -138,10 +160,10 @@ def _lanes(nest: Nest, width: int, problem: Problem) -> _Lanes | None:
             return SPLAT
         if places == list(range(width)):
             return LOAD
-        is_in_workspace = nest.windows[side].slot > len(problem.operands)
+        is_in_workspace = product.windows[side].slot > len(problem.operands)
         return PERMUTE if max(places) < width and is_in_workspace else PICK
 
-    readings = reading(LEFT), reading(RIGHT) if nest.has_two_inputs else ABSENT
+    readings = reading(LEFT), reading(RIGHT) if product.has_two_inputs else ABSENT
     return _Lanes(tuple(loops), others, readings)
 
 

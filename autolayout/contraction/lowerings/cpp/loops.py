@@ -19,7 +19,7 @@ is cut into partial sums, each with an output of its own, which a `Sum` then add
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, Step, View
 from autolayout.contraction.lowerings.cpp import launch, transpose
@@ -30,7 +30,7 @@ from autolayout.contraction.lowerings.cpp.loops_cost import (
     nest_seconds,
 )
 from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopKernel
-from autolayout.contraction.lowerings.operations import Dim
+from autolayout.contraction.lowerings.cpp.nests import MAX_TERMS, Nest, cut_sum
 from autolayout.contraction.lowerings.pairs import following, two_inputs
 from autolayout.contraction.lowerings.reduce import summed
 from autolayout.contraction.planning.recipe import Variant
@@ -39,18 +39,9 @@ from autolayout.errors import UnfitPlanError
 _MAX_FIXED_SIZE = 16
 _LONG_SUM = 32
 _MAX_POINTS = 48
-_MAX_TERMS = 1 << 14  # A longer running sum would lose more digits than torch's does.
 _STREAMS = 16  # Rows far apart that the prefetcher can follow at once.
 _PACK_FROM_REUSE = 4
 _PRESUM_FROM_GAIN = 16
-
-
-@dataclass(frozen=True, slots=True)
-class _Nest:
-    views: list[View]  # The inputs, then the output or its partial sums.
-    dims: list[Dim]  # Outermost first; the summed ones come last.
-    parts_axis: int = -1
-    cut_size: int = 0
 
 
 def variants(builder: Builder, step: Step) -> Iterator[Variant]:
@@ -133,7 +124,7 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     return summed(builder, out, step.output, None if variant.buffered else step.target)
 
 
-def _arrange(builder: Builder, step: Step, variant: Variant) -> _Nest:
+def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
     """Pack the inputs, place the output, and order and merge the loops."""
 
     def vector_last(order: list[str]) -> list[str]:
@@ -158,15 +149,15 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> _Nest:
     kept = [label for label in order if label in step.output]
     sums = builder.dims(vector_last([x for x in order if x not in step.output]), inputs)
     sums = [dim._replace(strides=(*dim.strides, 0)) for dim in sums]
-    terms = min(variant.terms, _MAX_TERMS) if variant.terms > 1 else _MAX_TERMS
+    terms = min(variant.terms, MAX_TERMS) if variant.terms > 1 else MAX_TERMS
     if math.prod([builder.usual_count(dim.labels) for dim in sums]) > terms:
-        return _cut_sum(builder, inputs, vector_last(kept), sums, terms)
+        return cut_sum(builder, inputs, vector_last(kept), sums, terms)
     out = (None if variant.buffered else step.target) or builder.new(vector_last(kept))
     views = [*inputs, out]
     output_leads = builder.usual_count(kept) > max(builder.usual_count(x.strides) for x in inputs)
     if output_leads != variant.swap:
         kept = out.order(kept)
-    return _Nest(views, builder.dims(kept, views) + sums)
+    return Nest(views, builder.dims(kept, views) + sums)
 
 
 def _repeats_sums(builder: Builder, step: Step) -> bool:
@@ -186,30 +177,7 @@ def _loop_order(builder: Builder, inputs: list[View]) -> list[str]:
     return order
 
 
-def _cut_sum(
-    builder: Builder, inputs: list[View], kept: list[str], sums: list[Dim], terms: int
-) -> _Nest:
-    """Keep the innermost `terms` terms in the sum, and give the rest outputs of their own."""
-    outer = list(sums)
-    inner: list[Dim] = []
-    while (size := builder.usual_count(outer[-1].labels)) <= terms:
-        terms //= size
-        inner.insert(0, outer.pop())
-    cut = outer.pop()
-    blocks = -(-cut.size // terms)
-    outer.append(Dim(SPARE_LABEL, blocks, tuple(stride * terms for stride in cut.strides)))
-    out = launch.partial_sums(builder, kept, math.prod([dim.size for dim in outer]))
-    stride = out.strides[SPARE_LABEL]
-    parts: list[Dim] = []
-    for dim in reversed(outer):
-        parts.insert(0, Dim(SPARE_LABEL, dim.size, (*dim.strides[:-1], stride)))
-        stride *= dim.size
-    views = [*inputs, out]
-    dims = parts + builder.dims(kept, views) + [Dim(cut.label, terms, cut.strides), *inner]
-    return _Nest(views, dims, len(parts) - 1, cut.size)
-
-
-def _axes(builder: Builder, nest: _Nest, variant: Variant) -> list[Axis]:
+def _axes(builder: Builder, nest: Nest, variant: Variant) -> list[Axis]:
     """The variant's tile, cut down to what fits these sizes."""
     axes = []
     for dim in nest.dims:
@@ -223,7 +191,7 @@ def _axes(builder: Builder, nest: _Nest, variant: Variant) -> list[Axis]:
     return axes
 
 
-def _specialised(nest: _Nest, axes: list[Axis], variant: Variant) -> tuple[Axis, ...]:
+def _specialised(nest: Nest, axes: list[Axis], variant: Variant) -> tuple[Axis, ...]:
     """Compile in only the small sizes that the plan was tuned for, and the strides they imply."""
     fixed = [variant.fixed.get(dim.label) == dim.size <= _MAX_FIXED_SIZE for dim in nest.dims]
     if variant.general:  # Only a size of 2 is alone in its bucket.

@@ -23,7 +23,8 @@ from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
 from autolayout.kernels.toolchain import registers
 
-_BLOCK_BYTES = 256 << 10  # A packed block of the right input stays in the second-level cache.
+# A packed block of the right input stays in the second-level cache, which is larger with AVX-512.
+_BLOCK_BYTES = {16: 256 << 10, 32: 256 << 10, 64: 576 << 10}
 _TASK_ROWS = 1536
 _MIN_PRODUCTS = 1 << 17
 
@@ -74,7 +75,9 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     tile = min(kernel.TILES[count], key=lambda tile: padded_products(tile, width, *usual))
     panel = tile.registers * width
     depth = padded(_even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
-    widest = min(_BLOCK_BYTES // (depth * itemsize), kernel.MAX_COLUMNS) // panel * panel
+    widest = (
+        min(_BLOCK_BYTES[registers()[1]] // (depth * itemsize), kernel.MAX_COLUMNS) // panel * panel
+    )
     row_tasks, column_tasks = _tasks(batch.size * parts, rows.size, columns.size, widest, threads)
     task_rows = padded(-(-rows.size // row_tasks), tile.rows)
     task_columns = padded(-(-columns.size // column_tasks), panel)
