@@ -8,7 +8,9 @@ from autolayout.errors import AutolayoutWarning, MemoryLimitError, PlanMissError
 
 if _TYPE_CHECKING:
     from autolayout import compat
+    from autolayout import numpy as numpy  # `import *` must not hide the real one.
     from autolayout.contraction.api import einsum
+    from autolayout.contraction.backend import tensordot, transpose
     from autolayout.explaining import explain
     from autolayout.functions.api import dispatch
     from autolayout.patching import patch
@@ -29,6 +31,8 @@ __all__ = [
     "import_plans",
     "patch",
     "stats",
+    "tensordot",
+    "transpose",
 ]
 
 # Names load on first use, so that `autolayout --help` does not wait for torch.
@@ -41,12 +45,14 @@ _HOMES = {
     "import_plans": "store.sharing",
     "patch": "patching",
     "stats": "statistics",
+    "tensordot": "contraction.backend",
+    "transpose": "contraction.backend",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name == "compat":
-        return _import_module("autolayout.compat")
+    if name in ("compat", "numpy"):
+        return _import_module(f"autolayout.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'autolayout' has no attribute {name!r}")
     # Importing makes no garbage, yet would set off a collection that walks all of torch.

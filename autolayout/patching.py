@@ -3,10 +3,12 @@
 import atexit
 import contextlib
 import functools
+import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from autolayout.errors import PlanMissError
 from autolayout.operators.cover import cover_of, everywhere
 from autolayout.profiling import logger
 from autolayout.torch_private import saved_tensor_hooks_active, script_as
+
+numpy_einsum = np.einsum
 
 _REAL = torch.functional.einsum
 _LABELS = 52
@@ -33,22 +37,43 @@ def _is_plain(values: Any) -> bool:
     return True
 
 
-class _Einsum:
-    """Stands in for `torch.einsum`, and is equal to it, for tables that have it as a key."""
+class _StandIn:
+    """Takes the place of a module's `einsum`. It is equal to it, for tables with it as a key."""
 
+    def __init__(self, home: Any, real: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, real)
+        self._home, self._real = home, real
+        self._replaced: Any = None
+        # Whoever took a reference while the patch held gets the real function after it.
+        self.tuned: Callable[..., Any] | None = None
+
+    def send_to(self, tuned: Callable[..., Any] | None) -> None:
+        if tuned is not None and self.tuned is None:
+            self._replaced, self._home.einsum = self._home.einsum, self
+        elif tuned is None and self.tuned is not None:
+            self._home.einsum = self._replaced
+        self.tuned = tuned
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.tuned or self._real)(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "_real", other) is self._real
+
+    def __hash__(self) -> int:
+        return hash(self._real)
+
+
+class _Einsum(_StandIn):
     def __init__(self, home: Any, may_miss: bool) -> None:
-        functools.update_wrapper(self, _REAL)
-        self.home = home  # The module whose `einsum` it replaces.
-        self.replaced: Any = None
+        super().__init__(home, _REAL)
         self._may_miss = may_miss  # Release 0.1.0 did not reach it, so its stores lack the plans.
-        self.tuned: Callable[..., Tensor] | None = None
         self.saw_a_call = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling():
             return _REAL(*args, **kwargs)
         self.saw_a_call = True
-        # Whoever took a reference while the patch held gets torch's own function after it.
         tuned = self.tuned
         if tuned is None or kwargs or len(args) < 2 or not _is_plain(args):
             return _REAL(*args, **kwargs)
@@ -62,14 +87,9 @@ class _Einsum:
                 raise
         return _REAL(*args)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Einsum) or other is _REAL
-
-    def __hash__(self) -> int:
-        return hash(_REAL)
-
 
 _stand_ins = _Einsum(torch, may_miss=False), _Einsum(torch.functional, may_miss=True)
+_for_numpy = _StandIn(np, numpy_einsum)
 _lock = threading.Lock()
 _holders: set["_Patch"] = set()
 
@@ -79,8 +99,8 @@ class _Patch:
 
     has_block = False
 
-    def __init__(self, operators: bool) -> None:
-        self.operators = operators
+    def __init__(self, operators: bool, numpy: bool) -> None:
+        self.operators, self.numpy = operators, numpy
 
     def __enter__(self) -> None:
         self.has_block = True
@@ -93,25 +113,26 @@ class _Patch:
             for stand_in in _stand_ins:
                 if stand_in.tuned is None:
                     script_as(stand_in, "aten::einsum")
-                    stand_in.replaced, stand_in.tuned = stand_in.home.einsum, einsum
-                    stand_in.home.einsum = stand_in
+                    stand_in.send_to(einsum)
             if not _holders:
                 atexit.register(_say_if_unused)
-            _stand_ins[0].saw_a_call |= self.operators
+            _stand_ins[0].saw_a_call |= self.operators or self.numpy
             _holders.add(self)
-            _cover_operators()
+            _follow_options()
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
             _holders.discard(self)
-            _cover_operators()
+            _follow_options()
             for stand_in in () if _holders else _stand_ins:
                 if stand_in.tuned is not None:
-                    stand_in.home.einsum, stand_in.tuned = stand_in.replaced, None
+                    stand_in.send_to(None)
                     _say_if_unused()
 
 
-def _cover_operators() -> None:
+def _follow_options() -> None:
+    wants_numpy = any(request.numpy for request in _holders)
+    _for_numpy.send_to(importlib.import_module("autolayout.numpy").einsum if wants_numpy else None)
     is_wanted = any(request.operators for request in _holders)
     if is_wanted != (everywhere[0] is not None):
         from autolayout.operators.interception import cover_everywhere
@@ -130,7 +151,9 @@ def _say_if_unused() -> None:
         )
 
 
-def patch(*, operators: bool = False) -> contextlib.AbstractContextManager[None]:
+def patch(
+    *, operators: bool = False, numpy: bool = False
+) -> contextlib.AbstractContextManager[None]:
     """Send `torch.einsum`, in anyone's code and in all threads, through `autolayout.einsum`.
 
     In a `with`, the patch ends with the block, and leaves checkpointed calls to torch. Code that
@@ -139,12 +162,13 @@ def patch(*, operators: bool = False) -> contextlib.AbstractContextManager[None]
     Args:
         operators: Also tune torch's products, convolutions, pooling, scans and indexing, however
             they are reached, and in backward passes too.
+        numpy: Also send `numpy.einsum` through `autolayout.numpy.einsum`.
 
     >>> import autolayout, torch
     >>> with autolayout.patch():
     ...     torch.einsum("i,i", torch.ones(3), torch.ones(3))
     tensor(3.)
     """
-    request = _Patch(bool(operators))
+    request = _Patch(bool(operators), bool(numpy))
     request.hold()
     return request

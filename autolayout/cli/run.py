@@ -19,6 +19,7 @@ from autolayout.cli import options, output
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
 @click.option("--patch", is_flag=True, help="Tune the script's torch.einsum calls too.")
 @click.option("--operators", is_flag=True, help="As --patch, and tune its operators too.")
+@click.option("--numpy", is_flag=True, help="As --patch, and tune numpy.einsum too.")
 @options.export
 @options.effort("normal")
 @options.retune
@@ -29,6 +30,7 @@ def run(
     arguments: tuple[str, ...],
     patch: bool,
     operators: bool,
+    numpy: bool,
     destination: str | None,
     effort: str,
     retune: bool,
@@ -48,8 +50,8 @@ def run(
             os.environ["AUTOLAYOUT_CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache_dir))
         settings.configure()
     process = os.getpid()
-    patch |= operators
-    with autolayout.patch(operators=operators) if patch else contextlib.nullcontext():
+    patch |= operators or numpy
+    with autolayout.patch(operators=operators, numpy=numpy) if patch else contextlib.nullcontext():
         code = run_script(os.path.abspath(script), arguments)
     if os.getpid() != process:  # A child that the script forked has reached the script's end.
         raise SystemExit(code)

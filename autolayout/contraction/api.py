@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Arguments, Options, read_call, read_options, read_out
-from autolayout.contraction.gradients import Differentiable
+from autolayout.contraction.gradients import Differentiable, by_torchs_autograd
 from autolayout.contraction.out import can_write_directly, plain_call
 from autolayout.contraction.prepare import Run, Unplanned, prepare, transposes, without_autocast
 from autolayout.contraction.runtime import memmaps
@@ -38,7 +38,7 @@ _grad_enabled = torch.is_grad_enabled
 
 _bindings: BindingTable[Run] = BindingTable(4096)  # By signature.
 # With many operands, comparing them to the last call's is far quicker than describing them.
-_GUARDED_FROM = 12
+_GUARDED_FROM = 5
 _networks: BoundedTable[tuple[Callable[..., bool], Key]] = BoundedTable(64)
 _is_nested = operator.attrgetter("is_nested")
 
@@ -199,9 +199,11 @@ def _bind(
 
 def runnable(bound: Bound, tensors: Sequence[Tensor], options: Options) -> Run:
     """A bound recipe, with autocast and autograd taken care of."""
-    run, problem = bound.entry(), bound.binder.problem
+    needs_grad = _grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    short = by_torchs_autograd(bound.binder, options) if needs_grad else None
+    run = short or bound.entry()
     if any_autocast_enabled():
-        run = without_autocast(problem)(run)
-    if _grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return Differentiable(run, contract, problem, options, current())
+        run = without_autocast(bound.binder.problem)(run)
+    if needs_grad and short is None:
+        return Differentiable(run, contract, bound.binder, options, current())
     return run

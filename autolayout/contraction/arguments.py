@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autolayout.contraction.planning.equation import symbol
 from autolayout.contraction.planning.optimizers import Optimize, read_optimize
-from autolayout.contraction.runtime.memmaps import mark_mapped
+from autolayout.contraction.runtime.memmaps import is_read_only, mark_mapped
 from autolayout.errors import one_of
 from autolayout.hardware.devices import with_index
 from autolayout.settings import EINSUM_STRATEGIES, LAYOUTS, strategy_list
@@ -59,18 +59,19 @@ def read_options(
 def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     """The equation and the operands, with arrays as tensors. Torch judges whatever is left."""
     if operands and isinstance(equation, _OPERAND_TYPES):
-        arguments: tuple[Any, ...] = (equation, *operands)
-        has_output = len(arguments) % 2 == 1
-        sublists = [*arguments[1::2], *arguments[-1:][:has_output]]
-        labels = [[x if x is Ellipsis else operator.index(x) for x in each] for each in sublists]
-        equation, operands = _equation_of(labels, has_output), arguments[:-1:2]
+        equation, operands = equation_of((equation, *operands)), (equation, *operands)[:-1:2]
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     return equation, tuple([x if isinstance(x, Tensor) else _operand(x) for x in operands])
 
 
-def _equation_of(sublists: Sequence[Sequence[Any]], has_output: bool) -> str:
-    """Torch's labels get its letters. Further ones get symbols that sort as they do."""
+def equation_of(arguments: tuple[Any, ...]) -> str:
+    """For the sublist form. Labels beyond torch's letters get symbols that sort as they do."""
+    has_output = len(arguments) % 2 == 1
+    sublists = [
+        [x if x is Ellipsis else operator.index(x) for x in sublist]
+        for sublist in (*arguments[1::2], *arguments[-1:][:has_output])
+    ]
     labels = {x for sublist in sublists for x in sublist if x is not Ellipsis}
     if labels and min(labels) < 0:
         raise ValueError(f"einsum: sublist label {min(labels)} is negative")
@@ -81,6 +82,16 @@ def _equation_of(sublists: Sequence[Sequence[Any]], has_output: bool) -> str:
         for each in sublists
     ]
     return f"{','.join(terms[:-1])}->{terms[-1]}" if has_output else ",".join(terms)
+
+
+def as_tensor(value: Any, may_be_written: bool = False) -> Tensor:
+    """A tensor or an array as a tensor. Writing to a read-only array would crash the process."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, _NUMPY_TYPES):
+        raise TypeError(f"expected a tensor or a NumPy array, not {type(value).__name__}")
+    tensor = _operand(value)
+    return tensor.clone() if may_be_written and is_read_only(tensor) else tensor
 
 
 def _operand(value: Any) -> Any:

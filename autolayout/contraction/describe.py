@@ -71,7 +71,7 @@ def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Opti
     if options.layout == "contiguous":
         order = range(len(shape))
     elif options.layout == "any" and dtype is not None and len(shape) > 1:
-        order = free_order(problem, good_paths(problem, path)[0])
+        order = free_order(problem, good_paths(problem, path, for_specs=True)[0])
     if order is not None:
         problem = replace(problem, result=result(order))
     plain_order = order is None or problem.result.live_strides() == plain_result.live_strides()

@@ -1,7 +1,7 @@
 """Gradients of any order: the backward pass of a contraction is again made of contractions.
 
-Only operands are saved, never anything that depends on the plan, so checkpointing may recompute
-the forward pass under another plan.
+Nothing that is saved depends on the plan, so checkpointing may recompute the forward pass under
+another one.
 """
 
 import itertools
@@ -16,23 +16,36 @@ from torch import Tensor
 from autolayout import settings as settings_module
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
+from autolayout.contraction.out import plain_call
+from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.equation import LETTERS
 from autolayout.contraction.planning.path_search import good_paths
-from autolayout.contraction.planning.paths import PathStep, left_to_right, walk
-from autolayout.contraction.planning.problem import Problem
-from autolayout.contraction.planning.torch_rules import torch_einsum
+from autolayout.contraction.planning.paths import PathStep, left_to_right, path_seconds, walk
+from autolayout.contraction.planning.problem import HALF_DTYPES
+from autolayout.contraction.planning.stepwise import in_letters
+from autolayout.contraction.planning.torch_rules import along, torch_einsum
+from autolayout.contraction.prepare import without_autocast
+from autolayout.contraction.runtime.binding import Binder
+from autolayout.errors import PlanMissError
 from autolayout.lazy import lazy
 from autolayout.settings import Settings
 from autolayout.strides import order_of
-from autolayout.torch_private import is_batched_gradient, saved_tensor_hooks_active
+from autolayout.torch_private import einsum_along, is_batched_gradient, saved_tensor_hooks_active
 from autolayout.units import MemoryLimit
 
+Run = Callable[[Sequence[Tensor]], Tensor]
 Contract = Callable[[str, Sequence[Tensor], Options], Tensor]
 
 # Intermediates are recomputed and kept for the backward pass up to this size, or to this many
 # times the operands and the result. Beyond, each gradient is one contraction, made in chunks.
 _SWEEP_BYTES = 256 << 20
 _SWEEP_FACTOR = 4
+# They are kept from the forward pass on, if steps are long enough to be calls of their own.
+_KEPT_FACTOR = 4
+_KEPT_FROM_SECONDS = 3e-4
+# In steps below this, Python would take longer than torch's own backward pass.
+SHORT_STEP_SECONDS = 2e-5
+UNTUNED_PRODUCTS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -43,14 +56,29 @@ class _Term:
     tensor: Tensor
 
 
+def by_torchs_autograd(binder: Binder, options: Options) -> Run | None:
+    """The plain call, if its steps are so short that it is the fastest way to their gradients."""
+    problem = binder.problem
+    is_free = options.strategies is None and options.group is None and not binder.limited
+    is_exact = all(x.dtype == problem.dtype for x in problem.operands) and binder.plain_order
+    if not (is_free and is_exact and problem.is_local() and problem.device.type == "cpu"):
+        return None
+    path = binder.torch_path
+    if not problem.equation.suits_torch:
+        path = good_paths(problem, path)[0]
+    if path_seconds(problem, path) > SHORT_STEP_SECONDS * len(path):
+        return None
+    return along(problem.equation, [x.shape for x in problem.operands], path)
+
+
 class Differentiable:
     """A bound contraction, and how to differentiate it."""
 
     def __init__(
         self,
-        run: Callable[[Sequence[Tensor]], Tensor],
+        run: Run,
         contract: Contract,
-        problem: Problem,
+        binder: Binder,
         options: Options,
         settings: Settings,
     ) -> None:
@@ -58,7 +86,11 @@ class Differentiable:
         self.settings = settings
         self.group = options.group
         self._contract = contract
-        self._problem = problem
+        problem = self._problem = binder.problem
+        suits_torch = problem.equation.suits_torch
+        self._known_path = (
+            left_to_right(len(problem.operands)) if suits_torch else binder.torch_path
+        )
         self._options = options._replace(dtype=problem.result.dtype)
         self._contiguous = self._options._replace(layout="contiguous")
         self._any = self._options._replace(layout="any")
@@ -69,11 +101,42 @@ class Differentiable:
             for o in (*problem.operands, problem.result)
         ]
         self._own = [self._as_in_memory(i) for i in range(len(problem.operands))]
-        live = [label for label, size in problem.sizes.items() if size > 1]
-        self._letters = str.maketrans(dict(zip(live, LETTERS, strict=False)))
+        self._is_free = not self._whole and options.strategies is None and problem.is_local()
+        # Hundreds of tiny steps are not worth a plan each.
+        self._is_network = self._is_free and not suits_torch
 
     def __call__(self, operands: Sequence[Tensor]) -> Tensor:
         return _Contraction.apply(self, *operands)
+
+    def keeping(self, operands: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The result, and the intermediates that the backward pass would else compute again."""
+        if self._keeps and not saved_tensor_hooks_active():
+            steps, result = self._sweep or [], self._problem.result
+            terms = {i: self._term(i, x) for i, x in enumerate(operands)}
+            order = [result.labels[dim] for dim in order_of(result.shape, result.strides)]
+            try:
+                inputs = [self._value(number, steps, terms) for number in steps[-1].numbers]
+                labels = "".join(label for label in order if label in self._labels[-1])
+                made = self._product(inputs, labels, self._contiguous).tensor
+            except PlanMissError:  # Release 0.1.0 tuned no such step.
+                self._keeps = False
+            else:
+                kept = [terms[len(operands) + i].tensor for i in range(len(steps) - 1)]
+                return made.as_strided(result.shape, result.strides), kept
+        return self.forward(operands), []
+
+    @lazy
+    def _keeps(self) -> bool:
+        problem = self._problem
+        is_exact = problem.dtype not in (None, *HALF_DTYPES)  # Else each would be rounded.
+        if not (self._is_free and is_exact and (steps := self._sweep)):
+            return False
+        early = steps[:-1]
+        kept = sum(problem.count(step.output) for step in early) * problem.result.dtype.itemsize
+        products = sum(problem.count(frozenset().union(*step.inputs)) for step in early)
+        given = sum(x.nbytes() for x in (*problem.operands, problem.result))
+        is_long = products / rates_of(problem).products > _KEPT_FROM_SECONDS * len(steps)
+        return is_long and kept <= _KEPT_FACTOR * given
 
     @lazy
     def _sweep(self) -> list[PathStep] | None:
@@ -81,7 +144,7 @@ class Differentiable:
         problem = self._problem
         if len(problem.operands) < 3 or self._whole or not problem.is_local():
             return None
-        path = good_paths(problem, left_to_right(len(problem.operands)))[0]
+        path = good_paths(problem, self._known_path, for_specs=True)[0]
         steps = list(walk(self._labels[:-1], self._labels[-1], path))
         kept = sum(problem.count(step.output) for step in steps) * problem.result.dtype.itemsize
         given = sum(x.nbytes() for x in (*problem.operands, problem.result))
@@ -90,6 +153,8 @@ class Differentiable:
     def backward(
         self, gradient: Tensor, saved: Sequence[Tensor | None], needs: Sequence[bool]
     ) -> list[Tensor | None]:
+        """`saved` has the operands, and then the intermediates if they were kept."""
+        saved, kept = saved[: len(needs)], saved[len(needs) :]
         if is_batched_gradient(gradient):
             return self._by_torch(gradient, saved, needs)
         # The gradient of a complex product has the other factors conjugated. Conjugating the
@@ -104,6 +169,11 @@ class Differentiable:
                 if needed
             }
         else:
+            # A gradient of the gradient needs intermediates that have a graph.
+            for index, tensor in enumerate(() if torch.is_grad_enabled() else kept):
+                assert tensor is not None
+                labels = "".join(sorted(self._sweep[index].output))
+                terms[len(needs) + index] = _Term(labels, tensor)
             found = self._swept(self._sweep, terms, incoming, needs)
         return [self._like_operand(i, found[i], flips) if x else None for i, x in enumerate(needs)]
 
@@ -121,7 +191,8 @@ class Differentiable:
                 else x.view_as(x)  # One tensor may be several operands.
                 for x, o in zip(saved, problem.operands, strict=True)
             ]
-            result = torch_einsum(problem.equation.text, *[x.to(home, dtype) for x in operands])
+            converted = [x.to(home, dtype) for x in operands]
+            result = plain_call(problem.equation.text, converted, "same", None)
             wanted = list(itertools.compress(operands, needs))
             found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=create_graph))
         return [next(found) if needed else None for needed in needs]
@@ -147,11 +218,14 @@ class Differentiable:
 
     def _value(self, number: int, steps: list[PathStep], terms: dict[int, _Term]) -> _Term:
         """An operand, or an intermediate that is computed again and added to `terms`."""
-        if number not in terms:
-            step = steps[number - len(self._problem.operands)]
-            inputs = [self._value(i, steps, terms) for i in step.numbers]
-            labels = "".join(sorted(step.output))
-            terms[number] = self._product(inputs, labels, self._any)
+        pending = [number]  # A chain of a thousand operands is too deep for recursion.
+        while number not in terms:
+            step = steps[pending[-1] - len(self._problem.operands)]
+            if missing := [i for i in step.numbers if i not in terms]:
+                pending += missing
+            else:
+                inputs, labels = [terms[i] for i in step.numbers], "".join(sorted(step.output))
+                terms[pending.pop()] = self._product(inputs, labels, self._any)
         return terms[number]
 
     def _as_in_memory(self, index: int) -> str:
@@ -174,8 +248,17 @@ class Differentiable:
         return _Term(absent + made.labels, made.tensor.expand(*sizes, *made.tensor.shape))
 
     def _product(self, inputs: list[_Term], labels: str, options: Options) -> _Term:
-        equation = f"{','.join(term.labels for term in inputs)}->{labels}".translate(self._letters)
-        return _Term(labels, self._contract(equation, [term.tensor for term in inputs], options))
+        terms, tensors = [term.labels for term in inputs], [term.tensor for term in inputs]
+        problem, present = self._problem, set("".join(terms))
+        if len(present) > len(LETTERS):
+            return _Term(labels, self._contract(f"{','.join(terms)}->{labels}", tensors, options))
+        equation = in_letters(terms, labels)
+        is_tiny = self._is_network and problem.count(present) < UNTUNED_PRODUCTS
+        if is_tiny and all(tensor.dtype == options.dtype for tensor in tensors):
+            with without_autocast(problem):
+                made = einsum_along(equation, tensors, None)
+            return _Term(labels, made.contiguous() if options is self._contiguous else made)
+        return _Term(labels, self._contract(equation, tensors, options))
 
     def _term(self, index: int, tensor: Tensor) -> _Term:
         labels = self._labels[index]
@@ -183,7 +266,7 @@ class Differentiable:
             return _Term(labels, tensor)
         operand = self._problem.operands[index] if index >= 0 else self._problem.result
         held = [x for x, size in zip(operand.labels, operand.shape, strict=True) if size > 1]
-        view = f"{''.join(held)}->{labels}".translate(self._letters)
+        view = in_letters(["".join(held)], labels)
         tensor = tensor.squeeze()
         return _Term(labels, tensor if len(held) == len(labels) else torch_einsum(view, tensor))
 
@@ -213,12 +296,12 @@ class _Contraction(torch.autograd.Function):
         # A checkpoint compares only the metadata of saved tensors. Without a mark, it would take
         # what torch's einsum saves in a recomputation for these, and the gradients would be wrong.
         mark = operands[0].new_empty(0) if saved_tensor_hooks_active() else None
-        ctx.save_for_backward(
-            mark, *[None if alone and n else x for x, n in zip(operands, needs, strict=True)]
-        )
+        saved = [None if alone and n else x for x, n in zip(operands, needs, strict=True)]
+        result, kept = plan.keeping(operands)
+        ctx.save_for_backward(mark, *saved, *kept)
         ctx.plan = plan
         # Autograd forbids changing a view in place if a custom function made it.
-        return plan.forward(operands).detach()
+        return result.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

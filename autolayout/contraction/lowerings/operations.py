@@ -17,8 +17,6 @@ from autolayout.contraction.planning.recipe import Variant
 from autolayout.kernels.sequence import PiecesKernel, Sequencer
 from autolayout.kernels.toolchain import Kernel
 
-SEQUENCED_FROM = 4  # Launches in a program, from which those in a row run as one call.
-
 
 class Window(NamedTuple):
     """Part of a slot as a tensor. The slots are the operands, the result, and the workspace."""
@@ -139,7 +137,7 @@ class Program(NamedTuple):
 
     def kernels(self) -> list[Kernel]:
         found = [operation.kernel for operation in self.operations if type(operation) is Launch]
-        joining = [Sequencer()] * (len(found) >= SEQUENCED_FROM)
+        joining = [Sequencer()] * (len(found) > 1)
         if self.operations and type(last := self.operations[-1]) is Pieces:
             found += PiecesKernel(), *[launch.kernel for launch in last.launches]
         return found + joining

@@ -28,14 +28,18 @@ from autolayout.tables import BoundedTable
 _EXHAUSTIVE_UP_TO = 9
 _FEW_TRIALS = 8
 _CALLS = 30  # A search may take as long as so many calls.
-_SECONDS_PER_MOVE, _PRODUCTS_PER_MOVE = 4e-6, 100_000
+_SECONDS_PER_MOVE, _PRODUCTS_PER_MOVE = 5e-6, 100_000
+_SHORT_MOVES = 12_000
 _FIRST_MOVES, _MAX_MOVES = 100, 20_000  # For each operand.
 
 _found: BoundedTable[list[Path]] = BoundedTable(64)
 
 
-def good_paths(problem: Problem, known: Path) -> list[Path]:
-    """Distinct paths, the most promising first: the caller's, or else some with `known`."""
+def good_paths(problem: Problem, known: Path, for_specs: bool = False) -> list[Path]:
+    """Distinct paths, the most promising first: the caller's, or else some with `known`.
+
+    `for_specs`: the specs of other calls follow from it, so it must be what release 0.1.0 found.
+    """
     count = len(problem.operands)
     if count < 3:
         return [left_to_right(count)]
@@ -43,8 +47,9 @@ def good_paths(problem: Problem, known: Path) -> list[Path]:
         return [problem.optimize]
     live = tuple(map(tuple, problem.live_strides()))
     sizes = tuple(problem.sizes.items())
-    key = live, problem.result.labels, sizes, rates_of(problem), known, problem.optimize
-    return _found.get(key) or _found.remember(key, _search(problem, live, known))
+    is_short = for_specs and problem.equation.suits_torch
+    key = live, problem.result.labels, sizes, rates_of(problem), known, problem.optimize, is_short
+    return _found.get(key) or _found.remember(key, _search(problem, live, known, is_short))
 
 
 def quick_path(terms: Sequence[str], output: str, sizes: Mapping[str, int]) -> Path:
@@ -79,7 +84,9 @@ def _greedy(
     return pairwise(search(terms, output, sizes, trials, seed=0, use_ssa=True)[0], len(terms))
 
 
-def _search(problem: Problem, live: Sequence[Sequence[str]], known: Path) -> list[Path]:
+def _search(
+    problem: Problem, live: Sequence[Sequence[str]], known: Path, is_short: bool
+) -> list[Path]:
     if isinstance(problem.optimize, str):
         return [optimizers.path_by_name(problem.optimize, problem.equation, problem.sizes)]
     count, (terms, output) = len(live), _shared(live, problem.result.labels)
@@ -100,13 +107,15 @@ def _search(problem: Problem, live: Sequence[Sequence[str]], known: Path) -> lis
             best = best_with(pairwise(steps, count))
     else:
         best = best_with(_greedy(terms, output, sizes, 4 * _FEW_TRIALS))
-    # A greedy path may cost a thousand times too much, so a short round comes first.
-    moves, most = _FIRST_MOVES * count, min(30 * count, _MAX_MOVES) * count
-    while count > 3 and moves:
+    if count > 3:
+        affordable = _FIRST_MOVES * count + math.ceil(5 * seconds[best] / _SECONDS_PER_MOVE)
+        moves = min(affordable, 30 * count**2, _SHORT_MOVES)
         best = best_with(anneal(terms, output, problem.sizes, best, rates_of(problem), moves))
-        most -= moves
-        affordable = int(min(_CALLS * seconds[best] / _SECONDS_PER_MOVE, most))
-        moves = affordable if affordable > 2 * moves else 0
+        # A greedy path may cost a thousand times too much, so only now is the call's time known.
+        affordable = int(_CALLS * seconds[best] / _SECONDS_PER_MOVE)
+        more = min(affordable, 30 * count**2, _MAX_MOVES * count)
+        if not is_short and more > 2 * moves:
+            best_with(anneal(terms, output, problem.sizes, best, rates_of(problem), more))
     trees = {_tree(path, count): path for path in reversed(seconds)}
     return sorted(trees.values(), key=seconds.__getitem__)
 

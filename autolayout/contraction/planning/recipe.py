@@ -22,6 +22,7 @@ class Variant:
     terms: int = 0  # Sums are cut into partial sums of this length, if not 0.
     general: bool = False  # Its kernels serve every size of the bucket.
     mirror: bool = False  # The inputs change places in the kernel.
+    prefetch: bool = False  # A loop nest asks early for an input that comes from memory.
 
     def __str__(self) -> str:
         notes = [
@@ -30,6 +31,7 @@ class Variant:
             "buffered" * self.buffered,
             f"width {self.width}" * (self.width > 1),
             f"partial sums of {self.terms}" * bool(self.terms),
+            "prefetching" * self.prefetch,
             "general" * (self.general and self.lowering == "loops"),
         ]
         return f"{self.lowering}({', '.join(filter(None, notes))})".removesuffix("()")

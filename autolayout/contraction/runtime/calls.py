@@ -28,7 +28,6 @@ from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.torch_rules import along
 from autolayout.contraction.runtime import launches
 from autolayout.hardware.allocation import copy_into
-from autolayout.kernels.sequence import Sequencer
 from autolayout.profiling import logger, named_range
 from autolayout.strides import is_contiguous
 
@@ -43,11 +42,11 @@ def bind(operation: Operation, problem: Problem) -> Call:
 
 
 def bind_all(program: Program) -> list[Call]:
-    """Kernels that follow each other run as one call, if the program has enough of them."""
-    calls, joins = [], Sequencer() in program.kernels()[-1:]
+    """Kernels that follow each other run as one call."""
+    calls = []
     for kind, group in itertools.groupby(program.operations, type):
         operations: list[Any] = list(group)
-        if joins and kind is Launch and len(operations) > 1:
+        if kind is Launch and len(operations) > 1:
             calls.append(launches.in_turn(operations, program.problem))
         else:
             calls += [bind(operation, program.problem) for operation in operations]

@@ -31,6 +31,8 @@ _WHOLE_UP_TO_SECONDS = 0.03  # A call that the cost model puts above this is fir
 _FIRST_SLICE_SECONDS = 0.01
 _KERNEL_MARGIN = 1.08  # Kernels cost each new process a fraction of a second, not several.
 _TRIM_FROM_BYTES = 16 << 20  # Freed buffers of this size pile up in the heap, beside the limit.
+# Malloc maps a block this large afresh in every call. A slice of it must not get warm pages either.
+_FRESH_FROM_BYTES = 32 << 20
 _HINT_SLICE_SECONDS = 0.003
 _HINT_BUDGET_SECONDS = 0.008
 _FAR_BEHIND = 3
@@ -73,15 +75,19 @@ class Candidates:
         self.allowed = allowed
         self.strategies = strategies
         self.stopwatch: Stopwatch = backend_for(binder.problem.device).seconds
-        if binder.limited and (allowed or 0) >= _TRIM_FROM_BYTES:
+        self._plain = binder.runner(Recipe())
+        on_host = binder.problem.device.type == "cpu"
+        largest = max([binder.problem.result.nbytes(), *(n for _, n in self._plain.buffers)])
+        is_mapped_afresh = on_host and largest >= _FRESH_FROM_BYTES
+        if is_mapped_afresh or (binder.limited and (allowed or 0) >= _TRIM_FROM_BYTES):
             self.stopwatch = functools.partial(_then_trim, self.stopwatch)
         self.budget = Budget(_HINT_BUDGET_SECONDS)
-        on_host = binder.problem.device.type == "cpu"
-        self.race: Race[Recipe] = Race(self.stopwatch, self.budget, on_host, "native" in strategies)
+        self.race: Race[Recipe] = Race(
+            self.stopwatch, self.budget, on_host, "native" in strategies, not is_mapped_afresh
+        )
         self.wanted_bytes = 0  # The most that a candidate with a chance would take if it could.
         self._tensors = tensors
         self._bar = bar
-        self._plain = binder.runner(Recipe())
         self._plain_fits = allowed is None or self._plain.peak_bytes <= allowed
         self._whole: TrialInputs | None = None
         self._entered: list[Recipe] = []

@@ -97,7 +97,7 @@ class Tuner:
                     self._enter_variants(start, (0.2 if compiles else 0.5) / len(starts), False)
             candidates.race.time_newcomers()
         if compiles:
-            self._enter_compiled(candidates.leader() or starts[0], starts[0])
+            self._enter_compiled(candidates.leader() or starts[0], starts)
         if "chunked" in strategies:
             for recipe in self._splits(candidates.leader() or starts[0]):
                 if self.budget.left() > 0.15 * self.budget.seconds:
@@ -164,8 +164,8 @@ class Tuner:
             return overlapping(self.problem, start.path, {})
         return {}
 
-    def _enter_compiled(self, uncompiled: Recipe, first: Recipe) -> None:
-        race = self.candidates.race
+    def _enter_compiled(self, uncompiled: Recipe, modelled: list[Recipe]) -> None:
+        race, first = self.candidates.race, modelled[0]
         if self.depth.compile_from_seconds == math.inf:
             race.exclude("compiled", "compiled", 'the effort is "quick"')
             return
@@ -187,29 +187,42 @@ class Tuner:
                     start = replace(start, widen=widen, uncompiled=start.steps)
                     self._enter_variants(start, 0.25 / len(starts), compiled=True)
                 race.time_newcomers()
-                for start in self._in_pieces(replace(first, widen=widen, uncompiled=first.steps)):
+                self._enter_prefetching()
+                for start in self._in_pieces(modelled):
                     with contextlib.suppress(UnfitPlanError):
                         self._enter_variants(start, 0.15, compiled=True)
         except (UnfitPlanError, MemoryLimitError) as error:
             self.candidates.exclude("compiled", "compiled", error)
         race.time_newcomers()
 
-    def _in_pieces(self, start: Recipe) -> Iterator[Recipe]:
+    def _enter_prefetching(self) -> None:
+        """It gains a tenth on some loop nests and loses half on others, so only a race can tell."""
+        leader = self.candidates.leader()
+        if leader and self._may_build and self.depth is not _LIGHT and not self._is_network:
+            steps = [replace(x, prefetch=x.lowering == "loops") for x in leader.steps]
+            recipe = replace(leader, steps=tuple(steps))
+            if self.binder.runner(recipe).kernels() != self.binder.runner(leader).kernels():
+                self.candidates.enter(recipe)
+
+    def _in_pieces(self, starts: list[Recipe]) -> list[Recipe]:
         """If buffers leave a core's own cache, each thread may make all steps on small pieces."""
         leader, problem = self.candidates.leader(), self.problem
         if leader is None or problem.dtype in HALF_DTYPES or not problem.is_local():
-            return
-        buffers = self.binder.runner(replace(leader, split={})).buffers
-        if sum(nbytes for _, nbytes in buffers) < self.depth.pieces_from_bytes:
-            return
-        seen = [Split()]
-        for nbytes in _PIECE_BYTES[: 1 if self._is_network else self.depth.paths - 1]:
-            pieces = cached_pieces(problem, start.path, buffers, nbytes)
-            if pieces not in seen and (
-                pieces_seconds(problem, start.path, pieces) < self.candidates.race.best_seconds()
-            ):
-                seen.append(pieces)
-                yield replace(start, pieces=pieces, split={})
+            return []
+        found = []
+        for start in starts:
+            whole = replace(leader if leader.path == start.path else start, split={})
+            buffers = self.binder.runner(whole).buffers
+            if sum(nbytes for _, nbytes in buffers) < self.depth.pieces_from_bytes:
+                continue
+            for nbytes in _PIECE_BYTES[: 1 if self._is_network else self.depth.paths - 1]:
+                pieces = cached_pieces(problem, start.path, buffers, nbytes)
+                seconds = pieces_seconds(problem, start.path, pieces)
+                recipe = replace(start, uncompiled=start.steps, pieces=pieces, split={})
+                is_hopeful = pieces and seconds < self.candidates.race.best_seconds()
+                found += [(seconds, recipe)] * bool(is_hopeful and (seconds, recipe) not in found)
+        found.sort(key=lambda entry: entry[0])
+        return [recipe for _, recipe in found[: self.depth.paths - 1]]
 
     def _splits(self, leader: Recipe) -> Iterator[Recipe]:
         """Chunks along other labels, and smaller ones: intermediates may then stay in the cache."""

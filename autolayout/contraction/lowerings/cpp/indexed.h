@@ -2,14 +2,12 @@
 // A register holds neighbours of the output C, and a tile is MR rows by NR columns of registers.
 
 enum Reading { ABSENT, SPLAT, LOAD, PERMUTE, PICK };  // How an input fills a register.
-constexpr Index MAX_LINES = 4096;  // Repeated in indexed_source.py.
 struct Offsets { Index a, b, c; };
 
 // The parameters, as indexed_source.py lays them out.
 template <int W> struct Tables {
   Index pool, threads, blocks, rows, columns, terms;
   Index short_from, missing;  // From this block on, so many terms are left out.
-  Index a_lines, b_lines, pace;  // The cache lines of a block to prefetch, and how many for each term.
   Index a_lanes[W], b_lanes[W];
   Offsets entries[];
 };
@@ -21,19 +19,12 @@ template <class L, Reading HOW, class S> INLINE typename L::V read(const S* p, c
   if constexpr (HOW == PERMUTE) return L::permute(L::load(p), L::lanes(at));
 }
 
-// With BATCHED, the rows move through both inputs. With AHEAD, a block prefetches for the next.
-template <class L, Reading A, Reading B, int MR, int NR, bool BATCHED, bool AHEAD, class SA, class SB, class T>
+// With BATCHED, the rows move through both inputs.
+template <class L, Reading A, Reading B, int MR, int NR, bool BATCHED, class SA, class SB, class T>
 INLINE void take_blocks(const Tables<L::W>& p, Index begin, Index end, const SA* a, const SB* b, T* c) {
   typedef typename L::V V;
   const Offsets *rows = p.entries + p.blocks, *columns = rows + p.rows, *terms = columns + p.columns;
-  const Index *a_lines = (const Index*)(terms + p.terms), *b_lines = a_lines + p.a_lines;
-  const char* wanted[AHEAD ? MAX_LINES : 1];
-  for (const Offsets* block = p.entries + begin; block != p.entries + end; block++) {
-    const char **next = wanted, **last = wanted;
-    if (AHEAD && block + 1 != p.entries + end) {
-      for (Index i = 0; i < p.a_lines * (block[1].a != block->a); i++) *last++ = (const char*)(a + block[1].a) + a_lines[i];
-      for (Index i = 0; i < p.b_lines * (block[1].b != block->b); i++) *last++ = (const char*)(b + block[1].b) + b_lines[i];
-    }
+  for (const Offsets* block = p.entries + begin; block != p.entries + end; block++)
     for (const Offsets* row = rows; row != columns; row += MR)
       for (const Offsets* column = columns; column != terms; column += NR) {
         V sum[MR][NR];
@@ -50,8 +41,6 @@ INLINE void take_blocks(const Tables<L::W>& p, Index begin, Index end, const SA*
         for (int j = 0; j < NR * !BATCHED; j++) right[j] = b + block->b + column[j].b;
         const Offsets *term = terms, *last_term = terms + p.terms - (block < p.entries + p.short_from ? 0 : p.missing);
         do {
-          if (AHEAD && next < last)
-            for (const char** stop = next + least(p.pace, last - next); next != stop;) __builtin_prefetch(*next++, 0, 2);
           V y[NR];
           if constexpr (B != ABSENT && !BATCHED)
 #pragma GCC unroll 16
@@ -72,16 +61,15 @@ INLINE void take_blocks(const Tables<L::W>& p, Index begin, Index end, const SA*
           for (int j = 0; j < NR; j++) L::store(out + column[j].c, sum[i][j]);
         }
       }
-  }
 }
 
-template <class L, Reading A, Reading B, int MR, int NR, bool BATCHED, bool AHEAD, class SA, class SB, class T>
+template <class L, Reading A, Reading B, int MR, int NR, bool BATCHED, class SA, class SB, class T>
 INLINE bool indexed(const Index* parameters, void** at) {
   struct Job { const Tables<L::W>& p; void** at; } job{*(const Tables<L::W>*)parameters, at};
   on_threads(parameters, [](Index first, Index last, void* given) {
     const auto [p, at] = *(Job*)given;
     const Index begin = p.blocks * first / p.threads, end = p.blocks * last / p.threads;
-    take_blocks<L, A, B, MR, NR, BATCHED, AHEAD>(p, begin, end, (const SA*)at[0], (const SB*)at[1], (T*)at[2]);
+    take_blocks<L, A, B, MR, NR, BATCHED>(p, begin, end, (const SA*)at[0], (const SB*)at[1], (T*)at[2]);
   }, &job);
   return true;
 }

@@ -32,7 +32,6 @@ from autolayout.kernels.toolchain import registers
 OVERREAD_BYTES = 2 * ALIGNMENT
 
 _TILES = (Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(2, 2), Tile(4, 1), Tile(4, 1, True))
-_FAR_OPERAND_BYTES, _FAR_BUFFER_BYTES = 96 << 10, 2 << 20
 _BLOCK_BYTES = 96 << 10  # Of each input, in one block.
 _MAX_TURNS = 192  # Of the rows or the columns of a block.
 _PARALLEL_FROM_SECONDS = 2e-5
@@ -71,7 +70,6 @@ def shapes(product: Product, problem: Problem) -> Iterator[tuple[float, IndexedK
     sums = registers()[0] * 3 // 4 // (1 + dtype.is_complex)
     widths = [launch.widest(dtype) >> i for i in range(launch.widest(dtype).bit_length())]
     terms = math.prod([dim.size for dim in product.dims if not dim.strides[OUT]])
-    prefetches = any(_from_afar(product, problem))
     for is_mirrored in (False, True)[: 1 + product.has_two_inputs]:
         own, fitting = product.mirrored() if is_mirrored else product, 0
         dtypes = tuple([window.dtype for window in own.windows])
@@ -83,7 +81,7 @@ def shapes(product: Product, problem: Problem) -> Iterator[tuple[float, IndexedK
                 if tile.rows * tile.columns <= sums:
                     rows, columns, rest = map(turns, _grouped(lanes.others, tile))
                     count = rest * -(-rows // tile.rows) * -(-columns // tile.columns)
-                    kernel = IndexedKernel(dtypes, width, lanes.readings, tile, prefetches)
+                    kernel = IndexedKernel(dtypes, width, lanes.readings, tile)
                     cycles = product.parts.size * count * kernel.cycles(terms)
                     yield cycles / launch.CYCLES_PER_SECOND, kernel, is_mirrored
 
@@ -96,8 +94,8 @@ def arranged(product: Product, width: int, tile: Tile, problem: Problem) -> Laun
     if lanes is None or turns(terms) > MAX_TERMS:
         raise UnfitPlanError("there is no such kernel")
     dtypes = tuple([window.dtype for window in product.windows])
-    sizes, prefetched = [product.elements(side) for side in range(3)], _from_afar(product, problem)
-    kernel = IndexedKernel(dtypes, width, lanes.readings, tile, any(prefetched))
+    sizes = [product.elements(side) for side in range(3)]
+    kernel = IndexedKernel(dtypes, width, lanes.readings, tile)
     rows, columns, rest = _grouped(lanes.others, tile)
     parts = _loop(product.parts)
     groups = (*rest, parts), tuple(rows), tuple(columns), tuple(terms)
@@ -116,26 +114,14 @@ def arranged(product: Product, width: int, tile: Tile, problem: Problem) -> Laun
         rest.extend(outer)
         return tuple(inner)
 
-    wanted = -(-8 * threads // parts.turns) if threads > 1 or any(prefetched) else 1
+    wanted = -(-8 * threads // parts.turns) if threads > 1 else 1
     block_columns = in_block(RIGHT, columns, tile.columns, -(-wanted * tile.rows // turns(rows)))
     block_rows = in_block(LEFT, rows, tile.rows, wanted)
     largest = max(range(3), key=sizes.__getitem__)
     rest.sort(key=lambda loop: loop.step * loop.strides[largest])
     groups = (*rest, parts), block_rows, block_columns, tuple(terms)
-    parameters = IndexedParameters(
-        threads, tile, lanes.loops, *groups, product.missing, sum(sizes), prefetched
-    )
+    parameters = IndexedParameters(threads, tile, lanes.loops, *groups, product.missing, sum(sizes))
     return Launch(kernel, parameters, product.windows)
-
-
-def _from_afar(product: Product, problem: Problem) -> tuple[int, ...]:
-    """The itemsize of each input that is worth prefetching, or 0. The workspace is mostly near."""
-
-    def is_far(side: int, window: Window) -> bool:
-        least = _FAR_OPERAND_BYTES if window.slot < len(problem.operands) else _FAR_BUFFER_BYTES
-        return product.elements(side) * window.dtype.itemsize >= least
-
-    return tuple([x.dtype.itemsize * is_far(i, x) for i, x in enumerate(product.windows[:OUT])])
 
 
 def _loop(dim: Dim, step: int = 1) -> Loop:

@@ -13,7 +13,6 @@ from autolayout.kernels.toolchain import C_TYPES, header, lanes_type
 ABSENT, SPLAT, LOAD, PERMUTE, PICK = "ABSENT", "SPLAT", "LOAD", "PERMUTE", "PICK"
 LEFT, RIGHT, OUT = range(3)
 
-_LINE, _MAX_LINES = 64, 4096  # As in indexed.h.
 _LATENCY = 4  # Cycles before a sum can take its next term.
 
 
@@ -37,7 +36,6 @@ class IndexedKernel(NamedTuple):
     width: int
     readings: tuple[str, ...]
     tile: Tile
-    prefetches: bool = False
 
     def headers(self) -> tuple[str, ...]:
         return header(__package__, "lanes.h"), header(__package__, "indexed.h")
@@ -46,9 +44,7 @@ class IndexedKernel(NamedTuple):
         types = [C_TYPES[dtype] for dtype in self.dtypes]
         lanes = f"Scalar<{types[OUT]}>"
         lanes = lanes if self.width == 1 else lanes_type(self.dtypes[OUT], self.width)
-        arguments = ", ".join(
-            [lanes, *self.readings, *[str(int(x)) for x in (*self.tile, self.prefetches)], *types]
-        )
+        arguments = ", ".join([lanes, *self.readings, *[str(int(x)) for x in self.tile], *types])
         return (
             f'extern "C" bool {name}(const Index* p, void** at) '
             f"{{ return indexed<{arguments}>(p, at); }}"
@@ -78,7 +74,6 @@ class IndexedParameters(NamedTuple):
     terms: tuple[Loop, ...]
     missing: int  # The outermost loop of the terms is so much shorter in the last of the blocks'.
     elements: int  # Of the inputs and the output.
-    prefetched: tuple[int, ...] = (0, 0)  # For each input, its element's bytes, or 0 for no.
 
     def numbers(self) -> list[int]:
         tables = [offsets(loops) for loops in self[3:7]]
@@ -87,29 +82,7 @@ class IndexedParameters(NamedTuple):
         left, right, _ = zip(*offsets(self.lanes), strict=True)
         entries = [number for table in tables for entry in table for number in entry]
         short = turns(self.blocks) - turns(self.blocks[:-1]), self.missing * turns(self.terms[:-1])
-        lines = [self._lines(side) for side in (LEFT, RIGHT)]
-        turns_in_block = math.prod(map(len, tables[1:])) // (self.tile.rows * self.tile.columns)
-        ahead = *map(len, lines), -(-sum(map(len, lines)) // turns_in_block)
-        head = self.threads, *map(len, tables), *short, *ahead
-        return [*head, *left, *right, *entries, *lines[LEFT], *lines[RIGHT]]
-
-    def _lines(self, side: int) -> list[int]:
-        """The offset in bytes of each cache line that a block reads of an input."""
-        if not (itemsize := self.prefetched[side]):
-            return []
-        loops = [
-            x for x in (*self.lanes, *self.rows, *self.columns, *self.terms) if x.strides[side]
-        ]
-        run, outer = itemsize, list[Loop]()
-        for loop in sorted(loops, key=lambda x: x.step * x.strides[side]):
-            if outer or loop.step * loop.strides[side] * itemsize > max(run, _LINE):
-                outer.append(loop)
-            else:
-                run += loop.last * loop.strides[side] * itemsize
-        within = range(0, run + _LINE // 2, _LINE)
-        if turns(outer) * len(within) > _MAX_LINES // 2:
-            return []
-        return [start[side] * itemsize + at for start in offsets(outer) for at in within]
+        return [self.threads, *map(len, tables), *short, *left, *right, *entries]
 
     def computing_seconds(self, kernel: IndexedKernel) -> float:
         """On one core, with all data in the cache."""

@@ -41,6 +41,8 @@ _LONG_SUM = 32
 _MAX_POINTS = 48
 _STREAMS = 16  # Rows far apart that the prefetcher can follow at once.
 _PACK_FROM_REUSE = 4
+_PREFETCH_FROM_BYTES = 4 << 20
+_AHEAD_BYTES, _FARTHEST_BYTES = 4096, 128 << 10
 _PRESUM_FROM_GAIN = 16
 
 
@@ -117,11 +119,25 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     dtypes = tuple([view.dtype for view in nest.views])
     computing, moving = nest_seconds(axes, dtypes, builder.rates)
     threads = launch.threads_for(builder, computing + moving * builder.rates.threads)
-    kernel = LoopKernel(_specialised(nest, axes, variant), dtypes, nest.parts_axis)
-    launch.emit(builder, kernel, LoopParameters(threads, nest.cut_size, tuple(axes)), nest.views)
+    streamed, ahead = _prefetching(builder, nest, axes) if variant.prefetch else (-1, 0)
+    kernel = LoopKernel(_specialised(nest, axes, variant), dtypes, nest.parts_axis, streamed)
+    parameters = LoopParameters(threads, nest.cut_size, tuple(axes), ahead)
+    launch.emit(builder, kernel, parameters, nest.views)
     *inputs, out = nest.views
     builder.free(*inputs)
     return summed(builder, out, step.output, None if variant.buffered else step.target)
+
+
+def _prefetching(builder: Builder, nest: Nest, axes: list[Axis]) -> tuple[int, int]:
+    """The input that comes from memory, or -1; and how far ahead a later tile reads it."""
+    *inputs, _ = nest.views
+    t = max(range(len(inputs)), key=lambda i: builder.usual_count(inputs[i].strides))
+    itemsize = inputs[t].dtype.itemsize
+    if builder.usual_count(inputs[t].strides) * itemsize < _PREFETCH_FROM_BYTES:
+        return -1, 0
+    steps = [a.strides[t] * a.tile * a.width for a in axes if a.strides[t] and a.strides[-1]]
+    step = steps[-1] if steps and steps[-1] * itemsize <= _FARTHEST_BYTES else 1
+    return t, -(-_AHEAD_BYTES // (step * itemsize)) * step
 
 
 def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:

@@ -24,10 +24,12 @@ class LoopParameters(NamedTuple):
     threads: int
     cut_size: int  # The full length of the axis that is cut into partial sums, if one is.
     axes: tuple[Axis, ...]
+    ahead: int = 0  # Elements.
 
     def numbers(self) -> list[int]:
         each = [number for axis in self.axes for number in (axis.size, *axis.strides)]
-        return [self.threads, self.cut_size, shared_loops(self.axes, self.threads)[0], *each]
+        shared, _ = shared_loops(self.axes, self.threads)
+        return [self.threads, self.cut_size, shared, self.ahead, *each]
 
     def seconds(self, kernel: LoopKernel, rates: Rates) -> float:
         computing, moving = nest_seconds(self.axes, kernel.dtypes, rates)

@@ -13,7 +13,8 @@ import torch
 from autolayout.kernels.toolchain import C_TYPES, header, lanes_type
 
 RUNTIME = -1  # A size or stride that is passed with the call, not compiled in.
-_FIRST_AXIS = 4  # In the parameters, after the pool, the threads, the cut and the shared loops.
+# In the parameters: after the pool, the threads, the cut, the shared loops and how far to prefetch.
+_FIRST_AXIS = 5
 
 Point = tuple[int, ...]  # A place in the tile: an offset along each axis.
 
@@ -31,6 +32,7 @@ class LoopKernel(NamedTuple):
     axes: tuple[Axis, ...]  # Outermost first; the summed ones come last.
     dtypes: tuple[torch.dtype, ...]
     parts_axis: int  # This output axis counts blocks of the first summed one; or -1.
+    prefetched: int = -1  # The input that streams from memory, if any.
 
     def headers(self) -> tuple[str, ...]:
         return header(__package__, "lanes.h"), header(__package__, "loops.h")
@@ -171,7 +173,11 @@ class _Writer:
                     load = f"{'load' if stride else 'splat'}({address})"
                 loads.append(names.setdefault(load, f"v{len(names)}"))
             factors.append(loads)
-        return [f"auto {name} = {lanes}::{load};" for load, name in names.items()], factors
+        lines = [f"auto {name} = {lanes}::{load};" for load, name in names.items()]
+        if (t := self.kernel.prefetched) >= 0 and lanes == "L":
+            shifts = dict.fromkeys(self._shift(t, point) for point in points)
+            lines += [f"__builtin_prefetch({base}{t}{shift} + p[4], 0, 2);" for shift in shifts]
+        return lines, factors
 
     def _store(self, point: Point, value: str) -> str:
         address = f"x{self.out}{self._shift(self.out, point)}"

@@ -1,0 +1,114 @@
+"""A call of `numpy.einsum` as one of ours. NumPy itself says what the result must be like.
+
+It makes the call on at most two indices of each label, which shows the result's dtype, order and
+type. Whatever it refuses there, it gets whole, and so raises its own error.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from autolayout.contraction.api import einsum
+from autolayout.contraction.arguments import equation_of
+from autolayout.contraction.planning.equation import Equation, EquationError, parse
+from autolayout.interrupts import own
+from autolayout.patching import numpy_einsum
+from autolayout.tables import BoundedTable
+
+TUNED_FROM_PRODUCTS = 1 << 16  # NumPy's own loop makes fewer in the time of converting operands.
+
+_ARRAYS = (np.ndarray, np.memmap)
+_CONVERTIBLE = (list, tuple, int, float, complex, np.generic)
+_MAX_PROBED_LABELS = 14
+_DTYPES = "float16 float32 float64 complex64 complex128 int8 int16 int32 int64 uint8"
+# Unsigned numbers wrap around as signed ones do.
+_COMPUTED_AS = {np.dtype(name): np.dtype(name) for name in _DTYPES.split()} | {
+    np.dtype(f"uint{bits}"): np.dtype(f"int{bits}") for bits in (16, 32, 64)
+}
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    like: Any  # NumPy's result for the probe.
+    dtype: np.dtype[Any]  # That of the arithmetic.
+
+
+_forms: BoundedTable[tuple[_Form | None]] = BoundedTable(4096)
+
+
+def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[str, Any]) -> Any:
+    """The result, or None for a call that is left to NumPy."""
+    try:
+        text, arrays = _read(arguments)
+        given = arrays if out is None else [*arrays, out]
+        if not all(type(x) in _ARRAYS for x in given):
+            return None
+        layouts = [(x.shape, x.strides, x.dtype) for x in given]
+        key = text, out is None, repr(optimize), *options.items(), *layouts
+        (form,) = _forms.get(key) or _forms.remember(
+            key, (_form(text, arrays, out, optimize, options),)
+        )
+    except own(EquationError, TypeError, ValueError, IndexError, KeyError):
+        return None
+    if form is None or (out is not None and not out.flags.writeable):
+        return None
+    result = np.empty_like(form.like, shape=form.shape, subok=False) if out is None else out
+    dtype = _COMPUTED_AS[form.dtype]
+    operands = [x.astype(form.dtype, copy=False).view(dtype) for x in arrays]
+    path = optimize if isinstance(optimize, list) and optimize[:1] == ["einsum_path"] else None
+    is_direct = (
+        result.dtype == dtype and result.flags.aligned and min(result.strides, default=1) > 0
+    )
+    with torch.autocast("cpu", enabled=False):
+        # Torch widens some sums of narrow integers.
+        if is_direct and (dtype.kind not in "iu" or dtype.itemsize == 8):
+            einsum(text, *operands, out=result, optimize=path)
+        else:
+            made = einsum(text, *operands, optimize=path).numpy().astype(form.dtype, copy=False)
+            np.copyto(result, made, casting="unsafe")
+    return result if out is not None or isinstance(form.like, np.ndarray) else result[()]
+
+
+def _read(arguments: tuple[Any, ...]) -> tuple[str, list[Any]]:
+    text, *operands = arguments
+    if not isinstance(text, str):
+        text, operands = equation_of(arguments), list(arguments[:-1:2])
+    return text, [np.asarray(x) if isinstance(x, _CONVERTIBLE) else x for x in operands]
+
+
+def _form(
+    text: str, arrays: Sequence[Any], out: Any, optimize: Any, options: dict[str, Any]
+) -> _Form | None:
+    equation = parse(text, tuple([x.ndim for x in arrays]))
+    sizes = equation.sizes([x.shape for x in arrays])
+    shape = tuple([sizes[label] for label in equation.output])
+    is_view = len(arrays) == 1 and len(sizes) == len(shape)
+    if is_view or math.prod(sizes.values()) < max(TUNED_FROM_PRODUCTS, 1):
+        return None
+    if not equation.suits_torch or (out is not None and out.shape != shape):
+        return None
+    if optimize is not False and len(arrays) > 2:  # The result's order follows from the path.
+        optimize = np.einsum_path(text, *arrays, optimize=optimize)[0]
+    probes = _probes(equation, arrays)
+    corner = None if out is None else np.empty([min(n, 2) for n in shape], out.dtype)
+    with np.errstate(all="ignore"):
+        like = numpy_einsum(text, *probes, out=corner, optimize=optimize, **options)
+    dtype = like.dtype
+    if out is not None:
+        wanted = options.get("dtype")
+        dtype = np.result_type(*arrays, *[out] * (not optimize)) if wanted is None else wanted
+    dtype = np.dtype(dtype).newbyteorder("=")
+    return _Form(shape, like, dtype) if dtype in _COMPUTED_AS else None
+
+
+def _probes(equation: Equation, arrays: Sequence[Any]) -> list[Any]:
+    """NumPy's own loop takes twice as long for each label, so some summed ones get one index."""
+    labels = list(dict.fromkeys(equation.output + "".join(equation.terms)))
+    kept = labels[: max(_MAX_PROBED_LABELS, len(equation.output))]
+    return [
+        x[(*[slice(1 + (label in kept)) for label in term], ...)]
+        for x, term in zip(arrays, equation.terms, strict=True)
+    ]

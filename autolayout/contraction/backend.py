@@ -1,0 +1,73 @@
+"""`tensordot` and `transpose`, which opt_einsum and autoray look for beside `einsum`."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from autolayout.contraction.api import einsum
+from autolayout.contraction.arguments import as_tensor
+from autolayout.contraction.planning.equation import symbol
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    """`numpy.tensordot` for tensors and arrays, through `einsum`. The result is contiguous.
+
+    Args:
+        axes: How many of the last axes of `a` meet the first of `b`; or the axes of each.
+
+    >>> import autolayout, torch
+    >>> autolayout.tensordot(torch.ones(2, 3), torch.ones(4, 2), axes=([0], [1])).shape
+    torch.Size([3, 4])
+    """
+    a, b = as_tensor(a), as_tensor(b)
+    if hasattr(axes, "__len__"):
+        if len(axes) != 2:
+            raise ValueError(f"tensordot: axes must be a number or a pair, not {axes!r}")
+        left, right = map(_axes, axes)
+    elif (count := operator.index(axes)) < 0:
+        raise ValueError(f"tensordot: axes must not be negative, and is {count}")
+    else:
+        left, right = tuple(range(-count, 0)), tuple(range(count))
+    return einsum(_equation(a.shape, b.shape, left, right), a, b, layout="contiguous")
+
+
+def transpose(a: Any, axes: Sequence[int] | None = None) -> Tensor:
+    """`numpy.transpose` for tensors and arrays: a view with its axes permuted, or reversed.
+
+    >>> import autolayout, torch
+    >>> autolayout.transpose(torch.ones(2, 3, 4)).shape
+    torch.Size([4, 3, 2])
+    """
+    a = as_tensor(a, may_be_written=True)
+    return a.permute(tuple(reversed(range(a.dim())) if axes is None else axes))
+
+
+def _axes(given: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, given if hasattr(given, "__iter__") else [given]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _equation(
+    a: tuple[int, ...], b: tuple[int, ...], left: tuple[int, ...], right: tuple[int, ...]
+) -> str:
+    for name, shape, axes in (("a", a, left), ("b", b, right)):
+        is_inside = all(-len(shape) <= axis < len(shape) for axis in axes)
+        if not is_inside or len({axis % len(shape) for axis in axes}) < len(axes):
+            raise ValueError(
+                f"tensordot: {name} of shape {tuple(shape)} has no distinct axes {axes}"
+            )
+    sizes = [a[axis] for axis in left], [b[axis] for axis in right]
+    if sizes[0] != sizes[1]:  # Einsum would broadcast a size of 1.
+        raise ValueError(
+            f"tensordot: the summed axes have sizes {sizes[0]} in a, but {sizes[1]} in b"
+        )
+    first = list(map(symbol, range(len(a))))
+    met, second = {j % len(b): first[i] for i, j in zip(left, right, strict=True)}, []
+    output = [label for label in first if label not in met.values()]
+    for axis in range(len(b)):
+        second.append(met.get(axis) or symbol(len(output) + len(met)))
+        output += second[-1:] * (axis not in met)
+    return f"{''.join(first)},{''.join(second)}->{''.join(output)}"
