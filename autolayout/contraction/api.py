@@ -12,11 +12,12 @@ from torch.compiler import is_compiling
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Arguments, Options, read_call, read_options, read_out
 from autolayout.contraction.gradients import Differentiable, by_torchs_autograd
-from autolayout.contraction.out import can_write_directly, plain_call
+from autolayout.contraction.out import can_write_directly, check_out, plain_call
 from autolayout.contraction.prepare import Run, Unplanned, prepare, transposes, without_autocast
 from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
+from autolayout.contraction.runtime.stored import Stored
 from autolayout.contraction.templates import Key, templates_for
 from autolayout.errors import one_of
 from autolayout.profiling import named_range
@@ -59,8 +60,8 @@ def einsum(
     Args:
         equation: As for `torch.einsum`, and with any symbol of `opt_einsum.get_symbol`. The sublist
             form works too, with any integers from 0.
-        operands: Tensors, NumPy arrays or memmaps, or one list of them.
-        out: A tensor, array or memmap to write to, of the result's shape and dtype.
+        operands: Tensors, NumPy arrays, memmaps, arrays of h5py or zarr; or one list of them.
+        out: Any of these to write to, of the result's shape and dtype.
         device: Where to compute. The result comes back where the operands are.
         memory_limit: What the call may allocate on that device, apart from the result:
             bytes, `"2GiB"`, `"80%"` of the free memory, or `"none"`. By default `"90%"`.
@@ -164,6 +165,8 @@ def contract(
     """Make a call whose arguments have been read: by `run`, or as its signature is bound."""
     key = signature(equation, operands, options, out)
     if key is None:
+        if any(isinstance(x, Stored) for x in (*operands, out)):
+            return _with_stored_arrays(equation, operands, options, out, run)
         if options.dtype is not None:
             operands = [operand.to(options.dtype) for operand in operands]
         return plain_call(equation, operands, options.layout, out, options.optimize)
@@ -177,6 +180,38 @@ def contract(
         run(operands, out)
     torch.autograd.graph.increment_version(out)  # Kernels write behind torch's back.
     return out
+
+
+def can_take_blocks(equation: Any, operands: Sequence[Any], options: Options, out: Any) -> bool:
+    """Whether a call has stored arrays, and nothing that needs them whole."""
+    tensors = [x for x in (*operands, out) if x is not None and not isinstance(x, Stored)]
+    if len(tensors) == len(operands) + (out is not None):
+        return False
+    if signature(equation, tensors, options, None) is None:
+        return False
+    needs_all = any(x.is_meta or (x.requires_grad and _grad_enabled()) for x in tensors)
+    return not needs_all and (out is None or can_write_directly(out, operands))
+
+
+def _with_stored_arrays(
+    equation: Any, operands: Sequence[Any], options: Options, out: Any, run: Run | None
+) -> Any:
+    if run is None and can_take_blocks(equation, operands, options, out):
+        found = prepare(equation, operands, options, out)
+        if not isinstance(found, Unplanned):
+            run = found.counted(runnable(found.bound, operands, options), lambda: None)
+    if run is not None:
+        result = run(operands, out)
+        if isinstance(out, Tensor):
+            torch.autograd.graph.increment_version(out)
+        return out.array if isinstance(out, Stored) else result
+    operands = [x.read() if isinstance(x, Stored) else x for x in operands]
+    if not isinstance(out, Stored):
+        return contract(equation, operands, options, out)
+    result = contract(equation, operands, options)
+    check_out(out, result.shape, result.dtype, result.requires_grad)
+    out.write(result)
+    return out.array
 
 
 def _bind(

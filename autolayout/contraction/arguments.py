@@ -12,6 +12,7 @@ from torch import Tensor
 from autolayout.contraction.planning.equation import symbol
 from autolayout.contraction.planning.optimizers import Optimize, read_optimize
 from autolayout.contraction.runtime.memmaps import is_read_only, mark_mapped
+from autolayout.contraction.runtime.stored import Stored, is_stored_array
 from autolayout.errors import one_of
 from autolayout.hardware.devices import with_index
 from autolayout.settings import EINSUM_STRATEGIES, LAYOUTS, strategy_list
@@ -58,11 +59,15 @@ def read_options(
 
 def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     """The equation and the operands, with arrays as tensors. Torch judges whatever is left."""
-    if operands and isinstance(equation, _OPERAND_TYPES):
+    if operands and not isinstance(equation, str) and _is_operand(equation):
         equation, operands = equation_of((equation, *operands)), (equation, *operands)[:-1:2]
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     return equation, tuple([x if isinstance(x, Tensor) else _operand(x) for x in operands])
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, _OPERAND_TYPES) or is_stored_array(value)
 
 
 def equation_of(arguments: tuple[Any, ...]) -> str:
@@ -96,7 +101,7 @@ def as_tensor(value: Any, may_be_written: bool = False) -> Tensor:
 
 def _operand(value: Any) -> Any:
     if not isinstance(value, _NUMPY_TYPES):
-        return value
+        return Stored.of(value) if is_stored_array(value) else value
     if torch.compiler.is_compiling():
         return torch.as_tensor(value)
     if isinstance(value, np.generic) or not _can_share(value):
@@ -127,12 +132,15 @@ class _Writable:
         self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
 
 
-def read_out(out: Any) -> Tensor | None:
-    """`out` as a tensor that shares its memory."""
+def read_out(out: Any) -> Any:
+    """`out` as a tensor that shares its memory, or as a `Stored`."""
     if out is None or isinstance(out, Tensor):
         return out
+    if is_stored_array(out):
+        return Stored.of(out)
     if not isinstance(out, np.ndarray):
-        raise TypeError(f"einsum: out must be a tensor or a NumPy array, not {type(out).__name__}")
+        kinds = "a tensor or a NumPy array, or an array of h5py or zarr"
+        raise TypeError(f"einsum: out must be {kinds}, not {type(out).__name__}")
     if not out.flags.writeable:
         raise ValueError("einsum: out is read-only")
     if not _can_share(out):

@@ -13,7 +13,7 @@ import torch
 
 from autolayout.contraction.api import einsum
 from autolayout.contraction.arguments import equation_of
-from autolayout.contraction.planning.equation import Equation, EquationError, parse
+from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, parse
 from autolayout.interrupts import own
 from autolayout.patching import numpy_einsum
 from autolayout.tables import BoundedTable
@@ -23,6 +23,7 @@ TUNED_FROM_PRODUCTS = 1 << 16  # NumPy's own loop makes fewer in the time of con
 _ARRAYS = (np.ndarray, np.memmap)
 _CONVERTIBLE = (list, tuple, int, float, complex, np.generic)
 _MAX_PROBED_LABELS = 14
+_BEYOND_TORCH = {ord(letter): 0x100 + ord(letter) for letter in LETTERS}
 _DTYPES = "float16 float32 float64 complex64 complex128 int8 int16 int32 int64 uint8"
 # Unsigned numbers wrap around as signed ones do.
 _COMPUTED_AS = {np.dtype(name): np.dtype(name) for name in _DTYPES.split()} | {
@@ -46,6 +47,8 @@ def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[
         given = arrays if out is None else [*arrays, out]
         if not all(type(x) in _ARRAYS for x in given):
             return None
+        if math.prod([x.size for x in arrays]) < TUNED_FROM_PRODUCTS:
+            return None
         layouts = [(x.shape, x.strides, x.dtype) for x in given]
         key = text, out is None, repr(optimize), *options.items(), *layouts
         (form,) = _forms.get(key) or _forms.remember(
@@ -59,15 +62,13 @@ def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[
     dtype = _COMPUTED_AS[form.dtype]
     operands = [x.astype(form.dtype, copy=False).view(dtype) for x in arrays]
     path = optimize if isinstance(optimize, list) and optimize[:1] == ["einsum_path"] else None
-    is_direct = (
-        result.dtype == dtype and result.flags.aligned and min(result.strides, default=1) > 0
-    )
+    if dtype.kind in "iu":  # With its own labels, torch would widen some sums.
+        text = text.translate(_BEYOND_TORCH)
     with torch.autocast("cpu", enabled=False):
-        # Torch widens some sums of narrow integers.
-        if is_direct and (dtype.kind not in "iu" or dtype.itemsize == 8):
+        if result.dtype == dtype and result.flags.aligned and min(result.strides, default=1) > 0:
             einsum(text, *operands, out=result, optimize=path)
         else:
-            made = einsum(text, *operands, optimize=path).numpy().astype(form.dtype, copy=False)
+            made = einsum(text, *operands, optimize=path).numpy().view(form.dtype)
             np.copyto(result, made, casting="unsafe")
     return result if out is not None or isinstance(form.like, np.ndarray) else result[()]
 
@@ -92,11 +93,13 @@ def _form(
         return None
     if optimize is not False and len(arrays) > 2:  # The result's order follows from the path.
         optimize = np.einsum_path(text, *arrays, optimize=optimize)[0]
+    if str(options.get("order")).upper() == "A":  # A corner of an array is not contiguous.
+        options = options | {"order": "F" if all(x.flags.f_contiguous for x in arrays) else "C"}
     probes = _probes(equation, arrays)
     corner = None if out is None else np.empty([min(n, 2) for n in shape], out.dtype)
     with np.errstate(all="ignore"):
         like = numpy_einsum(text, *probes, out=corner, optimize=optimize, **options)
-    dtype = like.dtype
+    dtype = getattr(like, "dtype", object)
     if out is not None:
         wanted = options.get("dtype")
         dtype = np.result_type(*arrays, *[out] * (not optimize)) if wanted is None else wanted

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,13 @@ from autolayout.contraction.plan_kernels import as_tuned, bucket_of, retiled, wi
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import shared_among
+from autolayout.contraction.planning.stages import stages
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import Binder, Runner
 from autolayout.contraction.runtime.bound import Bound
+from autolayout.contraction.runtime.staged import Staged
 from autolayout.contraction.search.nearby import guiding, recipes_like
+from autolayout.contraction.search.staging import staged
 from autolayout.errors import (
     CompilerError,
     MemoryLimitError,
@@ -76,6 +80,7 @@ class EinsumCall:
         self.names_compiled = "compiled" in (options.strategies or ())
         self.may_compile = self.names_compiled or settings.effort != "quick"
         self.limit = options.memory_limit or settings.memory_limit or DEFAULT_LIMIT
+        self._options = options
         self._is_gradient = options.dtype is not None
         self.only_plans = tensors[0].is_meta
         self.squeezed = False  # Something did not fit the memory that is free just now.
@@ -135,6 +140,8 @@ class EinsumCall:
 
     def default(self) -> Choice:
         """The cost model's choice."""
+        if choice := self._staged():
+            return choice
         plain = self.binder.runner(Recipe())
         fits = self._fits(plain)
         streams = self.problem.streams()
@@ -164,6 +171,29 @@ class EinsumCall:
             else recipe.choice("chunked" if recipe.split else "lowered")
         )
 
+    def _staged(self) -> Choice | None:
+        if self.problem.is_local() or "chunked" not in self.strategies or self._options.group:
+            return None
+        recipe = staged(self.binder, self.allowed)
+        return None if recipe is None else recipe.choice("chunked")
+
+    def _in_stages(self, recipe: Recipe) -> Bound:
+        from autolayout.contraction.api import contract
+
+        options = self._options._replace(layout="same", optimize=None)
+
+        def in_one_stage(operands: Sequence[Tensor], out: Tensor | None) -> Tensor:
+            return self.binder.modelled(recipe.path, self.allowed)[1](operands, out)
+
+        parts = stages(self.problem, recipe.path, recipe.staged or 0)
+        runner: Any = Staged(
+            parts,
+            lambda text, x, out: contract(text, x, options, out),
+            in_one_stage,
+            self.allowed or 0,
+        )
+        return Bound(self.binder, recipe, runner)
+
     def _fits(self, runner: Runner) -> bool:
         needed = runner.peak_bytes + self.problem.result.nbytes()
         if self.limit is DEFAULT_LIMIT and needed <= SURELY_FREE_BYTES:
@@ -174,6 +204,8 @@ class EinsumCall:
 
     def bind(self, choice: Choice) -> Bound:
         recipe = Recipe() if choice.strategy == "native" else self.read(choice)
+        if recipe.staged is not None:
+            return self._in_stages(recipe)
         if recipe.uncompiled and self.may_compile:
             try:
                 return self._bind(recipe)
@@ -248,7 +280,9 @@ class EinsumCall:
 
         if self.problem.dtype is None:
             return Decision(self.default(), "only torch.einsum runs on these dtypes")
-        usable = [self._usable(hint) for hint in hints]
+        if choice := self._staged():
+            return Decision(choice, "two stages repeat far less work than chunks of the whole")
+        usable = [self._usable(hint) for hint in hints if "staged" not in hint.recipe]
         hinted = list(filter(None, usable)) if usable and usable[0] else []
         if hinted and not hinted[0].steps:
             return Decision(NATIVE, "the plain call won on another machine")

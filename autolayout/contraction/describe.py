@@ -16,6 +16,7 @@ from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import is_mapped
+from autolayout.contraction.runtime.stored import Stored
 from autolayout.interrupts import own
 from autolayout.settings import current
 from autolayout.spec.argument_spec import ArgumentSpec
@@ -35,8 +36,12 @@ class DtypeError(Exception):
     """Torch refuses the call with every size cut to 2, so the real call is left to it."""
 
 
-def describe(labels: str, tensor: Tensor) -> Operand:
+def describe(labels: str, tensor: Tensor | Stored) -> Operand:
     """Meta tensors stand for tensors on the host."""
+    if isinstance(tensor, Stored):
+        return Operand(
+            labels, tensor.shape, tensor.stride(), tensor.dtype, CPU, grain=tensor.grain()
+        )
     device = CPU if tensor.is_meta else tensor.device
     lazy = tensor.is_conj() or tensor.is_neg()
     shape = tuple(tensor.shape)
@@ -101,7 +106,10 @@ def make_spec(
     for index, (tensor, operand) in enumerate(zip(tensors, problem.operands, strict=True)):
         name = f"operand{index}"
         fields += tensor_fields(name, tensor, needs_grad[index])
-        if operand.lazy or operand.mapped:
+        if operand.grain is not None:
+            chunks = "x".join(map(str, operand.grain)) or "whole"
+            fields += (f"{name}.memory", "stored"), (f"{name}.chunks", chunks)
+        elif operand.lazy or operand.mapped:
             fields += ((f"{name}.memory", "mapped" if operand.mapped else "conjugate view"),)
     if tensors[0].is_meta:
         fields = [(name, "cpu" if value == "meta" else value) for name, value in fields]

@@ -8,7 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from autolayout.contraction.api import contract, einsum, read_all, runnable, signature
+from autolayout.contraction.api import (
+    can_take_blocks,
+    contract,
+    einsum,
+    read_all,
+    runnable,
+    signature,
+)
 from autolayout.contraction.describe import CPU
 from autolayout.contraction.out import can_write_directly
 from autolayout.contraction.planning.problem import Home, Operand, Problem
@@ -16,6 +23,7 @@ from autolayout.contraction.prepare import Unplanned, prepare
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.chunks import Chunked
+from autolayout.contraction.runtime.staged import Staged
 from autolayout.hardware import devices
 from autolayout.plan import NATIVE, Decision
 from autolayout.report import Report
@@ -32,13 +40,14 @@ def explain_einsum(equation: Any, *operands: Any, **keywords: Any) -> Report:
     if unknown := keywords.keys() - valid.keys():
         raise TypeError(f"einsum has no option {min(unknown)!r}; valid: {', '.join(valid)}")
     text, tensors, options, out = read_all(equation, operands, **keywords)
-    if signature(text, tensors, options, out) is None:
+    in_blocks = can_take_blocks(text, tensors, options, out)
+    if signature(text, tensors, options, out) is None and not in_blocks:
         contract(text, tensors, options, out)
         return _left_to_torch(text, interception() or "an operand is not an ordinary dense tensor")
     direct = out if out is not None and can_write_directly(out, tensors) else None
     found = prepare(text, tensors, options, direct, plans_meta=True)
     if isinstance(found, Unplanned):
-        contract(text, tensors, options, out, found.run)
+        contract(text, tensors, options, out, None if in_blocks else found.run)
         return _left_to_torch(text, found.reason)
     bound, report = found.bound, found.report()
     call = functools.partial(
@@ -65,6 +74,8 @@ def _planned(bound: Bound) -> dict[str, Any]:
     details: dict[str, Any] = {"steps": steps}
     if len(bound.recipe.path) > 1:
         details["path"] = bound.recipe.path
+    if isinstance(runner, Staged):
+        details["scratch_file_bytes"] = runner.scratch.nbytes()
     if pieces := bound.recipe.pieces:
         details["pieces"] = {problem.equation.as_typed(x): size for x, size in pieces.items()}
     if isinstance(runner, Chunked):
@@ -79,6 +90,7 @@ def _planned(bound: Bound) -> dict[str, Any]:
 
 def _place(problem: Problem, whole: Operand, split: dict[str, int]) -> str:
     where = "in a mapped file" if whole.mapped else f"on {whole.device}"
+    where = where if whole.grain is None else Home.STORED.value
     block = whole.cut(split)
     if problem.home(whole) is Home.LOCAL:
         return where

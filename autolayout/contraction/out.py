@@ -10,6 +10,7 @@ from autolayout.contraction.planning.equation import EquationError, brief, parse
 from autolayout.contraction.planning.optimizers import Optimize, settled
 from autolayout.contraction.planning.torch_rules import along, torch_einsum, torch_path
 from autolayout.contraction.runtime.memmaps import file_range
+from autolayout.contraction.runtime.stored import Stored
 from autolayout.strides import span
 
 
@@ -52,21 +53,26 @@ def _beyond_torch(text: str, operands: Sequence[Any], optimize: Optimize) -> Ten
     return along(equation, shapes, path)(operands)
 
 
-def check_out(out: Tensor, shape: Sequence[int], dtype: torch.dtype, needs_grad: bool) -> None:
+def check_out(
+    out: Tensor | Stored, shape: Sequence[int], dtype: torch.dtype, needs_grad: bool
+) -> None:
     """An `out` without elements is resized, as in torch. Any other must fit exactly."""
     if needs_grad or (out.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError("einsum: out= does not support gradients, but an argument needs them")
     if out.dtype != dtype:
         raise RuntimeError(f"einsum: the result is {dtype}, but out is {out.dtype}")
-    if tuple(out.shape) != tuple(shape) and out.numel():
+    if tuple(out.shape) != tuple(shape) and (isinstance(out, Stored) or out.numel()):
         raise RuntimeError(
             f"einsum: the result has shape {tuple(shape)}, but out has shape {tuple(out.shape)}"
         )
 
 
-def can_write_directly(out: Tensor, operands: Sequence[Tensor]) -> bool:
+def can_write_directly(out: Any, operands: Sequence[Any]) -> bool:
     """Whether writing to `out` as we go is safe. If not, `copy_` fills it, or says why it can't."""
-    if not out.numel() or out.is_meta != all(operand.is_meta for operand in operands):
+    if isinstance(out, Stored):
+        return all(x.place() != out.place() for x in operands if isinstance(x, Stored))
+    operands = [x for x in operands if not isinstance(x, Stored)]
+    if not out.numel() or out.is_meta != bool(operands and all(x.is_meta for x in operands)):
         return False
     reach = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):

@@ -98,7 +98,7 @@ def largest_call(spec: ArgumentSpec, recipe: Recipe) -> Problem:
         shape = tuple(fixed[x] if 0 < fixed.get(x, 0) <= n < 2 * fixed[x] else n for x, n in pairs)
         strides = strides_like(fields[f"{name}.strides"], shape)
         dtype, memory = getattr(torch, fields[f"{name}.dtype"]), fields.get(f"{name}.memory")
-        kind = memory == "conjugate view", memory == "mapped"
+        kind = memory == "conjugate view", memory == "mapped", () if memory == "stored" else None
         operands.append(Operand(labels, shape, strides, dtype, CPU, *kind))
     options = Options(fields["layout"], dtype=getattr(torch, fields["dtype"]))
     return make_binder(equation, tuple(operands), options).problem

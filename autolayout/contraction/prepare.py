@@ -68,6 +68,8 @@ def prepare(
     except EquationError as error:
         raise _like_torch(error, text, tensors) from None
     if len(tensors) == 1 and out is None and len(sizes) == len(equation.output):
+        if not isinstance(tensors[0], Tensor):
+            return left_to_torch("the result is the whole array")
         return Unplanned(_view(equation, tensors[0], options), "the result is a view")
     if 0 in sizes.values():
         if not equation.suits_torch:
@@ -141,7 +143,9 @@ def _like_torch(error: EquationError, text: str, tensors: Sequence[Tensor]) -> E
     """Our message, in the type of exception that torch raises. That depends on its path search."""
     message = f"einsum {brief(text)!r}: {error}"
     try:
-        torch_rules.torch_einsum(text, *[torch.empty_like(x, device="meta") for x in tensors])
+        torch_rules.torch_einsum(
+            text, *[torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors]
+        )
     except own(Exception) as theirs:
         return type(theirs)(message)
     return RuntimeError(message)

@@ -115,6 +115,10 @@ def _call_description(
         "use of out": str(out is not None and can_write_directly(out, operands)),
     }
     for index, x in enumerate(operands if out is None else [*operands, out]):
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                "einsum: with a group, operands and out must be tensors or NumPy's arrays"
+            )
         grad = " with gradients" * (x.requires_grad and torch.is_grad_enabled())
         description["out" if index == len(operands) else f"operand {index}"] = (
             f"{'mapped ' * is_mapped(x)}{'conjugate ' * x.is_conj()}{x.dtype} {tuple(x.shape)} "

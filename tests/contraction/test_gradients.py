@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import autolayout
+from autolayout.contraction import gradients
 from tests.contraction.like_torch import UNTIMED_STRATEGIES, every_strategy
 from tests.contraction.random_calls import random_call, strided
 from tests.marks import needs_compiler
@@ -265,3 +266,35 @@ def test_zeros_without_memory(strategy):
         assert not grad(result.sgn().sum(), x)[0].any()
         result = autolayout.einsum("bij,bij->bi", zeros[1:], y[1:], strategies=[strategy])
     assert_close(result, torch.zeros(19, 5))
+
+
+def test_a_short_call_has_torchs_own_backward_pass(frozen, monkeypatch):
+    monkeypatch.setattr(gradients, "SHORT_STEP_SECONDS", 2e-5)
+    x, w = torch.randn(4, 5, requires_grad=True), torch.randn(5, 6)
+    results = [f("ij,jk->ki", x, w) for f in (autolayout.einsum, torch.einsum)]
+    assert results[0].grad_fn.name() == results[1].grad_fn.name()
+    assert autolayout.einsum("ij,jk->ki", x, w, layout="contiguous").is_contiguous()
+    assert (
+        "Contraction"
+        in autolayout.einsum("ij,jk", x.repeat(99, 99), w.repeat(99, 99)).grad_fn.name()
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_intermediates_are_kept(dtype, frozen, monkeypatch):
+    monkeypatch.setattr(gradients, "_KEPT_FROM_SECONDS", 0.0)
+    shapes = [(3, 4), (4, 5, 1), (5, 3), (3, 2)]
+    tensors = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+    def call(*operands):
+        return autolayout.einsum("ab,bcz,cd,de->eza", *operands)
+
+    found, expected = call(*tensors), torch.einsum("ab,bcz,cd,de->eza", *tensors)
+    torch.testing.assert_close(found, expected)
+    assert found.squeeze().stride() == expected.squeeze().stride()
+    assert len(found.grad_fn.saved_tensors) == 1 + 4 + 2
+    assert torch.autograd.gradcheck(call, tensors) and torch.autograd.gradgradcheck(call, tensors)
+    again = torch.utils.checkpoint.checkpoint(call, *tensors, use_reentrant=False)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.abs().sum(), tensors) for x in (again, expected))
+    )

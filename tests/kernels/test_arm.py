@@ -15,6 +15,7 @@ import torch
 from autolayout.contraction.lowerings.operations import Launch
 from autolayout.contraction.runtime import calls
 from autolayout.kernels import compiler, toolchain
+from autolayout.kernels.sequence import Sequencer
 from autolayout.torch_private import storage_id
 from tests.contraction.lowerings import test_lowerings as lowerings
 
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.skipif(
 # Reads the kernel's number, its pointers' offsets and its parameters, then all memory. Threads
 # take turns.
 MAIN = """
-typedef void (*Kernel)(Index*, char*, char*, char*, char*);
+typedef bool (*Kernel)(Index*, char**);
 Kernel KERNELS[] = {TABLE};
 extern "C" long read(int, void*, unsigned long), write(int, const void*, unsigned long);
 static Index words[1 << 24];
@@ -40,7 +41,8 @@ int main() {
   for (long got; (got = read(0, bytes + size, sizeof words - size)) > 0;) size += got;
   words[5] = (Index)pool;
   const Index* at = words;
-  KERNELS[at[0]](words + 5, bytes + at[1], bytes + at[2], bytes + at[3], bytes + at[4]);
+  char* pointers[] = {bytes + at[1], bytes + at[2], bytes + at[3], bytes + at[4]};
+  KERNELS[at[0]](words + 5, pointers);
   for (long done = 0; done < size;) done += write(1, bytes + done, size - done);
 }
 """
@@ -89,7 +91,7 @@ def launcher(program, kernels):
     return bind
 
 
-@pytest.mark.parametrize("dtype", lowerings.DTYPES[:-1], ids=str)
+@pytest.mark.parametrize("dtype", lowerings.DTYPES, ids=str)
 def test_kernels(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
@@ -98,11 +100,17 @@ def test_kernels(dtype, tmp_path, monkeypatch):
         rng = random.Random(str(dtype))
         big = {"operands": 2, "sizes": lowerings.MATRIX_SIZES, "labels": 3, "max_volume": 400_000}
         cases = [lowerings.forced(rng, "loops", dtype, n % 2) for n in range(10)]
-        cases += [lowerings.forced(rng, x, dtype, False, **big) for x in ["loops", "tiles"] * 4]
+        cases += [
+            lowerings.forced(rng, x, dtype, False, **big) for x in ["loops", "tiles", "indexed"] * 4
+        ]
     finally:
         toolchain.registers.cache_clear()
-    kernels = list(dict.fromkeys(kernel for *_, bound in cases for kernel in bound.kernels()))
+    used = [kernel for *_, bound in cases for kernel in bound.kernels()]
+    kernels = [kernel for kernel in dict.fromkeys(used) if kernel != Sequencer()]
     build(kernels, tmp_path / "kernels")
     monkeypatch.setattr(toolchain, "load", lambda _: None)
     monkeypatch.setitem(calls._BINDERS, Launch, launcher(tmp_path / "kernels", kernels))
+    monkeypatch.setattr(
+        calls, "bind_all", lambda p: [calls.bind(x, p.problem) for x in p.operations]
+    )
     lowerings.check_all(cases)

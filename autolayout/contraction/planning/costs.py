@@ -9,7 +9,7 @@ from autolayout.contraction.planning.problem import HALF_DTYPES, Problem
 from autolayout.torch_private import cpu_multiplies_in
 
 CACHE_BYTES = 8 << 20  # What the cores of one call can expect to keep in their caches.
-FILE_BYTES_PER_SECOND = 10e9  # Out of a mapped file.
+FILE_BYTES_PER_SECOND = 10e9  # For mapping its pages, and as much again for reading them.
 BUS_BYTES_PER_SECOND = 25e9  # Between the host and a device.
 
 

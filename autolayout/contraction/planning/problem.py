@@ -19,6 +19,7 @@ class Home(enum.Enum):
 
     LOCAL = "on the computing device"
     MAPPED = "in a mapped file"
+    STORED = "in an array of h5py or zarr"
     REMOTE = "on another device"
 
 
@@ -33,6 +34,11 @@ class Operand:
     device: torch.device
     lazy: bool = False  # A conjugate or negative view: its memory does not hold its values.
     mapped: bool = False
+    grain: tuple[int, ...] | None = None  # For a stored array: its chunks' shape, or () for none.
+
+    @property
+    def in_file(self) -> bool:
+        return self.mapped or self.grain is not None
 
     def live_strides(self) -> dict[str, int]:
         """The stride of each label that moves through memory. A diagonal adds its strides."""
@@ -85,13 +91,15 @@ class Problem:
         return math.prod([self.sizes[label] for label in labels])
 
     def home(self, operand: Operand) -> Home:
+        if operand.grain is not None:
+            return Home.STORED
         if operand.device != self.device:
             return Home.REMOTE
         return Home.MAPPED if operand.mapped else Home.LOCAL
 
     def is_local(self) -> bool:
         device = self.device
-        return not any(x.mapped or x.device != device for x in (*self.operands, self.result))
+        return not any(x.in_file or x.device != device for x in (*self.operands, self.result))
 
     def streams(self) -> bool:
         """Whether blocks cross a bus to the accelerator that computes."""

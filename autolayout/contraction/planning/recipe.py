@@ -51,6 +51,7 @@ class Recipe:
     tuned_on: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
     # Each thread makes all steps on pieces of the result of this size, which stay in its cache.
     pieces: dict[str, int] = field(default_factory=dict)
+    staged: int | None = None  # The output of this step goes to a scratch file, between two calls.
 
     def __str__(self) -> str:
         names = [str(step) for step in self.steps]

@@ -17,7 +17,7 @@ Buffers = Sequence[tuple[frozenset[str], int]]
 _LABELS_TRIED = 16
 _MAX_PIECES = 4096
 _SHORT_RUN_BYTES = 256  # Reading runs of this length takes twice as long as reading in one go.
-_PAGE_RUN_BYTES = 1 << 18  # Likewise in a mapped file.
+_FAULT_AROUND_BYTES = 1 << 16  # Touching a page of a file brings its neighbours too.
 
 
 def chunk_count(problem: Problem, split: Mapping[str, int]) -> int:
@@ -42,8 +42,11 @@ def loop_order(problem: Problem, split: Mapping[str, int]) -> list[str]:
 def halved(problem: Problem, split: Split, label: str) -> Split:
     size = split.get(label, problem.sizes[label])
     half = -(-size // 2)
-    # Whole vector registers and matrix tiles.
-    return {**split, label: half + -half % 8 if half > 24 else half}
+    # Whole chunks of a stored array, or else whole vector registers and matrix tiles.
+    wholes = [x for x in (*problem.operands, problem.result) if x.grain and label in x.labels]
+    grain = max([x.grain[x.labels.index(label)] for x in wholes if x.grain], default=size)
+    unit = grain if 1 < grain < size else 8 if half > 24 else 1
+    return {**split, label: half + -half % unit}
 
 
 def run_bytes(operand: Operand) -> int:
@@ -55,6 +58,20 @@ def run_bytes(operand: Operand) -> int:
     return run * operand.dtype.itemsize
 
 
+def touched_bytes(block: Operand) -> int:
+    """What it takes of a file to reach a block: whole chunks, or whole groups of pages."""
+    if block.grain:
+        covered = [size + -size % n for size, n in zip(block.shape, block.grain, strict=True)]
+        return math.prod(covered) * block.dtype.itemsize
+    run, runs = block.dtype.itemsize, 1
+    for stride, size in sorted(zip(block.strides, block.shape, strict=True)):
+        if runs == 1 and stride * block.dtype.itemsize <= run + _FAULT_AROUND_BYTES:
+            run += (size - 1) * stride * block.dtype.itemsize
+        else:
+            runs *= size
+    return run + (runs - 1) * (run + _FAULT_AROUND_BYTES)
+
+
 def split_seconds(problem: Problem, path: Path, split: Split) -> float:
     """The cost model's time for all chunks: work that is repeated, transfers, and short runs."""
     chunk = problem.cut(split)
@@ -64,12 +81,12 @@ def split_seconds(problem: Problem, path: Path, split: Split) -> float:
         if split.keys().isdisjoint(block.labels) and block is not chunk.result:
             continue
         passing = block.nbytes() / block.dtype.itemsize / rates.elements
-        short = _PAGE_RUN_BYTES if block.mapped else _SHORT_RUN_BYTES
         run = run_bytes(block)
-        seconds += passing * (short / run + (0.1 if run < block.nbytes() else 0.0))
-        if (home := problem.home(block)) is not Home.LOCAL and block is not chunk.result:
-            rate = BUS_BYTES_PER_SECOND if home is Home.REMOTE else FILE_BYTES_PER_SECOND
-            seconds += block.nbytes() / rate
+        seconds += passing * (_SHORT_RUN_BYTES / run + (0.1 if run < block.nbytes() else 0.0))
+        if block.in_file:
+            seconds += (block.nbytes() + touched_bytes(block)) / FILE_BYTES_PER_SECOND
+        elif problem.home(block) is Home.REMOTE and block is not chunk.result:
+            seconds += block.nbytes() / BUS_BYTES_PER_SECOND
     if not split.keys() <= set(problem.result.labels):
         seconds += 3 * chunk.count(chunk.result.labels) / rates.elements
     return seconds * math.prod(problem.sizes[label] / size for label, size in split.items())

@@ -45,6 +45,8 @@ class Binder:
         for steps in filter(None, (recipe.steps, recipe.uncompiled)):
             if len(steps) != len(recipe.path) or self.problem.dtype is None:
                 raise UnfitPlanError("its steps do not fit the call")
+        if recipe.staged is not None and not 0 <= recipe.staged < len(recipe.path) - 1:
+            raise UnfitPlanError("it stages no intermediate")
         cuts = [*recipe.split.items(), *recipe.pieces.items()]
         if any(label not in self.problem.sizes or size < 1 for label, size in cuts):
             raise UnfitPlanError("its split does not fit the equation")

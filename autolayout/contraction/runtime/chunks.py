@@ -149,8 +149,8 @@ class Chunked:
         home = self.problem.home(whole)
         if home is Home.REMOTE:
             return staged(whole, tensor, self.split, transfer, traffic)
-        if home is Home.MAPPED:
-            return streaming.Mapped(whole, tensor, traffic)
+        if whole.in_file:
+            return streaming.InFile(self.problem, whole, tensor, traffic)
         return streaming.Local(whole, tensor)
 
     def _run(
@@ -166,12 +166,17 @@ class Chunked:
             buffers = [
                 empty_strided(full.shape, full.strides, full.dtype, full.device) for _ in "ab"
             ]
+        # Of a network's many operands, few have a label that is split.
+        wholes = [source.tensor for source in sources]
+        moving = {i: x for i, x in enumerate(sources) if not x.stays_whole(self.split)}
         total = None
         chunks = itertools.pairwise(itertools.chain([None], self._chunks(share), [None]))
         with ProgressBar(self.problem.equation.name) as bar:
             for done, (chunk, following) in enumerate(chunks):
                 if chunk is not None:
-                    blocks = [source.take(chunk) for source in sources]
+                    blocks = list(wholes)
+                    for index, source in moving.items():
+                        blocks[index] = source.take(chunk)
                     inner = self._inners[tuple(chunk.sizes.values())]
                     if self._sums:
                         at = self._partial(chunk.sizes)
@@ -180,7 +185,8 @@ class Chunked:
                         total = part if total is None else total.add_(part)
                     else:
                         inner(blocks, sink.take(chunk), workspace)
-                    for source in sources:
+                    del blocks
+                    for source in moving.values():
                         source.done(chunk, following)
                     if following is None or sink.key(following) != sink.key(chunk):
                         if total is not None:
@@ -189,7 +195,7 @@ class Chunked:
                         sink.done(chunk, None)
                 # Transfers come after the computing is queued, so that they overlap with it.
                 if following is not None:
-                    for source in sources:
+                    for source in moving.values():
                         source.prefetch(following)
                 sink.collect(but=chunk)
                 bar.update(done, len(share))

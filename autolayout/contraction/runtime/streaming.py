@@ -1,21 +1,25 @@
 """Brings each block of an operand to the computing device, and each block of the result back."""
 
+import math
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autolayout.contraction.planning.problem import Home, Operand, Problem
-from autolayout.contraction.planning.splitting import run_bytes
+from autolayout.contraction.planning.splitting import touched_bytes
 from autolayout.contraction.runtime.memmaps import read_ahead, release_pages
+from autolayout.contraction.runtime.stored import Stored
 from autolayout.contraction.runtime.transfers import Event, Transfer
 from autolayout.hardware import devices
+from autolayout.hardware.allocation import empty_strided
 from autolayout.profiling import logger, named_range
 from autolayout.strides import order_of
 
-_FAULT_AROUND_BYTES = 1 << 16  # Touching a page of a file maps its neighbours too.
+_SLAB_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,25 @@ def staging_bytes(problem: Problem, whole: Operand, split: Mapping[str, int]) ->
     block, home = whole.cut(split), problem.home(whole)
     if home is Home.LOCAL:
         return 0
+    if home is Home.STORED:  # Its library has buffers of its own.
+        return 2 * block.nbytes() + math.prod(block.grain or [0]) * block.dtype.itemsize
     if home is Home.MAPPED:
-        runs = -(-block.nbytes() // run_bytes(block))
-        reach = 1 + sum((n - 1) * s for n, s in zip(block.shape, block.strides, strict=True))
-        return min(block.nbytes() + (runs - 1) * _FAULT_AROUND_BYTES, reach * block.dtype.itemsize)
+        return min(touched_bytes(block), _most_touched(block))
     return block.nbytes() * (1 if block.shape == whole.shape else 2)
+
+
+def _most_touched(block: Operand) -> int:
+    """A mapped block whose pages hold more than this is copied, a slab at a time."""
+    return block.nbytes() + max(block.nbytes() // 4, _SLAB_BYTES)
 
 
 def as_computed(problem: Problem, block: Operand) -> Operand:
     """A block as the program of a chunk sees it."""
-    return block.packed(problem.device) if problem.home(block) is Home.REMOTE else block
+    home = problem.home(block)
+    stays = home is Home.LOCAL or (
+        home is Home.MAPPED and touched_bytes(block) <= _most_touched(block)
+    )
+    return block if stays else block.packed(problem.device)
 
 
 class Local:
@@ -60,6 +73,9 @@ class Local:
 
     def view(self, chunk: Chunk) -> Tensor:
         return self.whole.block(self.tensor, chunk.starts, chunk.sizes)
+
+    def stays_whole(self, split: Mapping[str, int]) -> bool:
+        return type(self) is Local and split.keys().isdisjoint(self.whole.labels)
 
     def key(self, chunk: Chunk) -> tuple[int, ...]:
         """The same for chunks that use the same block."""
@@ -80,29 +96,70 @@ class Local:
         """Send home the blocks of the result that are done, except that of the chunk `but`."""
 
 
-class Mapped(Local):
-    """Blocks of a mapped file, used where they lie.
+class InFile(Local):
+    """Blocks of a mapped file or of a stored array.
 
-    The kernel reads the next block ahead, and the pages of the last leave this process, so no
-    staging copy is needed. They stay in the page cache, changes included.
+    A mapped block is used where it lies, if it can be. The kernel reads the next one ahead, and the
+    pages of the last leave this process. They stay in the page cache, changes included.
     """
 
-    def __init__(self, whole: Operand, tensor: Tensor, traffic: Traffic) -> None:
+    def __init__(self, problem: Problem, whole: Operand, tensor: Any, traffic: Traffic) -> None:
         super().__init__(whole, tensor)
-        self._traffic = traffic
+        self._problem, self._traffic = problem, traffic
+        self._is_result = whole is problem.result
         self._requested: tuple[int, ...] | None = None
+        self._copy: Tensor | None = None
+        self._memory: Tensor | None = None  # Of the largest copy so far.
 
     def prefetch(self, chunk: Chunk) -> None:
-        if (key := self.key(chunk)) != self._requested:
+        if self.whole.mapped and (key := self.key(chunk)) != self._requested:
             self._requested = key
             read_ahead(self.view(chunk))
 
+    def take(self, chunk: Chunk) -> Tensor:
+        view, block, start = self.view(chunk), self.whole.cut(chunk.sizes), devices.clock()
+        if (local := as_computed(self._problem, block)) is block:
+            self._memory = None
+            return view
+        if self._copy is None and isinstance(view, Stored) and not self._is_result:
+            self._copy = view.read().to(local.device).as_strided(local.shape, local.strides)
+        elif self._copy is None:
+            if self._memory is None or self._memory.nbytes < local.nbytes():
+                size = local.nbytes() // local.dtype.itemsize
+                self._memory = empty_strided((size,), (1,), local.dtype, local.device)
+            self._copy = self._memory.as_strided(local.shape, local.strides)
+            for near, far in () if self._is_result else _slabs(block, self._copy, view):
+                near.copy_(far)
+        self._traffic.seconds += devices.clock() - start
+        return self._copy
+
     def done(self, chunk: Chunk, following: Chunk | None) -> None:
         if following is None or self.key(following) != self.key(chunk):
-            start, block = devices.clock(), self.view(chunk)
-            release_pages(block)
-            self._traffic.nbytes += self.whole.cut(chunk.sizes).nbytes()
+            start, view, block = devices.clock(), self.view(chunk), self.whole.cut(chunk.sizes)
+            if self._copy is None:
+                release_pages(view)
+            elif self._is_result and isinstance(view, Stored):
+                view.write(self._copy)
+            elif self._is_result:
+                for near, far in _slabs(block, self._copy, view):
+                    far.copy_(near)
+            self._copy = None
+            self._traffic.nbytes += block.nbytes()
             self._traffic.seconds += devices.clock() - start
+
+
+def _slabs(block: Operand, near: Tensor, far: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching parts of a copy and of a mapped block. Each one's pages leave after its turn."""
+    compact = tuple(map(slice, block.compact_shape()))
+    pending, most = [(near[compact], far[compact])], _most_touched(block) - block.nbytes()
+    while pending:
+        near, far = pending.pop()
+        if touched_bytes(replace(block, shape=tuple(far.shape))) <= most:
+            yield near, far
+            release_pages(far)
+        else:
+            dim = max((d for d in range(far.dim()) if far.size(d) > 1), key=far.stride)
+            pending += reversed(list(zip(near.chunk(2, dim), far.chunk(2, dim), strict=True)))
 
 
 @dataclass

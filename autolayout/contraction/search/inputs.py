@@ -13,6 +13,7 @@ from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import sliced_until
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import release_pages
+from autolayout.contraction.runtime.stored import Stored
 from autolayout.lazy import lazy
 from autolayout.spec.context import float32_precision
 from autolayout.strides import span
@@ -95,6 +96,7 @@ def trial_inputs(
     def small_enough(piece: Problem) -> bool:
         # Beside the caller's own `out`, a trial's result is working memory.
         fits = not binder.has_out or piece.result.nbytes() <= spare
+        fits &= sum(x.nbytes() for x in piece.operands if x.grain is not None) <= spare
         return fits and (fraction >= 1 or path_seconds(piece, path) - overhead <= work)
 
     piece = sliced_until(problem, path, small_enough)
@@ -102,11 +104,16 @@ def trial_inputs(
     extra = piece.result.nbytes() if binder.has_out else 0
     inputs, noise = [], 0
     for seed, (tensor, operand) in enumerate(zip(tensors, problem.operands, strict=True)):
-        block = operand.block(tensor.detach(), {}, piece.sizes)
+        block = operand.block(tensor.detach() if operand.grain is None else tensor, {}, piece.sizes)
+        if isinstance(block, Stored):
+            block = block.read()
+            extra += block.nbytes
         nbytes = span(block) * block.element_size()
         if noise + nbytes <= spare and not operand.mapped and _is_dull(block, piece.operands[seed]):
             block, noise = noise_like(block, seed), noise + nbytes
         inputs.append(block)
+    operands = [x if x.grain is None else x.packed(x.device) for x in piece.operands]
+    piece = replace(piece, operands=tuple(operands))
     left = None if allowed is None else allowed - extra - noise
     return TrialInputs(replace(binder, problem=piece), inputs, left, path)
 

@@ -146,6 +146,16 @@ def test_narrow_integers_wrap_around(name, dtype):
 
 
 @needs_compiler
+def test_a_loop_nest_that_prefetches():
+    tensors = [torch.randn(3000, 20, 20), torch.randn(3000, 20)]
+    problem = binder_of("bij,bj->bi", tensors).problem
+    variant = Variant("loops", vector="c", width=4, tile={"b": 2}, prefetch=True)
+    program = BoundProgram(lower(problem, ((0, 1),), False, lambda *_: variant))
+    assert program.kernels()[0].prefetched == 0
+    check_all([("bij,bj->bi", tensors, problem, program)])
+
+
+@needs_compiler
 @pytest.mark.parametrize("width", [1, 8])
 def test_every_float16_is_widened_exactly(width):
     every = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16)

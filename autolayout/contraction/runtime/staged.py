@@ -1,0 +1,63 @@
+"""Runs a contraction as two, each a call with a plan of its own, through a scratch file."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autolayout.contraction.planning.problem import Operand
+from autolayout.contraction.planning.stages import Stage
+from autolayout.contraction.runtime.kept_memory import new_result
+from autolayout.contraction.runtime.memmaps import mark_mapped
+from autolayout.errors import summary, warn_once
+from autolayout.interrupts import own
+from autolayout.units import format_bytes
+
+
+class Staged:
+    """The file has no name, so it is gone with this call even if the process is killed."""
+
+    shortcut = None
+    workspace_bytes = 0
+
+    def __init__(
+        self,
+        stages: tuple[Stage, Stage],
+        contract: Callable[[str, list[Any], Any], object],
+        in_one_stage: Callable[[Sequence[Any], Any], Tensor],
+        peak_bytes: int,
+    ) -> None:
+        """`contract` takes an equation, its operands and `out`."""
+        self.scratch = stages[0].problem.result
+        self.steps = [stage.problem.equation.name for stage in stages]
+        self.peak_bytes = peak_bytes
+        self._stages, self._contract, self._in_one_stage = stages, contract, in_one_stage
+
+    def __call__(self, operands: Sequence[Any], out: Any = None) -> Tensor:
+        try:
+            scratch = _in_file(self.scratch)
+        except own(OSError) as error:
+            needed = f"a scratch file of {format_bytes(self.scratch.nbytes())}"
+            remedy = "einsum repeats work instead; TMPDIR names the folder"
+            warn_once("scratch", f"{needed} cannot be made ({summary(error)}), so {remedy}")
+            return self._in_one_stage(operands, out)
+        first, second = self._stages
+        self._contract(first.problem.equation.text, [operands[i] for i in first.numbers], scratch)
+        out = new_result(second.problem.result, recycle=False) if out is None else out
+        rest = [*(operands[i] for i in second.numbers), scratch]
+        self._contract(second.problem.equation.text, rest, out)
+        return out
+
+
+def _in_file(like: Operand) -> Tensor:
+    with tempfile.TemporaryFile(prefix="autolayout-") as file:
+        if hasattr(os, "posix_fallocate"):  # On a full disk, writing to a map would be fatal.
+            os.posix_fallocate(file.fileno(), 0, like.nbytes())
+        array = np.memmap(file, np.uint8, "r+", shape=(like.nbytes(),))
+    tensor = torch.from_numpy(array)
+    mark_mapped(tensor, array)
+    return tensor.view(like.dtype).view(like.shape)

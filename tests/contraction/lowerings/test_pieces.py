@@ -1,0 +1,67 @@
+"""All steps as one kernel, on pieces of the result."""
+
+import random
+
+import pytest
+import torch
+
+from autolayout.contraction.lowerings.lower import build, lower, ranked_variants
+from autolayout.contraction.lowerings.operations import Pieces
+from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.errors import UnfitPlanError
+from tests.contraction.lowerings.test_lowerings import check_all
+from tests.contraction.random_calls import binder_of, random_call
+from tests.marks import needs_compiler
+
+pytestmark = needs_compiler
+
+
+def in_pieces(rng, dtype):
+    def choose(index, builder, step):
+        drafts = ranked_variants(builder, step, True) or ranked_variants(builder, step)
+        return rng.choice(drafts[:6]).variant
+
+    while True:
+        shape = {"sizes": (2, 3, 5, 8, 17, 40), "labels": 5, "max_volume": 1_000_000}
+        equation, tensors = random_call(rng, dtype, rng.randint(2, 4), **shape)
+        binder = binder_of(equation, tensors)
+        problem = binder.problem
+        labels = [x for x in problem.result.labels if problem.sizes[x] > 1][:2]
+        pieces = {x: rng.randrange(1, problem.sizes[x]) for x in labels}
+        try:
+            program = lower(problem, binder.torch_path, False, choose, None, pieces)
+        except UnfitPlanError:
+            continue
+        if type(program.operations[-1]) is Pieces:
+            return equation, tensors, problem, BoundProgram(program)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.int64], ids=str)
+def test_random_calls(dtype):
+    rng = random.Random(str(dtype))
+    check_all([in_pieces(rng, dtype) for _ in range(12)])
+
+
+def test_a_step_without_the_pieces_labels_is_made_once():
+    equation, tensors = "ab,bc,ic->ia", [torch.randn(x) for x in [(20, 30), (30, 40), (1003, 40)]]
+    problem = binder_of(equation, tensors).problem
+    recipe = Recipe(
+        ((0, 1), (2, 3)), (Variant("gemm", buffered=True), Variant("tiles")), pieces={"d": 64}
+    )
+    program = build(problem, recipe)
+    assert [type(x).__name__ for x in program.operations] == ["Matmul", "Pieces"]
+    check_all([(equation, tensors, problem, BoundProgram(program))])
+
+
+@pytest.mark.parametrize(
+    ("step", "pieces"),
+    [(Variant("gemm"), {"a": 8}), (Variant("tiles"), {"b": 8})],
+    ids=["torch", "summed"],
+)
+def test_a_recipe_that_cannot_be_in_pieces_runs_whole(step, pieces):
+    equation, tensors = "ab,bc->ac", [torch.randn(50, 30), torch.randn(30, 40)]
+    problem = binder_of(equation, tensors).problem
+    program = build(problem, Recipe(((0, 1),), (step,), pieces=pieces))
+    assert Pieces not in map(type, program.operations)
+    check_all([(equation, tensors, problem, BoundProgram(program))])
