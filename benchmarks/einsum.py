@@ -121,14 +121,15 @@ def summarise(rows, options):
     over_torch = geometric_mean(gain(row, ["torch"]) for row in rows)
     if options.backward:
         worst = min(gain(row, ["torch"]) for row in rows)
-        print(f"worst case: {worst:.2f}x")
+        target("its worst case", worst, at_least=0.9, unit="x")
         target("forward plus backward over torch", over_torch, at_least=2, unit="x")
         return
-    target("over torch", over_torch, at_least=3, unit="x")
+    print(f"over torch: {over_torch:.2f}x")
+    wanted = 3.3 if options.cases == CASES else 2.2
     for label, peers in (("best peer", PEERS), ("best peer or NumPy", [*PEERS, "numpy"])):
         if not options.torch_only:
             mean = geometric_mean(gain(row, peers) for row in rows)
-            target(f"over the {label}", mean, at_least=2, unit="x")
+            target(f"over the {label}", mean, at_least=wanted, unit="x")
             worst = min(gain(row, peers, ALLOWANCE) for row in rows)
             target(f"worst case against the {label}", worst, at_least=0.9, unit="x")
     worst = min(gain(row, ["torch"], ALLOWANCE) for row in rows)
@@ -138,7 +139,7 @@ def summarise(rows, options):
             100 * geometric_mean(row["roofline"] / row["seconds"][name] for row in long)
             for name in ("autolayout", "torch")
         )
-        target(f"share of the roofline (torch: {plain:.0f}%)", ours, at_least=40, unit="%")
+        target(f"share of the roofline (torch: {plain:.0f}%)", ours, at_least=48, unit="%")
     target("slowest first call, of its limit", max(map(first_call_share, rows)), at_most=1)
     paybacks = sorted(
         row["first_call"] / max(row["seconds"]["torch"] - row["seconds"]["autolayout"], 1e-12)

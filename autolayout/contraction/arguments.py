@@ -74,12 +74,9 @@ def equation_of(arguments: tuple[Any, ...]) -> str:
     """For the sublist form. Labels beyond torch's letters get symbols that sort as they do."""
     has_output = len(arguments) % 2 == 1
     sublists = [
-        [x if x is Ellipsis else operator.index(x) for x in sublist]
-        for sublist in (*arguments[1::2], *arguments[-1:][:has_output])
+        list(map(_label, sublist)) for sublist in (*arguments[1::2], *arguments[-1:][:has_output])
     ]
     labels = {x for sublist in sublists for x in sublist if x is not Ellipsis}
-    if labels and min(labels) < 0:
-        raise ValueError(f"einsum: sublist label {min(labels)} is negative")
     further = sorted(x for x in labels if x >= len(_SUBLIST_LETTERS))
     symbols = {x: symbol(rank) for rank, x in enumerate(further, len(_SUBLIST_LETTERS))}
     terms = [
@@ -87,6 +84,12 @@ def equation_of(arguments: tuple[Any, ...]) -> str:
         for each in sublists
     ]
     return f"{','.join(terms[:-1])}->{terms[-1]}" if has_output else ",".join(terms)
+
+
+def _label(given: Any) -> Any:
+    if given is not Ellipsis and given < 0:
+        raise ValueError(f"einsum: sublist label {given} is negative")
+    return given if given is Ellipsis else operator.index(given)
 
 
 def as_tensor(value: Any, may_be_written: bool = False) -> Tensor:

@@ -15,6 +15,7 @@ from autolayout.contraction.lowerings.builder import Builder, Step
 from autolayout.contraction.lowerings.cpp import indexed, loops
 from autolayout.contraction.lowerings.lower import Bucket, cheapest, lower, try_variant
 from autolayout.contraction.planning.equation import EquationError, parse
+from autolayout.contraction.planning.paths import NETWORK_STEPS
 from autolayout.contraction.planning.problem import Operand, Problem
 from autolayout.contraction.planning.recipe import Recipe, Variant, read_recipe
 from autolayout.contraction.planning.splitting import effective
@@ -62,7 +63,8 @@ def bucket_of(binder: Binder, recipe: Recipe) -> Bucket:
     found = Bucket(problem.cut(recipe.split).sizes, problem.result)
     binder = replace(binder, problem=problem, bucket=found)
     twin = replace(recipe, steps=tuple(replace(step, general=True) for step in recipe.steps))
-    both = [recipe] if twin == recipe else [recipe, twin]
+    # Twins would double what a network builds, and its sizes seldom change.
+    both = [recipe] if twin == recipe or len(recipe.steps) >= NETWORK_STEPS else [recipe, twin]
     kernels = [kernel for each in both for kernel in binder.runner(each).kernels()]
     return found._replace(kernels=frozenset(kernels))
 

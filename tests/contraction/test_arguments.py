@@ -47,7 +47,6 @@ def test_forms(arguments):
         ("i",),
         ("i", []),
         (A,),
-        (A, [0, 52]),
         (A, [0, -1]),
         (A, ["a", "b"]),
         (A, [0.0, 1.0]),
@@ -73,7 +72,7 @@ def test_bad_forms(arguments):
 
 def test_random_text_is_accepted_or_refused_as_by_torch():
     rng = random.Random(0)
-    pieces = [*"iijjkA", "...", ".", " ", "->", "-", ">", ",", "é", "1", "\t"]
+    pieces = [*"iijjkA", "...", ".", " ", "->", "-", ">", ",", "\xa0", "1", "\t"]
     weights = [8] * 6 + [6, 1, 2, 1, 0.3, 0.3, 1, 0.2, 0.2, 0.2]
     accepted = 0
     for _ in range(1500):

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import autolayout
+from autolayout.contraction import api
+from autolayout.tables import forget_bindings
 from tests.contraction.networks import assert_close, network, reference
 
 pytestmark = pytest.mark.usefixtures("frozen")
@@ -79,9 +81,9 @@ def by_cotengra_in_slices(equation, *tensors):
 def test_libraries_with_gradients(contract):
     equation, tensors = network(8, count=16, sizes=(2, 3))
     tensors = [x.requires_grad_() for x in tensors]
-    before = autolayout.stats().untuned
+    forget_bindings()
     results = contract(equation, *tensors), reference(equation, *tensors)
-    assert autolayout.stats().untuned > before
+    assert len(api._bindings) > 5
     assert_close(*results)
     for pair in zip(*(torch.autograd.grad(x.sum(), tensors) for x in results), strict=True):
         assert_close(*pair)

@@ -215,7 +215,8 @@ def counted(*arguments):
 opt_einsum.paths.register_path_fn("counted", counted)
 equation, tensors = network(7)
 with autolayout.configure(cache_dir=sys.argv[1], mode=sys.argv[2], effort="quick"):
-    assert_close(autolayout.einsum(equation, *tensors, optimize="counted"), reference(equation, *tensors))
+    found = autolayout.einsum(equation, *tensors, optimize="counted")
+assert_close(found, reference(equation, *tensors))
 print(json.dumps([len(searches), autolayout.stats().loaded]))
 """
     runs = [

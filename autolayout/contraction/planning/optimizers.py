@@ -70,7 +70,8 @@ def _searched(search: Any, equation: Equation, sizes: Mapping[str, int]) -> Path
     if len(equation.terms) < 3:
         return left_to_right(len(equation.terms))
     terms, output = list(map(frozenset, equation.terms)), frozenset(equation.output)
-    return _from_positions(search(terms, output, dict(sizes), None), equation, sizes)
+    no_limit = [] if hasattr(search, "search") else [None]  # Some of cotengra's take none.
+    return _from_positions(search(terms, output, dict(sizes), *no_limit), equation, sizes)
 
 
 def _from_positions(

@@ -11,6 +11,8 @@ from autolayout.contraction.planning.problem import Problem
 # Operands are numbered from 0, and each step's result takes the next number.
 Path = tuple[tuple[int, ...], ...]
 
+NETWORK_STEPS = 12  # From here on, tuning spends little on each step.
+
 
 @dataclass(frozen=True)
 class PathStep:

@@ -10,6 +10,8 @@ from autolayout.contraction.planning.equation import LETTERS, Equation
 from autolayout.contraction.planning.paths import Path, walk
 from autolayout.torch_private import einsum_along
 
+_Step = tuple[str, tuple[int, ...], int]  # An equation, the numbers of its inputs and its output.
+
 
 def stepwise(
     equation: Equation, shapes: Sequence[Sequence[int]], path: Path
@@ -22,20 +24,27 @@ def stepwise(
     squeezes = [len(x) < len(whole) for x, whole in zip(terms, equation.terms, strict=True)]
     sizes = equation.sizes(shapes)
     output = "".join([label for label in equation.output if sizes[label] != 1])
-    shape, steps = [sizes[label] for label in equation.output], []
-    for index, step in enumerate(walk(list(terms), output, path)):
+    shape, steps = [sizes[label] for label in equation.output], list[_Step]()
+    for made, step in enumerate(walk(list(terms), output, path), len(terms)):
+        first, *others = step.numbers
+        for number, other in [(first, *others), (*others, first)] if others else ():
+            # Within a product, a sum would widen one integer factor and not the other.
+            shared = "".join([x for x in terms[number] if x in step.output or x in terms[other]])
+            if shared != terms[number]:
+                shared = "".join(dict.fromkeys(shared))
+                steps.append((in_letters([terms[number]], shared), (number,), number))
+                terms[number] = shared
         inputs = [terms[number] for number in step.numbers]
         kept = "".join([x for x in dict.fromkeys("".join(inputs)) if x in step.output])
-        terms.append(output if index == len(path) - 1 else kept)
-        steps.append((in_letters(inputs, terms[-1]), step.numbers))
+        terms.append(output if made == len(shapes) + len(path) - 1 else kept)
+        steps.append((in_letters(inputs, terms[-1]), step.numbers, made))
 
     def run(operands: Sequence[Tensor]) -> Tensor:
         dtype = promoted([x.dtype for x in operands])
         given = zip(operands, squeezes, strict=True)
         held = dict(enumerate([(x.squeeze() if ones else x).to(dtype) for x, ones in given]))
-        for made, (text, numbers) in enumerate(steps, len(operands)):
+        for text, numbers, made in steps:
             result = einsum_along(text, [held.pop(number) for number in numbers], None)
-            # A sum widens an integer, and the next product would refuse it.
             held[made] = result if dtype.is_floating_point else result.to(dtype)
         return held.popitem()[1].contiguous().view(shape)
 

@@ -10,13 +10,12 @@ from torch import Tensor
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.plan_kernels import tuned_on
 from autolayout.contraction.planning.overlap import overlapping
-from autolayout.contraction.planning.paths import path_seconds
+from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count, shared_among
 from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.search.inputs import TrialInputs, trial_inputs
-from autolayout.contraction.search.steps import NETWORK_STEPS
 from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, summary
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import backend_for

@@ -14,7 +14,7 @@ from autolayout.contraction.lowerings.cpp import indexed
 from autolayout.contraction.lowerings.lower import Draft, lower, ranked_variants, try_variant
 from autolayout.contraction.lowerings.operations import Launch
 from autolayout.contraction.planning.costs import rates_of
-from autolayout.contraction.planning.paths import path_seconds
+from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.runtime import kept_memory, streaming
@@ -27,8 +27,6 @@ from autolayout.kernels.toolchain import Kernel
 from autolayout.tuning.budget import Budget
 from autolayout.tuning.race import Race, Stopwatch
 from autolayout.tuning.timing import Candidate
-
-NETWORK_STEPS = 12  # From here on, a path gets a search that costs little for each step.
 
 _HOPELESS = 5.0  # The cost model is not wrong by this factor.
 _LONG_SECONDS = 0.001  # From here on it is right to within half of that, and trials are dear.

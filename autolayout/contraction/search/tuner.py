@@ -11,7 +11,7 @@ from autolayout.contraction.lowerings.lower import Draft, cheapest, lower
 from autolayout.contraction.planning.costs import CACHE_BYTES
 from autolayout.contraction.planning.overlap import finer_splits, overlapping
 from autolayout.contraction.planning.path_search import good_paths
-from autolayout.contraction.planning.paths import path_seconds
+from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.planning.splitting import (
@@ -23,7 +23,6 @@ from autolayout.contraction.planning.splitting import (
 from autolayout.contraction.search import allowance
 from autolayout.contraction.search.candidates import Candidates
 from autolayout.contraction.search.steps import (
-    NETWORK_STEPS,
     StepTuner,
     available_variants,
     compile_drafts,

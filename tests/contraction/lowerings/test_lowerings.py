@@ -58,7 +58,7 @@ def scrambled(rng, variant, builder):
         pack, width = rng.randrange(4), rng.choice((1, 2, 4, 8))
         swap, buffered, mirror = (rng.random() < 0.5 for _ in range(3))
         options = {"width": width, "tile": tile, "terms": rng.choice((0, 0, 2, 5, 16))}
-        return Variant("indexed", pack, swap, buffered, mirror=mirror, **options)
+        return Variant("indexed", pack, swap, buffered, mirror=mirror, general=swap, **options)
     return dataclasses.replace(
         variant,
         pack=rng.randrange(4),

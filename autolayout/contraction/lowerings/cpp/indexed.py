@@ -26,7 +26,7 @@ from autolayout.contraction.lowerings.cpp.indexed_source import Tile
 from autolayout.contraction.lowerings.cpp.nests import MAX_TERMS, Nest, cut_sum
 from autolayout.contraction.lowerings.operations import Copy, Dim, Launch, Operation, Sum
 from autolayout.contraction.lowerings.pairs import following
-from autolayout.contraction.planning.problem import HALF_DTYPES, Problem
+from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
 
@@ -90,11 +90,18 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     rows = counts.get("batch", counts.get("rows", 1))
     tile = Tile(rows, counts.get("columns", 1), "batch" in counts)
     product = product.mirrored() if variant.mirror and product.has_two_inputs else product
-    _launch(builder, arranged(product, variant.width, tile, builder.problem))
+    width = (
+        min(variant.width, _widest_in_bucket(builder, product))
+        if variant.general
+        else variant.width
+    )
+    _launch(builder, arranged(product, width, tile, builder.problem))
     builder.free(*inputs)
     if SPARE_LABEL in out.strides:
-        return _moved(builder, out, step.target or builder.new(out.order(step.output)))
-    return out if step.target in (None, out) else _moved(builder, out, step.target)
+        return _moved(
+            builder, variant.general, out, step.target or builder.new(out.order(step.output))
+        )
+    return out if step.target in (None, out) else _moved(builder, variant.general, out, step.target)
 
 
 def as_launch(builder: Builder, operation: Operation) -> Launch:
@@ -109,7 +116,7 @@ def as_launch(builder: Builder, operation: Operation) -> Launch:
             triples = zip(source.shape, source.strides, target.strides, strict=True)
             dims = [Dim("", size, (a, 0, c)) for size, a, c in triples if size > 1]
             builder.workspace_bytes += OVERREAD_BYTES
-            return _best(Product(dims, (source, source, target), False), builder.problem)
+            return _best(builder, Product(dims, (source, source, target), False), False)
     raise UnfitPlanError("a step needs an operator of torch's")
 
 
@@ -132,7 +139,12 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
         view = launch.readable(builder, view)
         if variant.pack >> i & 1 or sums_first:
             summed = builder.by_lifetime(needed - step.output)
-            view = _moved(builder, view, builder.new(summed + [x for x in order if x in needed]))
+            view = _moved(
+                builder,
+                variant.general,
+                view,
+                builder.new(summed + [x for x in order if x in needed]),
+            )
         inputs.append(view)
     sums = _sums(builder, inputs, step.output)
     if 1 < variant.terms < math.prod([builder.usual_count(dim.labels) for dim in sums]):
@@ -158,22 +170,38 @@ def _product(nest: Nest) -> Product:
     return Product(dims, windows, has_two, parts, parts.size * first.size - nest.cut_size)
 
 
-def _moved(builder: Builder, source: View, target: View) -> View:
+def _moved(builder: Builder, is_general: bool, source: View, target: View) -> View:
     """Copy `source` into `target`, summed over the labels that it lacks, and free it."""
     views = [source, target]
     dims = builder.dims(target.order(target.strides), views)
     product = _product(Nest(views, dims + _sums(builder, [source], target.strides)))
-    _launch(builder, _best(product, builder.problem))
+    _launch(builder, _best(builder, product, is_general))
     builder.copied_bytes += builder.count(target.strides) * target.dtype.itemsize
     builder.free(source)
     return target
 
 
-def _best(product: Product, problem: Problem) -> Launch:
+def _best(builder: Builder, product: Product, is_general: bool) -> Launch:
+    """For one input."""
+    problem = builder.problem
+    if is_general:
+        width = min(_widest_in_bucket(builder, product), launch.widest(builder.dtype))
+        return arranged(product, width, Tile(4, 1), problem)
     if math.prod([dim.size for dim in product.dims]) <= TINY_PRODUCTS:
         return arranged(product, 1, Tile(), problem)
     _, kernel, _ = min(shapes(product, problem))
     return arranged(product, kernel.width, kernel.tile, problem)
+
+
+def _widest_in_bucket(builder: Builder, product: Product) -> int:
+    """The lanes that every size of the bucket fills in the same way."""
+    count = 1
+    for dim in sorted(product.dims, key=lambda dim: dim.strides[-1]):
+        if dim.strides[-1] == count:
+            count *= builder.room(dim, True)
+            if any(builder.usual_count(label) > 2 for label in dim.labels):
+                break
+    return 1 << count.bit_length() - 1
 
 
 def _launch(builder: Builder, operation: Launch) -> None:

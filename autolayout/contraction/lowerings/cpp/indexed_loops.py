@@ -32,8 +32,6 @@ from autolayout.kernels.toolchain import registers
 OVERREAD_BYTES = 2 * ALIGNMENT
 
 _TILES = (Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(2, 2), Tile(4, 1), Tile(4, 1, True))
-_BLOCK_BYTES = 96 << 10  # Of each input, in one block.
-_MAX_TURNS = 192  # Of the rows or the columns of a block.
 _PARALLEL_FROM_SECONDS = 2e-5
 
 
@@ -94,34 +92,14 @@ def arranged(product: Product, width: int, tile: Tile, problem: Problem) -> Laun
     if lanes is None or turns(terms) > MAX_TERMS:
         raise UnfitPlanError("there is no such kernel")
     dtypes = tuple([window.dtype for window in product.windows])
-    sizes = [product.elements(side) for side in range(3)]
     kernel = IndexedKernel(dtypes, width, lanes.readings, tile)
-    rows, columns, rest = _grouped(lanes.others, tile)
-    parts = _loop(product.parts)
-    groups = (*rest, parts), tuple(rows), tuple(columns), tuple(terms)
-    whole = IndexedParameters(1, tile, lanes.loops, *groups, 0, 0)
-    serial = whole.computing_seconds(kernel) + sum(sizes) * dtypes[OUT].itemsize * 2e-11
+    sizes = tuple([product.elements(side) for side in range(3)])
+    rows, columns, rest = map(tuple, _grouped(lanes.others, tile))
+    groups = lanes.loops, (*rest, _loop(product.parts)), rows, columns, tuple(terms)
+    parameters = IndexedParameters(1, kernel, *groups, product.missing, sizes)
+    serial = parameters.computing_seconds() + sum(sizes) * dtypes[OUT].itemsize * 2e-11
     threads = 1 if serial < _PARALLEL_FROM_SECONDS else problem.threads
-
-    def in_block(side: int, loops: list[Loop], unit: int, wanted: int) -> tuple[Loop, ...]:
-        """The turns that stay in the cache, and that leave `wanted` blocks if they can."""
-        each = (
-            turns(terms) * dtypes[side].itemsize * (1 if lanes.readings[side] == SPLAT else width)
-        )
-        most = min(_BLOCK_BYTES // each, _MAX_TURNS, turns(loops) * turns(rest) // wanted)
-        by = side if sizes[side] > sizes[OUT] else OUT
-        inner, outer = _cut(sorted(loops, key=lambda x: x.step * x.strides[by]), most, unit)
-        rest.extend(outer)
-        return tuple(inner)
-
-    wanted = -(-8 * threads // parts.turns) if threads > 1 else 1
-    block_columns = in_block(RIGHT, columns, tile.columns, -(-wanted * tile.rows // turns(rows)))
-    block_rows = in_block(LEFT, rows, tile.rows, wanted)
-    largest = max(range(3), key=sizes.__getitem__)
-    rest.sort(key=lambda loop: loop.step * loop.strides[largest])
-    groups = (*rest, parts), block_rows, block_columns, tuple(terms)
-    parameters = IndexedParameters(threads, tile, lanes.loops, *groups, product.missing, sum(sizes))
-    return Launch(kernel, parameters, product.windows)
+    return Launch(kernel, parameters._replace(threads=threads), product.windows)
 
 
 def _loop(dim: Dim, step: int = 1) -> Loop:
@@ -161,24 +139,3 @@ def _grouped(loops: list[Loop], tile: Tile) -> tuple[list[Loop], list[Loop], lis
     rows = [x for x in loops if not x.strides[RIGHT]]
     columns = [x for x in loops if x.strides[RIGHT] and not x.strides[LEFT]]
     return rows, columns, [x for x in loops if x.strides[RIGHT] and x.strides[LEFT]]
-
-
-def _cut(loops: list[Loop], most: int, unit: int) -> tuple[list[Loop], list[Loop]]:
-    """Inner loops of about `most` turns, in whole tiles if one is cut, and the outer ones."""
-    inner, outer, count = [], list[Loop](), 1
-    for loop in loops:
-        multiple = unit // math.gcd(count, unit)
-        room = max(most // count // multiple, 1) * multiple
-        blocks = -(-loop.turns // room)
-        part = -(-loop.turns // (blocks * multiple)) * multiple
-        if outer or part == 1:
-            outer.append(loop)
-        elif part >= loop.turns:
-            inner.append(loop)
-            count *= loop.turns
-        else:
-            reach = (part - 1) * loop.step
-            inner.append(loop._replace(turns=part, last=reach))
-            blocks = -(-loop.turns // part)
-            outer.append(Loop(blocks, part * loop.step, loop.last - reach, loop.strides))
-    return inner, outer

@@ -13,6 +13,8 @@ from autolayout.kernels.toolchain import C_TYPES, header, lanes_type
 ABSENT, SPLAT, LOAD, PERMUTE, PICK = "ABSENT", "SPLAT", "LOAD", "PERMUTE", "PICK"
 LEFT, RIGHT, OUT = range(3)
 
+_BLOCK_BYTES = 96 << 10  # Of each input, in one block.
+_MAX_TURNS = 192  # Of the rows or the columns of a block.
 _LATENCY = 4  # Cycles before a sum can take its next term.
 
 
@@ -66,38 +68,58 @@ class IndexedKernel(NamedTuple):
 
 class IndexedParameters(NamedTuple):
     threads: int
-    tile: Tile
+    kernel: IndexedKernel
     lanes: tuple[Loop, ...]  # Each of these has its innermost loop first.
-    blocks: tuple[Loop, ...]
+    others: tuple[Loop, ...]  # The last is over partial sums.
     rows: tuple[Loop, ...]
     columns: tuple[Loop, ...]
     terms: tuple[Loop, ...]
-    missing: int  # The outermost loop of the terms is so much shorter in the last of the blocks'.
-    elements: int  # Of the inputs and the output.
+    missing: int  # The outermost loop of the terms is so much shorter in the last partial sum.
+    elements: tuple[int, ...]  # Of the inputs and the output.
 
     def numbers(self) -> list[int]:
-        tables = [offsets(loops) for loops in self[3:7]]
-        for table, count in zip(tables[1:3], self.tile, strict=False):
+        blocks, rows, columns = self._in_blocks()
+        tables = [offsets(loops) for loops in (blocks, rows, columns, self.terms)]
+        for table, count in zip(tables[1:3], self.kernel.tile, strict=False):
             table += table[-1:] * (-len(table) % count)
         left, right, _ = zip(*offsets(self.lanes), strict=True)
         entries = [number for table in tables for entry in table for number in entry]
-        short = turns(self.blocks) - turns(self.blocks[:-1]), self.missing * turns(self.terms[:-1])
+        short = turns(blocks) - turns(blocks[:-1]), self.missing * turns(self.terms[:-1])
         return [self.threads, *map(len, tables), *short, *left, *right, *entries]
 
-    def computing_seconds(self, kernel: IndexedKernel) -> float:
+    def _in_blocks(self) -> tuple[list[Loop], list[Loop], list[Loop]]:
+        """The loops over blocks, and a block's rows and columns, whose inputs stay in the cache."""
+        (*outer, parts), (dtypes, width, readings, tile) = self.others, self.kernel
+
+        def inner(side: int, loops: Sequence[Loop], wanted: int) -> list[Loop]:
+            lanes = 1 if readings[side] == SPLAT else width
+            cached = _BLOCK_BYTES // (turns(self.terms) * dtypes[side].itemsize * lanes)
+            most = min(cached, _MAX_TURNS, turns(loops) * turns(outer) // wanted)
+            by = side if self.elements[side] > self.elements[OUT] else OUT
+            kept, rest = _cut(sorted(loops, key=lambda x: x.step * x.strides[by]), most, tile[side])
+            outer.extend(rest)
+            return kept
+
+        wanted = -(-8 * self.threads // parts.turns) if self.threads > 1 else 1
+        columns = inner(RIGHT, self.columns, -(-wanted * tile.rows // turns(self.rows)))
+        rows = inner(LEFT, self.rows, wanted)
+        largest = max(range(3), key=self.elements.__getitem__)
+        return [*sorted(outer, key=lambda x: x.step * x.strides[largest]), parts], rows, columns
+
+    def tiles(self) -> int:
+        rows, columns, _ = self.kernel.tile
+        count = -(-turns(self.rows) // rows) * -(-turns(self.columns) // columns)
+        return turns(self.others) * count
+
+    def computing_seconds(self) -> float:
         """On one core, with all data in the cache."""
-        tiles = -(-turns(self.rows) // self.tile.rows) * -(
-            -turns(self.columns) // self.tile.columns
-        )
-        return (
-            turns(self.blocks) * (tiles * kernel.cycles(turns(self.terms)) + 8) / CYCLES_PER_SECOND
-        )
+        cycles = self.tiles() * self.kernel.cycles(turns(self.terms)) + 8 * turns(self.others)
+        return cycles / CYCLES_PER_SECOND
 
     def seconds(self, kernel: IndexedKernel, rates: Rates) -> float:
-        blocks = turns(self.blocks)
-        busy_threads = blocks / -(-blocks // self.threads)
+        busy_threads = self.tiles() / -(-self.tiles() // self.threads)
         # Unlike packed panels, its blocks come from the second-level cache.
-        return 1.25 * self.computing_seconds(kernel) / busy_threads + self.elements / rates.elements
+        return 1.25 * self.computing_seconds() / busy_threads + sum(self.elements) / rates.elements
 
 
 def turns(loops: Sequence[Loop]) -> int:
@@ -114,3 +136,24 @@ def offsets(loops: Sequence[Loop]) -> list[tuple[int, int, int]]:
         places = [min(turn * step, last) for turn in range(count)]
         found = [(a + i * left, b + i * right, c + i * out) for i in places for a, b, c in found]
     return found
+
+
+def _cut(loops: list[Loop], most: int, unit: int) -> tuple[list[Loop], list[Loop]]:
+    """Inner loops of about `most` turns, in whole tiles if one is cut, and the outer ones."""
+    inner, outer, count = [], list[Loop](), 1
+    for loop in loops:
+        multiple = unit // math.gcd(count, unit)
+        room = max(most // count // multiple, 1) * multiple
+        blocks = -(-loop.turns // room)
+        part = -(-loop.turns // (blocks * multiple)) * multiple
+        if outer or part == 1:
+            outer.append(loop)
+        elif part >= loop.turns:
+            inner.append(loop)
+            count *= loop.turns
+        else:
+            reach = (part - 1) * loop.step
+            inner.append(loop._replace(turns=part, last=reach))
+            blocks = -(-loop.turns // part)
+            outer.append(Loop(blocks, part * loop.step, loop.last - reach, loop.strides))
+    return inner, outer
