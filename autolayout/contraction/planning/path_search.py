@@ -99,7 +99,10 @@ def _search(
         return min(seconds, key=seconds.__getitem__)
 
     best = best_with(known)
-    if count <= _EXHAUSTIVE_UP_TO:
+    if count == 3 and not is_short:
+        for first, second, third in ((0, 1, 2), (0, 2, 1), (1, 2, 0)):
+            best_with(((first, second), (third, 3)))
+    elif count <= _EXHAUSTIVE_UP_TO:
         for goal in ("flops", "combo", "size"):
             steps = cotengrust.optimize_optimal(
                 terms, output, sizes, goal, search_outer=count <= 7, use_ssa=True

@@ -103,7 +103,7 @@ class Candidates:
         is_whole = own <= 0.02
         # A slice would shrink a network's steps unevenly, and each is timed alone anyway.
         if len(first.path) >= NETWORK_STEPS and own < _WHOLE_NETWORK_SECONDS:
-            is_whole, budget = True, max(budget, 10 * own * effort)
+            is_whole, budget = True, max(budget, 5 * own * effort)
             self.budget.seconds = budget
         self.trial = self._trial(first, 1.0 if is_whole else budget / 24 / own)
         far_behind = self._plain_fits and plain > _FAR_BEHIND * own and plain > budget / 8
