@@ -44,7 +44,7 @@ _SWEEP_FACTOR = 4
 _KEPT_FACTOR = 4
 _KEPT_FROM_SECONDS = 3e-4
 # In steps below this, Python would take longer than torch's own backward pass.
-SHORT_STEP_SECONDS = 2e-5
+SHORT_STEP_SECONDS = 6e-5
 UNTUNED_PRODUCTS = 1 << 12
 
 
