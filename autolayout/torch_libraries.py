@@ -30,7 +30,7 @@ def pack_for_convolution(
     groups: int,
 ) -> Tensor:
     pack = torch.ops.mkldnn._reorder_convolution_weight
-    return pack(weight.contiguous(), padding, stride, dilation, groups, list(shape))
+    return pack(_private(weight), padding, stride, dilation, groups, list(shape))
 
 
 def convolution(

@@ -33,3 +33,13 @@ def cache_dir(tmp_path, monkeypatch):
 def shared_kernels(cache_dir, tmp_path_factory, monkeypatch):
     """Tests that are about what kernels compute need not each write them anew."""
     monkeypatch.setenv("AUTOLAYOUT_KERNELS", str(tmp_path_factory.getbasetemp() / "kernels"))
+
+
+@pytest.fixture
+def quiet_children(tmp_path, monkeypatch):
+    """The processes that a test starts do not notice a busy machine either."""
+    (folder := tmp_path / "site").mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "from autolayout.hardware import load\nload._THREADS = 'no threads'\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)

@@ -77,6 +77,6 @@ SHOWS = {
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda x: x.name)
-def test_an_example_shows_what_it_is_about(example, tmp_path):
+def test_an_example_shows_what_it_is_about(example, tmp_path, quiet_children):
     output = run_script(example, "--small", cwd=tmp_path)
     assert re.search(SHOWS[example.name], output, re.DOTALL), output

@@ -235,7 +235,9 @@ def _bind(
 def runnable(bound: Bound, tensors: Sequence[Tensor], options: Options) -> Run:
     """A bound recipe, with autocast and autograd taken care of."""
     needs_grad = _grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    short = by_torchs_autograd(bound.binder, options) if needs_grad else None
+    short = (
+        by_torchs_autograd(bound.binder, options) if needs_grad and bound.recipe.autograd else None
+    )
     run = short or bound.entry()
     if any_autocast_enabled():
         run = without_autocast(bound.binder.problem)(run)

@@ -43,7 +43,7 @@ def read_options(
     layout: str,
     strategies: Iterable[str] | None,
     group: Any,
-    optimize: Any,
+    optimize: Any = None,
 ) -> Options:
     if strategies is not None:
         strategies = strategy_list(strategies, EINSUM_STRATEGIES)

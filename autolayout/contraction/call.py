@@ -139,6 +139,14 @@ class EinsumCall:
         return known[1]
 
     def default(self) -> Choice:
+        return self._allowing_autograd(self._modelled())
+
+    def _allowing_autograd(self, choice: Choice) -> Choice:
+        if not any(name.endswith(".grad") and value == "yes" for name, value in self.spec.fields):
+            return choice
+        return replace(choice, recipe={**choice.recipe, "autograd": True})
+
+    def _modelled(self) -> Choice:
         """The cost model's choice."""
         if choice := self._staged():
             return choice
@@ -203,7 +211,8 @@ class EinsumCall:
         return fits
 
     def bind(self, choice: Choice) -> Bound:
-        recipe = Recipe() if choice.strategy == "native" else self.read(choice)
+        plain = Recipe(autograd=choice.recipe.get("autograd") is True)
+        recipe = plain if choice.strategy == "native" else self.read(choice)
         if recipe.staged is not None:
             return self._in_stages(recipe)
         if recipe.uncompiled and self.may_compile:
@@ -275,6 +284,11 @@ class EinsumCall:
         return min(12 * call_seconds, 2 * call_seconds + 2) + 0.1 * len(self.tensors)
 
     def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
+        decision = self._decide(effort, hints, nearby)
+        fallback = decision.fallback and self._allowing_autograd(decision.fallback)
+        return replace(decision, choice=self._allowing_autograd(decision.choice), fallback=fallback)
+
+    def _decide(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
         from autolayout.contraction.search.candidates import Candidates
         from autolayout.contraction.search.tuner import Tuner, depth_for
 

@@ -15,7 +15,7 @@ print("sum", int(best.sum()), sys.argv[1:])
 
 
 @pytest.fixture
-def command(tmp_path):
+def command(tmp_path, quiet_children):
     (tmp_path / "[b]script.py").write_text(SCRIPT)
 
     def run(*arguments, code=0):

@@ -52,6 +52,8 @@ class Recipe:
     # Each thread makes all steps on pieces of the result of this size, which stay in its cache.
     pieces: dict[str, int] = field(default_factory=dict)
     staged: int | None = None  # The output of this step goes to a scratch file, between two calls.
+    # Short calls get torch's own backward pass. A plan of 0.1.0 goes on using its gradients' plans.
+    autograd: bool = False
 
     def __str__(self) -> str:
         names = [str(step) for step in self.steps]

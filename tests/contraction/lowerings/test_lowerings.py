@@ -26,6 +26,13 @@ DTYPES = [
 ]
 MATRIX_SIZES = (2, 3, 5, 13, 24, 50, 70, 130, 400)
 
+# Kernels take long to build, so each dtype gets either the offered variants or scrambled ones.
+each_kind = pytest.mark.parametrize(
+    ("dtype", "scramble"),
+    [(torch.float32, True), *((dtype, bool(i % 2)) for i, dtype in enumerate(DTYPES))],
+    ids=str,
+)
+
 
 def forced(rng, name, dtype, scramble, **shape):
     """A random call, and a program in which some step uses a random variant of the lowering."""
@@ -100,8 +107,7 @@ def test_uncompiled_lowering(name, dtype, scramble):
 
 
 @needs_compiler
-@pytest.mark.parametrize("scramble", [False, True], ids=["offered", "scrambled"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each_kind
 def test_loops(dtype, scramble):
     rng = random.Random(f"loops {dtype} {scramble}")
     cases = [forced(rng, "loops", dtype, scramble) for _ in range(12)]
@@ -110,8 +116,7 @@ def test_loops(dtype, scramble):
 
 
 @needs_compiler
-@pytest.mark.parametrize("scramble", [False, True], ids=["offered", "scrambled"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each_kind
 def test_tiles(dtype, scramble):
     rng = random.Random(f"tiles {dtype} {scramble}")
     shape = {"operands": 2, "sizes": MATRIX_SIZES, "labels": 4, "max_volume": 3_000_000}
@@ -119,8 +124,7 @@ def test_tiles(dtype, scramble):
 
 
 @needs_compiler
-@pytest.mark.parametrize("scramble", [False, True], ids=["offered", "scrambled"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each_kind
 def test_indexed(dtype, scramble):
     rng = random.Random(f"indexed {dtype} {scramble}")
     big = {"operands": 2, "sizes": MATRIX_SIZES, "labels": 4, "max_volume": 3_000_000}
