@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,6 +20,7 @@ from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.runtime import kept_memory, streaming
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.search.inputs import TrialInputs
+from autolayout.errors import UnfitPlanError
 from autolayout.hardware.allocation import empty_strided
 from autolayout.kernels import toolchain
 from autolayout.kernels.sequence import Sequencer
@@ -69,6 +70,16 @@ def available_variants(
 
 def compile_drafts(drafts: list[Draft]) -> None:
     toolchain.load([kernel for draft in drafts for kernel in draft.program.kernels()])
+
+
+def _as_launches(builder: Builder, drafts: list[Draft]) -> Iterator[Draft]:
+    """Those that can run within a piece, as they would: with kernels for their copies and sums."""
+    for draft in drafts:
+        fork = builder.fork()
+        fork.workspace_bytes = draft.program.workspace_bytes
+        with contextlib.suppress(UnfitPlanError):
+            fork.operations = [indexed.as_launch(fork, x) for x in draft.program.operations]
+            yield draft._replace(program=fork.program())
 
 
 def _only_copies_more(variant: Variant, other: Variant) -> bool:
@@ -163,6 +174,8 @@ class StepTuner:
             if not fitting:
                 return min(ranked, key=lambda draft: draft.program.workspace_bytes).variant
             field = shortlist(fitting, self.count)
+            if is_in_piece:
+                field = list(_as_launches(builder, field)) or field[:1]
             minor = min(_MINOR_SHARE, 0.3 / len(recipe.path))
             if share < _MINOR_SHARE:  # Nothing is built just to be timed.
                 field[1:] = [x for x in field[1:] if not any(map(price_of, x.program.kernels()))]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.lowerings.builder import Builder, Step
 from autolayout.contraction.lowerings.lower import Draft, cheapest, lower
-from autolayout.contraction.planning.costs import CACHE_BYTES
+from autolayout.contraction.planning.costs import CACHE_BYTES, rates_of
 from autolayout.contraction.planning.overlap import finer_splits, overlapping
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
@@ -55,6 +55,7 @@ _DEPTHS = {
 _LIGHT = Depth(0.6, 2, 3, 1e-4, is_frugal=True, pieces_from_bytes=4 << 20)
 
 _PIECE_BYTES = (384 << 10, 96 << 10, 24 << 10)  # For the largest buffer.
+_PIECES_FROM_SHARE = 0.035  # Of the best time, for one pass over the buffers at memory speed.
 _PATH_SLACK = 2.0  # Paths that the cost model puts further behind the best are not tried.
 
 
@@ -187,9 +188,7 @@ class Tuner:
                     self._enter_variants(start, 0.25 / len(starts), compiled=True)
                 race.time_newcomers()
                 self._enter_prefetching()
-                for start in self._in_pieces(modelled):
-                    with contextlib.suppress(UnfitPlanError):
-                        self._enter_variants(start, 0.15, compiled=True)
+                self._enter_pieces(modelled)
         except (UnfitPlanError, MemoryLimitError) as error:
             self.candidates.exclude("compiled", "compiled", error)
         race.time_newcomers()
@@ -203,22 +202,34 @@ class Tuner:
             if self.binder.runner(recipe).kernels() != self.binder.runner(leader).kernels():
                 self.candidates.enter(recipe)
 
+    def _enter_pieces(self, starts: list[Recipe]) -> None:
+        """Beyond the budget, other pieces are tried only while pieces lead."""
+        for start in self._in_pieces(starts):
+            with contextlib.suppress(UnfitPlanError):
+                self._enter_variants(start, 0.15, compiled=True)
+            self.candidates.race.time_newcomers()
+            leader = self.candidates.leader()
+            if self.budget.left() < 0 and not (leader and leader.pieces):
+                return
+
     def _in_pieces(self, starts: list[Recipe]) -> list[Recipe]:
         """If buffers leave a core's own cache, each thread may make all steps on small pieces."""
         leader, problem = self.candidates.leader(), self.problem
         if leader is None or problem.dtype in HALF_DTYPES or not problem.is_local():
             return []
-        found = []
+        found, best = [], self.candidates.race.best_seconds()
+        bandwidth = rates_of(problem).elements * problem.result.dtype.itemsize
         for start in starts:
             whole = replace(leader if leader.path == start.path else start, split={})
             buffers = self.binder.runner(whole).buffers
-            if sum(nbytes for _, nbytes in buffers) < self.depth.pieces_from_bytes:
+            moved = sum(nbytes for _, nbytes in buffers)
+            if moved < max(self.depth.pieces_from_bytes, _PIECES_FROM_SHARE * best * bandwidth):
                 continue
             for nbytes in _PIECE_BYTES[: 1 if self._is_network else self.depth.paths - 1]:
                 pieces = cached_pieces(problem, start.path, buffers, nbytes)
                 seconds = pieces_seconds(problem, start.path, pieces)
                 recipe = replace(start, uncompiled=start.steps, pieces=pieces, split={})
-                is_hopeful = pieces and seconds < self.candidates.race.best_seconds()
+                is_hopeful = pieces and seconds < best
                 found += [(seconds, recipe)] * bool(is_hopeful and (seconds, recipe) not in found)
         found.sort(key=lambda entry: entry[0])
         return [recipe for _, recipe in found[: self.depth.paths - 1]]

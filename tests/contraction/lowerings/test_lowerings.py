@@ -150,6 +150,24 @@ def test_narrow_integers_wrap_around(name, dtype):
 
 
 @needs_compiler
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("equation", "shapes", "pack"),
+    [
+        ("ik,jk->ij", [(21, 403), (75, 403)], 0),
+        ("ikb,jkb->bij", [(19, 37, 35), (50, 37, 35)], 3),
+    ],
+    ids=["blocks", "whole"],
+)
+def test_packing_by_squares_with_edges(equation, shapes, pack, dtype):
+    tensors = [torch.randn(shape).to(dtype) for shape in shapes]
+    problem = binder_of(equation, tensors).problem
+    program = lower(problem, ((0, 1),), dtype in HALF_DTYPES, lambda *_: Variant("tiles", pack))
+    assert ("transpose<" in program.kernels()[0].text("copy")) == bool(pack)
+    check_all([(equation, tensors, problem, BoundProgram(program))])
+
+
+@needs_compiler
 def test_a_loop_nest_that_prefetches():
     tensors = [torch.randn(3000, 20, 20), torch.randn(3000, 20)]
     problem = binder_of("bij,bj->bi", tensors).problem

@@ -9,7 +9,11 @@ from autolayout.contraction.lowerings.lower import build, lower, ranked_variants
 from autolayout.contraction.lowerings.operations import Pieces
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.contraction.search.inputs import trial_inputs
+from autolayout.contraction.search.steps import StepTuner
 from autolayout.errors import UnfitPlanError
+from autolayout.hardware.devices import backend_for
+from autolayout.tuning.budget import Budget
 from tests.contraction.lowerings.test_lowerings import check_all
 from tests.contraction.random_calls import binder_of, random_call
 from tests.marks import needs_compiler
@@ -65,3 +69,15 @@ def test_a_recipe_that_cannot_be_in_pieces_runs_whole(step, pieces):
     program = build(problem, Recipe(((0, 1),), (step,), pieces=pieces))
     assert Pieces not in map(type, program.operations)
     check_all([(equation, tensors, problem, BoundProgram(program))])
+
+
+def test_timing_a_pieces_steps_resizes_nothing(recwarn):
+    equation, tensors = "ab,bc->ac", [torch.randn(16, 50_000), torch.randn(50_000, 16)]
+    binder = binder_of(equation, tensors)
+    trial = trial_inputs(binder, tensors, None, binder.torch_path, 1.0)
+    tuner = StepTuner(trial, backend_for(tensors[0].device).seconds, Budget(60), 12, True)
+    start = Recipe(((0, 1),), (Variant("gemm"),), pieces={"c": 8})
+    program = build(binder.problem, tuner.tune(start, 60, True, True))
+    assert not recwarn.list
+    assert type(program.operations[-1]) is Pieces
+    check_all([(equation, tensors, binder.problem, BoundProgram(program))])

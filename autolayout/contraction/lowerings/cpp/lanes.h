@@ -112,6 +112,20 @@ template <class T, int... I> struct Real {
   }
 };
 
+// Transposes the square of registers at v, for S = W / 2. It exchanges the off-diagonal blocks of
+// S by S lanes, then those of half the size, and so on.
+template <int S, class T, int... I> INLINE void transpose(Real<T, I...> lanes, typename Real<T, I...>::V* v) {
+  constexpr int W = sizeof...(I);
+#pragma GCC unroll 16
+  for (int r = 0; r < W; r++) {
+    if (r & S) continue;
+    const auto low = v[r], high = v[r + S];
+    v[r] = lanes.template mix<(I & S ? W + I - S : I)...>(low, high);
+    v[r + S] = lanes.template mix<(I & S ? W + I : I + S)...>(low, high);
+  }
+  if constexpr (S > 1) transpose<S / 2>(lanes, v);
+}
+
 // As many complex numbers, with the real parts in one register and the imaginary in another.
 template <class T, int... I> struct Complex {
   typedef Real<T, I...> R;

@@ -43,15 +43,40 @@ __attribute__((noinline)) static void find_runs(Index* at, Index count, Index pa
   }
 }
 
+// As `pack`, for lines that are adjacent in memory: squares of W by W are turned in registers.
+template <class L, class T, class S>
+INLINE void pack_squares(T* to, Index span, const S* from, Index lines, const Index* at, Index padded) {
+  constexpr int W = L::W;
+  for (Index i = 0; i < padded; i += W) {
+    T* out = to + i / span * span * lines + i % span;
+    const Index* next = at + least(i + W, padded - W);
+    for (Index first = 0; first < lines; first += W) {
+      const Index l = least(first, lines - W);
+      typename L::V v[W];
+#pragma GCC unroll 16
+      for (int j = 0; j < W; j++) {
+        __builtin_prefetch(from + next[j] + l, 0, 2);
+        v[j] = L::load(from + at[i + j] + l);
+      }
+      transpose<W / 2>(L{}, v);
+#pragma GCC unroll 16
+      for (int j = 0; j < W; j++) L::store(out + (l + j) * span, v[j]);
+    }
+  }
+}
+
 // Copies `lines` by `count` elements into panels that are `span` elements wide.
 template <class L, class T, class S>
 __attribute__((noinline)) static void pack(T* to, Index span, const S* from, const Index* line_at,
                                            Index lines, Index* at, Index count) {
   constexpr int W = L::W;
-  constexpr Index LINES_AT_ONCE = 16;  // Whichever way the source lies, its cache lines are used up.
+  constexpr Index LINES_AT_ONCE = 8;  // More may fall into one set of a cache, and evict each other.
   bool runs[MAX_COLUMNS / W];
   const Index padded = (count + span - 1) / span * span;
   find_runs(at, count, padded, W, runs);
+  bool is_across = lines >= W && !runs[0];
+  for (Index l = 1; l < lines && is_across; l++) is_across = line_at[l] == line_at[0] + l;
+  if (is_across) return pack_squares<L>(to, span, from + line_at[0], lines, at, padded);
   for (Index first = 0; first < lines; first += LINES_AT_ONCE) {
     const Index last = least(lines, first + LINES_AT_ONCE);
     for (Index panel = 0; panel < padded; panel += span)

@@ -91,7 +91,9 @@ class TileParameters(NamedTuple):
             """The cycles to pack or store a matrix, by how far apart its neighbours are."""
             apart = min(along.stride(side), across.stride(side), CACHE_LINE // itemsize)
             in_vectors = along.stride(side) == 1 and along.dims[-1].size >= kernel.width
-            return along.size * across.size * (0.2 if in_vectors else max(1, apart * itemsize / 8))
+            in_squares = side != OUT and across.stride(side) == 1 and len(across.dims) == 1
+            cycles = 0.2 if in_vectors else 0.5 if in_squares else max(1, apart * itemsize / 8)
+            return along.size * across.size * cycles
 
         products = padded_products(kernel.tile, kernel.width, rows.size, columns.size) * (
             inner.size + 4

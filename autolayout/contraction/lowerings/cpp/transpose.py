@@ -38,7 +38,9 @@ def copy(builder: Builder, is_general: bool, source: View, target: View) -> View
     inner = [_axis(written, per_line, width)]
     if read is not written:
         if read.strides[0] < written.strides[0]:
-            inner.append(_axis(read, min(_READS_PER_LINE, builder.room(read, is_general))))
+            run = builder.room(read, is_general)
+            is_square = read.strides[0] == 1 and run >= width and not target.dtype.is_complex
+            inner.append(_axis(read, width if is_square else min(_READS_PER_LINE, run)))
         else:
             inner.insert(0, _axis(read))
     axes += inner
