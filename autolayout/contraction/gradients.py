@@ -41,6 +41,7 @@ Contract = Callable[[str, Sequence[Tensor], Options], Tensor]
 _SWEEP_BYTES = 256 << 20
 _SWEEP_FACTOR = 4
 # They are kept from the forward pass on, if steps are long enough to be calls of their own.
+_KEPT_BYTES = 64 << 20
 _KEPT_FACTOR = 4
 _KEPT_FROM_SECONDS = 3e-4
 # In steps below this, Python would take longer than torch's own backward pass.
@@ -136,7 +137,7 @@ class Differentiable:
         products = sum(problem.count(frozenset().union(*step.inputs)) for step in early)
         given = sum(x.nbytes() for x in (*problem.operands, problem.result))
         is_long = products / rates_of(problem).products > _KEPT_FROM_SECONDS * len(steps)
-        return is_long and kept <= _KEPT_FACTOR * given
+        return is_long and kept <= max(_KEPT_BYTES, _KEPT_FACTOR * given)
 
     @lazy
     def _sweep(self) -> list[PathStep] | None:
