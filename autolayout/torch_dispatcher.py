@@ -1,5 +1,6 @@
 """Torch's private APIs for intercepting operators and watching storages, behind plain names."""
 
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 _C: Any = torch._C
 _KEY = "autolayout"
+_local = threading.local()
 _has_state, _get_state, _set_state = _C._is_key_in_tls, _C._get_obj_in_tls, _C._stash_obj_in_tls
 
 # Both keys lie beneath autograd and above every device. Replacing a device's own kernel would not
@@ -25,17 +27,34 @@ without_autocast = _C._DisableAutocast
 onednn_enabled = _C._get_mkldnn_enabled
 
 
-def thread_state() -> Any:
-    """What `set_thread_state` left. Autograd hands it to the threads of a backward pass."""
+def _state_in_torch() -> Any:
     return _get_state(_KEY) if _has_state(_KEY) else None
 
 
-def set_thread_state(state: Any) -> None:
-    """Inside an autograd node or its hook, this lasts until the node ends."""
+def _set_state_in_torch(state: Any) -> None:
     if state is not None:
         _set_state(_KEY, state)
     elif _has_state(_KEY):  # Torch cannot free a Python object as a thread ends.
         _C._remove_obj_from_tls(_KEY)
+
+
+def _state_in_python() -> Any:
+    """Torch resets the key when a node ends, so a state that was set under the key ends with it."""
+    state, had_key = getattr(_local, "state", (None, False))
+    return None if had_key and not thread_key()[0] else state
+
+
+def _set_state_in_python(state: Any) -> None:
+    _local.state = state, thread_key()[0]
+
+
+# A value for this thread. If it is set inside an autograd node or its hook, after the key, it lasts
+# until the node ends. An older torch would keep it without a reference, and could not drop it.
+thread_state, set_thread_state = (
+    (_state_in_torch, _set_state_in_torch)
+    if torch.__version__ >= "2.13"
+    else (_state_in_python, _set_state_in_python)
+)
 
 
 def thread_key() -> tuple[bool, bool]:
@@ -47,7 +66,7 @@ def thread_key() -> tuple[bool, bool]:
 
 
 def set_thread_key(is_on: bool, is_masked: bool) -> None:
-    """Like `set_thread_state`, this reaches backward's threads, and ends with a node."""
+    """This reaches the threads of a backward pass. Inside a node or its hook, it ends with it."""
     if ONE_THREAD != ALL_THREADS:
         _C._dispatch_tls_set_dispatch_key_included(_SPARE, is_on)
         _C._dispatch_tls_set_dispatch_key_excluded(_SPARE, is_masked)

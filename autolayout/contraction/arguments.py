@@ -87,6 +87,8 @@ def equation_of(arguments: tuple[Any, ...]) -> str:
 
 
 def _label(given: Any) -> Any:
+    if isinstance(given, str):
+        raise TypeError(f"einsum: sublist label {given[:40]!r} is not an integer")
     if given is not Ellipsis and given < 0:
         raise ValueError(f"einsum: sublist label {given} is negative")
     return given if given is Ellipsis else operator.index(given)
@@ -107,12 +109,12 @@ def _operand(value: Any) -> Any:
         return Stored.of(value) if is_stored_array(value) else value
     if torch.compiler.is_compiling():
         return torch.as_tensor(value)
-    if isinstance(value, np.generic) or not _can_share(value):
+    if isinstance(value, np.generic) or not can_share(value):
         return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
     return _shared(value)
 
 
-def _can_share(array: np.ndarray) -> bool:
+def can_share(array: np.ndarray) -> bool:
     whole_steps = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
     return whole_steps and array.dtype.isnative and array.flags.aligned
 
@@ -146,6 +148,6 @@ def read_out(out: Any) -> Any:
         raise TypeError(f"einsum: out must be {kinds}, not {type(out).__name__}")
     if not out.flags.writeable:
         raise ValueError("einsum: out is read-only")
-    if not _can_share(out):
+    if not can_share(out):
         raise ValueError("einsum: out must be aligned, in native byte order, with strides above 0")
     return _shared(out)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from autolayout.contraction.api import einsum
-from autolayout.contraction.arguments import equation_of
+from autolayout.contraction.arguments import can_share, equation_of
 from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, parse
 from autolayout.interrupts import own
 from autolayout.patching import numpy_einsum
@@ -23,6 +23,7 @@ TUNED_FROM_PRODUCTS = 1 << 16  # NumPy's own loop makes fewer in the time of con
 _ARRAYS = (np.ndarray, np.memmap)
 _CONVERTIBLE = (list, tuple, int, float, complex, np.generic)
 _MAX_PROBED_LABELS = 14
+_WIDE_BYTES = {"b": 2, "i": 8, "u": 8, "f": 4}  # By kind: from this size on, overflow is rare.
 _BEYOND_TORCH = {ord(letter): 0x100 + ord(letter) for letter in LETTERS}
 _DTYPES = "float16 float32 float64 complex64 complex128 int8 int16 int32 int64 uint8"
 # Unsigned numbers wrap around as signed ones do.
@@ -60,12 +61,12 @@ def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[
         return None
     result = np.empty_like(form.like, shape=form.shape, subok=False) if out is None else out
     dtype = _COMPUTED_AS[form.dtype]
-    operands = [x.astype(form.dtype, copy=False).view(dtype) for x in arrays]
     path = optimize if isinstance(optimize, list) and optimize[:1] == ["einsum_path"] else None
     if dtype.kind in "iu":  # With its own labels, torch would widen some sums.
         text = text.translate(_BEYOND_TORCH)
-    with torch.autocast("cpu", enabled=False):
-        if result.dtype == dtype and result.flags.aligned and min(result.strides, default=1) > 0:
+    with torch.autocast("cpu", enabled=False), np.errstate(all="ignore"):
+        operands = [x.astype(form.dtype, copy=False).view(dtype) for x in arrays]
+        if result.dtype == dtype and can_share(result) and min(result.strides, default=1) > 0:
             einsum(text, *operands, out=result, optimize=path)
         else:
             made = einsum(text, *operands, optimize=path).numpy().view(form.dtype)
@@ -102,9 +103,17 @@ def _form(
     dtype = getattr(like, "dtype", object)
     if out is not None:
         wanted = options.get("dtype")
-        dtype = np.result_type(*arrays, *[out] * (not optimize)) if wanted is None else wanted
+        dtype = np.result_type(*arrays, out) if wanted is None else wanted
     dtype = np.dtype(dtype).newbyteorder("=")
-    return _Form(shape, like, dtype) if dtype in _COMPUTED_AS else None
+    if dtype not in _COMPUTED_AS or (optimize and _has_narrow_steps(arrays, dtype)):
+        return None
+    return _Form(shape, like, dtype)
+
+
+def _has_narrow_steps(arrays: Sequence[Any], dtype: np.dtype[Any]) -> bool:
+    """With `optimize`, NumPy makes each step in its inputs' own dtype, where it may overflow."""
+    kinds = [x.dtype.newbyteorder("=") for x in arrays]
+    return any(x != dtype and x.itemsize < _WIDE_BYTES.get(x.kind, 0) for x in kinds)
 
 
 def _probes(equation: Equation, arrays: Sequence[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autolayout.contraction.api import einsum
@@ -13,7 +14,9 @@ from autolayout.contraction.planning.equation import symbol
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
-    """`numpy.tensordot` for tensors and arrays, through `einsum`. The result is contiguous.
+    """`numpy.tensordot` for tensors and arrays, through `einsum`.
+
+    The result is contiguous. Mixed dtypes are promoted as torch promotes them.
 
     Args:
         axes: How many of the last axes of `a` meet the first of `b`; or the axes of each.
@@ -23,7 +26,10 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     torch.Size([3, 4])
     """
     a, b = as_tensor(a), as_tensor(b)
-    if hasattr(axes, "__len__"):
+    if a.dtype != b.dtype:
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        a, b = a.to(dtype), b.to(dtype)
+    if _is_sequence(axes):
         if len(axes) != 2:
             raise ValueError(f"tensordot: axes must be a number or a pair, not {axes!r}")
         left, right = map(_axes, axes)
@@ -34,7 +40,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     return einsum(_equation(a.shape, b.shape, left, right), a, b, layout="contiguous")
 
 
-def transpose(a: Any, axes: Sequence[int] | None = None) -> Tensor:
+def transpose(a: Any, axes: Sequence[int] | int | None = None) -> Tensor:
     """`numpy.transpose` for tensors and arrays: a view with its axes permuted, or reversed.
 
     >>> import autolayout, torch
@@ -42,11 +48,15 @@ def transpose(a: Any, axes: Sequence[int] | None = None) -> Tensor:
     torch.Size([4, 3, 2])
     """
     a = as_tensor(a, may_be_written=True)
-    return a.permute(tuple(reversed(range(a.dim())) if axes is None else axes))
+    return a.permute(tuple(reversed(range(a.dim()))) if axes is None else _axes(axes))
+
+
+def _is_sequence(given: Any) -> bool:
+    return hasattr(given, "__iter__") and getattr(given, "ndim", 1) > 0
 
 
 def _axes(given: Any) -> tuple[int, ...]:
-    return tuple(map(operator.index, given if hasattr(given, "__iter__") else [given]))
+    return tuple(map(operator.index, given if _is_sequence(given) else [given]))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -92,7 +92,7 @@ class Differentiable:
         self._known_path = (
             left_to_right(len(problem.operands)) if suits_torch else binder.torch_path
         )
-        self._options = options._replace(dtype=problem.result.dtype)
+        self._options = options._replace(dtype=problem.result.dtype, optimize=None)
         self._contiguous = self._options._replace(layout="contiguous")
         self._any = self._options._replace(layout="any")
         limit = options.memory_limit or settings.memory_limit or MemoryLimit()

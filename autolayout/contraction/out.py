@@ -70,7 +70,7 @@ def check_out(
 def can_write_directly(out: Any, operands: Sequence[Any]) -> bool:
     """Whether writing to `out` as we go is safe. If not, `copy_` fills it, or says why it can't."""
     if isinstance(out, Stored):
-        return all(x.place() != out.place() for x in operands if isinstance(x, Stored))
+        return not any(x.may_overlap(out) for x in operands if isinstance(x, Stored))
     operands = [x for x in operands if not isinstance(x, Stored)]
     if not out.numel() or out.is_meta != bool(operands and all(x.is_meta for x in operands)):
         return False

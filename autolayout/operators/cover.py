@@ -32,8 +32,8 @@ class Cover:
 
     def enter(self) -> None:
         """Cover this thread. Its kernels must have been registered."""
-        set_thread_state(self)
         set_thread_key(True, False)
+        set_thread_state(self)
 
     def run(self, work: Callable[[], T]) -> T:
         state, key = thread_state(), thread_key()

@@ -87,3 +87,9 @@ def test_libraries_with_gradients(contract):
     assert_close(*results)
     for pair in zip(*(torch.autograd.grad(x.sum(), tensors) for x in results), strict=True):
         assert_close(*pair)
+
+
+def test_tensordot_promotes_and_takes_axes_as_numpy_does():
+    a, b = np.random.rand(3, 4), np.random.rand(4, 5) * 1j
+    assert_close(autolayout.tensordot(a, b, np.array(1)), torch.from_numpy(a @ b))
+    assert autolayout.transpose(a[0], 0).tolist() == a[0].tolist()

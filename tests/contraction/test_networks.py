@@ -226,3 +226,18 @@ print(json.dumps([len(searches), autolayout.stats().loaded]))
         for mode in ("tune", "strict")
     ]
     assert [json.loads(run.stdout) for run in runs] == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("limit", [None, "8MiB"])
+@pytest.mark.parametrize("make", [lambda: [(1, 2), (0, 1)], opt_einsum.BranchBound])
+def test_gradients_with_a_given_path(make, limit, frozen):
+    tensors = [torch.rand(300, 300, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    found = autolayout.einsum("ij,jk,kl->il", *tensors, optimize=make(), memory_limit=limit)
+    results = found, torch.linalg.multi_dot(tensors)
+    for pair in zip(*(torch.autograd.grad(x.sum(), tensors) for x in results), strict=True):
+        assert_close(*pair)
+
+
+def test_a_sublist_label_that_is_text_is_named():
+    with pytest.raises(TypeError, match="label 'i' is not an integer"):
+        autolayout.einsum(torch.ones(2), ["i"])

@@ -108,3 +108,26 @@ def test_the_patch_reaches_numpy_only_if_asked_and_ends(quick):
             assert autolayout.stats().tuned == before + 1 and {real: 1}[np.einsum]
         assert np.einsum is real
     np.testing.assert_allclose(found, A @ B, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [("u1", "i8"), ("f2", "f8")])
+def test_a_wider_out_widens_the_sum(narrow, wide, frozen):
+    out = einsum("ij->i", np.full((300, 300), 250, narrow), out=np.zeros(300, wide), optimize=True)
+    assert (out == 75_000).all()
+
+
+def test_the_steps_of_a_path_keep_their_own_dtypes(frozen):
+    flags, path = np.ones((300, 300), bool), ["einsum_path", (0, 1), (0, 1)]
+    assert (einsum("ij,jk,k->i", flags, flags, np.ones(300), optimize=path) == 300).all()
+
+
+def test_casts_raise_no_floating_point_error(frozen):
+    a, b = np.full((50, 60), 1e-300), np.ones((60, 70))
+    with np.errstate(all="raise"):
+        assert (einsum("ij,jk", a, b, dtype="f4", casting="same_kind") == 0).all()
+
+
+def test_out_may_be_a_field_of_records(frozen):
+    out = np.zeros((50, 70), "c16,f8")["f0"]
+    einsum("ij,jk", np.ones((50, 60), complex), np.ones((60, 70), complex), out=out)
+    assert (out == 60).all()

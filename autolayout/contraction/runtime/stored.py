@@ -1,7 +1,7 @@
 """Arrays of h5py and zarr, which are read and written block by block."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,8 @@ class Stored:
 
     @classmethod
     def of(cls, array: Any) -> "Stored":
+        if array.shape is None:
+            raise ValueError("einsum: an empty HDF5 dataset has no shape")
         try:
             dtype = torch.from_numpy(np.empty(0, array.dtype.newbyteorder("="))).dtype
         except TypeError:
@@ -63,15 +65,32 @@ class Stored:
     def write(self, block: Tensor) -> None:
         self.array[self._slices()] = block.numpy(force=True)
 
-    def place(self) -> Hashable:
-        """Equal for two handles on the same data."""
-        if hasattr(self.array, "id"):
-            return self.array.id
-        store = self.array.store
-        root = getattr(store, "root", None) or getattr(store, "path", None)
-        if root is None:
-            return id(store), self.array.path
-        return os.path.realpath(os.path.join(root, self.array.path))
+    def may_overlap(self, other: "Stored") -> bool:
+        """Where a store does not say where it lies, an array of the same form may be the same."""
+        own, others = _places(self.array), _places(other.array)
+        if own and others:
+            return not own.isdisjoint(others)
+        forms = [(type(x), x.shape, x.chunks, x.dtype) for x in (self.array, other.array)]
+        return forms[0] == forms[1]
 
     def _slices(self) -> tuple[slice, ...]:
         return tuple([slice(at, at + n) for at, n in zip(self.starts, self.shape, strict=True)])
+
+
+def _places(array: Any) -> set[Hashable]:
+    """Two handles on the same data have one in common. Empty if it is not known."""
+    if hasattr(array, "id"):
+        return {array.id, *_sources(array)}
+    root = getattr(array.store, "root", None) or getattr(array.store, "path", None)
+    return set() if root is None else {os.path.realpath(os.path.join(root, array.path))}
+
+
+def _sources(dataset: Any) -> Iterator[tuple[str, str]]:
+    """The file and the name of an HDF5 dataset, and of those that a virtual one is made of."""
+    file = os.path.realpath(dataset.file.filename)
+    if dataset.name is not None:
+        yield file, dataset.name
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        beside = os.path.realpath(os.path.join(os.path.dirname(file), source.file_name))
+        places = [file] if source.file_name == "." else [beside, os.path.realpath(source.file_name)]
+        yield from [(place, "/" + source.dset_name.lstrip("/")) for place in places]

@@ -148,3 +148,29 @@ def test_a_full_disk_costs_time_only(transform, monkeypatch, frozen):
     monkeypatch.setattr(os, "posix_fallocate", refuse, raising=False)
     with pytest.warns(autolayout.AutolayoutWarning, match="No space left.*TMPDIR"):
         assert_close(autolayout.einsum(*transform[0]), transform[1])
+
+
+def in_memory(values, folder):
+    store = {}
+    out = zarr.array(values, chunks=(50, 50), store=store)
+    return zarr.open_array(store, mode="r"), out
+
+
+def virtual(values, folder):
+    file = h5py.File(folder / "both.h5", "w")
+    out, layout = file.create_dataset("out", data=values), h5py.VirtualLayout(values.shape, "f8")
+    layout[...] = h5py.VirtualSource(out)
+    return file.create_virtual_dataset("view", layout), out
+
+
+@pytest.mark.parametrize("make", [in_memory, virtual])
+def test_out_may_be_another_handle_on_an_operand(make, tmp_path, frozen):
+    a, b = np.random.rand(2, 200, 200)
+    operand, out = make(a, tmp_path)
+    autolayout.einsum("ij,kj->ki", operand, b, out=out, memory_limit="200KiB")
+    assert np.allclose(out[...], b @ a.T)
+
+
+def test_an_empty_dataset_is_refused(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file, pytest.raises(ValueError, match="no shape"):
+        autolayout.einsum("->", file.create_dataset("x", data=h5py.Empty("f8")))
