@@ -1,5 +1,9 @@
 import pytest
+import torch
 
 from autolayout.kernels import toolchain
 
 needs_compiler = pytest.mark.skipif(not toolchain.works(), reason="needs a C++ compiler")
+
+has_torchscript = hasattr(torch.jit, "script")  # Torch 2.16 has none.
+needs_torchscript = pytest.mark.skipif(not has_torchscript, reason="needs TorchScript")

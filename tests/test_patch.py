@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import autolayout
 from tests.contraction.like_torch import run_script
+from tests.marks import needs_torchscript
 
 REAL = torch.einsum
 
@@ -103,7 +104,7 @@ def test_torch_function_still_sees_einsum(operands):
     "convert",
     [
         lambda f: torch.compile(f, backend="eager", fullgraph=True),
-        torch.jit.script,
+        pytest.param(lambda f: torch.jit.script(f), marks=needs_torchscript),
         torch.fx.symbolic_trace,
         lambda f: lambda a, b: torch.vmap(f)(a[None], b[None])[0],
         autolayout.dispatch,

@@ -7,6 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from autolayout import torch_private as private
+from tests.marks import needs_torchscript
 
 aten = torch.ops.aten
 
@@ -24,14 +25,13 @@ def test_interception():
         note(x)
     assert seen == [None, None]
     torch.vmap(note)(x)
-    torch.jit.trace(note, x, check_trace=False)
     with forward_ad.dual_level():
         note(x)
     with private.faking_tensors():
         note(x)
     with torch.overrides.BaseTorchFunctionMode():
         note(x)
-    assert None not in seen[2:] and len(set(seen[2:])) == 5
+    assert None not in seen[2:] and len(set(seen[2:])) == 4
 
 
 def test_the_context_getters():
@@ -145,6 +145,14 @@ def stand_in(x):
     raise NotImplementedError
 
 
+@needs_torchscript
+def test_interception_by_tracing():
+    seen = []
+    torch.jit.trace(lambda x: seen.append(private.interception()) or x, torch.ones(2))
+    assert seen[0]
+
+
+@needs_torchscript
 def test_script_as():
     def user(x):
         return stand_in(x)

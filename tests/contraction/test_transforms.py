@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import autolayout
 from tests.contraction.like_torch import run_script
+from tests.marks import needs_torchscript
 
 pytestmark = [
     pytest.mark.usefixtures("frozen"),
@@ -76,8 +77,8 @@ def test_compile_as_the_first_use():
 @pytest.mark.parametrize(
     "tracer",
     [
-        torch.jit.trace,
-        lambda module, _: torch.jit.script(module),
+        pytest.param(lambda *given: torch.jit.trace(*given), marks=needs_torchscript),
+        pytest.param(lambda module, _: torch.jit.script(module), marks=needs_torchscript),
         lambda module, _: torch.fx.symbolic_trace(module),
         lambda module, inputs: make_fx(module, tracing_mode="symbolic")(*inputs),
         lambda module, inputs: torch.export.export(module, inputs, strict=False).module(),

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout import dispatch, explain
+from tests.marks import has_torchscript
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -166,8 +167,9 @@ def test_transforms_and_tracing_get_the_plain_call(image):
     assert_close(torch.vmap(fast)(x), torch.vmap(function)(x))
     assert_close(torch.func.grad(lambda x: fast(x).sum())(x), x.cos())
     assert_close(torch.compile(fast, fullgraph=True)(x), function(x))
-    assert_close(torch.jit.trace(lambda x: fast(x), x, check_trace=False)(x), function(x))
-    assert_close(torch.jit.script(fast)(x), function(x))
+    if has_torchscript:
+        assert_close(torch.jit.trace(lambda x: fast(x), x, check_trace=False)(x), function(x))
+        assert_close(torch.jit.script(fast)(x), function(x))
     assert autolayout.stats().tuned == before
 
 

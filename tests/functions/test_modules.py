@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from autolayout import dispatch, explain
+from tests.marks import needs_torchscript
 
 
 def network():
@@ -128,7 +129,7 @@ def test_a_module_in_a_closure_is_part_of_the_spec(forced, image):
     "make",
     [
         lambda: nn.LazyConv2d(3, 1),
-        lambda: torch.jit.script(network()),
+        pytest.param(lambda: torch.jit.script(network()), marks=needs_torchscript),
         lambda: torch.fx.symbolic_trace(network()),
         lambda: torch.compile(network()),
         lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 3, 1)),

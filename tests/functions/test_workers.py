@@ -10,7 +10,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-import warnings
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from autolayout import dispatch, explain
+from tests.marks import has_torchscript
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -69,8 +69,7 @@ def test_what_pickles_still_behaves_like_a_function(image):
     assert_close(torch.compile(fast, fullgraph=True)(x), F.softsign(x))
     assert_close(torch.compile(Holder(), fullgraph=True)(x), expected)
     assert_close(torch.fx.symbolic_trace(Holder())(x), expected)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
+    if has_torchscript:
         assert_close(torch.jit.script(fast)(x), F.softsign(x))
         assert_close(torch.jit.script(Holder())(x), expected)
     assert explain(dispatch(lambda f, x: f(x), strategies=["contiguous"]), fast, x).winner == (

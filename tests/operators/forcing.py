@@ -14,6 +14,7 @@ from autolayout.operators.search.inputs import Inputs, orders_of
 from autolayout.operators.table import TABLE
 from autolayout.plan import NATIVE
 from autolayout.tables import forget_bindings
+from autolayout.tuning.race import Race
 
 
 class Forced:
@@ -36,7 +37,8 @@ class Forced:
         for strategy in site.operator.strategies:
             recipes = list(strategy.propose(site))
             if recipes and strategy.search:
-                recipes = list(strategy.search(site, trial, "normal")) if self.searches else []
+                with mock.patch.object(Race, "_better", lambda _, old, new, margin: new or old):
+                    recipes = list(strategy.search(site, trial, "normal")) if self.searches else []
             choices += [replace(x, results=orders).choice(strategy.name) for x in recipes]
         self.most = max(self.most, len(choices))
         choice = choices[self.index % len(choices)] if choices else NATIVE

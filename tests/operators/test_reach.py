@@ -14,6 +14,7 @@ from autolayout import dispatcher
 from autolayout.kernels import compiler
 from autolayout.operators.log import OperatorLog
 from autolayout.tables import forget_bindings
+from tests.marks import has_torchscript
 from tests.operators.forcing import forced
 
 X = torch.randn(40, 40, 40, generator=torch.Generator().manual_seed(1))
@@ -265,11 +266,12 @@ def test_transforms_subclasses_and_other_layouts_are_left_to_torch():
         lambda: (a.as_subclass(Marked) @ a).as_subclass(torch.Tensor),
         lambda: torch.func.grad(lambda x: (x @ a).sum())(a),
         lambda: torch.vmap(lambda x: x @ a)(a),
-        lambda: torch.jit.trace(lambda x: x @ a, a, check_trace=False)(a),
         lambda: torch.compile(lambda x: x @ a, backend="aot_eager", dynamic=True)(a),
         lambda: torch.complex(a, a).conj() @ torch.complex(a, -a),
         lambda: torch.autocast("cpu")(torch.mm)(a, a).float(),
     ]
+    if has_torchscript:
+        calls.append(lambda: torch.jit.trace(lambda x: x @ a, a, check_trace=False)(a))
     wanted = [call() for call in calls]
     with autolayout.patch(operators=True), autolayout.configure(effort="quick"):
         assert (a.to("meta") @ a.to("meta")).is_meta

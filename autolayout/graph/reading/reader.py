@@ -27,6 +27,7 @@ from autolayout.torch_dynamo import (
     is_registered_operator,
 )
 
+_TRANSPOSES = ("numpy_T", "mT", "matrix_H", "mH")  # How torch 2.16 captures `.T` and its like.
 _RESHAPES = (
     "view",
     "reshape",
@@ -208,6 +209,7 @@ class Reader:
         elif {x.dtype for x in tensors_in(example_of(node))} != {first.form.dtype} or not (
             (storages[node] == storages[node.all_input_nodes[0]] and is_torchs(node))
             or node.target is getattr
+            or (name in _TRANSPOSES and is_registered_operator(node.target))
         ):
             raise UnsupportedError(f"it calls {name}, which gives a view of another kind")
         else:

@@ -124,6 +124,9 @@ def test_the_parameter_is_left_as_it_is_and_its_copy_goes_with_it():
     assert len(weights._watches) == watches - 1
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage"
+)
 def test_weights_in_a_mapped_checkpoint_are_copied_and_watched(tmp_path):
     model = nn.Linear(320, 384)
     safetensors.torch.save_file(model.state_dict(), file := tmp_path / "model.safetensors")

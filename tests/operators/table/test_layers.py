@@ -143,7 +143,6 @@ def test_random_products():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
 def test_products_through_the_lowerings_of_einsum(dtype):
-    """Torch is slow on these, so the search finds something."""
     x, y = torch.randn(20000, 3, 3, dtype=dtype), torch.randn(20000, 3, 3, dtype=dtype).mT
     assert any("bmm: einsum" in name for name in check(lambda: x @ y, searches=True))
 
