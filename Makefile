@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
-# Two processes share the cores, so a thread that waits must not spin.
+# Hundreds of processes import the package. Two share the cores, so waiting threads must not spin.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q autolayout
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 # dispatch over torch's operators and modules. Some of them: make sweep ARGS="fft.ifft nn.GRU"

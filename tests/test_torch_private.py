@@ -1,11 +1,13 @@
 """Each private API that we rely on, so that a new torch fails here first."""
 
+import sys
 import weakref
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 
+from autolayout import torch_dispatcher
 from autolayout import torch_private as private
 from tests.marks import needs_torchscript
 
@@ -196,3 +198,29 @@ def test_tensor_guard():
     assert not private.tensor_guard([y, y.clone()])(y, y)
     del x, unlike
     assert gone() is None
+
+
+@pytest.mark.parametrize(
+    ("get", "put"),
+    [
+        (torch_dispatcher.thread_state, torch_dispatcher.set_thread_state),
+        (torch_dispatcher._state_in_python, torch_dispatcher._set_state_in_python),
+    ],
+    ids=["this torch", "an older one"],
+)
+def test_a_threads_state_holds_a_reference_and_ends_with_its_node(get, put, monkeypatch):
+    monkeypatch.setattr(torch_dispatcher, "ONE_THREAD", "Fake")
+    state, seen = object(), []
+    references = sys.getrefcount(state)
+
+    def hook(gradients):
+        torch_dispatcher.set_thread_key(True, False)
+        put(state)
+        seen.append(get() is state and sys.getrefcount(state) == references + 1)
+
+    result = torch.ones((), requires_grad=True).clone()
+    result.grad_fn.register_prehook(hook)
+    result.backward()
+    assert seen == [True] and get() is None
+    put(None)
+    assert sys.getrefcount(state) == references

@@ -21,6 +21,7 @@ from benchmarks.gpu.bench import Bench
 # What a part does not use of its seconds goes to the next.
 SECONDS = {"tests": 80, "resident": 120, "streamed": 90, "models": 170}
 _GRACE_SECONDS = 20  # A part starts no further case this long before its end.
+_SIMULATED_FACTOR = 4  # The simulator is as slow as the host, which may be busy.
 _ROOT = Path(__file__).parents[2]
 
 
@@ -82,7 +83,7 @@ def main():
     harness.append(options.output, machine)
     passed, end = [], time.monotonic()
     for name in options.parts:
-        end += SECONDS[name]
+        end += SECONDS[name] * (_SIMULATED_FACTOR if options.simulate else 1)
         passed.append(start_part(name, end - time.monotonic(), options))
     print(f"saved {options.output}")
     return 0 if all(passed) else 1
