@@ -67,7 +67,8 @@ def test_what_pickles_still_behaves_like_a_function(image):
     assert dispatch(fast) is fast and copy.deepcopy(fast) is fast
     assert_close(x.as_subclass(Number).method(), F.softsign(x).as_subclass(Number))
     assert_close(torch.compile(fast, fullgraph=True)(x), F.softsign(x))
-    assert_close(torch.compile(Holder(), fullgraph=True)(x), expected)
+    # An older Dynamo looks for any attribute with `__get__` in the class, and breaks the graph.
+    assert_close(torch.compile(Holder(), fullgraph=torch.__version__ >= "2.13")(x), expected)
     assert_close(torch.fx.symbolic_trace(Holder())(x), expected)
     if has_torchscript:
         assert_close(torch.jit.script(fast)(x), F.softsign(x))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from autolayout.contraction.lowerings import LOWERINGS
+from autolayout.contraction.lowerings.cpp import launch, tiles
 from autolayout.contraction.lowerings.lower import cheapest, lower, try_variant
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES
@@ -159,7 +160,10 @@ def test_narrow_integers_wrap_around(name, dtype):
     ],
     ids=["blocks", "whole"],
 )
-def test_packing_by_squares_with_edges(equation, shapes, pack, dtype):
+@pytest.mark.parametrize("registers", [(32, 64), (16, 32), (32, 16)], ids=str)
+def test_packing_by_squares_with_edges(equation, shapes, pack, dtype, registers, monkeypatch):
+    for module in (launch, tiles):
+        monkeypatch.setattr(module, "registers", lambda: registers)
     tensors = [torch.randn(shape).to(dtype) for shape in shapes]
     problem = binder_of(equation, tensors).problem
     program = lower(problem, ((0, 1),), dtype in HALF_DTYPES, lambda *_: Variant("tiles", pack))
