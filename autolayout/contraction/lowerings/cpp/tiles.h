@@ -5,7 +5,7 @@
 // These three are repeated in tiles_source.py.
 constexpr Index BLOCK_ROWS = 48, MAX_DEPTH = 384, MAX_COLUMNS = 2048;
 enum Side { A = 1, B = 2, C = 3 };
-enum Reading { IN_PLACE, PACKED_BY_ROW, PACKED_BY_DEPTH };
+enum { IN_PLACE, PACKED_BY_ROW, PACKED_BY_DEPTH };
 
 // The number of dimensions, their total size, then for each, innermost first: size and strides.
 struct Group {
