@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from autolayout import torch_dispatcher
 from autolayout import torch_private as private
-from tests.marks import needs_torchscript
+from tests.marks import has_torchscript, needs_torchscript
 
 aten = torch.ops.aten
 
@@ -27,13 +27,15 @@ def test_interception():
         note(x)
     assert seen == [None, None]
     torch.vmap(note)(x)
+    if has_torchscript:
+        torch.jit.trace(note, x, check_trace=False)
     with forward_ad.dual_level():
         note(x)
     with private.faking_tensors():
         note(x)
     with torch.overrides.BaseTorchFunctionMode():
         note(x)
-    assert None not in seen[2:] and len(set(seen[2:])) == 4
+    assert None not in seen[2:] and len(set(seen[2:])) == (5 if has_torchscript else 4)
 
 
 def test_the_context_getters():
@@ -145,13 +147,6 @@ def test_is_compiler_failure():
 
 def stand_in(x):
     raise NotImplementedError
-
-
-@needs_torchscript
-def test_interception_by_tracing():
-    seen = []
-    torch.jit.trace(lambda x: seen.append(private.interception()) or x, torch.ones(2))
-    assert seen[0]
 
 
 @needs_torchscript
