@@ -12,6 +12,8 @@ from autolayout.spec.argument_spec import ArgumentSpec
 
 FROM_NEIGHBOUR = ", in a short race after a neighbouring bucket"  # How such a plan's reason ends.
 
+NEAR = 2  # Buckets. One says little about tensors over four times as large.
+
 _MAX_NEIGHBOURS = 24
 
 
@@ -25,6 +27,10 @@ class Neighbour:
     def was_searched(self) -> bool:
         """Only such a plan is passed on, so that a choice does not drift from size to size."""
         return not self.plan.decision.reason.endswith(FROM_NEIGHBOUR)
+
+    @property
+    def is_near(self) -> bool:
+        return max(sum(map(abs, steps)) for steps in self.steps) <= NEAR
 
 
 @dataclass(frozen=True)

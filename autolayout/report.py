@@ -13,12 +13,8 @@ from autolayout.units import format_bytes, format_seconds
 COLUMNS = ("candidate", "status", "time", "peak", "copied", "reason")
 
 _SHOWN_STEPS = 40
-_LISTED = (
-    "operators",
-    "layers",
-    "graph breaks",
-    "weights passed over",
-)  # Details with a line for each entry.
+# Details with a line for each entry.
+_LISTED = ("operators", "layers", "graph breaks", "weights passed over")
 
 
 @dataclass(frozen=True, repr=False)

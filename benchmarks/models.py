@@ -34,7 +34,7 @@ def error_over_eagers(model, x, result):
 
 def measure(name, options):
     model, x = models.load(name)
-    calls = {"eager": functools.partial(model, x)}
+    calls = {"eager": functools.partial(copy.deepcopy(model), x)}
     onnx = runtimes.exported(model, x) if set(options.peers) - {"inductor"} else None
     calls |= {peer: runtimes.PEERS[peer](copy.deepcopy(model), x, onnx) for peer in options.peers}
     calls["autolayout"] = functools.partial(autolayout.dispatch(model), x)

@@ -34,7 +34,7 @@ def hash_of(graph: Graph) -> str:
     """Of all that a plan decides, and of the kinds of kernel. It is the same for any capture."""
     layers = [(x.op, x.inputs[1].form.shape, [y is None for y in x.inputs]) for x in graph.layers()]
     kinds = {type(node.op) for node in graph.nodes}
-    others = sorted(x.__name__ for x in (*SOURCES, nodes.Attention) if x in kinds)
+    others = sorted(x.__name__ for x in (*SOURCES, *nodes.ATTENTIONS) if x in kinds)
     return digest(repr((layers, others)))
 
 

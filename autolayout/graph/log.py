@@ -1,6 +1,5 @@
 """What a thread's captured graphs did during a call, for `explain`."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from autolayout.graph import backend, nodes
 from autolayout.graph.backend import Captured
 from autolayout.graph.recipe import AS_CAPTURED, Recipe
-from autolayout.interrupts import finishing
+from autolayout.observing import observed
 from autolayout.recipes import parse_recipe
 from autolayout.torch_private import storage_id
 from autolayout.units import format_seconds
@@ -23,26 +22,15 @@ class GraphLog:
         self.weights: dict[int, Tensor] = {}
 
     def record(self, work: Callable[[], T]) -> T:
-        thread = threading.get_ident()
-        outer = backend.observers.get(thread)
+        return observed(backend.observers, self._observe, work)
 
-        def observe(captured: Captured, found: Any, args: tuple[Any, ...]) -> None:
-            self.plans[captured] = found
-            for node in captured.graph.nodes if captured.graph else ():
-                if type(node.op) is nodes.Input and node.constant:
-                    self.weights[storage_id(args[node.op.position])] = args[node.op.position]
-            if outer is not None:
-                outer(captured, found, args)
-
-        def start() -> T:
-            backend.observers[thread] = observe
-            return work()
-
-        def stop() -> None:
-            backend.observers.pop(thread, None)
-            backend.observers.update({} if outer is None else {thread: outer})
-
-        return finishing(start, stop)
+    def _observe(self, outer: Any, captured: Captured, found: Any, args: tuple[Any, ...]) -> None:
+        self.plans[captured] = found
+        for node in captured.graph.nodes if captured.graph else ():
+            if type(node.op) is nodes.Input and node.constant:
+                self.weights[storage_id(args[node.op.position])] = args[node.op.position]
+        if outer is not None:
+            outer(captured, found, args)
 
     def why_idle(self) -> str:
         reasons = [x.reason or x.broken_by for x in self.plans]

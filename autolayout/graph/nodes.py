@@ -75,6 +75,26 @@ class Folded:
     """Its node's constant, computed once."""
 
 
+@dataclass(frozen=True, eq=False)
+class Literal:
+    """It follows from sizes alone, as positions and masks do. Its parts are literals too."""
+
+    template: Template
+    parts: tuple["Literal", ...]
+    depth: int
+    kept: list[Tensor] = field(default_factory=list)  # Its value, if no size is open.
+
+    @lazy
+    def is_fixed(self) -> bool:
+        return self.template.is_fixed() and all(part.is_fixed for part in self.parts)
+
+    def evaluate(self, sizes: Sizes, known: dict["Literal", Tensor]) -> Tensor:
+        if self not in known:
+            parts = [part.evaluate(sizes, known) for part in self.parts]
+            known[self] = self.template.bound(sizes)(*parts)
+        return known[self]
+
+
 @dataclass(frozen=True)
 class Reshape:
     pass
@@ -134,6 +154,19 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class WrittenAttention:
+    """softmax(q @ k * scale + mask) @ v, written out. Its inputs are q, k, v and the mask."""
+
+    scale: float
+    scores: tuple[Any, ...]  # Their shape as the mask meets them.
+    fill: float | None  # With it, the mask says which scores this replaces.
+    steps: tuple["Node", ...]  # What it stands for, for where the kernel does not suit.
+
+
+ATTENTIONS = Attention, WrittenAttention
+
+
+@dataclass(frozen=True)
 class Pool:
     """Without taps, it is the mean over whole images."""
 
@@ -175,8 +208,14 @@ class Node:
     inputs: list[Any]  # Nodes, or None for what is absent.
     form: Form | None  # None unless it is a tensor.
     constant: Constant | None = None
+    literal: Literal | None = None  # A view of one keeps its own operation.
     plain: "Node | None" = None  # The same by torch, for where a kernel does not suit.
     fused: list[str] = field(default_factory=list)  # What it has absorbed, for people.
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        assert self.form is not None
+        return self.form.shape
 
     @lazy
     def label(self) -> str:

@@ -1,14 +1,13 @@
 """What a thread's operators did during a call: for the probe, and for `explain`."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from autolayout.dispatcher import Resolution
-from autolayout.interrupts import finishing
-from autolayout.operators.entry import Binding, Call, observers
+from autolayout.observing import observed
+from autolayout.operators.entry import Binding, Call, Observer, observers
 from autolayout.operators.runtime import weights
 from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.torch_private import storage_id
@@ -24,30 +23,19 @@ class OperatorLog:
         self.weights: dict[int, Tensor] = {}
 
     def record(self, work: Callable[[], T]) -> T:
-        thread = threading.get_ident()
-        outer = observers.get(thread)
+        return observed(observers, self._observe, work)
 
-        def observe(call: Call, tensors: list[Tensor], binding: Binding) -> Any:
-            self.has_met_any |= binding.has_candidates or binding.found is not None
-            if binding.found is not None:
-                self.plans[binding.found.spec] = binding.found
-                for at in call.operator.weight_positions:
-                    if (parameter := weights.parameter_of(call.args[at])) is not None:
-                        self.weights[storage_id(parameter)] = parameter
-            following = outer or observers.get(None)
-            return following(call, tensors, binding) if following else binding.run(call, tensors)
-
-        def start() -> T:
-            observers[thread] = observe
-            return work()
-
-        def stop() -> None:
-            if outer is None:
-                observers.pop(thread, None)
-            else:
-                observers[thread] = outer
-
-        return finishing(start, stop)
+    def _observe(
+        self, outer: Observer | None, call: Call, tensors: list[Tensor], binding: Binding
+    ) -> Any:
+        self.has_met_any |= binding.has_candidates or binding.found is not None
+        if binding.found is not None:
+            self.plans[binding.found.spec] = binding.found
+            for at in call.operator.weight_positions:
+                if (parameter := weights.parameter_of(call.args[at])) is not None:
+                    self.weights[storage_id(parameter)] = parameter
+        following = outer or observers.get(None)
+        return following(call, tensors, binding) if following else binding.run(call, tensors)
 
 
 def weight_details(parameters: list[Tensor], names: dict[int, str]) -> dict[str, Any]:

@@ -200,3 +200,16 @@ def test_inference_mode(ran):
         ran.clear()
         compare(fast, model, x)
         assert ran and fast(x)["scores"].is_inference()
+
+
+def test_a_weight_that_has_stopped_changing_is_packed_again(ran):
+    model, x = Model().eval(), ids()
+    fast = autolayout.dispatch(model, strategies=["graph"])
+    for _ in range(6):
+        fast(x)
+        model.head.weight.add_(0.01)
+    compare(fast, model, x)
+    assert ran[-1].methods == ["packed", "torch"]
+    for _ in range(12):
+        compare(fast, model, x)
+    assert ran[-1].methods == ["packed", "packed"]

@@ -11,8 +11,10 @@ from torch import nn
 
 import autolayout
 from autolayout import dispatcher
+from autolayout.errors import DeclinedError
 from autolayout.kernels import compiler
 from autolayout.operators.log import OperatorLog
+from autolayout.operators.rules import relayout
 from autolayout.tables import forget_bindings
 from tests.marks import has_torchscript
 from tests.operators.forcing import forced
@@ -287,3 +289,19 @@ def test_a_report_is_a_table_in_notebooks_with_names_escaped():
     page = autolayout.explain(autolayout.dispatch(function), X[0])._repr_html_()
     assert "<table" in page and "<td>native</td>" in page
     assert "&lt;b&gt;&amp;" in page and "<b>" not in page
+
+
+def test_running_statistics_are_updated_once_if_a_candidate_fails_late(monkeypatch):
+    def restore(result):
+        raise DeclinedError("it has other strides than before")
+
+    def run():
+        norm = nn.BatchNorm2d(40)
+        norm(X[None].contiguous(memory_format=torch.channels_last))
+        return norm.running_mean, norm.running_var
+
+    monkeypatch.setattr(relayout, "restorer", lambda *_: restore)
+    with forced() as forcing:
+        found = run()
+    assert "native_batch_norm: relayout(0,1,2,3)" in forcing.declined
+    torch.testing.assert_close(found, run())

@@ -17,6 +17,7 @@ from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.reference import Checker, StepResult
 from autolayout.functions.strategies import NATIVE_STRATEGY
 from autolayout.functions.target import CallSpec
+from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import stopwatch_for
 from autolayout.interrupts import finishing, own, suppress
 from autolayout.plan import Condition
@@ -134,6 +135,7 @@ class Candidates:
         candidate = Candidate(draft.name, strategy.name, draft, run, *kind)
         if strategy.tunes:
             kept_memory.release()  # Else its peak would lack what it found there.
+            trim_heap()
         with recording_allocations() as sizes:
             made = self.race.enter(candidate)
         if made is not None:

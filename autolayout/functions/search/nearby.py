@@ -5,15 +5,14 @@ from collections.abc import Iterable, Sequence
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.recipe import Recipe, needs_reordering
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, NOTHING_TO_COPY, Strategy
-from autolayout.neighbours import Neighbour
+from autolayout.neighbours import NEAR, Neighbour
 from autolayout.plan import Choice
 from autolayout.recipes import parse_recipe
 
 KEEPS_LOSING = "it has gained nothing in other buckets of this call"
 
 _LOSSES = 3
-_NEAR = 2  # A bucket says little about tensors over four times as large,
-_FAR, _LONG_SECONDS = 6, 1e-3  # unless its call was long enough for overheads not to count.
+_FAR, _LONG_SECONDS = 6, 1e-3  # The reach, in buckets, of a call in which overheads do not count.
 
 
 def _growth(neighbour: Neighbour) -> int:
@@ -30,7 +29,7 @@ def keeps_losing(strategy: Strategy, nearby: Sequence[Neighbour]) -> bool:
         if any(trial.status == "won" for trial in own):
             return False
         plain = next((trial.seconds for trial in trials if trial.strategy == "native"), None)
-        reach = _FAR if (plain or 0) >= _LONG_SECONDS else _NEAR
+        reach = _FAR if (plain or 0) >= _LONG_SECONDS else NEAR
         if strategy.is_own or _growth(neighbour) <= reach:
             losses += any(
                 trial.reason not in (KEEPS_LOSING, NOTHING_TO_COPY, BUDGET_SPENT) for trial in own
@@ -42,7 +41,7 @@ def likely_winners(nearby: Sequence[Neighbour]) -> list[Choice]:
     """The winner of a search in a near bucket, unless it is the plain call; and its fall-back."""
     for neighbour in nearby:
         decision = neighbour.plan.decision
-        if neighbour.was_searched and max(sum(map(abs, x)) for x in neighbour.steps) <= _NEAR:
+        if neighbour.was_searched and neighbour.is_near:
             has_gained = decision.gain() > 1
             return [x for x in (decision.choice, decision.fallback) if x is not None and has_gained]
     return []
@@ -54,8 +53,7 @@ def tuning_winner(nearby: Iterable[Neighbour]) -> str:
         decision = neighbour.plan.decision
         if neighbour.was_searched and any(trial.seconds for trial in decision.trials):
             is_ours = decision.choice.strategy in ("graph", "operators") and decision.gain() > 1
-            is_near = max(sum(map(abs, steps)) for steps in neighbour.steps) <= _NEAR
-            is_likely = is_near or decision.choice.strategy == "graph"
+            is_likely = neighbour.is_near or decision.choice.strategy == "graph"
             return decision.choice.strategy if is_ours and is_likely else ""
     return ""
 

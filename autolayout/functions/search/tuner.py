@@ -327,9 +327,8 @@ class Tuner:
         if reason:
             race.exclude(proposal.name, strategy.name, reason)
             return
-        if (
-            strategy.compiles or strategy.tunes
-        ) and race.standings():  # It must get a fair timing, whatever is left.
+        if (strategy.compiles or strategy.tunes) and race.standings():
+            # It must get a fair timing, whatever is left.
             budget.seconds = max(budget.seconds, budget.spent() + 6 * race.best_seconds())
         if strategy.name != graph.NAME or strategy.is_own:
             candidate = self.candidates.enter(draft)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Chain, Graph, Layer, Node
+from autolayout.graph.reading.attention import join_attention
 from autolayout.graph.reading.constants import combined
 from autolayout.graph.sizes import Form
 from autolayout.operators.lowerings.cpp.chain import MAX_INPUTS, MAX_STEPS, Step
@@ -17,7 +18,8 @@ from autolayout.strides import dense_strides
 
 
 def fuse(graph: Graph) -> None:
-    for rewrite in (_prune, _absorb_padding, _fuse_into_layers, _join_chains, _join_siblings):
+    early = _prune, _absorb_padding, join_attention
+    for rewrite in (*early, _fuse_into_layers, _join_chains, _join_siblings):
         rewrite(graph)
         _prune(graph)
 
@@ -26,6 +28,7 @@ def _prune(graph: Graph) -> None:
     """List what is needed, each node after its inputs. Torch's operators may raise, and stay."""
     needed = {x for x in graph.outputs if type(x) is Node}
     needed |= {node for node in graph.nodes if type(node.op) in (nodes.Opaque, nodes.Input)}
+    needed -= {x for y in graph.nodes if type(y.op) is nodes.WrittenAttention for x in y.op.steps}
     waiting = list(needed)
     while waiting:
         new = set(waiting.pop().sources()) - needed
@@ -47,10 +50,6 @@ def _list(node: Node, listed: dict[Node, None]) -> None:
 def _folded(key: Any, function: Any, parts: list[Any], shape: tuple[int, ...]) -> Node:
     form = Form(shape, dense_strides(shape, range(len(shape))), torch.float32)
     return Node(parts[0].name, nodes.Folded(), [], form, combined(key, function, parts))
-
-
-def _shape(node: Any) -> tuple[Any, ...]:
-    return node.form.shape
 
 
 def _absorb_padding(graph: Graph) -> None:
@@ -84,7 +83,7 @@ def _fuse_into_layers(graph: Graph) -> None:
 
 def _absorbed(layer: Node, node: Node) -> tuple[Layer, list[Any]] | None:
     x, weight, bias, residual = layer.inputs
-    if _shape(node) != _shape(layer):
+    if node.shape != layer.shape:
         return None
     if type(node.op) is nodes.BatchNorm:
         return _with_batch_norm(layer, *node.inputs[1:])
@@ -98,7 +97,7 @@ def _absorbed(layer: Node, node: Node) -> tuple[Layer, list[Any]] | None:
 
 def _with_batch_norm(layer: Node, scale: Node, shift: Node) -> tuple[Layer, list[Any]] | None:
     (x, weight, bias, residual), settings = layer.inputs, layer.op.settings
-    if residual or (bias and not bias.constant) or not (settings or len(_shape(layer)) == 2):
+    if residual or (bias and not bias.constant) or not (settings or len(layer.shape) == 2):
         return None
     groups, is_transposed = (settings["groups"], settings["transposed"]) if settings else (1, False)
 
@@ -107,15 +106,15 @@ def _with_batch_norm(layer: Node, scale: Node, shift: Node) -> tuple[Layer, list
         factors = scale.view(*shape, *[1] * (weight.dim() - 2))
         return (weight.unflatten(0, (groups, -1)) * factors).flatten(0, 1)
 
-    weight = _folded(("scaled", groups, is_transposed), scaled, [weight, scale], _shape(weight))
+    weight = _folded(("scaled", groups, is_transposed), scaled, [weight, scale], weight.shape)
     if bias is not None:
-        shift = _folded("addcmul", torch.addcmul, [shift, bias, scale], _shape(shift))
+        shift = _folded("addcmul", torch.addcmul, [shift, bias, scale], shift.shape)
     return layer.op, [x, weight, shift, None]
 
 
 def _as_chain(node: Node) -> None:
     x, *vectors = node.inputs
-    shape = (*_shape(vectors[0]), *[1] * (len(_shape(node)) - 2))
+    shape = (*vectors[0].shape, *[1] * (len(node.shape) - 2))
     form = Form(shape, (1,) * len(shape), torch.float32)
     node.inputs = [x, *(Node(each.name, nodes.Reshape(), [each], form) for each in vectors)]
     node.op = Chain((Step("mul", 0, 1), Step("add", MAX_INPUTS, 2)))
@@ -127,7 +126,7 @@ def _join_chains(graph: Graph) -> None:
         tried: set[Node] = set()
         while type(node.op) is Chain and users[node]:
             ready = [x for x in node.inputs if type(x.op) is Chain and users[x] == [node]]
-            source = next((x for x in ready if x not in tried and _shape(x) == _shape(node)), None)
+            source = next((x for x in ready if x not in tried and x.shape == node.shape), None)
             if source is None:
                 break
             tried.add(source)
@@ -167,11 +166,11 @@ def _join_siblings(graph: Graph) -> None:
     for (x, lacks_bias), family in families.items():
         if len(family) < 2:
             continue
-        widths = [_shape(node.inputs[1])[0] for node in family]
-        depth, total = _shape(family[0].inputs[1])[1], sum(widths)
+        widths = [node.inputs[1].shape[0] for node in family]
+        depth, total = family[0].inputs[1].shape[1], sum(widths)
         weight = _folded("cat", _cat, [node.inputs[1] for node in family], (total, depth))
         bias = None if lacks_bias else _folded("cat", _cat, [n.inputs[2] for n in family], (total,))
-        form = Form((*_shape(x)[:-1], total), (), torch.float32)
+        form = Form((*x.shape[:-1], total), (), torch.float32)
         whole = Node(family[0].name, Layer(), [x, weight, bias, None], form)
         whole.fused = [f"{len(family)} projections"]
         for at, node in enumerate(family):

@@ -55,12 +55,6 @@ _ANY_LAYOUT = (
     "softplus",
     "pixel_shuffle",
 )
-_FOLDED = (
-    *("add", "sub", "mul", "div", "truediv", "neg", "exp", "pow", "sqrt", "rsqrt", "tanh"),
-    *("sigmoid", "cat", "stack", "to", "float", "matmul", "mm", "linear", "norm", "mean", "sum"),
-    *("_weight_norm", "flip", "repeat", "getitem", "embedding", "interpolate", "relu"),
-)
-_MAX_GROWTH = 4  # A folded constant may be so many times as large as the weights that it is from.
 
 
 def is_torchs(node: fx.Node) -> bool:
@@ -170,13 +164,17 @@ class Reader:
                 plain.op, copies_first=plain.op.layout == "captured" and bool(written_by(node))
             )
             return self._add(plain)
+        is_pure = is_torchs(node) and not written_by(node)
+        literal = constants.literal(name_of(node), plain) if is_pure else None
         if written_by(node):
             plain.op = replace(plain.op, copies_first=True)
         elif found := self._view(node, plain):
-            return found if found in self._listed else self._add(found)
+            return found if found in self._listed else self._add(replace(found, literal=literal))
+        if literal is not None:
+            return self._add(Node(node.name, literal, [], form, literal=literal))
         if form is None or not is_torchs(node):
             return self._add(plain)
-        if not written_by(node) and (folded := _folded(name_of(node), plain)):
+        if is_pure and (folded := constants.folded(name_of(node), plain)):
             return self._add(folded)
         if name_of(node) in _ANY_LAYOUT and form.dtype == torch.float32 and not _is_nearest(node):
             plain.op = replace(plain.op, layout="any")
@@ -215,7 +213,9 @@ class Reader:
         else:
             made = Node(node.name, nodes.View(template), plain.inputs, form)
         if first.constant and len(plain.inputs) == 1 and template.is_fixed() and form:
-            made.constant = constants.combined(_key(template), template.bound(None), [first])
+            made.constant = constants.combined(
+                constants.key_of(template), template.bound(None), [first]
+            )
         return made
 
 
@@ -238,12 +238,6 @@ def _is_nearest(node: fx.Node) -> bool:
     return name_of(node) == "interpolate" and "nearest" in argument(node, 3, "mode", "nearest")
 
 
-def _key(template: Template) -> str:
-    return repr(
-        (getattr(template.target, "__name__", template.target), template.args, template.kwargs)
-    )
-
-
 def _plain(node: fx.Node, args: Any, kwargs: Any, form: Form | None) -> Node:
     inputs: list[Node] = []
 
@@ -255,22 +249,6 @@ def _plain(node: fx.Node, args: Any, kwargs: Any, form: Form | None) -> Node:
 
     template = Template(node.target, *map_aggregate((args, kwargs), placed))
     return Node(node.name, Opaque(template), inputs, form, fused=[plain_name(node)])
-
-
-def _folded(name: str, plain: Node) -> Node | None:
-    template, form = plain.op.template, plain.form
-    if name not in _FOLDED or not plain.inputs or not all(x.constant for x in plain.inputs):
-        return None
-    if form is None or not (form.is_fixed() and template.is_fixed()):
-        return None
-    call = template.bound(None)
-    # Some operators ask for writable memory, which would count as a write to the weight.
-    constant = constants.combined(
-        _key(template), lambda *parts: call(*map(torch.clone, parts)), plain.inputs
-    )
-    given = sum(torch.Size(x.form.shape).numel() for x in constant.sources if x.form)
-    is_small = 0 < torch.Size(form.shape).numel() <= max(_MAX_GROWTH * given, 1 << 18)
-    return Node(plain.name, nodes.Folded(), [], form, constant) if is_small else None
 
 
 def _recognised(name: str, args: Any, kwargs: Any, plain: Node) -> Node | None:

@@ -31,10 +31,6 @@ def recognises(*names: str) -> Callable[[Callable[..., Found]], Callable[..., Fo
     return register
 
 
-def _shape(node: Any) -> tuple[Any, ...]:
-    return node.form.shape
-
-
 def _per_axis(value: Any, count: int) -> tuple[int, ...]:
     items = tuple(value) if isinstance(value, Sequence) else (value,)
     if any(type(item) is not int for item in items):
@@ -44,22 +40,22 @@ def _per_axis(value: Any, count: int) -> tuple[int, ...]:
 
 def _layer(x: Node, weight: Node, bias: Node | None, settings: dict[str, Any] | None) -> Found:
     is_known = weight.constant is not None and weight.form is not None and weight.form.is_fixed()
-    is_vector = bias is None or (len(_shape(bias)) == 1 and _shape(bias)[0] != 1)
-    is_vector |= bias is not None and _shape(bias) == _shape(weight)[:1]
+    is_vector = bias is None or (len(bias.shape) == 1 and bias.shape[0] != 1)
+    is_vector |= bias is not None and bias.shape == weight.shape[:1]
     return (nodes.Layer(settings), [x, weight, bias, None]) if is_known and is_vector else None
 
 
 def _convolution(x: Node, weight: Node, bias: Node | None, **given: Any) -> Found:
-    count = len(_shape(weight)) - 2
+    count = len(weight.shape) - 2
     if given["padding"] in ("same", "valid"):
-        pairs = zip(_shape(weight)[2:], _per_axis(given["dilation"], count), strict=True)
+        pairs = zip(weight.shape[2:], _per_axis(given["dilation"], count), strict=True)
         totals = [(taps - 1) * step * (given["padding"] == "same") for taps, step in pairs]
         if any(total % 2 for total in totals):
             return None
         given["padding"] = [total // 2 for total in totals]
     for name in ("stride", "padding", "dilation", "output_padding"):
         given[name] = list(_per_axis(given[name], count))
-    is_batched = len(_shape(x)) == count + 2 and type(given["groups"]) is int
+    is_batched = len(x.shape) == count + 2 and type(given["groups"]) is int
     return _layer(x, weight, bias, given) if is_batched else None
 
 
@@ -100,12 +96,12 @@ def _conv_transpose(
 
 @recognises("linear")
 def _linear(name: str, out: Form, input: Node, weight: Node, bias: Any = None) -> Found:
-    return _layer(input, weight, bias, None) if len(_shape(weight)) == 2 else None
+    return _layer(input, weight, bias, None) if len(weight.shape) == 2 else None
 
 
 @recognises("matmul", "mm")
 def _matmul(name: str, out: Form, input: Node, other: Node, bias: Any = None, /) -> Found:
-    if len(_shape(other)) != 2 or other.constant is None or other.form is None:
+    if len(other.shape) != 2 or other.constant is None or other.form is None:
         return None
     form = Form(other.form.shape[::-1], other.form.strides[::-1], other.form.dtype)
     view = nodes.View(nodes.Template("t", (nodes.Place(0),), {}))
@@ -115,7 +111,7 @@ def _matmul(name: str, out: Form, input: Node, other: Node, bias: Any = None, /)
 
 @recognises("addmm")
 def _addmm(name: str, out: Form, input: Node, mat1: Node, mat2: Node) -> Found:
-    return _matmul(name, out, mat1, mat2, input) if _shape(input) == out.shape[1:] else None
+    return _matmul(name, out, mat1, mat2, input) if input.shape == out.shape[1:] else None
 
 
 @recognises("batch_norm")
@@ -141,7 +137,7 @@ def _batch_norm(
     def shift(mean: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return -mean * scale if bias is None else bias - mean * scale
 
-    form = Form(_shape(running_mean), (1,), torch.float32)
+    form = Form(running_mean.shape, (1,), torch.float32)
     scales = Node(
         "scale", nodes.Folded(), [], form, combined(("scale", eps), scale, [running_var, weight])
     )
@@ -200,7 +196,7 @@ def _pool(name: str, x: Node, *settings: Any, **flags: bool) -> Found:
     count = int(name[-2])
     taps, stride, padding, dilation = settings
     sizes = [_per_axis(value, count) for value in (taps, stride or taps, padding, dilation)]
-    return (nodes.Pool(*sizes, **flags), [x]) if len(_shape(x)) == count + 2 else None  # type: ignore[arg-type]
+    return (nodes.Pool(*sizes, **flags), [x]) if len(x.shape) == count + 2 else None  # type: ignore[arg-type]
 
 
 @recognises("max_pool1d", "max_pool2d", "max_pool3d")
@@ -244,7 +240,7 @@ def _adaptive_avg_pool(name: str, out: Form, input: Node, output_size: Any) -> F
 
 @recognises("mean")
 def _mean(name: str, out: Form, input: Node, dim: Any = None, keepdim: bool = False) -> Found:
-    rank = len(_shape(input))
+    rank = len(input.shape)
     if rank not in (4, 5) or not isinstance(dim, Sequence):
         return None
     is_global = sorted(d % rank for d in _per_axis(dim, 1)) == list(range(2, rank))
@@ -274,7 +270,7 @@ def _interpolate(
 
 @recognises("cat", "concat", "concatenate")
 def _cat(name: str, out: Form, tensors: Sequence[Node], dim: int = 0) -> Found:
-    is_usual = type(dim) is int and all(len(_shape(x)) == len(out.shape) for x in tensors)
+    is_usual = type(dim) is int and all(len(x.shape) == len(out.shape) for x in tensors)
     return (nodes.Join(dim % len(out.shape)), list(tensors)) if is_usual else None
 
 

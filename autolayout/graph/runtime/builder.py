@@ -23,6 +23,7 @@ class Builder:
         self.sizes = sizes
         self.schedule = Schedule(compiles)
         self.windows: dict[Node | None, Any] = {None: None}
+        self.literals: set[int] = set()  # Slots whose tensors later calls use again.
         self.shared: dict[Any, Window] = {}  # Copies that several nodes may need.
 
     def shape(self, node: Any) -> tuple[int, ...]:

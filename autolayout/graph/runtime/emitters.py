@@ -16,12 +16,16 @@ from autolayout.interrupts import own
 from autolayout.operators.lowerings.cpp import attention, bilinear, chain, norm, pool
 from autolayout.operators.lowerings.cpp.copy import copy
 from autolayout.operators.lowerings.cpp.routine import lanes
-from autolayout.operators.lowerings.schedule import Folding
-from autolayout.operators.lowerings.windows import sliced, viewed, with_ones
+from autolayout.operators.lowerings.schedule import Folding, nbytes_of
+from autolayout.operators.lowerings.windows import permuted, sliced, viewed, with_ones
 from autolayout.operators.site import stand_in
 from autolayout.spec.containers import map_tensors
 from autolayout.strides import Order, order_of
 from autolayout.torch_private import storage_id
+
+# A literal is kept up to this size: one for all calls, or one for each exact shape.
+_FIXED_BYTES, _OPEN_BYTES = 1 << 20, 1 << 14
+_FLIPPED = (0, 1, 3, 2)
 
 
 def _order(window: Window) -> Order:
@@ -59,6 +63,24 @@ def _folded(builder: Builder, node: Node) -> Window:
     if not builder.schedule.steady.issuperset(slots):
         return builder.call(function, windows, like)
     return builder.schedule.folded(Folding(node.label, conforming(function, like), slots), like)
+
+
+def _literal(builder: Builder, node: Node) -> Window:
+    literal, sizes, like = node.op, builder.sizes, builder.captured(node.form)
+    like = dense_like(like.shape, order_of(like.shape, like.strides), like.dtype)
+    evaluate = conforming(lambda: literal.evaluate(sizes, {}), like)
+    if nbytes_of(like) > (_FIXED_BYTES if literal.is_fixed else _OPEN_BYTES):
+        return builder.call(evaluate, (), like)
+    kept = literal.kept if literal.is_fixed else []
+
+    def value() -> Tensor:
+        if not kept:
+            kept.append(evaluate())
+        return kept[0]
+
+    made = builder.schedule.call(value, (), like.shape, like.strides, like.dtype)
+    builder.literals.add(made.slot)
+    return made
 
 
 def _reshape(builder: Builder, node: Node) -> Window:
@@ -140,17 +162,38 @@ def _attention(builder: Builder, node: Node) -> Window:
         has_rows = all(x.strides[-1] == 1 for x in (q, k, v))
         return _by_torch(builder, node, "any" if has_rows else "captured")
     if mask is not None and mask.dtype == torch.bool:
-        if (key := ("additive", mask)) not in builder.shared:
-            shape = [size if step else 1 for size, step in zip(*mask[3:], strict=True)]
-            like = dense_like(shape, range(len(shape)))
-            builder.shared[key] = builder.call(_additive, [viewed(mask, shape, mask.strides)], like)
-        mask = builder.shared[key]
+        mask = _in_floats(builder, mask, 0.0, -math.inf)
     scale = builder.sizes.value(node.op.scale)
     return attention.emit(builder.schedule, (q, k, v), mask, scale, node.op.is_causal)
 
 
-def _additive(mask: Tensor) -> Tensor:
-    return mask.new_zeros(mask.shape, dtype=torch.float32).masked_fill_(~mask, -math.inf)
+def _written_attention(builder: Builder, node: Node) -> Window:
+    op, (*factors, mask) = node.op, (builder.windows[source] for source in node.inputs)
+    batch = (1, 1, *builder.sizes.values(op.scores)[:-2])[-2:]
+    shapes = [(*batch, *x.shape[-2:]) for x in factors]
+    q, k, v = (dense_like(shape, range(4)) for shape in shapes)
+    if not (builder.schedule.compiles and attention.suits(q, permuted(k, _FLIPPED), v)):
+        for step in op.steps:
+            builder.windows[step] = EMITTERS[type(step.op)](builder, step)
+        return builder.windows[op.steps[-1]]
+    q, k, v = map(builder.reshaped, factors, shapes)
+    if op.fill is not None:
+        mask = _in_floats(builder, mask, op.fill, 0.0)
+    masking = attention.ADDED if op.fill is None else attention.FILLED
+    heads = q, permuted(k, _FLIPPED), v
+    out = attention.emit(builder.schedule, heads, mask, op.scale, False, masking)
+    return builder.reshaped(out, builder.shape(node))
+
+
+def _in_floats(builder: Builder, mask: Window, if_true: float, if_false: float) -> Window:
+    def convert(mask: Tensor) -> Tensor:
+        return mask.new_full(mask.shape, if_false, dtype=torch.float32).masked_fill_(mask, if_true)
+
+    if (key := (mask, if_true, if_false)) not in builder.shared:
+        shape = [size if step else 1 for size, step in zip(*mask[3:], strict=True)]
+        like = dense_like(shape, range(len(shape)))
+        builder.shared[key] = builder.call(convert, [viewed(mask, shape, mask.strides)], like)
+    return builder.shared[key]
 
 
 def _pool(builder: Builder, node: Node) -> Window:
@@ -197,11 +240,8 @@ def _bilinear(builder: Builder, node: Node) -> Window:
 
 
 def _join(builder: Builder, node: Node) -> Window:
-    out, dim, start = (
-        builder.schedule.new(builder.shape(node), _following(builder, node)),
-        node.op.dim,
-        0,
-    )
+    out = builder.schedule.new(builder.shape(node), _following(builder, node))
+    dim, start = node.op.dim, 0
     for window in [builder.windows[x] for x in node.inputs]:
         copy(builder.schedule, window, sliced(out, dim, start, window.shape[dim]))
         start += window.shape[dim]
@@ -218,12 +258,14 @@ def _pad(builder: Builder, node: Node) -> Window:
 
 EMITTERS: dict[type, Callable[[Builder, Node], Window]] = {
     nodes.Folded: _folded,
+    nodes.Literal: _literal,
     nodes.Reshape: _reshape,
     nodes.View: _view,
     nodes.Opaque: _opaque,
     nodes.Chain: _chain,
     nodes.Norm: _norm,
     nodes.Attention: _attention,
+    nodes.WrittenAttention: _written_attention,
     nodes.Pool: _pool,
     nodes.Repeat: _repeat,
     nodes.Bilinear: _bilinear,

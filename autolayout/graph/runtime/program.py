@@ -86,7 +86,7 @@ def _result(builder: Builder, node: Node, taken: set[int]) -> Window:
         return window
     _, dtype, _, shape, strides = builder.captured(node.form)
     order, whole = order_of(shape, strides), schedule.slots[window.slot]
-    is_ours = window.slot not in (*taken, *schedule.inputs, *schedule.foldings)
+    is_ours = window.slot not in (*taken, *schedule.inputs, *schedule.foldings, *builder.literals)
     is_whole = math.prod(whole.shape) == math.prod(shape) and not window.offset
     if not (is_ours and is_whole and is_dense(window, order)):
         source, window = window, schedule.new(shape, order, dtype)

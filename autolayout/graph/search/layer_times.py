@@ -42,9 +42,9 @@ class Option:
 
 
 class LayerTimes:
-    def __init__(self, call: GraphCall, settings: Any) -> None:
+    def __init__(self, call: GraphCall) -> None:
         self.conditions: set[Condition] = set()
-        self._call, self._settings = call, settings
+        self._call, self._settings = call, call.settings
         self.sizes = sizes_of(call.graph, call.args)
         self._known: dict[Any, list[tuple[str, int, float]]] = {}
 

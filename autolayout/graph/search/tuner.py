@@ -14,6 +14,7 @@ from autolayout.graph.recipe import NAME, SOURCES, Recipe, kernels_of, names_of
 from autolayout.graph.runs import runs_of
 from autolayout.graph.search.layer_times import LayerTimes, Option
 from autolayout.graph.search.layouts import on_captured_side
+from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import backend_for
 from autolayout.kernels import toolchain
 from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
@@ -29,7 +30,6 @@ from autolayout.tuning.check import Distance
 from autolayout.tuning.race import MARGIN, Race
 from autolayout.tuning.timing import Candidate
 
-_NEAR = 2  # Buckets.
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
 _IN_BANDS = 0.55  # What remains of a time that was measured with data in memory.
 _ROUNDING = 1e-3  # In norm.
@@ -38,12 +38,9 @@ _ROUNDING = 1e-3  # In norm.
 def decide(call: GraphCall, nearby: Nearby) -> Decision:
     for neighbour in nearby:
         decision = neighbour.plan.decision
-        is_near = max(sum(map(abs, steps)) for steps in neighbour.steps) <= _NEAR
-        if neighbour.was_searched and is_near and decision.choice.strategy == NAME:
+        if neighbour.was_searched and neighbour.is_near and decision.choice.strategy == NAME:
             return replace(decision, reason="the winner" + FROM_NEIGHBOUR, trials=())
-    times = LayerTimes(
-        call, replace(call.settings, mode="tune") if call.settings.mode == "lazy" else call.settings
-    )
+    times = LayerTimes(call)
     options = {node: times.options(node) for node in call.graph.layers()}
     trials, fallback = list[Trial](), None
     try:
@@ -57,6 +54,7 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
     except UnfitPlanError as error:
         times.conditions.add(Condition("compiler", "kernels could not be built"))
         trials.append(Trial("compiled", NAME, "skipped", reason=summary(error)))
+    trim_heap()  # Else the trials' memory would add to that of the copies of weights.
     conditions = tuple(sorted(times.conditions, key=str))
     reason = "the fastest layers, with the copies between them"
     decision = Decision(choice, reason, (Trial(NAME, NAME, "won"), *trials), fallback, conditions)
@@ -98,8 +96,8 @@ def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
     for node in call.graph.nodes:
         if type(node.op) in SOURCES:
             kernels.add(routine(SOURCES[type(node.op)]))
-        elif type(node.op) is nodes.Attention and node.form and type(node.form.shape[-1]) is int:
-            kernels.add(tiled(attention.SOURCE, node.form.shape[-1]))
+        elif type(node.op) in nodes.ATTENTIONS and type(node.shape[-1]) is int:
+            kernels.add(tiled(attention.SOURCE, node.shape[-1]))
     return replace(recipe, kernels=names_of(kernels))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from autolayout.errors import DeclinedError, UnsuitedError
+from autolayout.interrupts import own
 from autolayout.operators.lowerings.cpp.copy import routine_for
 from autolayout.operators.lowerings.windows import channels_last
 from autolayout.operators.recipe import Recipe
@@ -62,6 +63,7 @@ def relayout(
         changes = [(site.position(x), arranger(site, x, order, compiled)) for x in chosen]
         call, restore = site.caller(), restorer(site, recipe.results, compiled)
         in_place = "self" in site.operator.written
+        statistics = [site.position(x) for x in site.operator.written if x in site.tensors]
 
         def run(*given: Tensor) -> Any:
             if in_place and storage_id(given[0]) in map(storage_id, given[1:]):
@@ -69,9 +71,17 @@ def relayout(
             tensors = list(given)
             for at, change in changes:
                 tensors[at] = change(tensors[at])
+            if in_place:
+                return call(*tensors)
+            before = [(given[at], given[at].clone()) for at in statistics]
             result = call(*tensors)
             del tensors
-            return result if in_place else restore(result)
+            try:
+                return restore(result)
+            except own(Exception):  # The plain call follows, and updates them again.
+                for statistic, old in before:
+                    statistic.copy_(old)
+                raise
 
         copies = {x: site[x].nbytes for x in chosen if not is_dense_in(site[x], order)}
         kept = sum(nbytes for name, nbytes in copies.items() if name in site.steady)

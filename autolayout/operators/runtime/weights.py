@@ -38,7 +38,6 @@ from autolayout.torch_private import (
 _WORTH_USES = 4  # A weight that is written again before so many uses has not repaid a copy.
 _CHANGING_FROM = 3  # Such writes in a row.
 _REFUSED_USES = 1024  # After these, a weight that was passed over is looked at again.
-_CHANGING = "it keeps changing"
 
 _generations = itertools.count()
 
@@ -73,6 +72,10 @@ class _Watch:
     refusals: int = 0
     # Where it lay before it was moved. Another thread may still be reading that.
     mapping: torch.UntypedStorage | None = None
+
+    @property
+    def keeps_changing(self) -> bool:
+        return self.wasted >= _CHANGING_FROM and self.uses <= 2 * _WORTH_USES
 
 
 _watches: dict[int, _Watch] = {}  # By `storage_id`.
@@ -120,7 +123,7 @@ def may_copy(tensor: Tensor, policy: Policy) -> bool:
     watch = _current(tensor, policy)
     watch.uses += 1
     if watch.obstacle is None:
-        return watch.wasted < _CHANGING_FROM or watch.uses > 2 * _WORTH_USES
+        return not watch.keeps_changing
     watch.refusals += 1
     if watch.refusals % _REFUSED_USES == 0:
         watch.judged = None
@@ -189,7 +192,8 @@ class Fetched:
         copies = fetch()
         watches = [_watches.get(storage_id(weight)) for weight in weights]
         self._watched = [weakref.ref(watch) for watch in watches if watch is not None]
-        if all(watch is not None and watch.is_marked for watch in watches):
+        # One that keeps changing is asked about in each call, to learn when it has stopped.
+        if all(watch and watch.is_marked and not watch.keeps_changing for watch in watches):
             pending[:] = list(map(address_to_read, weights)), copies
         return copies
 
@@ -209,8 +213,7 @@ def why_passed_over(tensor: Tensor) -> str | None:
     watch = _watches.get(storage_id(tensor))
     if watch is None:
         return None
-    is_changing = watch.wasted >= _CHANGING_FROM and watch.uses <= 2 * _WORTH_USES
-    return watch.obstacle or (_CHANGING if is_changing else None)
+    return watch.obstacle or ("it keeps changing" if watch.keeps_changing else None)
 
 
 def _bytes_of(watch: _Watch) -> int:

@@ -39,7 +39,6 @@ _SWEEP_BYTES = 48 << 20
 # In a real program, malloc has given a block this large back to the system by the next call. In a
 # race it would hand out the same warm pages again and again.
 _FRESH_FROM_BYTES = 8 << 20
-_NEAR = 2  # Buckets.
 _CLOSE = 1.3  # In a near bucket, only what came this close to the winner is tried again.
 
 Entry = tuple[Strategy, Recipe]
@@ -217,8 +216,7 @@ def _likely(nearby: Nearby) -> set[str]:
     for neighbour in nearby:
         decision = neighbour.plan.decision
         times = [(x.seconds, x.strategy) for x in decision.trials if x.seconds]
-        is_near = max(sum(map(abs, steps)) for steps in neighbour.steps) <= _NEAR
-        if neighbour.was_searched and is_near and times:
+        if neighbour.was_searched and neighbour.is_near and times:
             close = {name for seconds, name in times if seconds <= _CLOSE * min(times)[0]}
             return close | {x.strategy for x in (decision.choice, decision.fallback) if x}
     return set()

@@ -152,3 +152,100 @@ def test_a_query_with_every_key_masked_gets_what_torch_gives():
         torch.randn(1, 2, 5, 16),
     )
     check(net, x, mask)
+
+
+def _swapped(x):
+    return x.transpose(-1, -2)
+
+
+def _as_batch(x):
+    return x.flatten(0, 1)
+
+
+def _in_three_dimensions(q, k, v, mask):
+    scores = torch.bmm(_as_batch(q), _swapped(_as_batch(k))).view(2, 3, 7, -1)
+    weights = F.softmax(scores.masked_fill(mask > 1, torch.finfo().min), dim=-1)
+    return torch.bmm(_as_batch(F.dropout(weights, 0.1, False)), _as_batch(v))
+
+
+def _in_place(q, k, v, mask):
+    scores = q @ _swapped(k)
+    scores /= 4
+    return scores.masked_fill_(mask > 1, -torch.inf).softmax(3) @ v
+
+
+WRITTEN_OUT = {
+    "bare": lambda q, k, v, mask: (q[0, 0] @ k[0, 0].T).softmax(-1) @ v[0, 0],
+    "added": lambda q, k, v, mask: torch.softmax(0.5 * (q @ _swapped(k)) / 2 + mask, -1) @ v,
+    # Whole rows are filled, with a number that a large score would show through.
+    "filled": lambda q, k, v, mask: (
+        (q @ _swapped(k)).masked_fill(mask[:, :1] > 0, -9).softmax(-1) @ v
+    ),
+    "three dimensions": _in_three_dimensions,
+    "in place": _in_place,
+}
+
+
+def _heads(keys=19):
+    q, k, v = (torch.randn(2, n, 3, 16).transpose(1, 2) for n in (7, keys, keys))
+    return q, k, v, torch.randn(7, keys)
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_attention_that_is_written_out_is_one_kernel(name):
+    found = check(Net(lambda m, *given: WRITTEN_OUT[name](*given)), *_heads(), dynamic=True)
+    assert ["attention"] in [node.fused for node in found.nodes] and found.left <= {"gt"}
+
+
+def _with_a_later_write(q, k, v, mask):
+    k = k.clone()
+    scores = q @ _swapped(k)
+    k[0] = 0
+    return scores.softmax(-1) @ v + k.sum()
+
+
+LOOK_ALIKES = {
+    "another axis": lambda q, k, v, mask: (q @ _swapped(k)).softmax(-2) @ v,
+    "scaled mask": lambda q, k, v, mask: ((q @ _swapped(k) + mask) / 4).softmax(-1) @ v,
+    "reciprocal": lambda q, k, v, mask: torch.div(2, q.abs() @ _swapped(k).abs()).softmax(-1) @ v,
+    "weights": lambda q, k, v, mask: ((p := (q @ _swapped(k)).softmax(-1)) @ v, p),
+    "on the right": lambda q, k, v, mask: _swapped(q) @ (q @ _swapped(k)).softmax(-1),
+    "shared keys": lambda q, k, v, mask: (q @ _swapped(k[:, :1])).softmax(-1) @ v,
+    "wider mask": lambda q, k, v, mask: (q[0, 0] @ k[0, 0].T + v[..., None, :, 0]).softmax(-1) @ v,
+    "later write": _with_a_later_write,
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_what_only_looks_like_attention_stays_torchs(name):
+    assert "softmax" in check(Net(lambda m, *given: LOOK_ALIKES[name](*given)), *_heads()).left
+
+
+@pytest.mark.parametrize("name", ["added", "in place"])
+def test_written_out_a_query_with_every_key_masked_gets_nans(name):
+    *heads, mask = _heads()
+    mask[2] = -torch.inf if name == "added" else 2
+    net = Net(lambda m, *given: WRITTEN_OUT[name](*given))
+    check(net, *heads, mask, ways=[("packed", 0, True)], runs=False)
+
+
+def test_what_follows_from_sizes_is_computed_once_and_never_handed_out():
+    def positions(m, x):
+        steps = torch.arange(x.size(1)).unsqueeze(1) / 3
+        table = torch.ones(4, 4).triu() * torch.tensor(2.0).sqrt()
+        return (x + steps.sin()).relu_() @ table, steps, table.add_(torch.rand(4))
+
+    def own(m, x):
+        return x + 1, torch.arange(x.size(1)) + 1, torch.eye(3)
+
+    for length in (5, 5000):
+        found = check(Net(positions), torch.randn(2, length, 4), dynamic=True)
+        assert found.left == {"matmul", "rand"}
+    compiled = torch.compile(Net(own), backend="autolayout", dynamic=True)
+    with forced() as ran:
+        for length in (5, 5, 6):
+            _, *literals = compiled(x := torch.randn(2, length))
+            torch.testing.assert_close(literals, own(None, x)[1:])
+            for each in literals:
+                each.zero_()
+    assert len(ran) == 3

@@ -1,6 +1,8 @@
 // softmax(Q K' * scale + mask) V. A thread packs the keys and values of a head once, and then takes
 // MR queries at a time, whose scores stay in the cache. Strides are for the batch, head and row.
 
+// A mask is added, except that a FILLED one replaces the scores where it is not zero.
+enum Masking { AS_IN_SDPA, ADDED, FILLED };  // As in attention.py.
 constexpr Index PANEL = NV * W;
 constexpr float MINUS_INFINITY = -__builtin_inff();
 
@@ -31,9 +33,12 @@ template <int S, int... I> INLINE float largest_lane(Real<T, I...> lanes, V v) {
 }
 
 // Turns the first `seen` scores into weights, and the rest up to `count` into zeros. Returns what
-// normalises them. A row that is masked whole gives zeros, as in torch.
-NOINLINE float soften(float* row, const float* mask, Index seen, Index count) {
-  for (Index i = 0; mask && i < seen; i += W) L::store(row + i, L::load(row + i) + load_first(mask + i, seen - i));
+// normalises them. A row of minus infinities gives zeros in SDPA, and else NaNs.
+NOINLINE float soften(Index masking, float* row, const float* mask, Index seen, Index count) {
+  for (Index i = 0; mask && i < seen; i += W) {
+    const V score = L::load(row + i), given = load_first(mask + i, seen - i);
+    L::store(row + i, masking != FILLED ? score + given : given != 0.f ? given : score);
+  }
   for (Index i = seen; i < blocks(count, W) * W; i++) row[i] = MINUS_INFINITY;
   V tops = all(MINUS_INFINITY), sums = {};
   for (Index i = 0; i < count; i += W) tops = larger(L::load(row + i), tops);
@@ -44,7 +49,7 @@ NOINLINE float soften(float* row, const float* mask, Index seen, Index count) {
     sums += weight, L::store(row + i, weight);
   }
   const float total = L::total(sums);
-  return total == 0 ? 0 : 1 / total;
+  return total == 0 && masking == AS_IN_SDPA ? 0 : 1 / total;
 }
 
 static bool run(const P& p, const float* q, const float* k, const float* v, const float* mask, float* out, float* scratch) {
@@ -65,7 +70,7 @@ static bool run(const P& p, const float* q, const float* k, const float* v, cons
       for (Index key = 0; key < count; key += PANEL) multiply(left, keys + key * p.depth, p.depth, scores + key, span, scales);
       for (Index i = 0; i < rows; i++) {
         const float* own = mask ? mask + b * p.mask[0] + h * p.mask[1] + (first + i) * p.mask[2] : 0;
-        scales[i] = soften(scores + i * span, own, p.is_causal ? least(count, first + i + 1) : count, count);
+        scales[i] = soften(p.masking, scores + i * span, own, p.is_causal ? least(count, first + i + 1) : count, count);
       }
       for (Index i = 0; i < MR; i++) left[i] = scores + least(i, rows - 1) * span;
       for (Index f = 0; f < p.width; f += PANEL) {

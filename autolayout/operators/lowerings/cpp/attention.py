@@ -10,6 +10,8 @@ from autolayout.operators.lowerings.cpp.routine import Source, Triple, threads_f
 from autolayout.operators.lowerings.schedule import Schedule
 from autolayout.operators.lowerings.windows import broadcast
 
+AS_IN_SDPA, ADDED, FILLED = range(3)  # As in the header.
+
 _MAX_HEAD_FLOATS = 1 << 18  # Of keys and values. Torch works on longer ones block by block.
 _FEW_QUERIES = 4  # They would not repay the packing.
 
@@ -26,6 +28,7 @@ class _Parameters(NamedTuple):
     k: Triple
     v: Triple
     mask: Triple
+    masking: int
     is_causal: int
     scale: float
     block_queries: int
@@ -49,6 +52,7 @@ def emit(
     mask: Window | None,
     scale: float | None,
     is_causal: bool,
+    masking: int = AS_IN_SDPA,
 ) -> Window:
     """The result has its heads side by side, as a projection takes them."""
 
@@ -68,7 +72,7 @@ def emit(
     numbers: Any = (
         *(batch, count, queries, keys, depth, width, count // shared),
         *(x.strides[:3] for x in (q, k, v, mask or q)),
-        *(is_causal, depth**-0.5 if scale is None else scale, block, step),
+        *(masking, is_causal, depth**-0.5 if scale is None else scale, block, step),
     )
     scratch = schedule.new((threads * step,))
     schedule.launch(kernel, threads, _Parameters(*numbers), q, k, v, mask, out, scratch)

@@ -107,9 +107,7 @@ def emit(schedule: Schedule, layer: Layer, size: int) -> Window:
     panels = -(-columns // kernel.panel)
     runs = -(-threads // -(-tiles // block_tiles))
     task_panels = even_blocks(panels, min(_TASK_COLUMNS // kernel.panel, -(-panels // runs)))
-    row_step = (
-        padded(planes * channels, 16) | 16
-    )  # Odd in cache lines, so that rows do not collide.
+    row_step = padded(planes * channels, 16) | 16  # Odd in cache lines, so rows do not collide.
     per_element = block_tiles * (row_step + task_panels * kernel.panel) + 2 * _SPARE
     step = elements * per_element + padded(channels, 16)
     along_planes = planes, part.stride[0], layer.dilation[0]
