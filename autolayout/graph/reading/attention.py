@@ -29,12 +29,11 @@ def _leading_to(
     last: Node, users: dict[Node, Any], node: Node, v: Node
 ) -> tuple[WrittenAttention, list[Any]] | None:
     """Walks back from the weights, which are `node`, to the first product."""
-    steps, scores, mask, fill, scale = [replace(last)], None, None, None, 1.0
-    is_scaled = False
+    steps, scores, mask, fill, scale = [replace(last)], None, None, None, None
     matrix = node.shape[-2:]
     while len(users[node]) == 1 and node.inputs and node.shape[-2:] == matrix:
         steps.append(node)
-        following, may_mask = node.inputs[:1], scores == node.shape and not (mask or is_scaled)
+        following, may_mask = node.inputs[:1], scores == node.shape and not (mask or scale)
         if type(node.op) is Reshape:
             pass
         elif scores is None:
@@ -45,9 +44,9 @@ def _leading_to(
             inputs = [*factors, v, mask]
             if len(scores) > 4 or any(x in steps or _is_written(x) for x in filter(None, inputs)):
                 break
-            return WrittenAttention(scale, scores, fill, tuple(steps[::-1])), inputs
-        elif factor := _factor(node):
-            scale, is_scaled = scale * factor, True
+            return WrittenAttention(scale or 1.0, scores, fill, tuple(steps[::-1])), inputs
+        elif scale is None and (factor := _factor(node)):
+            scale = factor
         elif may_mask and (added := _addends(node)):
             *following, mask = added
         elif may_mask and (filled := _filling(node)):

@@ -97,7 +97,7 @@ class Reader:
             if node.op == "placeholder":
                 self._values[node] = self._input(node, len(self._values))
             elif node.op == "output":
-                self._graph.outputs = list(map_arg(node.args[0], self._values.__getitem__))
+                self._graph.outputs = self._outputs(node)
             elif is_grad_switch(node.target):
                 self._graph.grad_after = bool(node.args[0])
             elif not is_autocast_switch(node.target):
@@ -106,6 +106,19 @@ class Reader:
                     if not self._aliases.storages[target] & self._aliases.owned:
                         self._values[target] = self._values[node]
         return self._graph
+
+    def _outputs(self, node: fx.Node) -> list[Any]:
+        """A value and its clone are one node so far, but the caller gets memory for each."""
+        returned: Any = node.args[0]
+        values = {x: self._values[x] for x in node.all_input_nodes}
+        seen = set()
+        for source, value in values.items():
+            if type(value) is Node:
+                if value in seen:
+                    twin = Node(source.name, nodes.Reshape(), [value], value.form)
+                    values[source] = self._add(twin)
+                seen.add(value)
+        return list(map_arg(returned, values.__getitem__))
 
     def _check(self, node: fx.Node) -> None:
         name, example = name_of(node), example_of(node)
@@ -165,7 +178,8 @@ class Reader:
             )
             return self._add(plain)
         is_pure = is_torchs(node) and not written_by(node)
-        literal = constants.literal(name_of(node), plain) if is_pure else None
+        # What nobody reads must still run, since it may raise.
+        literal = constants.literal(name_of(node), plain) if is_pure and node.users else None
         if written_by(node):
             plain.op = replace(plain.op, copies_first=True)
         elif found := self._view(node, plain):

@@ -120,6 +120,24 @@ def test_outputs_that_share_memory_still_do():
     assert ran and (part == 3).all() and (flat == 3).all()
 
 
+@pytest.mark.parametrize("make", [torch.relu, torch.sin, lambda x: torch.ones(3)])
+def test_an_output_and_its_clone_do_not(make):
+    net = Net(lambda m, x: ((y := make(x)), y.clone(), y.clone().contiguous()))
+    with forced() as ran:
+        first, *others = torch.compile(net, backend="autolayout")(x := image())
+    first.fill_(3), others[0].fill_(4)
+    assert ran and (first == 3).all() and torch.equal(others[1], net(x)[0])
+
+
+def test_an_operator_raises_though_nobody_reads_its_result():
+    def dividing(m, x):
+        torch.arange(3) // torch.zeros(3, dtype=torch.long)
+        return x + 1
+
+    with forced(), pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        torch.compile(Net(dividing), backend="autolayout")(image())
+
+
 REFUSED = {
     "writes to an argument": lambda m, x: m.layer(x.add_(0)),
     "calls as_strided": lambda m, x: m.layer(x).as_strided((5,), (7,)),
@@ -176,7 +194,7 @@ def _in_place(q, k, v, mask):
 
 WRITTEN_OUT = {
     "bare": lambda q, k, v, mask: (q[0, 0] @ k[0, 0].T).softmax(-1) @ v[0, 0],
-    "added": lambda q, k, v, mask: torch.softmax(0.5 * (q @ _swapped(k)) / 2 + mask, -1) @ v,
+    "added": lambda q, k, v, mask: torch.softmax(0.25 * (q @ _swapped(k)) + mask, -1) @ v,
     # Whole rows are filled, with a number that a large score would show through.
     "filled": lambda q, k, v, mask: (
         (q @ _swapped(k)).masked_fill(mask[:, :1] > 0, -9).softmax(-1) @ v
@@ -208,6 +226,7 @@ LOOK_ALIKES = {
     "another axis": lambda q, k, v, mask: (q @ _swapped(k)).softmax(-2) @ v,
     "scaled mask": lambda q, k, v, mask: ((q @ _swapped(k) + mask) / 4).softmax(-1) @ v,
     "reciprocal": lambda q, k, v, mask: torch.div(2, q.abs() @ _swapped(k).abs()).softmax(-1) @ v,
+    "two scales": lambda q, k, v, mask: (q @ _swapped(k) * 2 / 8).softmax(-1) @ v,
     "weights": lambda q, k, v, mask: ((p := (q @ _swapped(k)).softmax(-1)) @ v, p),
     "on the right": lambda q, k, v, mask: _swapped(q) @ (q @ _swapped(k)).softmax(-1),
     "shared keys": lambda q, k, v, mask: (q @ _swapped(k[:, :1])).softmax(-1) @ v,
