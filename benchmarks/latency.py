@@ -23,16 +23,17 @@ def gain(equation, *operands):
 def decoding(equation, first_shape):
     """A new length's first call less its second is the time that it took to bind."""
     cache = torch.randn(1, 8, 2000, 64)
-    before, binds = autolayout.stats().tuned, []
+    before, binds, compiled = autolayout.stats().tuned, [], 0
     for length in range(1, 2001):
         operands = (torch.randn(first_shape(length)), cache[:, :, :length])
-        tuned = autolayout.stats().tuned
+        earlier = autolayout.stats()
         first, second = (once(lambda x=operands: autolayout.einsum(equation, *x)) for _ in "12")
-        if autolayout.stats().tuned == tuned:
+        if (later := autolayout.stats()).tuned == earlier.tuned:
             binds.append(first - second)
+            compiled += later.compiling_seconds > earlier.compiling_seconds
     target(f"decoding {equation}: tunings", autolayout.stats().tuned - before, at_most=13)
     target("  median bind", 1e3 * statistics.median(binds), at_most=0.1, unit=" ms")
-    print(f"         binds that compiled a kernel: {sum(seconds > 0.02 for seconds in binds)}")
+    target("  binds that compiled a kernel", compiled, at_most=0)
 
 
 def planning():
