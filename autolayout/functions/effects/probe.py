@@ -52,6 +52,7 @@ class Findings:
     draws: list[tuple[str, list[Any]]] = field(default_factory=list)
     branches: bool = False  # Python code read a tensor's values.
     operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
+    operator_calls: int = 0  # Of all operators, so about the size of a captured graph.
     unsafe: str | None = None  # Something in it that may raise for some values.
     has_long_operators: bool = False  # Some have plans of their own.
     terms: int = 1  # About how many roundings a result has been through.
@@ -176,6 +177,7 @@ class Probe:
 
     def _on_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         namespace, name = operator_name(operator)
+        self.findings.operator_calls += 1
         if namespace in _COLLECTIVES:
             self._effect("it uses a collective")
         if in_backward() and not self._expects_backward:
