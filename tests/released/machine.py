@@ -15,7 +15,7 @@ def pretend():
         return CPUINFO if path == Path("/proc/cpuinfo") else read_text(path, *args, **kwargs)
 
     def compile_without_inductor(function, options=None, **keywords):
-        return real_compile(function, backend=_backend, **keywords)
+        return real_compile(function, **{"backend": _backend} | keywords)
 
     Path.read_text = read
     platform.system = lambda: "Linux"

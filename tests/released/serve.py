@@ -63,7 +63,7 @@ def observe(name):
     }
 
 
-def outcome(name):
+def outcome(observe, name):
     with warnings.catch_warnings():
         warnings.simplefilter("error", autolayout.AutolayoutWarning)
         try:
@@ -72,21 +72,21 @@ def outcome(name):
             return {"error": traceback.format_exc()}
 
 
-def main(folder, names):
+def main(folder, names, pinned=HERE, observe=observe):
     machine.pretend()
     store = folder / "store" / "autolayout-store"
     store.mkdir(mode=0o700, parents=True)
-    shutil.copyfile(HERE / "cache.db", store / "cache.db")
+    shutil.copyfile(pinned / "cache.db", store / "cache.db")
     sources = {
         "store": {"cache_dir": store.parent},
-        "bundle": {"cache_dir": folder / "empty", "plans": [HERE / "bundle.json"]},
+        "bundle": {"cache_dir": folder / "empty", "plans": [pinned / "bundle.json"]},
     }
     seen = {}
     for source, settings in sources.items():
         with autolayout.configure(mode="strict", **settings):
-            seen[source] = {name: outcome(name) for name in names}
+            seen[source] = {name: outcome(observe, name) for name in names}
     with autolayout.configure(cache_dir=folder / "imported"):
-        seen["fit"] = autolayout.import_plans(HERE / "bundle.json").fit
+        seen["fit"] = autolayout.import_plans(pinned / "bundle.json").fit
     (folder / "seen.json").write_text(json.dumps(seen))
 
 

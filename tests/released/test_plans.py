@@ -1,9 +1,7 @@
 """The store, the bundle and the saved modules of the release still serve live calls."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -30,16 +28,8 @@ def obstacle(name):
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    variables = {k: v for k, v in os.environ.items() if not k.startswith("AUTOLAYOUT_")}
-    variables["PYTHONPATH"] = os.pathsep.join(
-        [str(Path(autolayout.__file__).parents[1]), *sys.path]
-    )
-    names = [name for name in WINNERS if not obstacle(name)]
-    command = [sys.executable, HERE / "serve.py", folder, *names]
-    subprocess.run(command, env=variables, check=True, timeout=600)
-    return json.loads((folder / "seen.json").read_text())
+def seen(serve):
+    return serve(HERE / "serve.py", [name for name in WINNERS if not obstacle(name)])
 
 
 def einsum_that_ran(name, ran):
