@@ -186,8 +186,8 @@ def configure(
         plans: Bundles to read: files, folders or URLs.
         memory_limit: The limit of calls that give none: bytes, `"2GiB"`, `"80%"` or `"none"`.
         kernels: The folder of built kernels. It holds code, so only you may be able to write to it.
-        weight_copies: Packed copies are kept of weights whose writes can be seen (`"watched"`),
-            of all weights (`"trusted"`), or of none (`"off"`).
+        weight_copies: Packed copies of weights are verified by a checksum (`"watched"`), by
+            torch's count of writes (`"trusted"`), or none is kept (`"off"`).
 
     >>> import autolayout, torch
     >>> with autolayout.configure(mode="off"):

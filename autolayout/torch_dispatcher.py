@@ -1,11 +1,10 @@
-"""Torch's private APIs for intercepting operators and watching storages, behind plain names."""
+"""Torch's private APIs for intercepting operators, behind plain names."""
 
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 _C: Any = torch._C
 _KEY = "autolayout"
@@ -22,7 +21,6 @@ _DENSE = [_C.DispatchKeySet(getattr(_C.DispatchKey, x)) for x in ("CPU", "CUDA",
 
 Kernel = Callable[..., Any]  # Takes the dispatch keys, and then the operator's arguments.
 
-is_marked = _C._is_cow_tensor  # Whether nobody has asked to write to its storage since `mark`.
 without_autocast = _C._DisableAutocast
 onednn_enabled = _C._get_mkldnn_enabled
 
@@ -119,18 +117,6 @@ def _hide_from_dynamo(function: Any) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-def mark(tensor: Tensor) -> None:
-    """Make a storage copy-on-write, without a second owner. Raises if torch does not own it."""
-    torch._lazy_clone(tensor)
-
-
-def move_into_torch(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """Move the bytes of a storage into torch's own memory. Returns the memory that it had."""
-    other = storage.clone()
-    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
-    return other
 
 
 def convolution_route(*arguments: Any) -> str:

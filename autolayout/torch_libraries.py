@@ -16,11 +16,6 @@ def has_mkl() -> bool:
     return torch.backends.mkl.is_available() and has_onednn()
 
 
-def _private(weight: Tensor) -> Tensor:
-    """Packing may ask for writable memory, which would count as a write to the weight."""
-    return weight.clone(memory_format=torch.contiguous_format)
-
-
 def pack_for_convolution(
     weight: Tensor,
     shape: Sequence[int],
@@ -30,7 +25,7 @@ def pack_for_convolution(
     groups: int,
 ) -> Tensor:
     pack = torch.ops.mkldnn._reorder_convolution_weight
-    return pack(_private(weight), padding, stride, dilation, groups, list(shape))
+    return pack(weight.contiguous(), padding, stride, dilation, groups, list(shape))
 
 
 def convolution(
@@ -48,7 +43,7 @@ def convolution(
 
 
 def pack_for_linear(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(_private(weight), None)
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
 
 
 def linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
@@ -56,7 +51,7 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def pack_for_mkl(weight: Tensor, rows: int) -> Tensor:
-    return torch.ops.mkl._mkl_reorder_linear_weight(_private(weight), rows)
+    return torch.ops.mkl._mkl_reorder_linear_weight(weight.contiguous(), rows)
 
 
 def mkl_packed_bytes(nbytes: int) -> int:

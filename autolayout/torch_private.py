@@ -131,7 +131,7 @@ def _address_from_storage(tensor: Tensor) -> int:
     return _C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize  # type: ignore[attr-defined]
 
 
-# Unlike `data_ptr`, this does not count as a write to a watched weight.
+# Unlike `data_ptr`, this does not ask for writable memory, which would copy a lazy clone.
 address_to_read: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_from_storage)
 
 

@@ -1,7 +1,6 @@
 """What Dynamo calls with each graph that it has captured, and what then runs in its place."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +19,7 @@ from autolayout.graph.reading.reader import Reader
 from autolayout.graph.runtime.program import Program
 from autolayout.operators.cover import Cover, active, cover_of
 from autolayout.operators.interception import covered
-from autolayout.operators.runtime.weights import Fetched, Policy, may_copy
+from autolayout.operators.runtime.weights import Policy, may_copy
 from autolayout.settings import Settings, current
 from autolayout.spec.context import context_signature
 from autolayout.tables import BindingTable
@@ -50,7 +49,6 @@ class _Binding:
         self.found, self.steady = found, steady
         self.program = None if found is None else found.bound
         self.uses = None if found is None else found.uses
-        self.fetched = Fetched()
 
 
 class Captured:
@@ -125,26 +123,20 @@ class Captured:
         given = [args[at] for at in self._varying]
         layouts = [(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given]
         key = settings, cover, context_signature(), onednn_enabled(), *layouts
-        binding, copies = self._bindings.get(key), None
+        binding = self._bindings.get(key)
         if binding is not None and binding.uses is not None:
             binding.uses -= 1
             binding = binding if binding.uses > 0 else None
-        weights = [args[at] for at in self._copied]
-        if binding is None or (copies := binding.fetched.get(weights)) is None:
-            policy = Policy.of(settings, cover.room)
-            steady = frozenset(at for at in self._copied if may_copy(args[at], policy))
-            if binding is None or binding.steady != steady:
-                binding = self._bindings.remember(key, self._bind(args, steady, cover, settings))
+        policy = Policy.of(settings, cover.room)
+        steady = frozenset([at for at in self._copied if may_copy(args[at], policy)])
+        if binding is None or binding.steady != steady:
+            binding = self._bindings.remember(key, self._bind(args, steady, cover, settings))
         if (program := binding.program) is None:
             return binding, None
         tensors = [args[at] for at in program.positions]
         state = torch.get_rng_state() if self._may_draw else None
         try:
-            if copies is None:
-                copies = binding.fetched.put(
-                    weights, functools.partial(program.runner.fetch, tensors)
-                )
-            return binding, program(tensors, copies)
+            return binding, program(tensors, program.runner.fetch(tensors))
         except DeclinedError:
             if state is not None and not torch.equal(state, torch.get_rng_state()):
                 torch.set_rng_state(state)

@@ -15,7 +15,7 @@ from autolayout.kernels import toolchain
 from autolayout.neighbours import Nearby
 from autolayout.operators.cover import Cover
 from autolayout.operators.lowerings.methods import METHODS
-from autolayout.operators.runtime.weights import Policy, copy_of
+from autolayout.operators.runtime.weights import Keeper, Policy
 from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.provisional import has_room
 from autolayout.recipes import parse_recipe
@@ -93,7 +93,7 @@ class GraphCall:
 
     def program(self, recipe: Recipe) -> Program:
         """Raises `UnsupportedError`. Its kernels are not loaded yet."""
-        keep = functools.partial(copy_of, policy=self.policy)
+        keep = functools.partial(Keeper, policy=self.policy)
         return Program(self.graph, recipe, self.args, self.steady, keep, self.policy.limit is None)
 
     def bind(self, choice: Choice) -> Program | None:

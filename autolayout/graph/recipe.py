@@ -9,6 +9,7 @@ import torch
 from autolayout.contraction.lowerings.cpp.tiles_source import TILES
 from autolayout.errors import UnknownNameError
 from autolayout.graph import nodes
+from autolayout.kernels.checksum import ChecksumKernel
 from autolayout.kernels.sequence import Sequencer
 from autolayout.kernels.toolchain import Kernel, registers
 from autolayout.operators.lowerings.cpp import (
@@ -89,5 +90,6 @@ def kernels_of(choice: Choice, is_foreign: bool = False) -> frozenset[Kernel]:
         else:
             raise UnknownNameError("it names an unknown kernel")
     if recipe.compiled:
-        found |= {Sequencer(), *(routine(copy.SOURCE, x) for x in (torch.float32, torch.float64))}
+        found |= {routine(copy.SOURCE, x) for x in (torch.float32, torch.float64)}
+        found |= {Sequencer(), ChecksumKernel()}
     return frozenset(found)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +16,7 @@ from autolayout.neighbours import Nearby
 from autolayout.operators.cover import Cover
 from autolayout.operators.plan_kernels import kernels_at
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.runtime.weights import Policy, copy_of
+from autolayout.operators.runtime.weights import Keeper, Policy
 from autolayout.operators.site import (
     Made,
     Operator,
@@ -64,7 +63,7 @@ class OperatorCall:
             with_tensors(values, lambda x: stand_in(x.shape, x.stride(), x.dtype)),
             self.tensors[0].device,
             frozenset(name for name, is_so in zip(operator.weights, steady, strict=True) if is_so),
-            functools.partial(copy_of, policy=self._policy),
+            functools.partial(Keeper, policy=self._policy),
             is_limited=self._policy.limit is not None,
         )
         try:
@@ -131,7 +130,7 @@ class OperatorCall:
     def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
         from autolayout.operators.search.tuner import Tuner
 
-        tuner = Tuner(replace(self.site, keep=None), self.tensors, self.allowed, effort)
+        tuner = Tuner(self.site, self.tensors, self._policy, self.allowed, effort)
         try:
             return tuner.decide(hints, nearby)
         except UnsuitedError as error:

@@ -7,6 +7,7 @@ import torch
 
 from autolayout.errors import UnfitPlanError, summary
 from autolayout.interrupts import own
+from autolayout.kernels.checksum import ChecksumKernel
 from autolayout.kernels.sequence import Sequencer
 from autolayout.kernels.toolchain import Kernel
 from autolayout.operators.lowerings.cpp import copy
@@ -21,7 +22,9 @@ from autolayout.spec.argument_spec import ArgumentSpec
 def kernels_at(site: Site) -> frozenset[Kernel]:
     """What any compiled candidate may need for some size."""
     own_copy = copy.routine_for(next(iter(site.tensors.values())).dtype)
-    return frozenset(filter(None, (Sequencer(), own_copy)))
+    return frozenset(
+        filter(None, (Sequencer(), own_copy, ChecksumKernel() if site.steady else None))
+    )
 
 
 def note_of(site: Site) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.functions.target import CallSpec
 from autolayout.operators.cover import Cover, cover_of
-from autolayout.settings import current
 
 NAME = "operators"
 NOTHING_TO_TUNE = "it calls no operator that is long enough to tune"
@@ -20,7 +19,7 @@ def cover_for(described: CallSpec, is_asked_for: bool = False) -> Cover:
         room = 1 << max(described.allowed - (described.plain_need or 0), 1).bit_length() - 1
     cover = cover_of(True, is_asked_for or described.target.options.names(NAME), room)
     for module in described.arguments.modules:
-        weights.announce(module.parameters(), weights.Policy.of(current(), room))
+        weights.announce(module.parameters())
     return cover
 
 

@@ -32,8 +32,15 @@ class Derivation(NamedTuple):
     nbytes: int
 
 
-# Given a weight, a derivation and the other weights, it finds the copy or makes it.
-Keep = Callable[..., Tensor]
+class Wanted(NamedTuple):
+    """A kept copy, with the positions of its weights among a run's tensors. The first owns it."""
+
+    derivation: Derivation
+    sources: tuple[int, ...]
+
+
+# Makes the function that finds some copies, or makes them, given a run's tensors.
+Keep = Callable[[Sequence[Wanted]], Callable[[Sequence[Tensor]], list[Tensor]]]
 
 
 class Folding(NamedTuple):

@@ -10,7 +10,7 @@ from autolayout.errors import DeclinedError
 from autolayout.kernels.sequence import Sequencer
 from autolayout.kernels.toolchain import Kernel
 from autolayout.operators.lowerings.cpp import copy
-from autolayout.operators.lowerings.schedule import Derivation, Schedule
+from autolayout.operators.lowerings.schedule import Derivation, Schedule, Wanted
 from autolayout.operators.runtime.runner import Runner
 from autolayout.operators.site import Site
 from autolayout.strides import Order, dense_strides, is_dense_in
@@ -41,7 +41,8 @@ def arranger(site: Site, name: str, order: Order, compiled: bool) -> Change:
         return copier(site, like, order, compiled)
     key = "dense", order, shape, like.stride()
     derivation = Derivation(key, copier(site, like, order, compiled, recycles=False), like.nbytes)
-    return lambda x: keep(x, derivation)
+    fetch = keep([Wanted(derivation, (0,))])
+    return lambda x: fetch((x,))[0]
 
 
 def copy_kernels(site: Site, compiled: bool, has_indices: bool = False) -> frozenset[Kernel]:

@@ -16,7 +16,9 @@ from autolayout.contraction.planning.problem import Operand
 from autolayout.contraction.runtime import kept_memory
 from autolayout.errors import DeclinedError
 from autolayout.kernels import toolchain
+from autolayout.kernels.checksum import ChecksumKernel
 from autolayout.kernels.sequence import Sequencer, table
+from autolayout.kernels.toolchain import Kernel
 from autolayout.lazy import lazy
 from autolayout.operators.lowerings.schedule import (
     Derivation,
@@ -25,6 +27,7 @@ from autolayout.operators.lowerings.schedule import (
     Launch,
     Schedule,
     TorchCall,
+    Wanted,
     as_it_is,
     nbytes_of,
 )
@@ -52,7 +55,7 @@ class Runner:
         keep: Keep | None = None,
         recycles: bool = True,
     ) -> None:
-        self._slots, self._keep = schedule.slots, keep
+        self._slots = schedule.slots
         self._results = {window.slot: window for window in results}
         self._recycles = recycles
         first: dict[int, int] = {}
@@ -66,10 +69,12 @@ class Runner:
         for whole in [self._slots[slot] for slot in schedule.foldings if slot in first]:
             fetches.append(schedule.fetching(whole, as_it_is(whole), whole.slot))
         position = {slot: at for at, slot in enumerate(schedule.inputs)}
-        self._fetches = [(x.derivation, [position[w.slot] for w in x.windows]) for x in fetches]
+        wanted = [
+            Wanted(x.derivation, tuple([position[window.slot] for window in x.windows]))
+            for x in fetches
+        ]
+        self._keeper = keep(wanted) if keep and wanted else None
         self._given = [*schedule.inputs, *(step.makes for step in fetches)]
-        # The positions of the inputs that copies are made from.
-        self.weights = sorted({at for _, sources in self._fetches for at in sources})
         self._offsets, self._arena_bytes = arena.plan(
             {
                 slot: arena.Lifetime(first[slot], last[slot], nbytes_of(self._slots[slot]))
@@ -87,16 +92,13 @@ class Runner:
         temporary = [slot for slot in last if slot in made and slot not in self._results]
         self.peak_bytes = self._arena_bytes + sum(nbytes_of(self._slots[x]) for x in temporary)
         self.kept_bytes = sum(step.derivation.nbytes for step in fetches)
-        self.kernels = frozenset([*schedule.kernels, Sequencer()] if schedule.kernels else [])
+        helpers: list[Kernel] = [Sequencer(), *[ChecksumKernel()] * bool(wanted)]
+        self.kernels = frozenset([*schedule.kernels, *helpers] if schedule.kernels else [])
         self._ends = {slot: last[slot] for slot in temporary}
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The kept copies of weights that a run needs."""
-        keep: Any = self._keep
-        return [
-            keep(tensors[first], derivation, *[tensors[at] for at in others])
-            for derivation, (first, *others) in self._fetches
-        ]
+        return [] if self._keeper is None else self._keeper(tensors)
 
     def __call__(self, *tensors: Tensor, copies: list[Tensor] | None = None) -> list[Tensor]:
         slots: Slots = [None] * (len(self._slots) + 1)

@@ -1,17 +1,16 @@
-"""Packed copies of weights, which any write through torch drops.
+"""Packed copies of weights, each verified in each call by a stamp of what it was made from.
 
-A weight's storage is marked as copy-on-write, with no second owner. Whatever then asks torch for
-writable memory takes the mark away, at no cost. A weight without its mark has no valid copy.
+A stamp is a checksum of a weight's bytes, so it shows a write by any means. The weights themselves
+are only read.
 """
 
 import functools
-import itertools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,27 +18,26 @@ from torch import Tensor, nn
 from autolayout.errors import DeclinedError
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import free_host_bytes
-from autolayout.interrupts import own
+from autolayout.kernels.checksum import SUM_BYTES, Checksums
 from autolayout.operators.cover import pausing
-from autolayout.operators.lowerings.schedule import Derivation
-from autolayout.operators.runtime.mapped import is_in_checkpoint
+from autolayout.operators.lowerings.schedule import Derivation, Wanted
 from autolayout.settings import Settings
-from autolayout.torch_dispatcher import is_marked, mark, move_into_torch
+from autolayout.strides import span
+from autolayout.tables import BoundedTable
 from autolayout.torch_libraries import bytes_held
 from autolayout.torch_private import (
     address_to_read,
     in_backward,
     storage_id,
-    tensors_on_storage,
     view_base,
     write_count,
 )
 
 _WORTH_USES = 4  # A weight that is written again before so many uses has not repaid a copy.
 _CHANGING_FROM = 3  # Such writes in a row.
-_REFUSED_USES = 1024  # After these, a weight that was passed over is looked at again.
-
-_generations = itertools.count()
+# A weight that is passed over is tried again after so many uses, and twice as many each time.
+_FEWEST_REFUSALS, _MOST_REFUSALS = 8, 1024
+_MAX_VERIFIED = 4096
 
 
 class Policy(NamedTuple):
@@ -55,31 +53,60 @@ class Policy(NamedTuple):
         return Policy(settings.weight_copies, None if room is None else room // 2)
 
 
+class Stamps:
+    """Tells whether weights at fixed addresses have changed, by the means that a policy asks for.
+
+    A trusted weight is stamped with its count of writes, unless it keeps none.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], policy: Policy) -> None:
+        if not all(map(_lies_in_its_storage, weights)):
+            raise DeclinedError("a weight's memory was freed")
+        is_counted = [policy.mode == "trusted" and not x.is_inference() for x in weights]
+        self._counted = [at for at, is_so in enumerate(is_counted) if is_so]
+        self._summed = [at for at, is_so in enumerate(is_counted) if not is_so]
+        summed = [weights[at] for at in self._summed]
+        self._sums = Checksums([(address_to_read(x), span(x) * x.itemsize) for x in summed])
+
+    def read(self, weights: Sequence[Tensor]) -> tuple[bytes, list[int]]:
+        return self._sums(), [write_count(weights[at]) for at in self._counted]
+
+    def of_each(self, reading: tuple[bytes, list[int]]) -> dict[int, Hashable]:
+        """By a weight's position."""
+        sums = [reading[0][at : at + SUM_BYTES] for at in range(0, len(reading[0]), SUM_BYTES)]
+        return dict(zip(self._summed + self._counted, [*sums, *reading[1]], strict=True))
+
+
 @dataclass(eq=False)
-class _Watch:
+class _Record:
     """What is known of one storage."""
 
-    # Each with the states of the other weights that it holds.
+    stamps: dict[Hashable, Hashable] = field(default_factory=dict)  # By view.
+    # Each with the states of all the weights that it was made from.
     copies: dict[Hashable, tuple[Tensor, object]] = field(default_factory=dict)
-    generation: int = field(default_factory=lambda: next(_generations))  # New after each write.
     nbytes: int = 0  # Of the copies.
-    is_marked: bool = False
-    stamp: tuple[int, int] | None = None  # For a trusted one: its address and its count of writes.
     uses: int = 0  # Since the last write.
     wasted: int = 0  # Writes in a row that came too soon.
-    judged: Policy | None = None  # Under which `obstacle` was found.
-    obstacle: str | None = None
-    refusals: int = 0
-    # Where it lay before it was moved. Another thread may still be reading that.
-    mapping: torch.UntypedStorage | None = None
-
-    @property
-    def keeps_changing(self) -> bool:
-        return self.wasted >= _CHANGING_FROM and self.uses <= 2 * _WORTH_USES
 
 
-_watches: dict[int, _Watch] = {}  # By `storage_id`.
-_fetched: dict[int, list[Any]] = {}  # By the `id` of a `Fetched`.
+@dataclass
+class _Refusal:
+    reason: str
+    policy: Policy
+    uses_left: int
+
+
+class _Verified(NamedTuple):
+    stamps: Stamps
+    reading: object
+    copies: list[Tensor]
+    records: list[_Record]
+
+
+_records: dict[int, _Record] = {}  # By `storage_id`, as are the refusals.
+_refusals: dict[int, _Refusal] = {}
+# By a keeper and the addresses of its weights. It is emptied when any weight is written or freed.
+_verified: BoundedTable[_Verified] = BoundedTable(_MAX_VERIFIED)
 _lock = threading.RLock()
 
 
@@ -97,14 +124,14 @@ def parameter_of(tensor: Tensor) -> Tensor | None:
     found = tensor if type(tensor) is nn.Parameter else view_base(tensor)
     if type(found) is nn.Parameter:
         return found
-    return tensor if tensor.is_inference() and storage_id(tensor) in _watches else None
+    return tensor if tensor.is_inference() and storage_id(tensor) in _records else None
 
 
-def announce(parameters: Iterable[Tensor], policy: Policy) -> None:
+def announce(parameters: Iterable[Tensor]) -> None:
     """A view of an inference tensor knows no base, so these are known by their storages."""
     for parameter in parameters:
         if type(parameter) is nn.Parameter and parameter.is_inference() and parameter.is_cpu:
-            _current(parameter, policy)
+            _record_of(parameter)
 
 
 def is_steady(tensor: Tensor, policy: Policy) -> bool:
@@ -117,184 +144,150 @@ def is_steady(tensor: Tensor, policy: Policy) -> bool:
 
 
 def may_copy(tensor: Tensor, policy: Policy) -> bool:
-    """For any tensor that is meant to stay as it is. This counts as a use."""
+    """For any tensor that is meant to stay as it is. A refusal counts as a use."""
     if policy.mode == "off" or not tensor.is_cpu:
         return False
-    watch = _current(tensor, policy)
-    watch.uses += 1
-    if watch.obstacle is None:
-        return not watch.keeps_changing
-    watch.refusals += 1
-    if watch.refusals % _REFUSED_USES == 0:
-        watch.judged = None
+    refusal = _refusals.get(storage_id(tensor)) if _refusals else None
+    if refusal is None or refusal.policy != policy:
+        return True
+    refusal.uses_left -= 1
+    if refusal.uses_left <= 0:
+        _refusals.pop(storage_id(tensor), None)
+        _record_of(tensor).stamps = {}  # What it was before says nothing about whether it rests.
     return False
 
 
-def copy_of(tensor: Tensor, derivation: Derivation, *others: Tensor, policy: Policy) -> Tensor:
-    """The kept copy of a steady weight, into which `others` may be folded.
+class Keeper:
+    """Gives the copies that a schedule wants of its inputs, whose shapes and strides are fixed.
 
-    Raises `DeclinedError` if none can be made after all.
+    Raises `DeclinedError` if one cannot be made after all.
     """
-    watch, key = _current(tensor, policy), (derivation.key, tensor.storage_offset())
-    states = [_state_of(other, policy) for other in others] if others else None
-    found = watch.copies.get(key)
-    if found is not None and found[1] == states:
-        return found[0]
-    with _lock:
-        _start_watching(watch, tensor, derivation.nbytes, policy)
-        copies = watch.copies  # A write from now on replaces this table.
-        made = pausing(derivation.make, tensor, *others)
-        copies[key] = made, states
-        watch.nbytes = sum(bytes_held(copy) for copy, _ in watch.copies.values())
-    return made
+
+    def __init__(self, wanted: Sequence[Wanted], policy: Policy) -> None:
+        self._positions = sorted({at for each in wanted for at in each.sources})
+        self._wanted = [
+            Wanted(derivation, tuple(map(self._positions.index, sources)))
+            for derivation, sources in wanted
+        ]
+        self._policy = policy
+        self._name = object()  # Unlike an `id`, no later keeper gets it.
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        weights = [tensors[at] for at in self._positions]
+        key = self._name, *map(address_to_read, weights)
+        known = _verified.get(key)
+        stamps = Stamps(weights, self._policy) if known is None else known.stamps
+        reading = stamps.read(weights)
+        if known is None or reading != known.reading:
+            with _lock:
+                known = _verified.remember(key, self._renewed(weights, stamps, reading))
+        for record in known.records:
+            record.uses += 1
+        return known.copies
+
+    def _renewed(
+        self, weights: list[Tensor], stamps: Stamps, reading: tuple[bytes, list[int]]
+    ) -> _Verified:
+        stamp_of, views = stamps.of_each(reading), list(map(_view_of, weights))
+        records = list(map(_record_of, weights))
+        keeps_changing = False
+        for at, record in enumerate(records):
+            if record.stamps.setdefault(views[at], stamp_of[at]) != stamp_of[at]:
+                keeps_changing |= _note_write(weights[at], record, self._policy)
+                record.stamps[views[at]] = stamp_of[at]
+        if keeps_changing:
+            raise DeclinedError("a weight keeps changing")
+        copies, has_copied = [], False
+        for derivation, sources in self._wanted:
+            record, key = records[sources[0]], (derivation.key, views[sources[0]])
+            state = [(storage_id(weights[at]), views[at], stamp_of[at]) for at in sources]
+            if key not in record.copies or record.copies[key][1] != state:
+                _require_room(weights[sources[0]], derivation.nbytes, self._policy)
+                made = pausing(derivation.make, *[weights[at] for at in sources])
+                record.copies[key], has_copied = (made, state), True
+                record.nbytes = sum(bytes_held(copy) for copy, _ in record.copies.values())
+            copies.append(record.copies[key][0])
+        if has_copied and stamps.read(weights) != reading:  # The old values may yet come back.
+            for record in records:
+                record.copies, record.nbytes = {}, 0
+            raise DeclinedError("a weight was written while it was copied")
+        return _Verified(stamps, reading, copies, list(dict.fromkeys(records)))
 
 
-def _state_of(tensor: Tensor, policy: Policy) -> Hashable:
-    """Equal states mean equal values."""
-    watch = _current(tensor, policy)
-    if not watch.is_marked and watch.stamp is None:
-        with _lock:
-            _start_watching(watch, tensor, 0, policy)
-    return watch.generation, tensor.storage_offset()
+def kept_for_trials(
+    copies: dict[Hashable, Tensor], policy: Policy, wanted: Sequence[Wanted]
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Like a `Keeper`, with the cost of its stamps, but the copies go when `copies` does."""
+    stamps: dict[tuple[int, ...], Stamps] = {}
 
+    def copy_of(derivation: Derivation, sources: list[Tensor]) -> Tensor:
+        if (key := (derivation.key, *map(storage_id, sources))) not in copies:
+            copies[key] = derivation.make(*sources)
+        return copies[key]
 
-def _start_watching(watch: _Watch, tensor: Tensor, nbytes: int, policy: Policy) -> None:
-    if not watch.is_marked:
-        watch.obstacle = _obstacle(tensor, policy)
-    watch.obstacle = watch.obstacle or _prepare(watch, tensor, nbytes, policy)
-    if watch.obstacle:
-        raise DeclinedError(watch.obstacle)
+    def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+        weights = [tensors[at] for at in {at for each in wanted for at in each.sources}]
+        if (addresses := tuple(map(address_to_read, weights))) not in stamps:
+            stamps[addresses] = Stamps(weights, policy)
+        stamps[addresses].read(weights)
+        return [copy_of(how, [tensors[at] for at in sources]) for how, sources in wanted]
 
-
-class Fetched:
-    """Many weights' copies at once, for as long as no watched weight at all is written or freed."""
-
-    def __init__(self) -> None:
-        weakref.finalize(self, _fetched.pop, id(self), None).atexit = False
-        self._watched: list[weakref.ref[_Watch]] = []
-        self._uses = 0
-
-    def get(self, weights: Sequence[Tensor]) -> Any:
-        """What `put` was given, or None."""
-        addresses, copies = _fetched.get(id(self), (None, None))
-        if addresses == list(map(address_to_read, weights)) and all(map(is_marked, weights)):
-            self._uses += 1
-            return copies
-        for reference in self._watched:
-            if watch := reference():
-                watch.uses += self._uses
-        self._uses = 0
-        return None
-
-    def put(self, weights: Sequence[Tensor], fetch: Callable[[], Any]) -> Any:
-        pending: list[Any] = [None, None]
-        _fetched[id(self)] = pending  # A write from now on takes it out.
-        copies = fetch()
-        watches = [_watches.get(storage_id(weight)) for weight in weights]
-        self._watched = [weakref.ref(watch) for watch in watches if watch is not None]
-        # One that keeps changing is asked about in each call, to learn when it has stopped.
-        if all(watch and watch.is_marked and not watch.keeps_changing for watch in watches):
-            pending[:] = list(map(address_to_read, weights)), copies
-        return copies
-
-
-def _forget(key: int) -> None:
-    _watches.pop(key, None)
-    _fetched.clear()
+    return fetch
 
 
 def kept_bytes(tensor: Tensor) -> int:
-    """What the copies of a weight take, its move out of a file included."""
-    watch = _watches.get(storage_id(tensor))
-    return 0 if watch is None else _bytes_of(watch)
+    """What the copies of a weight take."""
+    record = _records.get(storage_id(tensor))
+    return 0 if record is None else record.nbytes
 
 
 def why_passed_over(tensor: Tensor) -> str | None:
-    watch = _watches.get(storage_id(tensor))
-    if watch is None:
-        return None
-    return watch.obstacle or ("it keeps changing" if watch.keeps_changing else None)
+    refusal = _refusals.get(storage_id(tensor))
+    return None if refusal is None else refusal.reason
 
 
-def _bytes_of(watch: _Watch) -> int:
-    return watch.nbytes + (0 if watch.mapping is None else watch.mapping.nbytes())
+def _view_of(tensor: Tensor) -> Hashable:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _stamp(tensor: Tensor) -> tuple[int, int]:
-    start = address_to_read(tensor) - int(tensor.storage_offset()) * tensor.itemsize
-    return start, write_count(tensor)
+def _lies_in_its_storage(tensor: Tensor) -> bool:
+    end = (int(tensor.storage_offset()) + span(tensor)) * tensor.itemsize
+    return end <= tensor.untyped_storage().nbytes()
 
 
-def _current(tensor: Tensor, policy: Policy) -> _Watch:
-    """The watch of a weight, without any copy that a write has outdated."""
-    watch = _watches.get(key := storage_id(tensor))
-    if watch is not None and watch.judged == policy and not _was_written(watch, tensor, policy):
-        return watch
+def _record_of(tensor: Tensor) -> _Record:
     with _lock:
-        if key not in _watches:
+        if (key := storage_id(tensor)) not in _records:
             weakref.finalize(tensor.untyped_storage(), _forget, key).atexit = False
-            _watches[key] = _Watch()
-        watch = _watches[key]
-        was_written = _was_written(watch, tensor, policy)
-        if was_written:
-            _fetched.clear()
-            watch.copies, watch.nbytes, watch.generation = {}, 0, next(_generations)
-            watch.wasted = watch.wasted + 1 if watch.uses <= _WORTH_USES else 0
-            watch.is_marked, watch.stamp, watch.uses = False, None, 0
-        watch.obstacle = None if watch.is_marked else _obstacle(tensor, policy)
-        watch.judged = policy
-        if was_written and watch.obstacle is None:  # To learn whether it goes on changing.
-            watch.obstacle = _prepare(watch, tensor, 0, policy)
-    return watch
+            _records[key] = _Record()
+        return _records[key]
 
 
-def _was_written(watch: _Watch, tensor: Tensor, policy: Policy) -> bool:
-    if watch.is_marked:
-        return not is_marked(tensor)
-    return watch.stamp is not None and (policy.mode != "trusted" or watch.stamp != _stamp(tensor))
+def _forget(key: int) -> None:
+    _records.pop(key, None)
+    _refusals.pop(key, None)
+    _verified.clear()
 
 
-def _obstacle(tensor: Tensor, policy: Policy) -> str | None:
-    return None if policy.mode == "trusted" else _why_unseen(tensor)
+def _note_write(weight: Tensor, record: _Record, policy: Policy) -> bool:
+    """Drop the copies of a storage. Returns whether it is passed over from now on."""
+    _verified.clear()
+    record.wasted = record.wasted + 1 if record.uses <= _WORTH_USES else 0
+    record.stamps, record.copies, record.nbytes, record.uses = {}, {}, 0, 0
+    if record.wasted < _CHANGING_FROM:
+        return False
+    uses = min(_FEWEST_REFUSALS << record.wasted - _CHANGING_FROM, _MOST_REFUSALS)
+    _refusals[storage_id(weight)] = _Refusal("it keeps changing", policy, uses)
+    return True
 
 
-def _why_unseen(tensor: Tensor) -> str | None:
-    """Why a write to an unmarked weight might not go through torch."""
-    storage = tensor.untyped_storage()
-    if storage.is_shared():
-        return "it is in shared memory"
-    if is_marked(tensor):
-        return "it is a lazy clone"
-    if storage.resizable():
-        return None
-    if not is_in_checkpoint(address_to_read(tensor)):
-        return "NumPy or other code may write to its memory"
-    # The storage's own object counts as one, and so does the parameter.
-    others = tensors_on_storage(storage) - 2 - (type(tensor) is not nn.Parameter)
-    return "it lies in a file, and has other views" if others > 0 else None
-
-
-def _prepare(watch: _Watch, tensor: Tensor, nbytes: int, policy: Policy) -> str | None:
-    """Start to watch a weight that is to get a copy of `nbytes`. Returns why not, if not."""
-    storage = tensor.untyped_storage()
-    is_new = not watch.is_marked and watch.stamp is None
-    can_mark = is_new and (policy.mode != "trusted" or _why_unseen(tensor) is None)
-    moves = can_mark and not storage.resizable()
-    nbytes += storage.nbytes() * moves
-    kept = sum(map(_bytes_of, list(_watches.values()))) if nbytes else 0
-    if policy.limit is not None and kept + nbytes > policy.limit:
-        return "its copy would not fit the memory limit"
-    if policy.limit is None and nbytes and kept + 2 * nbytes > free_host_bytes():
-        return "copies would take over half of the free memory"
-    if can_mark:
-        try:
-            if moves:
-                watch.mapping = move_into_torch(storage)
-            mark(tensor)
-            watch.is_marked = True
-        except own(RuntimeError, AttributeError):
-            if policy.mode != "trusted":
-                return "torch does not own its memory"
-    if is_new and not watch.is_marked:
-        watch.stamp = _stamp(tensor)
-    return None
+def _require_room(weight: Tensor, nbytes: int, policy: Policy) -> None:
+    kept = sum(record.nbytes for record in list(_records.values()))
+    if policy.limit is None:
+        fits = kept + 2 * nbytes <= free_host_bytes()
+        reason = "copies would take over half of the free memory"
+    else:
+        fits, reason = kept + nbytes <= policy.limit, "its copy would not fit the memory limit"
+    if not fits:
+        _refusals[storage_id(weight)] = _Refusal(reason, policy, _MOST_REFUSALS)
+        raise DeclinedError(reason)

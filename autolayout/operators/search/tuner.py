@@ -18,14 +18,14 @@ from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own, suppress
 from autolayout.kernels import toolchain
 from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
-from autolayout.operators.lowerings.schedule import Derivation
 from autolayout.operators.plan_kernels import kernels_at, note_of
 from autolayout.operators.recipe import Recipe
+from autolayout.operators.runtime.weights import Policy, kept_for_trials
 from autolayout.operators.search.inputs import Inputs, orders_of
 from autolayout.operators.site import Made, Site, Strategy
 from autolayout.plan import NATIVE, Choice, Condition, Decision
 from autolayout.provisional import OUT_OF_MEMORY, short_of_memory
-from autolayout.torch_private import recording_allocations, storage_id
+from autolayout.torch_private import recording_allocations
 from autolayout.tuning.budget import Budget
 from autolayout.tuning.race import MARGIN, Race
 from autolayout.tuning.timing import Candidate
@@ -46,11 +46,16 @@ Entry = tuple[Strategy, Recipe]
 
 class Tuner:
     def __init__(
-        self, site: Site, tensors: Sequence[Tensor], allowed: int | None, effort: str
+        self,
+        site: Site,
+        tensors: Sequence[Tensor],
+        policy: Policy,
+        allowed: int | None,
+        effort: str,
     ) -> None:
         self._copies: dict[Hashable, Tensor] = {}
-        # Only the winner's copies of weights are watched and kept.
-        self._site = replace(site, keep=functools.partial(_keep_for_trials, self._copies))
+        # Only the winner's copies of weights are kept.
+        self._site = replace(site, keep=functools.partial(kept_for_trials, self._copies, policy))
         self._tensors = tensors
         self._allowed = math.inf if allowed is None else allowed
         self._wanted = self._held = Inputs.nbytes(site)
@@ -203,12 +208,6 @@ class Tuner:
             race.exclude("compiled", "compiled", summary(error))
             return [entry for entry in field if not entry[0][1].compiled]
         return field
-
-
-def _keep_for_trials(copies: dict[Hashable, Tensor], weight: Tensor, how: Derivation) -> Tensor:
-    if (key := (storage_id(weight), how.key)) not in copies:
-        copies[key] = how.make(weight)
-    return copies[key]
 
 
 def _likely(nearby: Nearby) -> set[str]:

@@ -1,6 +1,7 @@
-"""Copies of weights follow every write through torch."""
+"""Copies of weights follow every write, and the weights are left as they are."""
 
 import copy
+import ctypes
 import gc
 import io
 
@@ -12,8 +13,6 @@ from torch import nn
 
 import autolayout
 from autolayout.operators.runtime import weights
-from autolayout.torch_dispatcher import is_marked
-from tests.operators.forcing import each_candidate
 
 X = torch.randn(24, 320, generator=torch.Generator().manual_seed(1))
 
@@ -71,6 +70,9 @@ WRITES = {
     "a LoRA merge": lambda m: m.weight.data.addmm_(torch.randn(384, 4), torch.randn(4, 320)),
     "to and back": lambda m: m.to(torch.bfloat16).to(torch.float32),
     "swap_tensors": _swap,
+    "two rows exchanged": lambda m: m.weight.data[:2].copy_(m.weight[:2].flip(0)),
+    "all signs": lambda m: m.weight.data.neg_(),
+    "the last element": lambda m: m.weight.data[-1, -1].add_(1),
     "init": lambda m: nn.init.normal_(m.weight),
 }
 
@@ -88,8 +90,9 @@ def test_a_write_drops_the_copy(write):
         assert_follows(fast, model)
 
 
-def test_an_inference_tensor_is_watched():
-    with torch.inference_mode():
+@pytest.mark.parametrize("copies", ["watched", "trusted"])
+def test_an_inference_tensor_is_verified(copies):
+    with torch.inference_mode(), autolayout.configure(weight_copies=copies):
         model = nn.Linear(320, 384)
         fast = served(model)
         assert kept(fast)
@@ -118,45 +121,85 @@ def test_the_parameter_is_left_as_it_is_and_its_copy_goes_with_it():
     assert_follows(copy.deepcopy(fast), model)
     assert weight.data_ptr() == address and weight._version == 1
     gc.collect()
-    watches = len(weights._watches)
+    watches = len(weights._records)
     del model, fast, weight, values
     gc.collect()
-    assert len(weights._watches) == watches - 1
+    assert len(weights._records) == watches - 1
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a storage"
-)
-def test_weights_in_a_mapped_checkpoint_are_copied_and_watched(tmp_path):
+def test_weights_in_a_mapped_checkpoint_stay_there(tmp_path):
     model = nn.Linear(320, 384)
     safetensors.torch.save_file(model.state_dict(), file := tmp_path / "model.safetensors")
     saved = file.read_bytes()
     model.load_state_dict(safetensors.torch.load_file(file), assign=True)
-    fast = served(model)
-    assert kept(fast) >= model.weight.nbytes
+    fast, address = served(model), model.weight.data_ptr()
+    assert kept(fast) == model.weight.nbytes and model.weight.data_ptr() == address
     model.weight.data.mul_(2)
     assert_follows(fast, model)
     assert file.read_bytes() == saved
 
 
-def _on_numpy():
-    model, array = nn.Linear(320, 384), np.ones((384, 320), np.float32)
-    model.weight = nn.Parameter(torch.from_numpy(array))
-    return model, array
+def _by_pointer(model, folder):
+    floats = (ctypes.c_float * model.weight.numel()).from_address(model.weight.data_ptr())
+    return np.ctypeslib.as_array(floats)
 
 
-def test_a_weight_that_numpy_can_write_is_passed_over_and_named():
-    model, array = _on_numpy()
-    with torch.no_grad():
-        details = autolayout.explain(fast := served(model), X).details
-    assert details["kept_bytes"] == 0
-    assert details["weights passed over"] == ["weight: NumPy or other code may write to its memory"]
-    array[2] = 5
+def _by_file(model, folder):
+    """Another map of the file, as another process would have."""
+    model.weight.detach().numpy().tofile(folder / "weight")
+    one, other = (np.memmap(folder / "weight", np.float32, "r+", shape=(384, 320)) for _ in "ab")
+    model.weight = nn.Parameter(torch.from_numpy(one))
+    return other
+
+
+ALIASES = {
+    "numpy": lambda model, _: model.weight.detach().numpy(),
+    "dlpack": lambda model, _: np.from_dlpack(model.weight.detach()),
+    "shared memory": lambda model, _: model.share_memory().weight.detach().numpy(),
+    "pointer": _by_pointer,
+    "file": _by_file,
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("strategy", ["packed", "onednn"])
+def test_a_write_that_bypasses_torch_is_seen(alias, strategy, prefer, tmp_path):
+    prefer(strategy)
+    model = nn.Linear(320, 384)
+    array = ALIASES[alias](model, tmp_path)
+    with autolayout.configure(effort="normal" if strategy == "packed" else "quick"):
+        fast = served(model)
+        assert kept(fast) >= model.weight.nbytes
+        array.reshape(-1)[777] = 5
+        assert model.weight.flatten()[777] == 5
+        assert_follows(fast, model)
+
+
+def test_a_square_weight_that_is_set_to_its_transpose_gets_another_copy():
+    model = nn.Linear(320, 320)
+    fast = served(model)
+    for _ in range(3):
+        assert kept(fast)
+        model.weight.data = model.weight.data.T
+        assert_follows(fast, model)
+
+
+@torch.no_grad()
+def test_a_weight_can_be_freed_refilled_grown_and_saved():
+    model = nn.Linear(320, 384).requires_grad_(False)
+    fast, weight, values = served(model), model.weight, torch.randn(384, 320)
+    assert kept(fast)
+    weight.untyped_storage().resize_(0)
+    weight.untyped_storage().resize_(values.nbytes)
+    weight.copy_(values)
     assert_follows(fast, model)
+    weight.resize_(400, 320)[384:] = 1
+    torch.save(model.state_dict(), file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"][:384], values)
 
 
 def test_a_trusted_weight_is_copied_and_follows_torchs_counted_writes():
-    model, _ = _on_numpy()
+    model = nn.Linear(320, 384)
     with autolayout.configure(weight_copies="trusted"), torch.no_grad():
         fast = served(model)
         assert kept(fast) == model.weight.nbytes
@@ -164,11 +207,11 @@ def test_a_trusted_weight_is_copied_and_follows_torchs_counted_writes():
         assert_follows(fast, model)
 
 
-def test_off_neither_copies_nor_marks(monkeypatch):
+def test_off_keeps_no_copy(monkeypatch):
     monkeypatch.setenv("AUTOLAYOUT_WEIGHT_COPIES", " Off ")
     autolayout.configure()
     model = nn.Linear(320, 384)
-    assert kept(served(model)) == 0 and not is_marked(model.weight)
+    assert kept(served(model)) == 0
     with pytest.raises(ValueError, match="weight_copies 'some'; valid: 'watched'"):
         autolayout.configure(weight_copies="some")
 
@@ -193,28 +236,3 @@ def test_copies_count_against_the_memory_limit():
     fast = autolayout.dispatch(model, strategies=["operators"], memory_limit="9MiB")
     assert 0 < kept(fast) <= 4 << 20
     assert_follows(fast, model)
-
-
-@pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (lambda: nn.Linear(48, 64), (9, 48)),
-        (lambda: nn.Conv2d(16, 32, 1), (1, 16, 12, 12)),
-        (lambda: nn.Conv2d(32, 32, 3), (1, 32, 12, 12)),
-        (lambda: nn.Conv2d(16, 16, 3, groups=16), (1, 16, 12, 12)),
-    ],
-)
-@torch.no_grad()
-def test_no_candidate_counts_as_a_write_to_the_weight_that_it_packs(layer, shape):
-    x, copied = torch.randn(shape), 0
-
-    def run():
-        model = layer()
-        model(x)
-        return model.weight
-
-    for weight, forcing in each_candidate(run):
-        if weights.kept_bytes(weight):
-            copied += 1
-            assert is_marked(weight), forcing.ran
-    assert copied
