@@ -20,14 +20,18 @@ import torch
 
 from autolayout.errors import CompilerError, printable, summary
 from autolayout.interrupts import own
+from autolayout.kernels import meaning
 from autolayout.profiling import logger
 
 _TIMEOUT_SECONDS = 120
-_COMMON = "-x c++ -std=c++17 -O2 -ffp-contract=fast -fno-exceptions -fno-strict-aliasing -w"
+_COMMON = (
+    "-x c++ -std=c++17 -O2 -fno-fast-math -ffp-contract=fast"
+    " -fno-exceptions -fno-strict-aliasing -w"
+)
 _LIBRARY = "-fno-tree-vectorize -ftree-slp-vectorize -fno-stack-protector -fPIC -shared"
 # By torch's name for what it uses of the CPU. A kernel then runs wherever that name is the same.
 _INSTRUCTIONS = {
-    "AVX2": "-mavx2 -mfma",
+    "AVX2": "-mavx2 -mfma -mno-avx512f",
     "AVX512": "-mavx2 -mfma -mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512",
 }
 
@@ -36,6 +40,8 @@ _INSTRUCTIONS = {
 def flags() -> tuple[str, ...]:
     """The same for every compiler. Kernels use no library, and linking none halves the time."""
     chosen = [_COMMON, _LIBRARY, _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), "")]
+    if platform.machine() == "x86_64" and not chosen[-1]:
+        chosen.append("-mno-avx")  # Some systems' compilers use it by default.
     if sys.platform == "linux":
         chosen += ["-nostdlib", "-mno-outline-atomics" if platform.machine() == "aarch64" else ""]
     return tuple(" ".join(chosen).split())
@@ -43,7 +49,7 @@ def flags() -> tuple[str, ...]:
 
 def find() -> tuple[str, ...]:
     """The compiler's command: `CXX`, or else the first usual one on the path, or else zig."""
-    named = shlex.split(os.environ.get("CXX", ""))
+    named = list(meaning.without_steering(shlex.split(os.environ.get("CXX", ""))))
     if sys.platform != "win32":
         for command in [named] if named else [["g++"], ["clang++"], ["c++"]]:
             if shutil.which(command[0]):
@@ -54,9 +60,12 @@ def find() -> tuple[str, ...]:
     raise CompilerError(f"there is no C++ compiler ({missing})")
 
 
-def build(command: Sequence[str], texts: dict[Path, str]) -> None:
+def build(
+    command: Sequence[str], texts: dict[Path, str], options: Sequence[str] | None = None
+) -> None:
     """Compile each text into its shared library, on as many cores as torch uses.
 
+    Without `options` they are kernels, with our flags.
     Raises `CompilerError`, with the compiler's words. No compiler outlives this call.
     """
     running: deque[tuple[Path, subprocess.Popen[bytes]]] = deque()
@@ -64,8 +73,9 @@ def build(command: Sequence[str], texts: dict[Path, str]) -> None:
         for library, text in texts.items():
             if len(running) >= torch.get_num_threads():
                 _wait_for_first(running)
-            library.with_suffix(".cpp").write_text(text)
-            arguments = [*command, *flags(), str(library.with_suffix(".cpp")), "-o", str(library)]
+            source = library.with_suffix(".cpp")
+            source.write_text(meaning.protected(text if options else meaning.portable(text)))
+            arguments = [*command, *(options or flags()), str(source), "-o", str(library)]
             with library.with_suffix(".log").open("wb") as log:
                 streams: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 running.append((library, subprocess.Popen(arguments, **streams)))

@@ -11,6 +11,7 @@ import platform
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterable
 from importlib import resources
 from pathlib import Path
@@ -20,7 +21,7 @@ import torch
 
 from autolayout.errors import CompilerError, UnfitPlanError, summary
 from autolayout.interrupts import own, suppress
-from autolayout.kernels import compiler
+from autolayout.kernels import compiler, meaning
 from autolayout.kernels.folder import KernelFolder, checksum, kernel_folder
 from autolayout.profiling import named_range
 from autolayout.settings import current
@@ -66,8 +67,8 @@ functions: dict[Kernel, Callable[[bytes, bytes], bool]] = {}
 _lock = threading.Lock()
 _built: dict[Kernel, tuple[str, bytes]] = {}  # Its key and its library.
 _in_folder: set[tuple[Kernel, KernelFolder]] = set()
-# By the compiler's command and a kernel, or None for a trivial one: why it failed, or "".
-_failures: dict[tuple[tuple[str, ...], Kernel | None], str] = {}
+# By the compiler's command and a kernel, or the options of its trial: why it failed, or "".
+_failures: dict[tuple[tuple[str, ...], Kernel | tuple[str, ...] | None], str] = {}
 
 
 def _after_fork() -> None:
@@ -100,9 +101,9 @@ def header(package: str, name: str) -> str:
 
 
 def works() -> bool:
-    """Whether there is a compiler, and it builds a library that loads."""
+    """Whether there is a compiler, and it builds a library that loads and is right."""
     try:
-        return not _failure(compiler.find())
+        return not failure_of(compiler.find())
     except CompilerError:
         return False
 
@@ -174,27 +175,45 @@ def _open(kernel: Kernel, key: str, path: Path, data: bytes) -> None:
     functions[kernel] = function
 
 
-def _failure(command: tuple[str, ...]) -> str:
-    """Why a compiler cannot even build a trivial library, or "". It is tried once."""
-    if (command, None) not in _failures:
+def failure_of(command: tuple[str, ...], options: tuple[str, ...] | None = None) -> str:
+    """Why a compiler fails its trial, or "". It is tried once, with our flags or with `options`."""
+    if (command, options) not in _failures:
         try:
             with compiler.scratch_folder() as scratch:
-                compiler.build(command, {scratch / "trivial.so": "int trivial;"})
-                _library(scratch / "trivial.so")
+                compiler.build(command, {scratch / "trial.so": meaning.trial()}, options)
+                _run_trial(scratch / "trial.so")
         except own(CompilerError, OSError) as error:
-            _failures[command, None] = summary(error)
+            _failures[command, options] = summary(error)
         else:
-            _failures[command, None] = ""
-    return _failures[command, None]
+            _failures[command, options] = ""
+    return _failures[command, options]
+
+
+def _run_trial(built: Path) -> None:
+    """Where the temporary folder allows no code, it runs from the kernel folder."""
+    try:
+        is_faithful = meaning.passes_trial(lambda: _library(built))
+    except CompilerError:
+        folder, data = kernel_folder(current().kernels), built.read_bytes()
+        if not (kept := current().stores and folder.put(uuid.uuid4().hex, data)):
+            raise
+        try:
+            is_faithful = meaning.passes_trial(lambda: _library(kept))
+        finally:
+            folder.remove([kept])
+    if not is_faithful:
+        raise CompilerError("the C++ compiler's options change floating-point results")
 
 
 def _build(kernels: list[Kernel]) -> None:
     """What has failed once is not tried again."""
     command, start = compiler.find(), time.perf_counter()
-    for kernel in (None, *kernels):
+    for kernel in kernels:
         if failure := _failures.get((command, kernel)):
             raise CompilerError(failure)
     try:
+        if failure := failure_of(command):
+            raise CompilerError(failure)
         with named_range("compile"), compiler.scratch_folder() as scratch:
             paths = {kernel: scratch / f"{_key(kernel)}.so" for kernel in kernels}
             compiler.build(command, {path: _text(kernel) for kernel, path in paths.items()})
@@ -202,7 +221,6 @@ def _build(kernels: list[Kernel]) -> None:
                 _take(kernel, path)
     except own(CompilerError, OSError) as error:
         _failures.update({(command, kernel): summary(error) for kernel in kernels})
-        _failure(command)
         raise CompilerError(summary(error)) from None
     finally:
         ledger.compiling_seconds += time.perf_counter() - start
