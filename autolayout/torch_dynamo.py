@@ -79,13 +79,6 @@ def is_autocast_switch(target: Any) -> bool:
     return target in (torch.amp._enter_autocast, torch.amp._exit_autocast)
 
 
-def writes_by_schema(target: Any) -> bool:
-    """For an entry of `torch.ops`: whether any of its overloads writes to an argument."""
-    names = target.overloads() if hasattr(target, "overloads") else ()
-    schemas = [getattr(target, name)._schema for name in names if name != "out"]
-    return any(schema.is_mutable for schema in schemas or [target._schema])
-
-
 def is_registered_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 

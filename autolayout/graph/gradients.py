@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autolayout.graph.reading.aliases import Aliases, name_of, written_by
+from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.reader import is_torchs, plain_name
+from autolayout.graph.reading.writes import name_of, written_by
 from autolayout.operators.lowerings.windows import channels_last
 from autolayout.spec.containers import tensors_in
 from autolayout.strides import dense_strides, is_dense_in

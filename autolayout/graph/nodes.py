@@ -1,6 +1,6 @@
 """A graph as we hold it. Nodes are values: none is written to, unless torch alone handles it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from autolayout.graph.sizes import Form, Open, Sizes
 from autolayout.lazy import lazy
 from autolayout.operators.lowerings.cpp.chain import Step
 from autolayout.operators.lowerings.layer import IDENTITY, Activation
-from autolayout.spec.identity import digest
 
 
 class UnsupportedError(Exception):
@@ -57,12 +56,45 @@ class Template:
         return not self._is_open
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Formula:
+    """A weight, or a function of other formulas. Several may share a part, at any depth."""
+
+    function: Any  # None for a weight.
+    parts: tuple["Formula | None", ...]
+    weight: "Node | None" = None
+
+    def steps(self) -> list["Formula"]:
+        """All that it is made of, each once and after its own parts. It is the last itself."""
+        done: dict[Formula, None] = {}
+        waiting = [(self, False)]
+        while waiting:
+            step, is_ready = waiting.pop()
+            if is_ready:
+                done[step] = None
+            elif step not in done:
+                waiting += [(step, True), *[(part, False) for part in step.parts if part]]
+        return list(done)
+
+    def __call__(self, weights: dict["Node", Tensor]) -> Tensor:
+        """Each step is computed once, and dropped after its last reader."""
+        steps, values = self.steps(), dict[Any, Any]()
+        last_reader = {part: step for step in steps for part in step.parts if part}
+        for step in steps:
+            parts = map(values.get, step.parts)
+            values[step] = weights[step.weight] if step.weight else step.function(*parts)
+            for part in step.parts:
+                if part and last_reader[part] is step:
+                    values.pop(part, None)
+        return values[self]
+
+
 class Constant(NamedTuple):
     """A value that follows from weights alone."""
 
-    key: Hashable
+    key: str  # Equal for equal formulas, and short however long they are.
     sources: tuple["Node", ...]
-    evaluate: Callable[[dict["Node", Tensor]], Tensor]
+    evaluate: Formula
 
 
 @dataclass(frozen=True)
@@ -75,7 +107,7 @@ class Folded:
     """Its node's constant, computed once."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Literal:
     """It follows from sizes alone, as positions and masks do. Its parts are literals too."""
 
@@ -201,7 +233,7 @@ class Pad:
     margins: tuple[tuple[Any, Any], ...]  # Before and after each dimension.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # A repr would walk the graph as a tree.
 class Node:
     name: str
     op: Any
@@ -217,10 +249,10 @@ class Node:
         assert self.form is not None
         return self.form.shape
 
-    @lazy
+    @property
     def label(self) -> str:
         """What tells its constant from others of the same weight."""
-        return digest(repr(self.constant and self.constant.key))
+        return self.constant.key if self.constant else ""
 
     def sources(self) -> list["Node"]:
         return [node for node in self.inputs if node is not None]

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.graph.nodes import Constant, Folded, Literal, Node, Template
+from autolayout.graph.nodes import Constant, Folded, Formula, Graph, Literal, Node, Opaque, Template
+from autolayout.graph.sizes import Form
+from autolayout.spec.identity import digest
 
 _OF_WEIGHTS = (
     *("add", "sub", "mul", "div", "truediv", "neg", "exp", "pow", "sqrt", "rsqrt", "tanh"),
@@ -22,23 +24,26 @@ _OF_LITERALS = (
     *("view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "transpose", "permute"),
     *("contiguous", "clone"),
 )
+_MAY_RAISE = ("getitem", "embedding", "div", "floordiv", "masked_fill")  # Of those, for a value.
 _MAX_GROWTH = 4  # A folded constant may be so many times as large as the weights that it is from.
 _MAX_DEPTH = 64  # Of a literal, which is evaluated by recursion.
+_MAX_REPEATS = 8  # How often, on average, folding may compute a step that constants share.
+
+MAX_STEPS = 1024  # Of one constant. What follows them is computed in each call.
+FEW_STEPS = 8  # The same in a graph whose constants share too many.
 
 
 def weight(node: Node) -> Constant:
-    return Constant(node.name, (node,), lambda values: values[node])
+    return Constant(node.name, (node,), Formula(None, (), node))
 
 
 def combined(key: Hashable, function: Callable[..., Tensor], parts: Sequence[Any]) -> Constant:
     """A function of nodes that are constant, or None. The first one's weight keeps the copy."""
     constants = [part and part.constant for part in parts]
     sources = dict.fromkeys(x for each in constants if each for x in each.sources)
-
-    def evaluate(values: dict[Node, Tensor]) -> Tensor:
-        return function(*[each and each.evaluate(values) for each in constants])
-
-    return Constant((key, *[each and each.key for each in constants]), tuple(sources), evaluate)
+    formula = Formula(function, tuple([each and each.evaluate for each in constants]))
+    keys = [each and each.key for each in constants]
+    return Constant(digest((key, *keys)), tuple(sources), formula)
 
 
 def key_of(template: Template) -> str:
@@ -47,20 +52,35 @@ def key_of(template: Template) -> str:
     )
 
 
-def folded(name: str, plain: Node) -> Node | None:
+def laid_out(source: Node, form: Form) -> Constant | None:
+    """The constant of a copy with these strides, on which a later `view` may depend."""
+    if not (source.constant and form.is_fixed()):
+        return None
+
+    def copy(x: Tensor) -> Tensor:
+        return x.new_empty_strided(form.shape, form.strides).copy_(x)
+
+    return combined(("strides", form.strides), copy, [source])
+
+
+def reshaped(source: Node, form: Form) -> Constant | None:
+    if not (source.constant and form.is_fixed()):
+        return None
+    return combined(("shape", form.shape), lambda x: x.reshape(form.shape), [source])
+
+
+def folded(name: str, plain: Node, max_steps: int) -> Node | None:
     template, form = plain.op.template, plain.form
     if name not in _OF_WEIGHTS or not plain.inputs or not all(x.constant for x in plain.inputs):
         return None
     if form is None or not (form.is_fixed() and template.is_fixed()):
         return None
-    call = template.bound(None)
-    # Some operators ask for writable memory, which would count as a write to the weight.
-    constant = combined(
-        key_of(template), lambda *parts: call(*map(torch.clone, parts)), plain.inputs
-    )
+    constant = combined(key_of(template), template.bound(None), plain.inputs)
     given = sum(torch.Size(x.form.shape).numel() for x in constant.sources if x.form)
     is_small = 0 < torch.Size(form.shape).numel() <= max(_MAX_GROWTH * given, 1 << 18)
-    return Node(plain.name, Folded(), [], form, constant) if is_small else None
+    if not is_small or len(constant.evaluate.steps()) - len(constant.sources) > max_steps:
+        return None
+    return Node(plain.name, Folded(), [], form, constant, plain=plain)
 
 
 def literal(name: str, plain: Node) -> Literal | None:
@@ -70,3 +90,26 @@ def literal(name: str, plain: Node) -> Literal | None:
         return None
     depth = 1 + max([part.depth for part in parts], default=0)
     return Literal(plain.op.template, parts, depth) if depth <= _MAX_DEPTH else None
+
+
+def keep_errors(graph: Graph) -> None:
+    """Leave to torch what may raise and would never be computed, as an index that nobody reads."""
+    computed = {x for x in graph.outputs if type(x) is Node}
+    for node in reversed(graph.nodes):
+        plain = node.plain if node.plain and type(node.op) in (Folded, Literal) else node
+        if plain is not node and node not in computed and plain.fused[0] in _MAY_RAISE:
+            node.op, node.inputs, node.fused = plain.op, plain.inputs, plain.fused
+            node.constant = node.literal = None
+        if node in computed or type(node.op) is Opaque:
+            computed.update(plain.sources())
+
+
+def repeat_too_much(graph: Graph) -> bool:
+    """Each constant is computed from the weights, so a chain is quadratic if each link is read."""
+    needed = {x for x in graph.outputs if type(x) is Node}
+    for node in reversed(graph.nodes):
+        if node in needed or type(node.op) is Opaque:
+            needed.update(node.sources())
+    folded = [node.constant for node in needed if type(node.op) is Folded]
+    steps = [step for each in folded if each for step in each.evaluate.steps() if step.function]
+    return len(steps) > max(_MAX_REPEATS * len(set(steps)), FEW_STEPS * len(folded))

@@ -13,8 +13,15 @@ from torch.fx.node import map_aggregate, map_arg
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, Node, Opaque, Place, Template, UnsupportedError
 from autolayout.graph.reading import constants
-from autolayout.graph.reading.aliases import Aliases, argument, name_of, written_by
+from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.recognisers import RECOGNISERS
+from autolayout.graph.reading.writes import (
+    argument,
+    is_idle_dropout,
+    name_of,
+    operator_of,
+    written_by,
+)
 from autolayout.graph.sizes import Form, Open, is_number, number_of
 from autolayout.interrupts import own
 from autolayout.spec.containers import leaves, tensors_in
@@ -26,6 +33,7 @@ from autolayout.torch_dynamo import (
     is_padding,
     is_registered_operator,
 )
+from autolayout.torch_schemas import changes_view
 
 _TRANSPOSES = ("numpy_T", "mT", "matrix_H", "mH")  # How torch 2.16 captures `.T` and its like.
 _RESHAPES = (
@@ -41,7 +49,8 @@ _RESHAPES = (
 _SAME_VALUES = ("contiguous", "clone", "detach", "to", "float", "type_as", "type", "cpu")
 # These depend on where a tensor lies in its storage, or change a tensor that other nodes describe.
 _REFUSED = re.compile(
-    r".*(as_strided|resize|storage|data_ptr).*|(set|t|transpose|swap.*|.*squeeze|requires_grad)_"
+    r".*(as_strided|resize|storage|data_ptr|_reshape_alias).*"
+    r"|(set|t|transpose|swap.*|.*squeeze|requires_grad)_"
 )
 _ANY_LAYOUT = (
     "interpolate",
@@ -72,26 +81,24 @@ def plain_name(node: fx.Node) -> str:
     return name[1:] if name in ("iadd", "isub", "imul", "itruediv") else name.removesuffix("_")
 
 
-def is_idle_dropout(node: fx.Node) -> bool:
-    is_off = argument(node, 2, "training", node.kwargs.get("train")) is False
-    return (
-        "dropout" in name_of(node) and is_torchs(node) and (is_off or argument(node, 1, "p") == 0)
-    )
-
-
 class Reader:
     """Raises `UnsupportedError` for a graph that must run as it is."""
 
     def __init__(self, module: fx.GraphModule, examples: list[Any]) -> None:
         self._module, self._examples = module, examples
         self._aliases = Aliases(module.graph)
-        self._values: dict[fx.Node, Any] = {}
-        self._graph = Graph([], [], {})
-        self._listed: set[Node] = set()
 
     def read(self) -> Graph:
         if self._aliases.written & self._aliases.given:
             raise UnsupportedError("it writes to an argument, a parameter or a buffer")
+        graph = self._read(constants.MAX_STEPS)
+        return self._read(constants.FEW_STEPS) if constants.repeat_too_much(graph) else graph
+
+    def _read(self, max_steps: int) -> Graph:
+        self._max_steps = max_steps  # Of a folded constant.
+        self._values: dict[fx.Node, Any] = {}
+        self._graph = Graph([], [], {})
+        self._listed: set[Node] = set()
         for node in self._module.graph.nodes:
             self._check(node)
             if node.op == "placeholder":
@@ -105,6 +112,7 @@ class Reader:
                 for target in written_by(node):
                     if not self._aliases.storages[target] & self._aliases.owned:
                         self._values[target] = self._values[node]
+        constants.keep_errors(self._graph)
         return self._graph
 
     def _outputs(self, node: fx.Node) -> list[Any]:
@@ -125,7 +133,7 @@ class Reader:
         is_call = node.op in ("call_function", "call_method")
         if node.op in ("call_module", "get_attr") or (is_call and not _is_understood(node)):
             raise UnsupportedError(f"it calls {name or node.name}, whose effects are unknown")
-        if is_call and _REFUSED.fullmatch(name):
+        if is_call and (_REFUSED.fullmatch(name) or _changes_view(node)):
             raise UnsupportedError(f"it calls {name}")
         if is_autocast_switch(node.target) and argument(node, 2, "enabled", len(node.args) != 1):
             raise UnsupportedError("it turns autocast on")
@@ -178,17 +186,16 @@ class Reader:
             )
             return self._add(plain)
         is_pure = is_torchs(node) and not written_by(node)
-        # What nobody reads must still run, since it may raise.
-        literal = constants.literal(name_of(node), plain) if is_pure and node.users else None
+        literal = constants.literal(name_of(node), plain) if is_pure else None
         if written_by(node):
             plain.op = replace(plain.op, copies_first=True)
         elif found := self._view(node, plain):
             return found if found in self._listed else self._add(replace(found, literal=literal))
         if literal is not None:
-            return self._add(Node(node.name, literal, [], form, literal=literal))
+            return self._add(Node(node.name, literal, [], form, literal=literal, plain=plain))
         if form is None or not is_torchs(node):
             return self._add(plain)
-        if is_pure and (folded := constants.folded(name_of(node), plain)):
+        if is_pure and (folded := constants.folded(name_of(node), plain, self._max_steps)):
             return self._add(folded)
         if name_of(node) in _ANY_LAYOUT and form.dtype == torch.float32 and not _is_nearest(node):
             plain.op = replace(plain.op, layout="any")
@@ -206,26 +213,25 @@ class Reader:
             template, inputs = replace(first.op.template, item=node.args[1]), first.inputs
             return Node(node.name, nodes.View(template), inputs, form)
         is_alike = form is not None and first.form is not None and form.dtype == first.form.dtype
-        if is_idle_dropout(node) or (is_alike and is_torchs(node) and name in _SAME_VALUES):
-            return (
-                Node(node.name, nodes.Reshape(), [first], form, first.constant)
-                if first.form != form
-                else first
-            )
+        if is_idle_dropout(node):
+            return first
+        if form and is_alike and is_torchs(node) and name in _SAME_VALUES:
+            if first.form == form:
+                return first
+            return Node(node.name, nodes.Reshape(), [first], form, constants.laid_out(first, form))
+        if form and is_alike and is_torchs(node) and name in _RESHAPES:
+            return Node(node.name, nodes.Reshape(), [first], form, constants.reshaped(first, form))
         storages = self._aliases.storages
         is_view = any(storages[node] & storages[x] for x in node.all_input_nodes)
-        if is_alike and is_torchs(node) and name in _RESHAPES:
-            made = Node(node.name, nodes.Reshape(), [first], form)
-        elif not is_view or first.form is None:
+        if not is_view or first.form is None:
             return None
-        elif {x.dtype for x in tensors_in(example_of(node))} != {first.form.dtype} or not (
+        if {x.dtype for x in tensors_in(example_of(node))} != {first.form.dtype} or not (
             (storages[node] == storages[node.all_input_nodes[0]] and is_torchs(node))
             or node.target is getattr
             or (name in _TRANSPOSES and is_registered_operator(node.target))
         ):
             raise UnsupportedError(f"it calls {name}, which gives a view of another kind")
-        else:
-            made = Node(node.name, nodes.View(template), plain.inputs, form)
+        made = Node(node.name, nodes.View(template), plain.inputs, form)
         if first.constant and len(plain.inputs) == 1 and template.is_fixed() and form:
             made.constant = constants.combined(
                 constants.key_of(template), template.bound(None), [first]
@@ -245,6 +251,11 @@ def _is_understood(node: fx.Node) -> bool:
         or is_registered_operator(node.target)
         or (is_own and not is_higher)
     )
+
+
+def _changes_view(node: fx.Node) -> bool:
+    found = operator_of(node)
+    return found is not None and name_of(node) != "detach_" and changes_view(found)
 
 
 def _is_nearest(node: fx.Node) -> bool:
