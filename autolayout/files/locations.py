@@ -3,8 +3,8 @@
 import contextlib
 import os
 import re
-import shutil
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -12,21 +12,25 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from autolayout.errors import printable, summary
+from autolayout.files import drafts
 from autolayout.files.json_text import FileError
-from autolayout.interrupts import own, suppress
+from autolayout.interrupts import own
 from autolayout.settings import Location
 from autolayout.units import format_bytes
 
 T = TypeVar("T")
 
 TRANSFER_SECONDS = 120.0
+# By then, a write that another machine had already begun has arrived too.
+SETTLING_SECONDS = 2.0
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
 _BLOCK_BYTES = 2**20
 _WEB = ("http://", "https://")
+_S3 = ("s3://", "s3a://")
 # These show an object only once it is complete, and have no cheap rename.
-_OBJECT_STORES = (*_WEB, "s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://", "hf://")
+_OBJECT_STORES = (*_WEB, *_S3, "gs://", "gcs://", "az://", "abfs://", "hf://")
 _CACHES = ("filecache", "simplecache", "blockcache", "cached")
 
 
@@ -94,41 +98,74 @@ def folder_members(location: Location) -> list[str] | None:
     return [f"{text.rstrip('/')}/{name}" for name in sorted(wanted)]
 
 
-def write_bytes(location: Location, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
     """Replace a file, so that a reader sees all of the old content or all of the new."""
+    with _explained(path, "written"):
+        drafts.replace(path.expanduser().resolve(), data)
+
+
+def replace_bytes(location: str, data: bytes, is_unchanged: Callable[[], bool]) -> bool:
+    """As `write_bytes`, unless another writer comes first. Returns whether it wrote.
+
+    `is_unchanged` says whether the file still has the content that `data` was made from. A server
+    may ignore the condition of a write, so this returns only once rival writes have had time to
+    arrive. The caller then reads the file again.
+    """
     with _explained(location, "written"):
-        text = os.fspath(location)
-        if not is_url(text):
-            _write_path(Path(text).expanduser().resolve(), data)
-            return
+        if not is_url(location):
+            return drafts.replace(Path(location).expanduser().resolve(), data, is_unchanged)
         from fsspec.implementations.local import LocalFileSystem
 
-        system, path = _file_system(text)
+        system, path = _file_system(location)
         if isinstance(system, LocalFileSystem):
-            _write_path(Path(path).resolve(), data)
-        elif text.startswith(_OBJECT_STORES):
-            system.pipe_file(path, data)
+            return drafts.replace(Path(path).resolve(), data, is_unchanged)
+        start = time.monotonic()
+        has_written = _replace_remote(location, data, is_unchanged)
+        if has_written:
+            time.sleep(SETTLING_SECONDS + 2 * (time.monotonic() - start))
+        return has_written
+
+
+def _replace_remote(url: str, data: bytes, is_unchanged: Callable[[], bool]) -> bool:
+    system, path = _file_system(url)
+    if not url.startswith(_OBJECT_STORES):
+        draft = f"{path}.{uuid.uuid4().hex}.tmp"
+        system.pipe_file(draft, data)
+        if not is_unchanged():
+            system.rm_file(draft)
+            return False
+        system.mv(draft, path)
+        return True
+    # The version comes first, so that it is no newer than the content that is compared.
+    if condition := _only_over_this_version(url, len(data)):
+        if not is_unchanged():
+            return False
+        try:
+            system.pipe_file(path, data, **condition)
+        except own(Exception):  # Another writer came first, or the server refuses conditions.
+            time.sleep(SETTLING_SECONDS / 4)
         else:
-            draft = f"{path}.{uuid.uuid4().hex}.tmp"
-            system.pipe_file(draft, data)
-            system.mv(draft, path)
+            return True
+    if not is_unchanged():
+        return False
+    system.pipe_file(path, data)
+    return True
 
 
-def _write_path(path: Path, data: bytes) -> None:
-    if path.exists() and not path.is_file():
-        raise OSError("it is not a regular file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".autolayout-{uuid.uuid4().hex}.tmp")
+def _only_over_this_version(url: str, nbytes: int) -> dict[str, Any]:
+    """The options of a write that fails if the object changes from now on, if there are any."""
+    if not url.startswith((*_WEB, *_S3)):
+        return {}
+    system, path = _file_system(url)
     try:
-        with open(draft, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(OSError):
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        tag = _in_time(lambda: system.info(path)).get("ETag")
+    except own(FileNotFoundError):
+        return {"headers": {"If-None-Match": "*"}} if url.startswith(_WEB) else {"mode": "create"}
+    if not tag or tag.startswith("W/"):  # A weak tag matches nothing.
+        return {}
+    if url.startswith(_WEB):
+        return {"headers": {"If-Match": tag}}
+    return {"IfMatch": tag, "chunksize": nbytes}  # In parts, the upload would lose its condition.
 
 
 def _file_system(url: str) -> tuple[Any, str]:
@@ -188,6 +225,8 @@ def _explained(location: Location, verb: str) -> Iterator[None]:
     name = display_name(location)
     try:
         yield
+    except FileError:
+        raise
     except own(Exception) as error:
         cause: BaseException = error
         if isinstance(error, FileNotFoundError) and os.fspath(location).startswith(_WEB):

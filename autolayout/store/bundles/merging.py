@@ -1,10 +1,13 @@
 """Reading bundles from files, folders and URLs, and merging into one."""
 
 import contextlib
+import functools
 import hashlib
 import os
+import random
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +25,9 @@ T = TypeVar("T")
 DEFAULT_NAME = "plans.json"
 
 _LOCK_SECONDS = 60.0
-_MAX_ROUNDS = 5
+_MAX_VANISHED_WRITES = 5
+_MAX_ROUNDS = 200
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 1.0
 
 
 @dataclass(frozen=True)
@@ -77,24 +82,40 @@ def existing_bundle(location: str) -> tuple[bytes, Bundle]:
 
 
 def merge_into(location: str, entries: Sequence[Entry], without: Collection[str] = ()) -> Merge:
-    """Merge `entries` into a bundle, and take out the keys in `without`."""
+    """Merge `entries` into a bundle, and take out the keys in `without`.
+
+    If another writer comes first, or overwrites this one, the merge starts again from its bundle.
+    """
+    written: Merge | None = None
+    vanished, pause = 0, _FIRST_PAUSE_SECONDS
     for _ in range(_MAX_ROUNDS):
         before, present = existing_bundle(location)
-        checked = present.check()
-        kept = [entry for entry in checked.entries if entry.key not in without]
-        best = format.best_entries([*kept, *entries])
-        after = format.bundle_bytes(best.values(), checked.newer, present.notes)
-        added = {entry.checksum for entry in best.values()} - {entry.checksum for entry in kept}
-        damaged = [refusal for refusal in checked.refused if not refusal.is_newer]
-        merge = Merge(len(best) + len(checked.newer), len(added), damaged)
+        after, merge = _merged(present, entries, without)
         if after == before:
-            return merge
-        # No lock reaches a writer on another machine: look again, before and after writing.
-        if _content(location) == before:
-            locations.write_bytes(location, after)
-            if _content(location) == after:
+            return merge if written is None else replace(written, total=merge.total)
+        if locations.replace_bytes(location, after, functools.partial(_holds, location, before)):
+            written, now = merge, _content(location)
+            if now == after:
                 return merge
+            vanished += now == before
+            if vanished == _MAX_VANISHED_WRITES:
+                break
+        # The program's own generator is left alone, and may have one seed on all machines.
+        time.sleep(random.SystemRandom().uniform(0, pause))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
     raise FileError(f"{locations.display_name(location)} does not keep what is written to it")
+
+
+def _merged(
+    present: Bundle, entries: Sequence[Entry], without: Collection[str]
+) -> tuple[bytes, Merge]:
+    checked = present.check()
+    kept = [entry for entry in checked.entries if entry.key not in without]
+    best = format.best_entries([*kept, *entries])
+    added = {entry.checksum for entry in best.values()} - {entry.checksum for entry in kept}
+    damaged = [refusal for refusal in checked.refused if not refusal.is_newer]
+    data = format.bundle_bytes(best.values(), checked.newer, present.notes)
+    return data, Merge(len(best) + len(checked.newer), len(added), damaged)
 
 
 @contextlib.contextmanager
@@ -108,6 +129,10 @@ def export_lock(location: str) -> Iterator[None]:
         path = None
     with contextlib.nullcontext() if path is None else file_lock(path, _LOCK_SECONDS):
         yield
+
+
+def _holds(location: str, data: bytes) -> bool:
+    return _content(location) == data
 
 
 def _content(location: str) -> bytes:

@@ -2,9 +2,14 @@
 
 import contextlib
 import functools
+import hashlib
 import http.server
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import boto3
@@ -14,7 +19,8 @@ from moto.server import ThreadedMotoServer
 
 import autolayout
 from autolayout.files import locations
-from autolayout.store.bundles import format
+from autolayout.store.bundles import format, merging
+from autolayout.store.records import entry_of
 from tests.store.samples import one_warning, plan, spec, store, write_bundle
 
 
@@ -39,6 +45,39 @@ class Proxy(Handler):
 
     def translate_path(self, path):
         return super().translate_path(urlsplit(path).path)
+
+
+class Conditional(Handler):
+    """Gives versions, and honours the conditions of a write."""
+
+    def tag(self):
+        path = Path(self.translate_path(self.path))
+        return f'"{hashlib.sha256(path.read_bytes()).hexdigest()}"' if path.exists() else None
+
+    def end_headers(self):
+        if tag := self.tag():
+            self.send_header("ETag", tag)
+        super().end_headers()
+
+    def do_PUT(self):
+        tag = self.tag()
+        if self.headers.get("If-Match", tag) != tag or (tag and "If-None-Match" in self.headers):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            return self.send_error(412)
+        return super().do_PUT()
+
+
+class RefusingConditions(Conditional):
+    def do_PUT(self):
+        if "If-Match" in self.headers or "If-None-Match" in self.headers:
+            self.rfile.read(int(self.headers["Content-Length"]))
+            return self.send_error(501)
+        return super().do_PUT()
+
+
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    monkeypatch.setattr(locations, "SETTLING_SECONDS", 0.0)
 
 
 @contextlib.contextmanager
@@ -178,3 +217,59 @@ def test_any_fsspec_file_system_works(tmp_path):
     autolayout.configure(cache_dir=tmp_path / "other")
     assert autolayout.import_plans(url).added == 1
     assert len(fsspec.filesystem("memory").ls(url)) == 1
+
+
+def export_one(location, number):
+    """As another machine does: without this one's lock."""
+    return merging.merge_into(location, [entry_of(plan(spec(number)))])
+
+
+def assert_a_rival_is_kept(location, monkeypatch, exists):
+    """The rival's whole export falls between this one's last look and its write."""
+    if exists:
+        export_one(location, 0)
+    holds = merging._holds
+
+    def overtaken(*arguments):
+        answer = holds(*arguments)
+        monkeypatch.setattr(merging, "_holds", holds)
+        export_one(location, 1)
+        return answer
+
+    monkeypatch.setattr(merging, "_holds", overtaken)
+    assert export_one(location, 2).added == 1
+    assert autolayout.import_plans(location).added == 2 + exists
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_rival_export_to_a_path_is_kept(scheme, exists, tmp_path, monkeypatch):
+    assert_a_rival_is_kept(f"{scheme}{tmp_path}/shared/plans.json", monkeypatch, exists)
+    assert [path.name for path in (tmp_path / "shared").iterdir()] == ["plans.json"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("kind", [Conditional, RefusingConditions])
+def test_a_rival_export_over_http_is_kept(kind, exists, tmp_path, monkeypatch):
+    with serving(kind, tmp_path) as url:
+        assert_a_rival_is_kept(f"{url}/plans.json", monkeypatch, exists)
+
+
+def test_a_rival_export_to_s3_is_kept(bucket, tmp_path, monkeypatch):
+    assert_a_rival_is_kept(f"{bucket}/new.json", monkeypatch, False)
+    autolayout.configure(cache_dir=tmp_path / "other")
+    assert_a_rival_is_kept(f"{bucket}/old.json", monkeypatch, True)
+
+
+def test_plans_that_a_late_write_dropped_are_restored(web, tmp_path, monkeypatch):
+    late = [lambda: write_bundle(tmp_path / "plans.json", [plan(spec(1))])]
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: late and late.pop()())
+    monkeypatch.setattr(locations, "time", clock)
+    export_one(f"{web}/plans.json", 2)
+    assert not late and autolayout.import_plans(tmp_path / "plans.json").added == 2
+
+
+def test_many_exports_to_one_path_keep_all_plans(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(functools.partial(export_one, f"{tmp_path}/plans.json"), range(40)))
+    assert autolayout.import_plans(tmp_path / "plans.json").added == 40
