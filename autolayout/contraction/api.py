@@ -10,9 +10,22 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from autolayout.contraction import ranks
-from autolayout.contraction.arguments import Arguments, Options, read_call, read_options, read_out
+from autolayout.contraction.arguments import (
+    Arguments,
+    Options,
+    read_call,
+    read_options,
+    read_out,
+    with_small_conversions,
+)
 from autolayout.contraction.gradients import Differentiable, by_torchs_autograd
-from autolayout.contraction.out import can_write_directly, check_out, plain_call
+from autolayout.contraction.out import (
+    can_write_directly,
+    check_out,
+    copied_in_slabs,
+    plain_call,
+    scratch_for,
+)
 from autolayout.contraction.prepare import Run, Unplanned, prepare, transposes, without_autocast
 from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.bound import Bound
@@ -113,7 +126,8 @@ def read_all(
 
     def read() -> Arguments:
         options = read_options(device, memory_limit, layout, strategies, group, optimize)
-        return *read_call(equation, operands), options, read_out(out)
+        text, given = read_call(equation, operands)
+        return text, with_small_conversions(given, options), options, read_out(out)
 
     return read() if group is None else ranks.read_together(group, read)
 
@@ -171,8 +185,7 @@ def contract(
             operands = [operand.to(options.dtype) for operand in operands]
         return plain_call(equation, operands, options.layout, out, options.optimize)
     if out is not None and not can_write_directly(out, operands):
-        result = contract(equation, operands, options, None, run)
-        return plain_call("...->...", [result], "same", out)
+        return _through_a_temporary(equation, operands, options, out, run)
     run = run or _bindings.get(key) or _bind(key, equation, operands, options, out)
     with named_range("einsum"):
         if out is None:
@@ -189,29 +202,41 @@ def can_take_blocks(equation: Any, operands: Sequence[Any], options: Options, ou
         return False
     if signature(equation, tensors, options, None) is None:
         return False
-    needs_all = any(x.is_meta or (x.requires_grad and _grad_enabled()) for x in tensors)
-    return not needs_all and (out is None or can_write_directly(out, operands))
+    return not any(x.is_meta or (x.requires_grad and _grad_enabled()) for x in tensors)
 
 
 def _with_stored_arrays(
     equation: Any, operands: Sequence[Any], options: Options, out: Any, run: Run | None
 ) -> Any:
-    if run is None and can_take_blocks(equation, operands, options, out):
-        found = prepare(equation, operands, options, out)
-        if not isinstance(found, Unplanned):
-            run = found.counted(runnable(found.bound, operands, options), lambda: None)
+    if can_take_blocks(equation, operands, options, out):
+        if out is not None and not can_write_directly(out, operands):
+            return _through_a_temporary(equation, operands, options, out, run)
+        if run is None:
+            found = prepare(equation, operands, options, out)
+            if not isinstance(found, Unplanned):
+                run = found.counted(runnable(found.bound, operands, options), lambda: None)
     if run is not None:
         result = run(operands, out)
         if isinstance(out, Tensor):
             torch.autograd.graph.increment_version(out)
         return out.array if isinstance(out, Stored) else result
     operands = [x.read() if isinstance(x, Stored) else x for x in operands]
-    if not isinstance(out, Stored):
-        return contract(equation, operands, options, out)
-    result = contract(equation, operands, options)
+    if isinstance(out, Stored):
+        return _through_a_temporary(equation, operands, options, out, None)
+    return contract(equation, operands, options, out)
+
+
+def _through_a_temporary(
+    equation: Any, operands: Sequence[Any], options: Options, out: Any, run: Run | None
+) -> Any:
+    """Write to `out` only once every operand has been read."""
+    scratch = scratch_for(out, options.memory_limit) if run is options.group is None else None
+    result = contract(equation, operands, options, scratch, run)
+    if scratch is None and not isinstance(out, Stored):
+        return plain_call("...->...", [result], "same", out)
     check_out(out, result.shape, result.dtype, result.requires_grad)
-    out.write(result)
-    return out.array
+    may_be_a_view = scratch is None and len(operands) == 1 and isinstance(operands[0], Tensor)
+    return copied_in_slabs(out, result.clone() if may_be_a_view else result)
 
 
 def _bind(

@@ -11,17 +11,20 @@ from torch import Tensor
 
 from autolayout.contraction.planning.equation import symbol
 from autolayout.contraction.planning.optimizers import Optimize, read_optimize
-from autolayout.contraction.runtime.memmaps import is_read_only, mark_mapped
-from autolayout.contraction.runtime.stored import Stored, is_stored_array
+from autolayout.contraction.runtime.memmaps import is_read_only, shared
+from autolayout.contraction.runtime.stored import Converted, Stored, is_stored_array
 from autolayout.errors import one_of
 from autolayout.hardware.devices import with_index
-from autolayout.settings import EINSUM_STRATEGIES, LAYOUTS, strategy_list
+from autolayout.settings import EINSUM_STRATEGIES, LAYOUTS, current, strategy_list
 from autolayout.units import MemoryLimit, parse_limit
 
 # Tuples, since Dynamo cannot trace a union of these types.
 _NUMPY_TYPES = (np.ndarray, np.number, np.bool_)
 _OPERAND_TYPES = (Tensor, *_NUMPY_TYPES)
 _SUBLIST_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_CONVERTED_WHOLE_BYTES = 32 << 20
+_LEAST_CONVERTED_WHOLE_BYTES = 16 << 10
+_SHARE_OF_LIMIT = 64
 
 
 class Options(NamedTuple):
@@ -66,6 +69,29 @@ def read_call(equation: Any, operands: tuple[Any, ...]) -> tuple[Any, tuple[Any,
     return equation, tuple([x if isinstance(x, Tensor) else _operand(x) for x in operands])
 
 
+def most_converted_whole(limit: MemoryLimit | None) -> int:
+    """Up to so many bytes, converting an array at once is quicker, and the limit hardly notices."""
+    limit = limit or current().memory_limit
+    if limit is None or limit.nbytes is None:
+        return _CONVERTED_WHOLE_BYTES
+    share = max(limit.nbytes // _SHARE_OF_LIMIT, _LEAST_CONVERTED_WHOLE_BYTES)
+    return min(share, _CONVERTED_WHOLE_BYTES)
+
+
+def with_small_conversions(operands: Sequence[Any], options: Options) -> Sequence[Any]:
+    """The operands, with the conversions made that need no blocks. Ranks take no blocks at all."""
+    count = sum(isinstance(x, Converted) for x in operands)
+    if not count:
+        return operands
+    most = most_converted_whole(options.memory_limit) // count
+    return tuple(
+        x.read()
+        if isinstance(x, Converted) and (x.nbytes <= most or options.group is not None)
+        else x
+        for x in operands
+    )
+
+
 def _is_operand(value: Any) -> bool:
     return isinstance(value, _OPERAND_TYPES) or is_stored_array(value)
 
@@ -101,6 +127,8 @@ def as_tensor(value: Any, may_be_written: bool = False) -> Tensor:
     if not isinstance(value, _NUMPY_TYPES):
         raise TypeError(f"expected a tensor or a NumPy array, not {type(value).__name__}")
     tensor = _operand(value)
+    if isinstance(tensor, Converted):
+        return tensor.read()
     return tensor.clone() if may_be_written and is_read_only(tensor) else tensor
 
 
@@ -109,9 +137,12 @@ def _operand(value: Any) -> Any:
         return Stored.of(value) if is_stored_array(value) else value
     if torch.compiler.is_compiling():
         return torch.as_tensor(value)
-    if isinstance(value, np.generic) or not can_share(value):
-        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-    return _shared(value)
+    if isinstance(value, np.generic):
+        return torch.from_numpy(np.array(value))
+    if can_share(value):
+        return shared(value)
+    native = value.dtype.newbyteorder("=")
+    return Converted.of_array(value, native, native, tuple(range(value.ndim)))
 
 
 def can_share(array: np.ndarray) -> bool:
@@ -119,27 +150,9 @@ def can_share(array: np.ndarray) -> bool:
     return whole_steps and array.dtype.isnative and array.flags.aligned
 
 
-def _shared(array: np.ndarray) -> Tensor:
-    tensor = torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
-    mark_mapped(tensor, array)
-    return tensor
-
-
-class _Writable:
-    """A read-only array that does not say so, since torch would warn. Nothing writes to it.
-
-    Filtering the warning is not safe in threads, and makes Python repeat all other warnings.
-    """
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.owner = array
-        interface = array.__array_interface__
-        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
-
-
 def read_out(out: Any) -> Any:
     """`out` as a tensor that shares its memory, or as a `Stored`."""
-    if out is None or isinstance(out, Tensor):
+    if out is None or isinstance(out, Tensor | Converted):
         return out
     if is_stored_array(out):
         return Stored.of(out)
@@ -150,4 +163,4 @@ def read_out(out: Any) -> Any:
         raise ValueError("einsum: out is read-only")
     if not can_share(out):
         raise ValueError("einsum: out must be aligned, in native byte order, with strides above 0")
-    return _shared(out)
+    return shared(out)

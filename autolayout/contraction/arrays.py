@@ -12,10 +12,13 @@ import numpy as np
 import torch
 
 from autolayout.contraction.api import einsum
-from autolayout.contraction.arguments import can_share, equation_of
+from autolayout.contraction.arguments import can_share, equation_of, most_converted_whole
 from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, parse
+from autolayout.contraction.runtime.stored import Converted
 from autolayout.interrupts import own
 from autolayout.patching import numpy_einsum
+from autolayout.settings import current
+from autolayout.strides import order_of
 from autolayout.tables import BoundedTable
 
 TUNED_FROM_PRODUCTS = 1 << 16  # NumPy's own loop makes fewer in the time of converting operands.
@@ -43,6 +46,8 @@ _forms: BoundedTable[tuple[_Form | None]] = BoundedTable(4096)
 
 def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[str, Any]) -> Any:
     """The result, or None for a call that is left to NumPy."""
+    if (settings := current()).mode == "off" and settings.memory_limit is None:
+        return None
     try:
         text, arrays = _read(arguments)
         given = arrays if out is None else [*arrays, out]
@@ -65,13 +70,25 @@ def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[
     if dtype.kind in "iu":  # With its own labels, torch would widen some sums.
         text = text.translate(_BEYOND_TORCH)
     with torch.autocast("cpu", enabled=False), np.errstate(all="ignore"):
-        operands = [x.astype(form.dtype, copy=False).view(dtype) for x in arrays]
+        operands = [_as(x, form.dtype, dtype) for x in arrays]
         if result.dtype == dtype and can_share(result) and min(result.strides, default=1) > 0:
             einsum(text, *operands, out=result, optimize=path)
+        elif result.size * dtype.itemsize > most_converted_whole(None):
+            einsum(text, *operands, out=_converted(result, form.dtype, dtype), optimize=path)
         else:
             made = einsum(text, *operands, optimize=path).numpy().view(form.dtype)
             np.copyto(result, made, casting="unsafe")
     return result if out is not None or isinstance(form.like, np.ndarray) else result[()]
+
+
+def _as(array: np.ndarray, cast: np.dtype[Any], viewed: np.dtype[Any]) -> Any:
+    return array.view(viewed) if array.dtype == cast else _converted(array, cast, viewed)
+
+
+def _converted(array: np.ndarray, cast: np.dtype[Any], viewed: np.dtype[Any]) -> Converted:
+    """Its blocks have the order that `astype` would give the whole."""
+    order = order_of(array.shape, [abs(step) for step in array.strides])
+    return Converted.of_array(array, cast, viewed, order)
 
 
 def _read(arguments: tuple[Any, ...]) -> tuple[str, list[Any]]:

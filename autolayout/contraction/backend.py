@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.api import einsum
-from autolayout.contraction.arguments import as_tensor
+from autolayout.contraction.arguments import as_tensor, most_converted_whole
 from autolayout.contraction.planning.equation import symbol
+from autolayout.contraction.runtime.stored import Converted
+from autolayout.torch_private import interception
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
@@ -28,7 +30,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     a, b = as_tensor(a), as_tensor(b)
     if a.dtype != b.dtype:
         dtype = torch.promote_types(a.dtype, b.dtype)
-        a, b = a.to(dtype), b.to(dtype)
+        a, b = _promoted(a, dtype), _promoted(b, dtype)
     if _is_sequence(axes):
         if len(axes) != 2:
             raise ValueError(f"tensordot: axes must be a number or a pair, not {axes!r}")
@@ -49,6 +51,16 @@ def transpose(a: Any, axes: Sequence[int] | int | None = None) -> Tensor:
     """
     a = as_tensor(a, may_be_written=True)
     return a.permute(tuple(reversed(range(a.dim()))) if axes is None else _axes(axes))
+
+
+def _promoted(x: Tensor, dtype: torch.dtype) -> Tensor | Converted:
+    """A large tensor is converted block by block, unless something must see it whole."""
+    if x.dtype == dtype or torch.compiler.is_compiling() or interception():
+        return x.to(dtype)
+    is_plain = type(x) is Tensor and x.is_cpu and x.layout is torch.strided and not x.requires_grad
+    if is_plain and x.numel() * dtype.itemsize > most_converted_whole(None):
+        return Converted.of_tensor(x, dtype)
+    return x.to(dtype)
 
 
 def _is_sequence(given: Any) -> bool:

@@ -17,7 +17,7 @@ from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import shared_among
 from autolayout.contraction.planning.stages import stages
 from autolayout.contraction.runtime import kept_memory
-from autolayout.contraction.runtime.binding import Binder, Runner
+from autolayout.contraction.runtime.binding import DEFAULT_LIMIT, Binder, Runner
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.staged import Staged
 from autolayout.contraction.search.nearby import guiding, recipes_like
@@ -43,8 +43,6 @@ from autolayout.spec.argument_spec import ArgumentSpec
 from autolayout.spec.tensors import layout_in_spec
 from autolayout.tables import BoundedTable
 from autolayout.units import MemoryLimit, format_bytes
-
-DEFAULT_LIMIT = MemoryLimit(share=0.9)
 
 SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.
 _SHORT_SECONDS = 0.02

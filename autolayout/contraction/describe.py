@@ -14,9 +14,9 @@ from autolayout.contraction.planning.equation import Equation
 from autolayout.contraction.planning.optimizers import settled
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem
-from autolayout.contraction.runtime.binding import Binder
+from autolayout.contraction.runtime.binding import DEFAULT_LIMIT, Binder
 from autolayout.contraction.runtime.memmaps import is_mapped
-from autolayout.contraction.runtime.stored import Stored
+from autolayout.contraction.runtime.stored import Converted, Stored
 from autolayout.interrupts import own
 from autolayout.settings import current
 from autolayout.spec.argument_spec import ArgumentSpec
@@ -39,9 +39,8 @@ class DtypeError(Exception):
 def describe(labels: str, tensor: Tensor | Stored) -> Operand:
     """Meta tensors stand for tensors on the host."""
     if isinstance(tensor, Stored):
-        return Operand(
-            labels, tensor.shape, tensor.stride(), tensor.dtype, CPU, grain=tensor.grain()
-        )
+        form = tensor.shape, tensor.stride(), tensor.dtype, CPU
+        return Operand(labels, *form, grain=tensor.grain(), converted=isinstance(tensor, Converted))
     device = CPU if tensor.is_meta else tensor.device
     lazy = tensor.is_conj() or tensor.is_neg()
     shape = tuple(tensor.shape)
@@ -82,8 +81,10 @@ def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Opti
     plain_order = order is None or problem.result.live_strides() == plain_result.live_strides()
     if isinstance(optimize, tuple) and optimize != path:
         path, plain_order = optimize, plain_order and not equation.suits_torch
-    limited = (options.memory_limit or current().memory_limit or _NO_LIMIT) != _NO_LIMIT
-    return Binder(problem, path, plain_order, not (limited and options.group), limited)
+    limit = options.memory_limit or current().memory_limit
+    limited = (limit or _NO_LIMIT) != _NO_LIMIT
+    keep_workspace = not (limited and options.group)
+    return Binder(problem, path, plain_order, keep_workspace, limited, limit=limit or DEFAULT_LIMIT)
 
 
 def _common_dtype(
@@ -106,7 +107,7 @@ def make_spec(
     for index, (tensor, operand) in enumerate(zip(tensors, problem.operands, strict=True)):
         name = f"operand{index}"
         fields += tensor_fields(name, tensor, needs_grad[index])
-        if operand.grain is not None:
+        if operand.grain is not None and not operand.converted:
             chunks = "x".join(map(str, operand.grain)) or "whole"
             fields += (f"{name}.memory", "stored"), (f"{name}.chunks", chunks)
         elif operand.lazy or operand.mapped:

@@ -90,7 +90,8 @@ def _planned(bound: Bound) -> dict[str, Any]:
 
 def _place(problem: Problem, whole: Operand, split: dict[str, int]) -> str:
     where = "in a mapped file" if whole.mapped else f"on {whole.device}"
-    where = where if whole.grain is None else Home.STORED.value
+    if whole.grain is not None:
+        where = "converted as it is used" if whole.converted else Home.STORED.value
     block = whole.cut(split)
     if problem.home(whole) is Home.LOCAL:
         return where

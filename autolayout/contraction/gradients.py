@@ -16,21 +16,31 @@ from torch import Tensor
 from autolayout import settings as settings_module
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
+from autolayout.contraction.call import SURELY_FREE_BYTES
 from autolayout.contraction.out import plain_call
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.equation import LETTERS
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.paths import PathStep, left_to_right, path_seconds, walk
 from autolayout.contraction.planning.problem import HALF_DTYPES
+from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.stepwise import in_letters
 from autolayout.contraction.planning.torch_rules import along, torch_einsum
 from autolayout.contraction.prepare import without_autocast
+from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.binding import Binder
+from autolayout.contraction.saved import copy_of, to_copy
 from autolayout.errors import PlanMissError
+from autolayout.hardware.devices import backend_for
 from autolayout.lazy import lazy
 from autolayout.settings import Settings
 from autolayout.strides import order_of
-from autolayout.torch_private import einsum_along, is_batched_gradient, saved_tensor_hooks_active
+from autolayout.torch_private import (
+    einsum_along,
+    interception,
+    is_batched_gradient,
+    saved_tensor_hooks_active,
+)
 from autolayout.units import MemoryLimit
 
 Run = Callable[[Sequence[Tensor]], Tensor]
@@ -47,6 +57,7 @@ _KEPT_FROM_SECONDS = 3e-4
 # In steps below this, Python would take longer than torch's own backward pass.
 SHORT_STEP_SECONDS = 6e-5
 UNTUNED_PRODUCTS = 1 << 12
+_COPIES_PER_LIMIT = 4
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,8 @@ class Differentiable:
         self.forward = run
         self.settings = settings
         self.group = options.group
-        self._contract = contract
+        self._contract, self._binder = contract, binder
+        self._copied: list[int] | None = None
         problem = self._problem = binder.problem
         suits_torch = problem.equation.suits_torch
         self._known_path = (
@@ -107,7 +119,19 @@ class Differentiable:
         self._is_network = self._is_free and not suits_torch
 
     def __call__(self, operands: Sequence[Tensor]) -> Tensor:
-        return _Contraction.apply(self, *operands)
+        if self._copied is None:
+            self._copied = to_copy(self._binder, [x.requires_grad for x in operands])
+        copied = self._copied if self._copied and self._has_room_for(self._copied) else []
+        return _Contraction.apply(self, copied, *operands, *[copy_of(operands[i]) for i in copied])
+
+    def _has_room_for(self, copied: list[int]) -> bool:
+        """Copies that are saved stay beside the working memory of both passes."""
+        problem, binder = self._problem, self._binder
+        nbytes = sum(problem.operands[i].nbytes() for i in copied)
+        if nbytes <= SURELY_FREE_BYTES and not binder.limited:
+            return True
+        allowed = backend_for(problem.result.device).allowed_bytes(binder.limit)
+        return allowed is None or nbytes <= allowed // _COPIES_PER_LIMIT
 
     def keeping(self, operands: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The result, and the intermediates that the backward pass would else compute again."""
@@ -123,7 +147,8 @@ class Differentiable:
                 self._keeps = False
             else:
                 kept = [terms[len(operands) + i].tensor for i in range(len(steps) - 1)]
-                return made.as_strided(result.shape, result.strides), kept
+                if not (made.is_cpu and overflow.is_suspect(made, operands)):
+                    return made.as_strided(result.shape, result.strides), kept
         return self.forward(operands), []
 
     @lazy
@@ -176,7 +201,30 @@ class Differentiable:
                 labels = "".join(sorted(self._sweep[index].output))
                 terms[len(needs) + index] = _Term(labels, tensor)
             found = self._swept(self._sweep, terms, incoming, needs)
+            if self._has_overflowed(found, gradient, saved):
+                return self._by_torch(gradient, saved, needs)
         return [self._like_operand(i, found[i], flips) if x else None for i, x in enumerate(needs)]
+
+    def _has_overflowed(
+        self, found: dict[int, _Term], gradient: Tensor, saved: Sequence[Tensor | None]
+    ) -> bool:
+        """Whether the sweep's own path may have spoilt a gradient that torch's could give."""
+        if not self._checks_sweep or interception():
+            return False
+        return any(
+            overflow.is_suspect(term.tensor, [gradient, *saved[:i], *saved[i + 1 :]])
+            for i, term in found.items()
+        )
+
+    @lazy
+    def _checks_sweep(self) -> bool:
+        problem, theirs = self._problem, self._binder.torch_path
+        path = tuple([step.numbers for step in self._sweep or ()])
+        return (
+            problem.equation.suits_torch
+            and self._binder.checks_result(Recipe(path))
+            and path_seconds(problem, theirs) <= overflow.affordable_seconds(problem, path)
+        )
 
     def _by_torch(
         self, gradient: Tensor, saved: Sequence[Tensor | None], needs: Sequence[bool]
@@ -291,13 +339,16 @@ class Differentiable:
 
 class _Contraction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Differentiable, *operands: Tensor) -> Tensor:
-        needs = ctx.needs_input_grad[1:]
+    def forward(ctx: Any, plan: Differentiable, copied: list[int], *tensors: Tensor) -> Tensor:
+        """`tensors` has the operands, and then the copies to save for those in `copied`."""
+        operands = tensors[: len(tensors) - len(copied)]
+        copies = dict(zip(copied, tensors[len(operands) :], strict=True))
+        needs = ctx.needs = ctx.needs_input_grad[2 : 2 + len(operands)]
         alone = needs.count(True) == 1  # An operand is needed only for the others' gradients.
         # A checkpoint compares only the metadata of saved tensors. Without a mark, it would take
         # what torch's einsum saves in a recomputation for these, and the gradients would be wrong.
         mark = operands[0].new_empty(0) if saved_tensor_hooks_active() else None
-        saved = [None if alone and n else x for x, n in zip(operands, needs, strict=True)]
+        saved = [None if alone and needs[i] else copies.get(i, x) for i, x in enumerate(operands)]
         result, kept = plan.keeping(operands)
         ctx.save_for_backward(mark, *saved, *kept)
         ctx.plan = plan
@@ -310,4 +361,5 @@ class _Contraction(torch.autograd.Function):
         # Backward may run in another thread, or after a `with configure(...)` has ended.
         with settings_module.using(plan.settings):
             _, *saved = ranks.jointly(plan.group, "starting backward", lambda: ctx.saved_tensors)
-            return None, *plan.backward(gradient, saved, ctx.needs_input_grad[1:])
+            found = plan.backward(gradient, saved, ctx.needs)
+        return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))

@@ -9,9 +9,17 @@ from torch import Tensor
 from autolayout.contraction.planning.equation import EquationError, brief, parse
 from autolayout.contraction.planning.optimizers import Optimize, settled
 from autolayout.contraction.planning.torch_rules import along, torch_einsum, torch_path
-from autolayout.contraction.runtime.memmaps import file_range
-from autolayout.contraction.runtime.stored import Stored
-from autolayout.strides import span
+from autolayout.contraction.runtime.aliasing import may_overlap
+from autolayout.contraction.runtime.binding import DEFAULT_LIMIT
+from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
+from autolayout.contraction.runtime.staged import in_scratch_file
+from autolayout.contraction.runtime.stored import Stored, slabs
+from autolayout.hardware.devices import backend_for
+from autolayout.interrupts import own
+from autolayout.settings import current
+from autolayout.units import MemoryLimit
+
+_SLAB_BYTES = 1 << 18
 
 
 def plain_call(
@@ -70,8 +78,7 @@ def check_out(
 def can_write_directly(out: Any, operands: Sequence[Any]) -> bool:
     """Whether writing to `out` as we go is safe. If not, `copy_` fills it, or says why it can't."""
     if isinstance(out, Stored):
-        return not any(x.may_overlap(out) for x in operands if isinstance(x, Stored))
-    operands = [x for x in operands if not isinstance(x, Stored)]
+        return not may_overlap(out, operands)
     if not out.numel() or out.is_meta != bool(operands and all(x.is_meta for x in operands)):
         return False
     reach = 1
@@ -85,12 +92,27 @@ def can_write_directly(out: Any, operands: Sequence[Any]) -> bool:
         or (out.is_inference() and not torch.is_inference_mode_enabled())
     ):
         return False
-    if (written := file_range(out)) and any(written.overlaps(file_range(x)) for x in operands):
-        return False
-    start, end = _extent(out)
-    extents = [_extent(operand) for operand in operands if operand.device == out.device]
-    return not any(first < end and start < last for first, last in extents)
+    return not may_overlap(out, operands)
 
 
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.element_size()
+def scratch_for(out: Tensor | Stored, limit: MemoryLimit | None) -> Tensor | None:
+    """A file to hold the result first, if `out` is in a file and too large for the limit."""
+    if not (isinstance(out, Stored) or is_mapped(out)):
+        return None
+    limit = limit or current().memory_limit or DEFAULT_LIMIT
+    allowed = backend_for(out.device).allowed_bytes(limit)
+    try:
+        return in_scratch_file(out) if allowed is not None and out.nbytes > allowed / 2 else None
+    except own(OSError):  # Memory may still have room for it.
+        return None
+
+
+def copied_in_slabs(out: Any, result: Tensor) -> Any:
+    """Fill an `out` that is in a file, and return it as the caller gave it."""
+    for target, source in slabs([out, result], max(_SLAB_BYTES, out.nbytes >> 10)):
+        if isinstance(target, Stored):
+            target.write(source)
+        else:
+            release_pages(target.copy_(source))
+        release_pages(source)
+    return out.array if isinstance(out, Stored) else out

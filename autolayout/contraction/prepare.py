@@ -17,7 +17,7 @@ from autolayout.contraction.planning import torch_rules
 from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, brief, parse
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.runtime.bound import Bound
-from autolayout.contraction.runtime.memmaps import is_read_only
+from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
 from autolayout.dispatcher import Resolution, history_of, resolve
 from autolayout.errors import MemoryLimitError
 from autolayout.hardware.memory import DeviceMemoryError
@@ -75,7 +75,7 @@ def prepare(
         if not equation.suits_torch:
             return left_to_torch("an operand is empty")
         return Unplanned(_empty(text, options.layout), "an operand is empty")
-    if reason := _reason_to_leave(equation, tensors, sizes, options, current(), plans_meta):
+    if reason := _reason_to_leave(equation, tensors, out, sizes, options, current(), plans_meta):
         return left_to_torch(reason)
     try:
         call = ranks.jointly(
@@ -120,6 +120,7 @@ def without_autocast(problem: Problem) -> Iterator[None]:
 def _reason_to_leave(
     equation: Equation,
     tensors: Sequence[Tensor],
+    out: Tensor | None,
     sizes: dict[str, int],
     options: Options,
     settings: Settings,
@@ -135,7 +136,10 @@ def _reason_to_leave(
         return f"more than {len(LETTERS)} dimensions have a size over 1"
     limited = options.memory_limit or settings.memory_limit
     if settings.mode == "off" and not (limited or options.device or options.group or options.dtype):
-        return 'the mode is "off"'
+        given = tensors if out is None else [*tensors, out]
+        # Torch would need all of an array in a file at once.
+        if all(isinstance(x, Tensor) and not is_mapped(x) for x in given):
+            return 'the mode is "off"'
     return None
 
 

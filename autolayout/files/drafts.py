@@ -49,11 +49,15 @@ def replace(path: Path, data: bytes, is_unchanged: Callable[[], bool] | None = N
             return False
         return True
 
-    return finishing(write, lambda: [x.unlink(missing_ok=True) for x in (draft, claim)])
+    def clean_up() -> None:
+        draft.unlink(missing_ok=True)
+        claim.unlink(missing_ok=True)
+
+    return finishing(write, clean_up)
 
 
 def _withdraw(claim: Path) -> bool:
-    """Whether another writer's claim is void now. That of another user may not be ours to delete."""
+    """Whether another writer's claim is void now. Only its owner may be able to delete it."""
     try:
         try:
             claim.unlink()

@@ -35,6 +35,7 @@ class Operand:
     lazy: bool = False  # A conjugate or negative view: its memory does not hold its values.
     mapped: bool = False
     grain: tuple[int, ...] | None = None  # For a stored array: its chunks' shape, or () for none.
+    converted: bool = False  # It counts as stored, but its spec is that of its converted copy.
 
     @property
     def in_file(self) -> bool:

@@ -14,6 +14,8 @@ from autolayout.contraction.planning.problem import Home, Operand, Problem
 Split = dict[str, int]
 Buffers = Sequence[tuple[frozenset[str], int]]
 
+CONVERTED_BLOCK_BYTES = 16 << 20
+
 _LABELS_TRIED = 16
 _MAX_PIECES = 4096
 _SHORT_RUN_BYTES = 256  # Reading runs of this length takes twice as long as reading in one go.
@@ -115,6 +117,18 @@ def next_split(
         return (max(slowdown - 1, 0.0) + 0.01) / relief[label]
 
     return halved(problem, split, min(labels, key=price)) if labels else None
+
+
+def in_convertible_blocks(problem: Problem, path: Path, split: Split) -> Split:
+    """`split`, refined until each converted block is small, however much memory is free."""
+    converted = [x for x in (*problem.operands, problem.result) if x.converted]
+    while blocks := [
+        (frozenset(x.labels), nbytes)
+        for x in converted
+        if (nbytes := x.cut(split).nbytes()) > CONVERTED_BLOCK_BYTES
+    ]:
+        split = next_split(problem, path, split, blocks) or split
+    return split
 
 
 def sliced_until(problem: Problem, path: Path, small_enough: Callable[[Problem], bool]) -> Problem:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import Bucket, build, default_recipe
 from autolayout.contraction.lowerings.operations import Program
@@ -10,13 +12,22 @@ from autolayout.contraction.planning.overlap import overlapping
 from autolayout.contraction.planning.paths import Path, is_valid
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe
-from autolayout.contraction.planning.splitting import Split, chunk_count, effective, next_split
+from autolayout.contraction.planning.splitting import (
+    Split,
+    chunk_count,
+    effective,
+    in_convertible_blocks,
+    next_split,
+)
+from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
-from autolayout.units import format_bytes
+from autolayout.units import MemoryLimit, format_bytes
 
 Runner = BoundProgram | Chunked
+
+DEFAULT_LIMIT = MemoryLimit(share=0.9)
 
 # So many chunks of so little work would spend minutes in Python: the limit is refused instead.
 _MANY_CHUNKS = 1 << 18
@@ -32,6 +43,7 @@ class Binder:
     limited: bool = False  # The user has set a limit, which kept memory counts against.
     has_out: bool = False
     bucket: Bucket | None = None
+    limit: MemoryLimit = DEFAULT_LIMIT
 
     def validate(self, recipe: Recipe) -> None:
         """Refuse a stored recipe that does not belong to this equation."""
@@ -51,6 +63,12 @@ class Binder:
         if any(label not in self.problem.sizes or size < 1 for label, size in cuts):
             raise UnfitPlanError("its split does not fit the equation")
 
+    def checks_result(self, recipe: Recipe) -> bool:
+        """Whether each result of a recipe is searched for the traces of an overflow."""
+        return overflow.can_be_checked(self.problem) and overflow.has_other_intermediates(
+            self.problem, recipe, self.torch_path
+        )
+
     def program(self, recipe: Recipe) -> Program:
         """The program of a recipe that needs no chunks."""
         if recipe.steps:
@@ -62,11 +80,21 @@ class Binder:
         """The recipe as it is, whatever memory it needs. Its kernels are not compiled yet."""
         split = effective(self.problem, recipe.split)
         if split or not self.problem.is_local():
-            return self.chunked(recipe, split)
+            path = recipe.path or self.torch_path
+            return self.chunked(recipe, in_convertible_blocks(self.problem, path, split))
         return BoundProgram(self.program(recipe), self.keep_workspace and bool(recipe.steps))
 
     def chunked(self, recipe: Recipe, split: Split) -> Chunked:
+        # In float16, the sum of one chunk can overflow where the whole sum does not.
+        widens = self.problem.dtype == torch.float16 and set(split) - set(
+            self.problem.result.labels
+        )
+        if widens and recipe.steps:
+            recipe = replace(recipe, widen=True)
+
         def make_inner(chunk: Problem) -> BoundProgram:
+            if widens and not recipe.steps:
+                chunk = replace(chunk, dtype=torch.float32)
             return BoundProgram(replace(self, problem=chunk, plain_order=False).program(recipe))
 
         return Chunked(self.problem, split, make_inner, self.keep_workspace)

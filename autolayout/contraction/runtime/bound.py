@@ -1,5 +1,6 @@
-"""A recipe that is ready to run, and what it does when memory runs out."""
+"""A recipe that is ready to run, and what it does when memory runs out or a step overflows."""
 
+import contextlib
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,12 +8,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count
-from autolayout.contraction.runtime import kept_memory
+from autolayout.contraction.runtime import kept_memory, overflow
 from autolayout.contraction.runtime.binding import Binder, Runner
 from autolayout.contraction.runtime.kept_memory import new_result
 from autolayout.errors import MemoryLimitError
+from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import DeviceMemoryError, is_out_of_memory
 from autolayout.interrupts import own
 
@@ -26,9 +29,40 @@ class Bound:
         self.runner = runner
 
     def entry(self) -> Callable[..., Tensor]:
-        """`run`, or something shorter that does the same."""
+        """`run`, or something shorter that does the same, with a look at the result if it must."""
         is_usual = not (self.binder.has_out or self.binder.limited)
-        return (is_usual and self.runner.shortcut) or self.run
+        run: Callable[..., Tensor] = (is_usual and self.runner.shortcut) or self.run
+        if not self.binder.checks_result(self.recipe):
+            return run
+
+        def checked(operands: Sequence[Tensor], *out: Tensor) -> Tensor:
+            result = run(operands, *out)
+            if overflow.is_suspect(result, operands) and (again := self._safer()):
+                again(operands, result)
+            return result
+
+        return checked
+
+    def _safer(self) -> Runner | None:
+        """Torch's own steps or, if those are out of reach, ours in double precision."""
+        binder = replace(self.binder, plain_order=False, keep_workspace=False)
+        problem, path = binder.problem, self.recipe.path or binder.torch_path
+        allowed = backend_for(problem.device).allowed_bytes(binder.limit)
+        summed = "".join(problem.sizes.keys() - set(problem.result.labels))
+        most = overflow.affordable_seconds(problem, path)
+        if binder.limited:
+            kept_memory.release()
+        if path_seconds(problem, binder.torch_path) <= most:
+            with contextlib.suppress(MemoryLimitError):
+                runner = binder.fitted(Recipe(), allowed, summed)[1]
+                if runner.seconds <= most:
+                    return runner
+        wide = torch.promote_types(problem.result.dtype, torch.float64)
+        if wide != problem.result.dtype:
+            with contextlib.suppress(MemoryLimitError):
+                binder = replace(binder, problem=replace(problem, dtype=wide))
+                return binder.fitted(Recipe(path), allowed, summed)[1]
+        return None
 
     def run(self, operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         if self.binder.limited:

@@ -1,5 +1,6 @@
 """Runs a contraction as two, each a call with a plan of its own, through a scratch file."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ from torch import Tensor
 from autolayout.contraction.planning.problem import Operand
 from autolayout.contraction.planning.stages import Stage
 from autolayout.contraction.runtime.kept_memory import new_result
-from autolayout.contraction.runtime.memmaps import mark_mapped
+from autolayout.contraction.runtime.memmaps import mark_mapped, mark_private
+from autolayout.contraction.runtime.stored import Stored
 from autolayout.errors import summary, warn_once
 from autolayout.interrupts import own
 from autolayout.units import format_bytes
@@ -39,7 +41,7 @@ class Staged:
 
     def __call__(self, operands: Sequence[Any], out: Any = None) -> Tensor:
         try:
-            scratch = _in_file(self.scratch)
+            scratch = in_scratch_file(self.scratch)
         except own(OSError) as error:
             needed = f"a scratch file of {format_bytes(self.scratch.nbytes())}"
             remedy = "einsum repeats work instead; TMPDIR names the folder"
@@ -53,11 +55,14 @@ class Staged:
         return out
 
 
-def _in_file(like: Operand) -> Tensor:
+def in_scratch_file(like: Operand | Tensor | Stored) -> Tensor:
+    """A contiguous tensor of that shape and dtype. Raises `OSError` if there is no room."""
+    nbytes = math.prod(like.shape) * like.dtype.itemsize
     with tempfile.TemporaryFile(prefix="autolayout-") as file:
         if hasattr(os, "posix_fallocate"):  # On a full disk, writing to a map would be fatal.
-            os.posix_fallocate(file.fileno(), 0, like.nbytes())
-        array = np.memmap(file, np.uint8, "r+", shape=(like.nbytes(),))
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+        array = np.memmap(file, np.uint8, "r+", shape=(nbytes,))
     tensor = torch.from_numpy(array)
     mark_mapped(tensor, array)
+    mark_private(tensor)
     return tensor.view(like.dtype).view(like.shape)

@@ -1,7 +1,7 @@
-"""Arrays of h5py and zarr, which are read and written block by block."""
+"""Arrays that are read and written block by block: of h5py, of zarr, or in need of converting."""
 
-import os
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autolayout.strides import dense_strides
+from autolayout.contraction.runtime import memmaps
+from autolayout.hardware.allocation import empty_strided
+from autolayout.strides import Order, dense_strides, order_of
 
 _LIBRARIES = ("h5py", "zarr")
 
@@ -42,6 +44,10 @@ class Stored:
             raise TypeError(f"einsum: torch has no dtype for an array of {array.dtype}") from None
         return cls(array, dtype, (0,) * len(array.shape), tuple(array.shape))
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def dim(self) -> int:
         return len(self.shape)
 
@@ -65,32 +71,71 @@ class Stored:
     def write(self, block: Tensor) -> None:
         self.array[self._slices()] = block.numpy(force=True)
 
-    def may_overlap(self, other: "Stored") -> bool:
-        """Where a store does not say where it lies, an array of the same form may be the same."""
-        own, others = _places(self.array), _places(other.array)
-        if own and others:
-            return not own.isdisjoint(others)
-        forms = [(type(x), x.shape, x.chunks, x.dtype) for x in (self.array, other.array)]
-        return forms[0] == forms[1]
-
     def _slices(self) -> tuple[slice, ...]:
         return tuple([slice(at, at + n) for at, n in zip(self.starts, self.shape, strict=True)])
 
 
-def _places(array: Any) -> set[Hashable]:
-    """Two handles on the same data have one in common. Empty if it is not known."""
-    if hasattr(array, "id"):
-        return {array.id, *_sources(array)}
-    root = getattr(array.store, "root", None) or getattr(array.store, "path", None)
-    return set() if root is None else {os.path.realpath(os.path.join(root, array.path))}
+@dataclass(frozen=True, eq=False)
+class Converted(Stored):
+    """An array or a tensor in another dtype or form than it has, which is never made as a whole."""
+
+    order: Order  # That of its blocks.
+    cast: Any  # NumPy's dtype of its values. Unsigned ones are then viewed as signed.
+
+    @classmethod
+    def of_array(cls, array: np.ndarray, cast: Any, viewed: Any, order: Order) -> "Converted":
+        dtype = torch.from_numpy(np.empty(0, viewed)).dtype
+        return cls(array, dtype, (0,) * array.ndim, array.shape, order, cast)
+
+    @classmethod
+    def of_tensor(cls, tensor: Tensor, dtype: torch.dtype) -> "Converted":
+        order = order_of(tensor.shape, tensor.stride())
+        return cls(tensor, dtype, (0,) * tensor.dim(), tuple(tensor.shape), order, None)
+
+    def stride(self) -> tuple[int, ...]:
+        return dense_strides(self.shape, self.order)
+
+    def grain(self) -> tuple[int, ...]:
+        return ()
+
+    def memory(self) -> Tensor:
+        """A tensor that reaches all the memory of the original."""
+        return self.array if self.cast is None else memmaps.bytes_of(self.array)
+
+    def read(self) -> Tensor:
+        block = empty_strided(self.shape, self.stride(), self.dtype, self.device)
+        if self.cast is None:
+            block.copy_(self.array[self._slices()])
+        else:
+            np.copyto(block.numpy().view(self.cast), self.array[self._slices()], "unsafe")
+        self._release_pages()
+        return block
+
+    def write(self, block: Tensor) -> None:
+        values = block.numpy(force=True).view(self.cast)
+        np.copyto(self.array[(*self._slices(), ...)], values, "unsafe")
+        self._release_pages()
+
+    def _release_pages(self) -> None:
+        if self.cast is None or isinstance(self.array, np.memmap):
+            memmaps.release_pages(self.memory())
 
 
-def _sources(dataset: Any) -> Iterator[tuple[str, str]]:
-    """The file and the name of an HDF5 dataset, and of those that a virtual one is made of."""
-    file = os.path.realpath(dataset.file.filename)
-    if dataset.name is not None:
-        yield file, dataset.name
-    for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        beside = os.path.realpath(os.path.join(os.path.dirname(file), source.file_name))
-        places = [file] if source.file_name == "." else [beside, os.path.realpath(source.file_name)]
-        yield from [(place, "/" + source.dset_name.lstrip("/")) for place in places]
+def slabs(arrays: Sequence[Any], nbytes: int) -> Iterator[Sequence[Any]]:
+    """Matching parts of tensors or stored arrays of one shape, which are whole chunks of the first.
+
+    A part has at most `nbytes`, unless a single chunk has more.
+    """
+    first = arrays[0]
+    grain = (isinstance(first, Stored) and first.grain()) or (1,) * first.dim()
+    order, pending = order_of(first.shape, first.stride()), [arrays]
+    while pending:
+        parts = pending.pop()
+        shape = parts[0].shape
+        dim = next((dim for dim in order if shape[dim] > grain[dim]), None)
+        if dim is None or parts[0].nbytes <= nbytes:
+            yield parts
+            continue
+        half = -(-shape[dim] // (2 * grain[dim])) * grain[dim]
+        for start, size in ((half, shape[dim] - half), (0, half)):
+            pending.append([part.narrow(dim, start, size) for part in parts])

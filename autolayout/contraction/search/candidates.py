@@ -13,7 +13,7 @@ from autolayout.contraction.planning.overlap import overlapping
 from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count, shared_among
-from autolayout.contraction.runtime import kept_memory
+from autolayout.contraction.runtime import kept_memory, overflow
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.search.inputs import TrialInputs, trial_inputs
 from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, summary
@@ -227,11 +227,19 @@ class Candidates:
         if trial.binder.problem.sizes != self.binder.problem.sizes:
             scale = _work(self.binder, recipe) / _work(trial.binder, recipe)
         run = functools.partial(runner.shortcut or runner, trial.tensors)
+        if self.binder.checks_result(recipe):
+            run = functools.partial(_with_its_check, run)
         kind, sizes = (
             (strategy == "native", strategy == "compiled"),
             (whole.peak_bytes, whole.copied_bytes),
         )
         return Candidate(name, strategy, recipe, run, *kind, *sizes, scale)
+
+
+def _with_its_check(run: Callable[[], Tensor]) -> Tensor:
+    """The look at the result is part of a candidate's time."""
+    overflow.is_suspect(result := run(), ())
+    return result
 
 
 def _work(binder: Binder, recipe: Recipe) -> float:

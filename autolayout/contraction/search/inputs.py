@@ -10,7 +10,7 @@ from torch import Tensor
 from autolayout.contraction.planning.paths import Path, path_seconds, walk
 from autolayout.contraction.planning.problem import Operand, Problem, widened
 from autolayout.contraction.planning.recipe import Recipe
-from autolayout.contraction.planning.splitting import sliced_until
+from autolayout.contraction.planning.splitting import CONVERTED_BLOCK_BYTES, sliced_until
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import release_pages
 from autolayout.contraction.runtime.stored import Stored
@@ -90,6 +90,8 @@ def trial_inputs(
     """A trial with about `fraction` of the work. Operands that prove nothing become noise."""
     problem = binder.problem
     spare = _MAX_EXTRA_BYTES if allowed is None else min(allowed // 4, _MAX_EXTRA_BYTES)
+    if any(x.converted for x in (*problem.operands, problem.result)):
+        spare = min(spare, 2 * CONVERTED_BLOCK_BYTES)
     overhead = path_seconds(problem.cut(dict.fromkeys(problem.sizes, 1)), path)
     work = (path_seconds(problem, path) - overhead) * fraction
 

@@ -128,14 +128,14 @@ def test_the_four_index_transform_is_staged(transform):
 def test_the_scratch_file_never_has_a_name(transform, tmp_path, monkeypatch, frozen):
     (folder := tmp_path / "scratch").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(folder))
-    seen, in_file = [], staged._in_file
+    seen, in_file = [], staged.in_scratch_file
 
     def interrupted(like):
         tensor = in_file(like)
         seen.append((tensor.nbytes, os.listdir(folder)))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(staged, "_in_file", interrupted)
+    monkeypatch.setattr(staged, "in_scratch_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         autolayout.einsum(*transform[0])
     assert seen[0][0] > 3 << 20 and seen[0][1] == []
