@@ -1,6 +1,7 @@
 """Folds and fuses nodes. A node that absorbs a later one takes its place in the order."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autolayout.graph import nodes
+from autolayout.graph.affine import affine, vectors_of
 from autolayout.graph.nodes import Chain, Graph, Layer, Node
 from autolayout.graph.reading.attention import join_attention
 from autolayout.graph.reading.constants import combined
@@ -96,20 +98,18 @@ def _absorbed(layer: Node, node: Node) -> tuple[Layer, list[Any]] | None:
 
 
 def _with_batch_norm(layer: Node, scale: Node, shift: Node) -> tuple[Layer, list[Any]] | None:
-    (x, weight, bias, residual), settings = layer.inputs, layer.op.settings
-    if residual or (bias and not bias.constant) or not (settings or len(layer.shape) == 2):
+    x, weight, added, residual = layer.inputs
+    if residual or not _is_constant(added) or not (layer.op.settings or len(layer.shape) == 2):
         return None
-    groups, is_transposed = (settings["groups"], settings["transposed"]) if settings else (1, False)
+    bias, first_scale, first_shift = vectors_of(added)
+    if first_scale is not None:
+        shift = _folded("addcmul", torch.addcmul, [shift, first_shift, scale], shift.shape)
+        scale = _folded("mul", torch.mul, [first_scale, scale], scale.shape)
+    return layer.op, [x, weight, affine(bias, scale, shift), None]
 
-    def scaled(weight: Tensor, scale: Tensor) -> Tensor:
-        shape = (groups, 1, -1) if is_transposed else (groups, -1, 1)
-        factors = scale.view(*shape, *[1] * (weight.dim() - 2))
-        return (weight.unflatten(0, (groups, -1)) * factors).flatten(0, 1)
 
-    weight = _folded(("scaled", groups, is_transposed), scaled, [weight, scale], weight.shape)
-    if bias is not None:
-        shift = _folded("addcmul", torch.addcmul, [shift, bias, scale], shift.shape)
-    return layer.op, [x, weight, shift, None]
+def _is_constant(bias: Node | None) -> bool:
+    return all(x is None or x.constant for x in vectors_of(bias))
 
 
 def _as_chain(node: Node) -> None:
@@ -160,22 +160,36 @@ def _join_siblings(graph: Graph) -> None:
     families, outputs = defaultdict(list), graph.outputs
     for node in graph.layers():
         x, _, bias, residual = node.inputs
-        is_bare = node.op == Layer() and residual is None and (bias is None or bias.constant)
+        is_bare = node.op == Layer() and residual is None and _is_constant(bias)
         if is_bare and not any(node is output for output in outputs):
             families[x, bias is None].append(node)
-    for (x, lacks_bias), family in families.items():
+    for (x, _), family in families.items():
         if len(family) < 2:
             continue
         widths = [node.inputs[1].shape[0] for node in family]
         depth, total = family[0].inputs[1].shape[1], sum(widths)
         weight = _folded("cat", _cat, [node.inputs[1] for node in family], (total, depth))
-        bias = None if lacks_bias else _folded("cat", _cat, [n.inputs[2] for n in family], (total,))
+        columns = zip(*(vectors_of(node.inputs[2]) for node in family), strict=True)
+        bias, scale, shift = map(_joined, columns, (0.0, 1.0, 0.0), [widths] * 3)
+        bias = affine(bias, scale, shift) if scale and shift else bias
         form = Form((*x.shape[:-1], total), (), torch.float32)
         whole = Node(family[0].name, Layer(), [x, weight, bias, None], form)
         whole.fused = [f"{len(family)} projections"]
         for at, node in enumerate(family):
             part = nodes.Template("narrow", (nodes.Place(0), -1, sum(widths[:at]), widths[at]), {})
             node.op, node.inputs, node.plain = nodes.View(part), [whole], None
+
+
+def _joined(vectors: Sequence[Node | None], neutral: float, widths: list[int]) -> Node | None:
+    """The vectors in a row, with `neutral` in the place of those that are absent."""
+    present, places = [x for x in vectors if x], tuple([x is not None for x in vectors])
+
+    def join(*parts: Tensor) -> Tensor:
+        given, pairs = iter(parts), zip(places, widths, strict=True)
+        return _cat(*(next(given) if has else parts[0].new_full((n,), neutral) for has, n in pairs))
+
+    key = "joined", places, neutral, tuple(widths)
+    return _folded(key, join, present, (sum(widths),)) if present else None
 
 
 def _cat(*parts: Tensor) -> Tensor:

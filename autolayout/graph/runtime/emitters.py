@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autolayout.contraction.lowerings.operations import Window
 from autolayout.graph import nodes
+from autolayout.graph.affine import Affine
 from autolayout.graph.nodes import Node
 from autolayout.graph.runtime.builder import Builder, conforming, dense_like
 from autolayout.interrupts import own
@@ -257,6 +258,7 @@ def _pad(builder: Builder, node: Node) -> Window:
 
 
 EMITTERS: dict[type, Callable[[Builder, Node], Window]] = {
+    Affine: lambda builder, node: builder.windows[node.inputs[-1]],  # Its layer reads its inputs.
     nodes.Folded: _folded,
     nodes.Literal: _literal,
     nodes.Reshape: _reshape,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from autolayout.contraction.lowerings.operations import Window
+from autolayout.graph.affine import vectors_of
 from autolayout.graph.nodes import Node
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.builder import Builder, dense_like
@@ -64,7 +65,8 @@ def _emit(builder: Builder, node: Node, choice: LayerChoice) -> tuple[Window, st
 
 def _layer(builder: Builder, node: Node, x: Window, margins: Any = ()) -> Layer:
     """With `margins`, only a kernel that takes the result's sizes as given can compute it."""
-    weight, bias, residual = (builder.windows[source] for source in node.inputs[1:])
+    weight, _, residual = (builder.windows[source] for source in node.inputs[1:])
+    bias, scale, shift = (builder.windows[source] for source in vectors_of(node.inputs[2]))
     shape, settings = builder.shape(node), node.op.settings
     residual = residual and broadcast(residual, shape)
     if settings is None:
@@ -79,7 +81,9 @@ def _layer(builder: Builder, node: Node, x: Window, margins: Any = ()) -> Layer:
             before = (0,) * missing + tuple([pair[0] for pair in margins])
             padding = tuple(map(operator.add, layer.padding, before))
             layer = layer._replace(padding=padding, sizes=(1,) * missing + shape[2:])
-    return layer._replace(bias=bias, residual=line, activation=node.op.activation)
+    return layer._replace(
+        bias=bias, scale=scale, shift=shift, residual=line, activation=node.op.activation
+    )
 
 
 def _recipe(builder: Builder, layer: Layer, choice: LayerChoice) -> Recipe | None:
@@ -99,7 +103,7 @@ def _by_method(builder: Builder, layer: Layer, choice: LayerChoice) -> Window | 
 
 def _by_torch(builder: Builder, node: Node, x: Window, how: str) -> Window:
     """The result has five dimensions, like a method's."""
-    weight, bias = (builder.windows[source] for source in node.inputs[1:3])
+    weight, bias = builder.windows[node.inputs[1]], builder.windows[vectors_of(node.inputs[2])[0]]
     shape, settings = builder.shape(node), node.op.settings
     if settings is None:
         like = dense_like((x.shape[0], shape[-1]), (0, 1))

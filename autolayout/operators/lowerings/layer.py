@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.lowerings.operations import Window
+from autolayout.errors import DeclinedError
 from autolayout.operators.lowerings.windows import (
     channels_last,
     permuted,
@@ -19,6 +20,7 @@ from autolayout.operators.lowerings.windows import (
 CHANNELS_LAST = channels_last(5)
 # As in activations.h.
 ACTIVATIONS = ("clamp", "leaky_relu", "gelu", "gelu_tanh", "silu", "hardswish", "sigmoid")
+_LARGEST_FOR_GELU = 1e38
 
 Sizes = tuple[int, ...]
 
@@ -35,16 +37,27 @@ class Activation(NamedTuple):
             return x.clamp_(self.low, self.high)
         if self.name == "leaky_relu":
             return aten.leaky_relu_(x, self.low)
+        if self.name == "gelu" and _has_huge_value(x):
+            raise DeclinedError("torch's GELU of such a value depends on the layout")
         if self.name == "gelu_tanh":
             return aten.gelu_(x, approximate="tanh")
         return getattr(aten, f"{self.name}_")(x)
+
+
+def _has_huge_value(x: Tensor) -> bool:
+    if not x.numel() or x.amax() < _LARGEST_FOR_GELU:
+        return False
+    return bool((x >= _LARGEST_FOR_GELU).any())  # The maximum may have been a NaN.
 
 
 IDENTITY, RELU = Activation(), Activation(low=0.0)
 
 
 class Layer(NamedTuple):
-    """activation(x * weight + bias + residual). All but the bias have five dimensions."""
+    """activation((x * weight + bias) * scale + shift + residual).
+
+    The bias, the scale and the shift are vectors. The others have five dimensions.
+    """
 
     x: Window
     weight: Window
@@ -58,6 +71,12 @@ class Layer(NamedTuple):
     residual: Window | None = None
     activation: Activation = IDENTITY
     is_product: bool = False  # Its rows are the pixels of one line.
+    scale: Window | None = None  # It comes with a shift.
+    shift: Window | None = None
+
+    @property
+    def affine(self) -> tuple[Window | None, Window | None, Window | None]:
+        return self.bias, self.scale, self.shift
 
     @property
     def columns(self) -> int:

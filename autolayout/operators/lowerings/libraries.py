@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autolayout import torch_libraries
@@ -75,8 +76,14 @@ def product(schedule: Schedule, layer: Layer, by_mkl: bool) -> Window:
 
 def finished(schedule: Schedule, layer: Layer, out: Window) -> Window:
     """By torch's own operators, since oneDNN's fused ones turn a NaN into a number."""
+    if layer.scale is not None and layer.shift is not None:
+        schedule.write(_scale, out, *(with_ones(x, 1, 3) for x in (layer.scale, layer.shift)))
     if layer.residual is not None:
         schedule.write(Tensor.add_, out, layer.residual)
     if layer.activation != IDENTITY:
         schedule.write(layer.activation.apply, out)
     return out
+
+
+def _scale(out: Tensor, scale: Tensor, shift: Tensor) -> None:
+    torch.addcmul(shift, out, scale, out=out)

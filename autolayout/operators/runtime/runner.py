@@ -181,7 +181,7 @@ class Runner:
         def launch(slots: Slots) -> None:
             start = slots[-1].address if has_arena else 0
             if not run(entries, pack(0, start, *[address_to_read(slots[slot]) for slot in bases])):
-                raise DeclinedError("a value is not finite")
+                raise DeclinedError("a kernel leaves these values to torch")
 
         return launch
 

@@ -64,10 +64,10 @@ def test_an_activation_is_fused_and_neither_hides_nor_spreads_a_nan(activation):
 
 
 @needs_compiler
-def test_winograd_leaves_a_call_with_an_infinity_to_torch():
+def test_winograd_keeps_a_call_with_an_infinity():
     x = torch.randn(1, 32, 12, 12)
     x[0, 0, 5, 5] = torch.inf
-    check(nn.Conv2d(32, 32, 3, padding=1), x, ways=[("winograd", 4, True)], runs=False)
+    check(nn.Conv2d(32, 32, 3, padding=1), x, ways=[("winograd", 4, True)])
 
 
 def test_projections_of_one_input_are_one_product():
@@ -107,8 +107,7 @@ def test_weight_norm_is_folded_once():
     net = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 16, 3)).eval()
     x = torch.randn(1, 8, 30)
     (program, _) = check(net, x).programs
-    tensors = [x, *net.parameters()]
-    assert all(torch._C._is_cow_tensor(each) for each in tensors[2:]), program.methods
+    assert program.methods == ["onednn"] and program.runner.kept_bytes == 16 * 8 * 3 * 4
 
 
 @pytest.mark.parametrize("pad", [(0, 0, 0, 0), (1, 1, 2, 2), (0, 1, 0, 1), (2, 0, 1, 3), (-1, 1)])

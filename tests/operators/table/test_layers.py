@@ -113,7 +113,7 @@ def test_a_value_that_is_not_finite_is_neither_hidden_nor_spread(odd, groups):
     for got, forcing in each_candidate(run):
         assert_same(got, want, forcing.ran)
         declined |= forcing.declined
-    assert ("convolution: winograd(4)" in declined) == (groups == 1)
+    assert declined == ({"convolution_backward: winograd"} if groups == 1 else set())
 
 
 def test_random_products():

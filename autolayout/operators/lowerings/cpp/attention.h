@@ -3,7 +3,7 @@
 
 // A mask is added, except that a FILLED one replaces the scores where it is not zero.
 enum Masking { AS_IN_SDPA, ADDED, FILLED };  // As in attention.py.
-constexpr Index PANEL = NV * W;
+constexpr Index PANEL = NV * W, BLOCK = 128;
 constexpr float MINUS_INFINITY = -__builtin_inff();
 
 // To [panel][feature][key] and [panel][key][feature].
@@ -20,36 +20,41 @@ NOINLINE void pack_head(const P& p, const float* k, const float* v, float* keys,
       L::store(values + (f / PANEL * p.keys + key) * PANEL + f % PANEL, load_first(v + key * p.v[2] + f, p.width - f));
 }
 
+// A block of terms at a time, as torch sums them: one long sum would drift.
 NOINLINE void multiply(const float* const* rows, const float* panel, Index depth, float* to, Index step, const float* scales) {
-  V sum[MR][NV];
-  UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{};
-  add_terms<L, false>(sum, rows, 0, 1, panel, depth);
-  UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(to + i * step + j * W, sum[i][j] * scales[i]);
-}
-
-template <int S, int... I> INLINE float largest_lane(Real<T, I...> lanes, V v) {
-  if constexpr (S == 0) return v[0];
-  else return largest_lane<S / 2>(lanes, larger(v, L::mix<(I ^ S)...>(v, v)));
+  for (Index first = 0; first < depth; first += BLOCK) {
+    V sum[MR][NV];
+    UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{};
+    add_terms<L, false>(sum, rows, first, 1, panel + first * PANEL, least(BLOCK, depth - first));
+    if (first) UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] += L::load(to + i * step + j * W);
+    if (first + BLOCK >= depth) UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] *= scales[i];
+    UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(to + i * step + j * W, sum[i][j]);
+  }
 }
 
 // Turns the first `seen` scores into weights, and the rest up to `count` into zeros. Returns what
 // normalises them. A row of minus infinities gives zeros in SDPA, and else NaNs.
+// The weights are 2^64 times too large. So even the least that torch keeps makes no slow subnormal product.
 NOINLINE float soften(Index masking, float* row, const float* mask, Index seen, Index count) {
   for (Index i = 0; mask && i < seen; i += W) {
     const V score = L::load(row + i), given = load_first(mask + i, seen - i);
     L::store(row + i, masking != FILLED ? score + given : given != 0.f ? given : score);
   }
   for (Index i = seen; i < blocks(count, W) * W; i++) row[i] = MINUS_INFINITY;
-  V tops = all(MINUS_INFINITY), sums = {};
+  V tops = all(MINUS_INFINITY);
   for (Index i = 0; i < count; i += W) tops = larger(L::load(row + i), tops);
-  float top = largest_lane<W / 2>(L{}, tops);
+  float top = largest_lane(tops);
   if (top == MINUS_INFINITY) top = 0;
-  for (Index i = 0; i < count; i += W) {
-    const V x = L::load(row + i) - top, weight = x < -60.f ? V{} : exponential(x);  // Subnormal products are slow.
-    sums += weight, L::store(row + i, weight);
+  double total = 0;
+  for (Index first = 0; first < count; first += 16 * W) {
+    V sums = {};
+    for (Index i = first; i < least(count, first + 16 * W); i += W) {
+      const V x = L::load(row + i) - top, weight = x < -104.f ? V{} : exponential<64>(larger(all(-105.f), x));
+      sums += weight, L::store(row + i, weight);
+    }
+    total += L::total(sums);
   }
-  const float total = L::total(sums);
-  return total == 0 && masking == AS_IN_SDPA ? 0 : 1 / total;
+  return total == 0 && masking == AS_IN_SDPA ? 0 : 1 / float(total);
 }
 
 static bool run(const P& p, const float* q, const float* k, const float* v, const float* mask, float* out, float* scratch) {
@@ -85,7 +90,7 @@ static bool run(const P& p, const float* q, const float* k, const float* v, cons
     }
     // Under a causal mask, torch may or may not multiply a later value by zero.
     for (Index i = 0; p.is_causal && i < p.keys * blocks(p.width, PANEL) * PANEL; i += W) zero += L::load(values + i) * 0.f;
-    if (L::total(zero) != 0) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
+    if (!is_finite(zero)) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
   });
   return finite;
 }

@@ -35,7 +35,7 @@ class _Parameters(NamedTuple):
     scratch_step: int
 
 
-SOURCE = Source("attention", _Parameters, 6, ("activations", "squares"))
+SOURCE = Source("attention", _Parameters, 6, ("floats", "activations", "squares"))
 
 
 def suits(q: Window, k: Window, v: Window) -> bool:

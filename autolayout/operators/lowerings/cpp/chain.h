@@ -8,7 +8,7 @@ constexpr Index INPUTS = 6, STEPS = 24, BLOCK = 256, TASK = 16 * BLOCK;
 // Near zero the closed form would cancel.
 INLINE V hyperbolic_tangent(V x) {
   const V square = x * x, far = 1.f - 2.f / (exponential(x + x) + 1.f);
-  const V near = x + x * square * (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3);
+  const V near = x * (1.f + square * (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3));
   return square < 0.0625f ? near : far;
 }
 
@@ -28,13 +28,14 @@ NOINLINE void gather(const P& p, const Index* strides, const float* x, Index fir
   }
 }
 
-NOINLINE void take_step(Index kind, float low, float high, const float* a, const float* b, float* to) {
+// False if the routine must decline.
+NOINLINE bool take_step(Index kind, float low, float high, const float* a, const float* b, float* to) {
 #define EACH(formula) \
   _Pragma("GCC unroll 2") for (Index i = 0; i < BLOCK; i += W) { \
     const V x = L::load(a + i), y = L::load(b + i); \
     L::store(to + i, formula); \
   } \
-  return
+  return true
   switch (kind) {
     case ADD: EACH(x + y);
     case SUBTRACT: EACH(x - y);
@@ -42,9 +43,9 @@ NOINLINE void take_step(Index kind, float low, float high, const float* a, const
     case DIVIDE: EACH(x / y);
     case EXP: EACH(exponential(0.5f * x) * exponential(0.5f * x));  // For the ends of the range.
     case TANH: EACH(hyperbolic_tangent(x));
-    case ABS: EACH((V)((Integers)x & 0x7fffffff));
+    case ABS: EACH(magnitude(x));
     case CLAMP: EACH(clamp(x, all(low), all(high)));
-    default: EACH(activated(kind, low, x));
+    default: return activate(kind, low, a, to, BLOCK);
   }
 }
 
@@ -52,6 +53,7 @@ static bool run(const P& p, const float* x0, const float* x1, const float* x2, c
                 const float* x5, float* out) {
   const float* inputs[INPUTS] = {x0, x1, x2, x3, x4, x5};
   const Index total = p.sizes[0] * p.sizes[1] * p.sizes[2] * p.sizes[3];
+  bool is_usual = true;
   share(p, blocks(total, TASK), [&](Index, Index task, Index&) {
     alignas(64) float room[INPUTS + STEPS][BLOCK + 16];
     const float* registers[INPUTS + STEPS];
@@ -70,10 +72,11 @@ static bool run(const P& p, const float* x0, const float* x1, const float* x2, c
       for (Index s = 0; s < p.steps; s++) {
         const Index* step = p.code + 3 * s;
         float* to = s == p.steps - 1 && count == BLOCK ? out + first : room[INPUTS + s];
-        if (step[0] != NUMBER) take_step(step[0], p.numbers[2 * s], p.numbers[2 * s + 1], registers[step[1]], registers[step[2]], to);
+        if (step[0] != NUMBER && !take_step(step[0], p.numbers[2 * s], p.numbers[2 * s + 1], registers[step[1]], registers[step[2]], to))
+          __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
       }
       for (Index i = 0; count < BLOCK && i < count; i += W) store_first(out + first + i, L::load(room[INPUTS + p.steps - 1] + i), count - i);
     }
   });
-  return true;
+  return is_usual;
 }

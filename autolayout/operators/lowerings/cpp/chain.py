@@ -48,7 +48,7 @@ class _Parameters(NamedTuple):
     numbers: _array(float, 2 * MAX_STEPS)  # type: ignore[valid-type]
 
 
-SOURCE = Source("chain", _Parameters, MAX_INPUTS + 1, ("activations",))
+SOURCE = Source("chain", _Parameters, MAX_INPUTS + 1, ("floats", "activations"))
 
 
 def emit(

@@ -6,18 +6,19 @@ constexpr Index MAX_TAPS = 512;  // Repeated in depthwise.py.
 // For R neighbours in a line. The first has tap t at `x + taps[t]`.
 template <int R>
 NOINLINE void convolve(const P& p, const float* x, const Index* taps, Index count, const float* weights,
-                       const float* bias, const float* residual, float* out) {
+                       const Affine& affine, const float* residual, float* out) {
   const Index channels = p.channels, step = p.stride[2] * p.x_strides[3], out_step = p.out_strides[3];
   const V low = all(p.clamps ? p.low : -__builtin_inff()), high = all(p.clamps ? p.high : __builtin_inff());
   for (Index next = 0; next < channels; next += W) {
     const Index c = least(next, channels - W);
     V sum[R];
-    UNROLLED for (int i = 0; i < R; i++) sum[i] = bias ? L::load(bias + c) : V{};
+    UNROLLED for (int i = 0; i < R; i++) sum[i] = affine.bias ? L::load(affine.bias + c) : V{};
     for (Index t = 0; t < count; t++) {
       const V weight = L::load(weights + taps[MAX_TAPS + t] + c);
       const float* from = x + taps[t] + c;
       UNROLLED for (int i = 0; i < R; i++) sum[i] += weight * L::load(from + i * step);
     }
+    if (affine.scale) UNROLLED for (int i = 0; i < R; i++) sum[i] = sum[i] * L::load(affine.scale + c) + L::load(affine.shift + c);
     if (residual) UNROLLED for (int i = 0; i < R; i++) sum[i] += L::load(residual + i * p.residual_strides[3] + c);
     UNROLLED for (int i = 0; i < R; i++) L::store(out + i * out_step + c, clamp(sum[i], low, high));
   }
@@ -34,12 +35,15 @@ NOINLINE Index list_taps(const P& p, const Index* at, Index* taps) {
   return count;
 }
 
-static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* residual, float* out) {
+static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* scale,
+                const float* shift, const float* residual, float* out) {
   // Torch multiplies the padding too, which makes a NaN of a weight that is not finite.
   V zero = {};
   for (Index i = 0, count = p.taps[0] * p.taps[1] * p.taps[2] * p.channels; i < count; i += W)
     zero += L::load(weights + least(i, count - W)) * 0.f;
-  if (L::total(zero) != 0) return false;
+  if (!is_finite(zero)) return false;
+  const Affine affine = {bias, scale, shift};
+  bool is_usual = true;
   const Index width = p.pixels[3], pieces = blocks(width, p.block_pixels), reach = (p.taps[2] - 1) * p.dilation[2] - p.padding[2];
   share(p, p.pixels[0] * p.pixels[1] * p.pixels[2] * pieces, [&](Index, Index task, Index&) {
     const Index line = task / pieces, start = task % pieces * p.block_pixels, end = least(start + p.block_pixels, width);
@@ -54,7 +58,7 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
       const bool is_inner = first * p.stride[2] >= p.padding[2] && first * p.stride[2] + reach < p.x_sizes[2];
       const Index last = is_inner ? least(end, (p.x_sizes[2] - 1 - reach) / p.stride[2] + 1) : first + 1;
       auto take = [&](auto pixels, Index length) {
-        pixels(p, x + at[0] * p.x_strides[0] + (at[3] - first) * p.stride[2] * p.x_strides[3], taps, count, weights, bias,
+        pixels(p, x + at[0] * p.x_strides[0] + (at[3] - first) * p.stride[2] * p.x_strides[3], taps, count, weights, affine,
                residual ? added + at[3] * p.residual_strides[3] : 0, to + at[3] * p.out_strides[3]);
         at[3] += length;
       };
@@ -63,7 +67,8 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
       if (at[3] + 2 <= last) take(convolve<2>, 2);
       if (at[3] < last) take(convolve<1>, 1);
     }
-    for (Index i = start; p.activation != CLAMP && i < end; i++) activate(p.activation, p.low, to + i * p.out_strides[3], p.channels);
+    for (Index i = start; p.activation != CLAMP && i < end; i++)
+      if (!activate(p.activation, p.low, to + i * p.out_strides[3], p.channels)) __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
   });
-  return true;
+  return is_usual;
 }

@@ -22,7 +22,7 @@ class _Parameters(NamedTuple):
     block_pixels: int
 
 
-SOURCE = Source("depthwise", _Parameters, 5, ("activations",))
+SOURCE = Source("depthwise", _Parameters, 7, ("floats", "activations", "affine"))
 
 
 def suits(layer: Layer) -> bool:
@@ -48,6 +48,6 @@ def emit(schedule: Schedule, layer: Layer, out: Window | None = None) -> Window:
             geometry(layer, part), finish(layer.activation), layer.groups, _BLOCK_PIXELS
         )
         schedule.launch(
-            kernel, threads, parameters, layer.x, weights, layer.bias, part.residual, part.out
+            kernel, threads, parameters, layer.x, weights, *layer.affine, part.residual, part.out
         )
     return out

@@ -61,9 +61,12 @@ def with_channels_inside(schedule: Schedule, window: Window) -> Window:
 
 def readable(schedule: Schedule, layer: Layer) -> Layer:
     """The layer with its channels innermost, as routines read them."""
+    bias, scale, shift = (x and laid_out(schedule, x, (0,)) for x in layer.affine)
     return layer._replace(
         x=with_channels_inside(schedule, layer.x),
-        bias=layer.bias and laid_out(schedule, layer.bias, (0,)),
+        bias=bias,
+        scale=scale,
+        shift=shift,
         residual=layer.residual and with_channels_inside(schedule, layer.residual),
     )
 

@@ -1,11 +1,17 @@
 // Layer norm, or with `centres` off RMS norm, over rows that are contiguous.
 
-template <class Term> INLINE float sum_of(const float* x, Index count, Term term) {
-  V sums[4] = {};
+constexpr Index BLOCK = 32 * W;  // The blocks of a row are added up as doubles, so that a long sum does not drift.
+
+template <class Term> INLINE double sum_of(const float* x, Index count, Term term) {
+  double total = 0;
   Index i = 0;
-  for (; i + 4 * W <= count; i += 4 * W) UNROLLED for (int j = 0; j < 4; j++) sums[j] += term(L::load(x + i + j * W));
-  for (; i + W <= count; i += W) sums[0] += term(L::load(x + i));
-  float total = L::total(sums[0] + sums[1] + (sums[2] + sums[3]));
+  while (i + W <= count) {
+    V sums[4] = {};
+    const Index end = least(count, i + BLOCK);
+    for (; i + 4 * W <= end; i += 4 * W) UNROLLED for (int j = 0; j < 4; j++) sums[j] += term(L::load(x + i + j * W));
+    for (; i + W <= end; i += W) sums[0] += term(L::load(x + i));
+    total += L::total(sums[0] + sums[1] + (sums[2] + sums[3]));
+  }
   for (; i < count; i++) total += term(x[i]);
   return total;
 }
@@ -23,15 +29,17 @@ INLINE float inverse_root(double x) {
 
 static bool run(const P& p, const float* all_x, const float* weight, const float* bias, float* all_out) {
   const Index count = p.columns;
+  const double share_of_each = 1.0 / count;
   bool is_usual = true;
   share(p, blocks(p.rows, p.block_rows), [&](Index, Index task, Index&) {
     for (Index row = task * p.block_rows; row < least(p.rows, (task + 1) * p.block_rows); row++) {
       const float* x = all_x + row * p.row_step;
       float* out = all_out + row * count;
-      // The mean of the differences from the first element loses nothing to a large offset.
-      const float mean = p.centres ? x[0] + sum_of(x, count, [&](auto v) { return v - x[0]; }) / count : 0;
-      const double variance = sum_of(x, count, [&](auto v) { return (v - mean) * (v - mean); }) / count + p.eps;
-      if (!(0 < variance && variance < 1e30)) __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
+      // The mean of the differences from a first estimate loses nothing to a large offset.
+      const float rough = p.centres ? sum_of(x, count, [](auto v) { return v; }) * share_of_each : 0;
+      const float mean = p.centres ? rough + sum_of(x, count, [&](auto v) { return v - rough; }) * share_of_each : 0;
+      const double variance = sum_of(x, count, [&](auto v) { return (v - mean) * (v - mean); }) * share_of_each + p.eps;
+      if (!(1e-30 < variance && variance < 1e30)) __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
       const float scale = inverse_root(variance);
       for (Index i = 0; i < count; i += W) {
         V v = (load_first(x + i, count - i) - mean) * scale;

@@ -7,7 +7,7 @@ from autolayout.operators.lowerings.cpp.copy import laid_out
 from autolayout.operators.lowerings.cpp.routine import Source, routine, threads_for
 from autolayout.operators.lowerings.schedule import Schedule
 
-MAX_COLUMNS = 1 << 14  # Longer sums would round more than torch's.
+MAX_COLUMNS = 1 << 14  # A longer row would leave the cache between its passes.
 
 
 class _Parameters(NamedTuple):

@@ -8,14 +8,16 @@ constexpr Index PANEL = NV * W;
 struct Pass {
   const float* const* table;  // [tap][row]
   Index table_step, taps, first_channel, channels;
-  const float *panel, *bias;
+  const float* panel;
+  Affine affine;
   float* const* out;
   const float* const* residual;
   Index column, columns;
-  bool is_first, clamps;
+  bool is_first, is_last, clamps;
   float low, high;
   const char* ahead;  // The next pass's weights, which come from memory while this one runs.
   Index pace;
+  V zero;  // Some of each column's sums, times 0.
 };
 
 // The slow way, for a panel that sticks out of the result.
@@ -25,8 +27,8 @@ NOINLINE void store_part(const Pass& s, Index row, Index rows, const float* sums
       const Index at = s.column + j, count = s.columns - j;
       V v = L::load(sums + i * PANEL + j);
       if (!s.is_first) v += load_first(s.out[row + i] + at, count);
-      if (s.is_first && s.bias) v += load_first(s.bias + at, count);
-      if (s.is_first && s.residual) v += load_first(s.residual[row + i] + at, count);
+      if (s.is_last) v = s.affine.at(at, count)(v);
+      if (s.is_last && s.residual) v += load_first(s.residual[row + i] + at, count);
       store_first(s.out[row + i] + at, s.clamps ? clamp(v, all(s.low), all(s.high)) : v, count);
     }
 }
@@ -37,23 +39,29 @@ template <int R> NOINLINE void multiply(Pass& s, Index row) {
     sum[i][j] = V{};
     if (j * W % 16) continue;
     __builtin_prefetch(s.out[row + i] + s.column + j * W, 1);
-    if (s.residual) __builtin_prefetch(s.residual[row + i] + s.column + j * W);
+    if (s.is_last && s.residual) __builtin_prefetch(s.residual[row + i] + s.column + j * W);
   }
   for (Index tap = 0; tap < s.taps; tap++) {
     add_terms<L, true>(sum, s.table + tap * s.table_step + row, s.first_channel, 1,
                        s.panel + tap * s.channels * PANEL, s.channels, s.ahead, s.pace);
     s.ahead += s.channels * s.pace;
   }
+  UNROLLED for (int j = 0; j < NV; j++) s.zero += sum[0][j] * 0.f;
   if (s.columns < PANEL) {
     float spilled[R * PANEL];
     UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(spilled + i * PANEL + j * W, sum[i][j]);
     return store_part(s, row, R, spilled);
   }
   const Index column = s.column;
-  if (s.is_first && s.bias)
-    UNROLLED for (int j = 0; j < NV; j++) UNROLLED for (int i = 0; i < R; i++) sum[i][j] += L::load(s.bias + column + j * W);
-  if (const float* const* added = s.is_first ? s.residual : s.out)
-    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] += L::load(added[row + i] + column + j * W);
+  if (!s.is_first)
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] += L::load(s.out[row + i] + column + j * W);
+  if (s.is_last && s.affine.bias)
+    UNROLLED for (int j = 0; j < NV; j++) UNROLLED for (int i = 0; i < R; i++) sum[i][j] += L::load(s.affine.bias + column + j * W);
+  if (s.is_last && s.affine.scale)
+    UNROLLED for (int j = 0; j < NV; j++) UNROLLED for (int i = 0; i < R; i++)
+      sum[i][j] = sum[i][j] * L::load(s.affine.scale + column + j * W) + L::load(s.affine.shift + column + j * W);
+  if (s.is_last && s.residual)
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] += L::load(s.residual[row + i] + column + j * W);
   if (s.clamps)
     UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = clamp(sum[i][j], all(s.low), all(s.high));
   float* const* out = s.out + row;
@@ -96,10 +104,11 @@ NOINLINE void point_to_rows(const P& p, const float** table, Index first, Index 
   }
 }
 
-static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* residual,
-                float* out, float* scratch) {
+static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* scale,
+                const float* shift, const float* residual, float* out, float* scratch) {
   const Index all_rows = p.pixels[0] * p.pixels[1] * p.pixels[2] * p.pixels[3], taps = p.taps[0] * p.taps[1] * p.taps[2];
   const Index per_group = blocks(p.columns, PANEL), panels = p.groups * per_group, runs = blocks(panels, p.task_panels);
+  bool is_usual = true, finite = true;
   share(p, blocks(all_rows, p.block_rows) * runs, [&](Index thread, Index task, Index& held) {
     const Index block = task / runs, rows = least(p.block_rows, all_rows - block * p.block_rows);
     const float** table = (const float**)(scratch + thread * p.scratch_step);
@@ -108,7 +117,7 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
     if (held != block) point_to_rows(p, table, block * p.block_rows, rows, x, out, residual, zeros);
     held = block;
     Pass s;
-    s.table_step = p.block_rows, s.bias = bias, s.low = p.low, s.high = p.high;
+    s.table_step = p.block_rows, s.affine = {bias, scale, shift}, s.zero = V{}, s.low = p.low, s.high = p.high;
     s.out = (float* const*)table, s.residual = residual ? table + p.block_rows : 0;
     s.pace = least(64, blocks(4 * PANEL, blocks(rows, MR)));
     const Index first = task % runs * p.task_panels, last = least(first + p.task_panels, panels);
@@ -120,8 +129,8 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
         for (Index channel = 0; channel < p.channels; channel += p.block_channels) {
           s.table = table + (2 + tap) * p.block_rows, s.taps = least(p.block_taps, taps - tap);
           s.first_channel = group * p.channels + channel, s.channels = least(p.block_channels, p.channels - channel);
-          s.is_first = !tap && !channel;
-          s.clamps = p.clamps && tap + s.taps == taps && channel + s.channels == p.channels;
+          s.is_first = !tap && !channel, s.is_last = tap + s.taps == taps && channel + s.channels == p.channels;
+          s.clamps = p.clamps && s.is_last;
           const float* next = s.panel + s.taps * s.channels * PANEL;
           s.ahead = (const char*)next;
           Index row = 0;
@@ -132,9 +141,16 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
           s.panel = next;
         }
     }
+    if (!is_finite(s.zero)) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
     if (p.activation == CLAMP) return;
     const Index start = first / per_group * p.columns + first % per_group * PANEL;
-    for (Index row = 0; row < rows; row++) activate(p.activation, p.low, s.out[row] + start, s.column + s.columns - start);
+    for (Index row = 0; row < rows; row++)
+      if (!activate(p.activation, p.low, s.out[row] + start, s.column + s.columns - start))
+        __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
   });
-  return true;
+  // A weight that is not finite shows in every sum of its column. Whether torch multiplies it by the
+  // padding depends on its kernel, so that is left to torch.
+  V zero = {};
+  for (Index i = 0; !finite && i < panels * taps * p.channels * PANEL; i += W) zero += L::load(weights + i) * 0.f;
+  return is_usual && is_finite(zero);
 }

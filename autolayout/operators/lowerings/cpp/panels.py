@@ -42,7 +42,7 @@ class _Parameters(NamedTuple):
     scratch_step: int
 
 
-SOURCE = Source("panels", _Parameters, 6, ("activations",))
+SOURCE = Source("panels", _Parameters, 8, ("floats", "activations", "affine"))
 
 
 def emit(schedule: Schedule, layer: Layer, out: Window | None = None) -> Window:
@@ -117,12 +117,6 @@ def _launch(schedule: Schedule, layer: Layer, part: Part, joins_taps: bool) -> N
     parameters = _Parameters(
         shape, finish(layer.activation), groups, columns, channels, *blocks, zeros, step
     )
-    pointers = (
-        layer.x,
-        weights,
-        layer.bias,
-        part.residual,
-        part.out,
-        schedule.new((threads * step,)),
-    )
+    scratch = schedule.new((threads * step,))
+    pointers = layer.x, weights, *layer.affine, part.residual, part.out, scratch
     schedule.launch(kernel, threads, parameters, *pointers)

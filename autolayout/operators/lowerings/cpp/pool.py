@@ -34,7 +34,7 @@ class _Parameters(NamedTuple):
     block_channels: int
 
 
-SOURCE = Source("pool", _Parameters, 2)
+SOURCE = Source("pool", _Parameters, 2, ("floats",))
 
 
 def emit(schedule: Schedule, x: Window, pooling: Pooling, sizes: Sizes) -> Window:

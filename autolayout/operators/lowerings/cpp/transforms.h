@@ -75,24 +75,26 @@ template <class P> INLINE Tile tile_at(const P& p, Index index) {
   return {plane / p.pixels[1], plane % p.pixels[1], index / across % down * M, index % across * M};
 }
 
-// Transforms `count` channels of a tile's patch, at least W. Element (i, j) goes to `to + (i N + j) step`.
-template <class P>
-NOINLINE void transform_patch(const P& p, Tile tile, Index plane, const float* x, Index count, const float* zeros,
-                              float* to, Index step) {
-  const float* patch[N][N];
-  x += tile.image * p.x_strides[0] + plane * p.x_strides[1];
-  for (Index i = 0, y = tile.row - p.padding[1]; i < N; i++, y++)
-    for (Index j = 0, w = tile.column - p.padding[2]; j < N; j++, w++) {
-      const bool inside = 0 <= plane && plane < p.x_sizes[0] && 0 <= y && y < p.x_sizes[1] && 0 <= w && w < p.x_sizes[2];
-      patch[i][j] = inside ? x + y * p.x_strides[2] + w * p.x_strides[3] : zeros;
-    }
-  for (Index next = 0; next < count; next += W) {
-    const Index c = least(next, count - W);
-    transform<OfInput>([&](int i, int j) { return L::load(patch[i][j] + c); },
-                       [&](int i, int j, V v) { L::store(to + (i * N + j) * step + c, v); });
-  }
+// The input's plane that a tile reads through the weights' plane k.
+template <class P> INLINE Index plane_of(const P& p, Tile tile, Index k) {
+  return tile.plane * p.plane_stride - p.padding[0] + k * p.plane_dilation;
 }
 
-// A transform spreads a NaN or an infinity over its whole tile, so a routine that meets one declines.
-// `zero` is a sum of results times 0.
-INLINE bool is_finite(V zero) { return L::total(zero) == 0; }
+// A pixel of the input, or `zeros` in the padding.
+template <class P>
+INLINE const float* pixel_at(const P& p, const float* x, const float* zeros, Index image, Index plane, Index y, Index w) {
+  const bool inside = 0 <= plane && plane < p.x_sizes[0] && 0 <= y && y < p.x_sizes[1] && 0 <= w && w < p.x_sizes[2];
+  return inside ? x + image * p.x_strides[0] + plane * p.x_strides[1] + y * p.x_strides[2] + w * p.x_strides[3] : zeros;
+}
+
+template <class P>
+INLINE void point_to_patch(const P& p, Tile tile, Index plane, const float* x, const float* zeros, const float* (&patch)[N][N]) {
+  const Index top = tile.row - p.padding[1], left = tile.column - p.padding[2];
+  const float *first = pixel_at(p, x, zeros, tile.image, plane, top, left);
+  if (first != zeros && top + N <= p.x_sizes[1] && left + N <= p.x_sizes[2]) {
+    UNROLLED for (int i = 0; i < N; i++) UNROLLED for (int j = 0; j < N; j++) patch[i][j] = first + i * p.x_strides[2] + j * p.x_strides[3];
+    return;
+  }
+  for (Index i = 0; i < N; i++)
+    for (Index j = 0; j < N; j++) patch[i][j] = pixel_at(p, x, zeros, tile.image, plane, top + i, left + j);
+}

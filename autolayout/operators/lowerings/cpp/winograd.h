@@ -1,5 +1,11 @@
 // A convolution of 3 by 3 as N N matrix products, a block of tiles at a time so that they stay in
 // the cache. The planes of a third dimension count as further channels.
+// A tile that is not even, in the sense of winograd_tiles.h, is summed directly from the nine taps.
+
+constexpr Index MAX_TILES = 64;  // In a block. Repeated in winograd.py.
+
+// The even tiles of a block come first.
+struct Block { Index tiles, even; Tile tile[MAX_TILES]; };
 
 template <int R>
 NOINLINE void multiply(const float* first, Index step, const float* panel, Index depth, float* to, Index to_step,
@@ -14,9 +20,49 @@ NOINLINE void multiply(const float* first, Index step, const float* panel, Index
   UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(to + i * to_step + j * W, sum[i][j]);
 }
 
-// From a tile's products to `count` channels of its pixels. Returns what `is_finite` takes.
-NOINLINE V finish_tile(const P& p, Tile tile, const float* products, Index step, Index count, const float* bias,
-                       const float* residual, float* out) {
+NOINLINE void pack_tap(const P& p, const float* weights, Index first_column, Index tap, float* panel) {
+  weights += tap / 9 * p.strides[2] + tap % 9 / 3 * p.strides[3] + tap % 3 * p.strides[4];
+  for (Index j = 0; j < PANEL; j += W) {
+    Index at[W];  // Columns beyond the last repeat it.
+    for (Index lane = 0; lane < W; lane++) at[lane] = least(first_column + j + lane, p.columns - 1) * p.strides[0];
+    for (Index c = 0; c < p.channels; c++) L::store(panel + c * PANEL + j, L::pick(weights + c * p.strides[1], at));
+  }
+}
+
+// The sums of one panel for the uneven tiles. A tile's pixel (i, j) takes the place of its element (i, j).
+NOINLINE void sum_directly(const P& p, const Block& block, const float* x, const float* zeros, const float* weights,
+                           Index column, float* panel, float* products, Index step, Index width) {
+  for (Index tap = 0; tap < 9 * p.planes; tap++) {
+    pack_tap(p, weights, column, tap, panel);
+    const float* rows[MR];
+    float* to[MR];
+    Index count = 0;
+    auto add = [&] {
+      V sum[MR][NV];
+      for (Index i = count; i < MR; i++) rows[i] = zeros;
+      UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{};
+      add_terms<L, false>(sum, rows, 0, 1, panel, p.channels);
+      UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++)
+        if (i < count) L::store(to[i] + j * W, tap ? sum[i][j] + L::load(to[i] + j * W) : sum[i][j]);
+      count = 0;
+    };
+    for (Index t = block.even; t < block.tiles; t++) {
+      const Tile tile = block.tile[t];
+      const Index plane = plane_of(p, tile, tap / 9), top = tile.row + tap % 9 / 3, left = tile.column + tap % 3;
+      for (Index i = 0; i < least(M, p.pixels[2] - tile.row); i++)
+        for (Index j = 0; j < least(M, p.pixels[3] - tile.column); j++) {
+          rows[count] = pixel_at(p, x, zeros, tile.image, plane, top + i - p.padding[1], left + j - p.padding[2]);
+          to[count] = products + (i * N + j) * step + t * width;
+          if (++count == MR) add();
+        }
+    }
+    if (count) add();
+  }
+}
+
+// From a tile's products to `count` channels of its pixels. False if the routine must decline.
+NOINLINE bool finish_tile(const P& p, Tile tile, bool is_even, const float* products, Index step, Index column,
+                          Index count, const Affine& affine, const float* residual, float* out) {
   const Index at[4] = {tile.image, tile.plane, tile.row, tile.column};
   const Index rows = least(M, p.pixels[2] - tile.row), columns = least(M, p.pixels[3] - tile.column);
   for (int d = 0; d < 4; d++) out += at[d] * p.out_strides[d], residual += residual ? at[d] * p.residual_strides[d] : 0;
@@ -24,14 +70,15 @@ NOINLINE V finish_tile(const P& p, Tile tile, const float* products, Index step,
   const V low = all(p.clamps ? p.low : -__builtin_inff()), high = all(p.clamps ? p.high : __builtin_inff());
   V zero = {};
   for (Index c = 0; c < count; c += W) {
-    const V shift = bias ? load_first(bias + c, count - c) : V{};
+    const auto adjusted = affine.at(column + c, count - c);
+    auto product = [&](int i, int j) { return L::load(products + (i * N + j) * step + c); };
     V y[M][M];
-    transform<OfProducts>([&](int i, int j) { return L::load(products + (i * N + j) * step + c); },
-                          [&](int i, int j, V v) { y[i][j] = v; });
+    if (is_even) transform<OfProducts>(product, [&](int i, int j, V v) { y[i][j] = v; });
+    for (Index i = 0; !is_even && i < rows * columns; i++) y[i / columns][i % columns] = product(i / columns, i % columns);
     for (Index i = 0; i < rows; i++) {
       V line = {};
       for (Index j = 0; j < columns; j++) {
-        V v = y[i][j] + shift;
+        V v = adjusted(y[i][j]);
         line += y[i][j];
         if (residual) v += load_first(residual + i * p.residual_strides[2] + j * p.residual_strides[3] + c, count - c);
         store_first(out + i * out_row + j * out_column + c, clamp(v, low, high), count - c);
@@ -39,54 +86,62 @@ NOINLINE V finish_tile(const P& p, Tile tile, const float* products, Index step,
       zero += line * 0.f;
     }
   }
+  bool is_usual = !is_even || is_finite(zero);  // The transforms may overflow where the sum does not.
   for (Index i = 0; p.activation != CLAMP && i < rows * columns; i++)
-    activate(p.activation, p.low, out + i / columns * out_row + i % columns * out_column, count);
-  return zero;
+    is_usual &= activate(p.activation, p.low, out + i / columns * out_row + i % columns * out_column, count);
+  return is_usual;
 }
 
-static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* residual,
-                float* out, float* scratch) {
+static bool run(const P& p, const float* x, const float* transformed, const float* weights, const float* bias,
+                const float* scale, const float* shift, const float* residual, float* out, float* scratch) {
   const Index all_tiles = count_tiles(p), panels = blocks(p.columns, PANEL), runs = blocks(panels, p.task_panels);
-  const Index depth = p.planes * p.channels, width = p.task_panels * PANEL;
+  const Index depth = p.planes * p.channels, width = p.task_panels * PANEL, element_step = panels * depth * PANEL + 16;
   // Both are [element][tile][channel]. A spare line keeps the elements in different cache sets.
   const Index patch_step = p.block_tiles * p.row_step + 16, product_step = p.block_tiles * width + 16;
-  bool finite = true;
+  const float *gains = transformed + N * N * element_step, weak = gains[depth];
+  if (weak != weak) return false;  // Whether torch multiplies such a weight by the padding depends on its kernel.
+  const bool is_masked = 4 * weak > depth;  // Then no output may depend on a pixel that it does not read.
+  bool is_usual = true;
   share(p, blocks(all_tiles, p.block_tiles) * runs, [&](Index thread, Index task, Index& held) {
-    const Index block = task / runs, first_tile = block * p.block_tiles, tiles = least(p.block_tiles, all_tiles - first_tile);
-    float *patches = scratch + thread * p.scratch_step, *products = patches + N * N * patch_step;
-    float* zeros = products + N * N * product_step;
+    Block& block = *(Block*)(scratch + thread * p.scratch_step);
+    float *patches = (float*)&block + blocks(sizeof block, 64) * 16, *products = patches + N * N * patch_step;
+    float *zeros = products + N * N * product_step, *room = zeros + blocks(p.channels, 16) * 16;
     for (Index i = 0; held < 0 && i < p.channels; i += W) L::store(zeros + i, V{});
-    for (Index t = 0; held != block && t < tiles; t++) {
-      const Tile tile = tile_at(p, first_tile + t);
-      for (Index k = 0; k < p.planes; k++)
-        transform_patch(p, tile, tile.plane * p.plane_stride - p.padding[0] + k * p.plane_dilation, x, p.channels,
-                        zeros, patches + t * p.row_step + k * p.channels, patch_step);
+    if (held != task / runs) {
+      held = task / runs;
+      block.tiles = least(p.block_tiles, all_tiles - held * p.block_tiles), block.even = 0;
+      for (Index t = 0, uneven = block.tiles; t < block.tiles; t++) {
+        const Tile tile = tile_at(p, held * p.block_tiles + t);
+        float* to = patches + block.even * p.row_step;
+        const bool is_even = !is_masked && transform_if_even(p, tile, x, zeros, gains, to, patch_step, room);
+        block.tile[is_even ? block.even++ : --uneven] = tile;
+      }
     }
-    held = block;
     const Index first = task % runs * p.task_panels, last = least(first + p.task_panels, panels);
-    const Index pace = least(64, blocks(4 * PANEL, blocks(tiles, MR)));
+    const Index pace = least(64, blocks(4 * PANEL, blocks(most(block.even, 1), MR)));
     for (Index element = 0; element < N * N; element++)
       for (Index panel = first; panel < last; panel++) {
-        const float* right = weights + (element * panels + panel) * depth * PANEL;
-        const char* ahead = (const char*)(right + (panel + 1 < last ? 1 : panels + first - panel) * depth * PANEL);
+        const float* right = transformed + element * element_step + panel * depth * PANEL;
+        const char* ahead = (const char*)(right + (panel + 1 < last ? depth * PANEL : element_step + (first - panel) * depth * PANEL));
         const float* left = patches + element * patch_step;
         float* to = products + element * product_step + (panel - first) * PANEL;
         auto take = [&](auto rows, Index count) {
           rows(left, p.row_step, right, depth, to, width, ahead, pace);
           left += count * p.row_step, to += count * width, ahead += depth * pace;
         };
-        Index rest = tiles;
+        Index rest = block.even;
         for (; rest >= MR; rest -= MR) take(multiply<MR>, MR);
         if (MR > 4 && rest >= 4) take(multiply<4>, 4), rest -= 4;
         if (rest >= 2) take(multiply<2>, 2), rest -= 2;
         if (rest) take(multiply<1>, 1);
       }
+    for (Index panel = first; block.even < block.tiles && panel < last; panel++)
+      sum_directly(p, block, x, zeros, weights, panel * PANEL, room, products + (panel - first) * PANEL, product_step, width);
     const Index column = first * PANEL, count = least(last * PANEL, p.columns) - column;
-    V zero = {};
-    for (Index t = 0; t < tiles; t++)
-      zero += finish_tile(p, tile_at(p, first_tile + t), products + t * width, product_step, count,
-                          bias ? bias + column : 0, residual ? residual + column : 0, out + column);
-    if (!is_finite(zero)) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
+    for (Index t = 0; t < block.tiles; t++)
+      if (!finish_tile(p, block.tile[t], t < block.even, products + t * width, product_step, column, count,
+                       {bias, scale, shift}, residual ? residual + column : 0, out + column))
+        __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
   });
-  return finite;
+  return is_usual;
 }

@@ -1,10 +1,9 @@
 """Convolutions of 3 by 3 by Winograd's algorithm, and the gradient of their weights."""
 
 import functools
+import itertools
 import math
-from typing import NamedTuple
-
-import torch
+from typing import Any, NamedTuple
 
 from autolayout.contraction.lowerings.cpp.tiles_source import padded
 from autolayout.contraction.lowerings.operations import Window
@@ -26,9 +25,13 @@ from autolayout.operators.runtime.runner import derived
 SIZES = (4, 2)  # Of a tile of the result.
 
 _BLOCK_TILES = 24
+_MAX_TILES = 64  # As in the header, where a block's list of them takes so many floats.
+_LIST_FLOATS = padded(4 + 8 * _MAX_TILES, 16)
 _TASK_COLUMNS = 64
 _SPARE = 16  # Floats after each element's matrix, as in the headers.
 _GRADIENT_TILES, _GRADIENT_CHANNELS = 48, 96
+
+_WeightStrides = tuple[int, int, int, int, int]  # For the column, the channel and three taps.
 
 
 class _Parameters(NamedTuple):
@@ -39,6 +42,7 @@ class _Parameters(NamedTuple):
     planes: int
     plane_stride: int
     plane_dilation: int
+    strides: _WeightStrides
     block_tiles: int
     task_panels: int
     row_step: int
@@ -49,7 +53,7 @@ class _WeightParameters(NamedTuple):
     columns: int
     channels: int
     planes: int
-    strides: tuple[int, int, int, int, int]
+    strides: _WeightStrides
 
 
 class _GradientParameters(NamedTuple):
@@ -63,11 +67,18 @@ class _GradientParameters(NamedTuple):
     block_columns: int
     row_step: int
     scratch_step: int
+    pixel_step: int  # It comes to each pixel of y once, in a scattered order.
+    line_step: tuple[int, int]  # Likewise for the lines of x, in images and lines.
+    least_share: float  # Of what a result's transform takes, that its own terms must add up to.
 
 
-SOURCE = Source("winograd", _Parameters, 6, ("activations", "transforms"))
-WEIGHTS = Source("winograd_weights", _WeightParameters, 2, ("transforms",))
-GRADIENT = Source("winograd_gradient", _GradientParameters, 4, ("transforms",))
+SOURCE = Source(
+    "winograd", _Parameters, 9, ("floats", "activations", "affine", "transforms", "winograd_tiles")
+)
+WEIGHTS = Source("winograd_weights", _WeightParameters, 3, ("floats", "transforms"))
+GRADIENT = Source(
+    "winograd_gradient", _GradientParameters, 6, ("floats", "transforms", "winograd_terms")
+)
 
 
 def suits(layer: Layer) -> bool:
@@ -84,9 +95,12 @@ def count_tiles(shape: Geometry, size: int) -> int:
 def _transform(size: int, schedule: Schedule, weight: Window) -> Window:
     _, columns, channels, planes, _, _ = weight.shape
     kernel = tiled(WEIGHTS, columns, size)
-    packed = schedule.new(((size + 2) ** 2, padded(columns, kernel.panel), planes * channels))
+    depth = planes * channels
+    filters = padded(columns, kernel.panel) * depth
+    packed = schedule.new(((size + 2) ** 2 * (filters + _SPARE) + depth + 1,))
     parameters = _WeightParameters(columns, channels, planes, weight.strides[1:])  # type: ignore[arg-type]
-    schedule.launch(kernel, threads_for(math.prod(packed.shape)), parameters, weight, packed)
+    extremes = schedule.new((2 * filters,))
+    schedule.launch(kernel, threads_for(packed.shape[0]), parameters, weight, packed, extremes)
     return packed
 
 
@@ -109,13 +123,24 @@ def emit(schedule: Schedule, layer: Layer, size: int) -> Window:
     task_panels = even_blocks(panels, min(_TASK_COLUMNS // kernel.panel, -(-panels // runs)))
     row_step = padded(planes * channels, 16) | 16  # Odd in cache lines, so rows do not collide.
     per_element = block_tiles * (row_step + task_panels * kernel.panel) + 2 * _SPARE
-    step = elements * per_element + padded(channels, 16)
+    # Last come a pixel of zeros, and room for either a tile's energies or a tap's panel.
+    last = (1 + max(4 * planes, kernel.panel)) * padded(channels, 16)
+    step = _LIST_FLOATS + elements * per_element + last
     along_planes = planes, part.stride[0], layer.dilation[0]
+    strides: Any = part.weight.strides[1:]
     blocks = block_tiles, task_panels, row_step, step
     parameters = _Parameters(
-        shape, finish(layer.activation), columns, channels, *along_planes, *blocks
+        shape, finish(layer.activation), columns, channels, *along_planes, strides, *blocks
     )
-    pointers = layer.x, weights, layer.bias, part.residual, out, schedule.new((threads * step,))
+    pointers = (
+        layer.x,
+        weights,
+        part.weight,
+        *layer.affine,
+        part.residual,
+        out,
+        schedule.new((threads * step,)),
+    )
     schedule.launch(kernel, threads, parameters, *pointers)
     return out
 
@@ -144,10 +169,25 @@ def emit_gradient(schedule: Schedule, layer: Layer, y: Window) -> Window:
     per_element = block_tiles * (row_step + block_columns) + row_step * block_columns + 3 * _SPARE
     step = padded(36 * per_element + max(row_step, block_columns), 16)
     blocks = count, block_tiles, block_channels, block_columns, row_step, step
-    parameters = _GradientParameters(shape, shape.out_strides, columns, channels, *blocks)
-    sums = schedule.new((count, channels * 9 * columns))
-    schedule.launch(kernel, threads, parameters, layer.x, y, sums, schedule.new((threads * step,)))
+    images, _, _, height, _ = layer.x.shape
+    pixels, line_step = math.prod(shape.pixels), divmod(_scattering_step(images * height), height)
+    # The proof takes about this share times the root of the pixels, so many can afford a large one.
+    least_share = min(max(math.sqrt(pixels) / 2**15, 2**-9), 2**-6)
+    proof = _scattering_step(pixels), line_step, least_share
+    parameters = _GradientParameters(shape, shape.out_strides, columns, channels, *blocks, *proof)
+    sums = total = schedule.new((count, channels * 9 * columns))
+    bounds = None
     if count > 1:
-        each, sums = sums, schedule.new(sums.shape[1:])
-        schedule.write(lambda each, total: torch.sum(each, 0, out=total), each, sums)
-    return viewed(sums, layer.weight.shape, (1, 9 * columns, 0, 3 * columns, columns))
+        bounds, total = schedule.new((count, channels * columns)), schedule.new(sums.shape[1:])
+    pointers = layer.x, y, sums, bounds, total, schedule.new((threads * step,))
+    schedule.launch(kernel, threads, parameters, *pointers)
+    return viewed(total, layer.weight.shape, (1, 9 * columns, 0, 3 * columns, columns))
+
+
+def _scattering_step(count: int) -> int:
+    """A step that comes to each of `count` places once, and to each region early.
+
+    >>> [turn * _scattering_step(8) % 8 for turn in range(8)]
+    [0, 3, 6, 1, 4, 7, 2, 5]
+    """
+    return next(n for n in itertools.count(int(0.382 * count)) if math.gcd(n, count) == 1) % count

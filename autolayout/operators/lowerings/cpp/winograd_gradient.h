@@ -17,6 +17,17 @@ struct OfSums {  // G'
   }
 };
 
+// Transforms `count` channels of a tile's patch, at least W. Element (i, j) goes to `to + (i N + j) step`.
+NOINLINE void transform_patch(const P& p, Tile tile, const float* x, Index count, const float* zeros, float* to, Index step) {
+  const float* patch[N][N];
+  point_to_patch(p, tile, 0, x, zeros, patch);
+  for (Index next = 0; next < count; next += W) {
+    const Index c = least(next, count - W);
+    transform<OfInput>([&](int i, int j) { return L::load(patch[i][j] + c); },
+                       [&](int i, int j, V v) { L::store(to + (i * N + j) * step + c, v); });
+  }
+}
+
 // To panels: [element][panel][tile][column].
 NOINLINE void transform_gradient(const P& p, Tile tile, const float* y, Index count, const float* zeros, float* to, Index step) {
   const float* pixels[M][M];
@@ -48,11 +59,19 @@ NOINLINE void multiply(const float* first, Index step, const float* panel, Index
   }
 }
 
-static bool run(const P& p, const float* x, const float* y, float* out, float* scratch) {
+constexpr float MOST_IN_G[N] = {G0, -G1, -G1, G2 * Q2, G2 * Q2, 1};  // The largest factor in each row of G.
+
+// `bounds` is [part][channel][column]. With several parts, `total` takes their sum, and else it is `out`.
+static bool run(const P& p, const float* x, const float* y, float* out, float* bounds, float* total, float* scratch) {
   const Index all_tiles = count_tiles(p), width = p.block_columns;
   const Index channel_blocks = blocks(p.channels, p.block_channels), column_blocks = blocks(p.columns, width);
   const Index patch_step = p.block_tiles * p.row_step + 16, y_step = p.block_tiles * width + 16, sum_step = p.row_step * width + 16;
-  bool finite = true;
+  // The routine declines once its plain sums have taken about as long as torch would. It also does if a value is
+  // not finite, since the transforms would spread that.
+  Index budget = most(64 * all_tiles * p.channels * p.columns / W, 1 << 20);
+  auto spend = [&](Index work) { __atomic_sub_fetch(&budget, work, __ATOMIC_RELAXED); };
+  auto goes_on = [&] { return __atomic_load_n(&budget, __ATOMIC_RELAXED) >= 0; };
+  auto decline = [&] { __atomic_store_n(&budget, -1, __ATOMIC_RELAXED); };
   share(p, p.parts * channel_blocks * column_blocks, [&](Index thread, Index task, Index& held) {
     float *patches = scratch + thread * p.scratch_step, *ys = patches + N * N * patch_step;
     float *sums = ys + N * N * y_step, *zeros = sums + N * N * sum_step;
@@ -67,7 +86,7 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* s
       const Index tiles = least(p.block_tiles, end - first);
       for (Index t = 0; t < tiles; t++) {
         const Tile tile = tile_at(p, first + t);
-        transform_patch(p, tile, 0, x + channel, channels, zeros, patches + t * p.row_step, patch_step);
+        transform_patch(p, tile, x + channel, channels, zeros, patches + t * p.row_step, patch_step);
         transform_gradient(p, tile, y + column, columns, zeros, ys + t * PANEL, y_step);
       }
       for (Index element = 0; element < N * N; element++)
@@ -76,14 +95,50 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* s
             multiply(patches + element * patch_step + c, p.row_step, ys + element * y_step + k * p.block_tiles, tiles,
                      sums + element * sum_step + c * width + k, width, first > start);
     }
-    V zero = {};
-    for (Index c = 0; c < channels; c++)
-      for (Index k = 0; k < columns; k += W) {
-        float* to = out + (part * p.channels + channel + c) * 9 * p.columns + column + k;
-        transform<OfSums>([&](int i, int j) { return L::load(sums + (i * N + j) * sum_step + c * width + k); },
-                          [&](int i, int j, V v) { zero += v * 0.f, L::store(to + (i * 3 + j) * p.columns, v); });
+    Index work = 0;
+    const Sample sample = take_sample(p, x + channel, channels, y + column, columns, zeros, patches, ys);
+    for (Index c = channel; c < channel + channels && goes_on(); c++) {
+      V zero = {}, wanted[ROW];
+      for (Index start = column; start < column + columns; start += ROW * W) {
+        const Index registers = least(ROW, (column + columns - start) / W), row = part * p.channels + c;
+        for (Index r = 0, k = start; r < registers; r++, k += W) {
+          const float* from = sums + (c - channel) * width + k - column;
+          float* to = out + row * 9 * p.columns + k;
+          V taken[N] = {}, whole = {};
+          auto read = [&](int i, int j) __attribute__((always_inline)) {
+            const V v = L::load(from + (i * N + j) * sum_step);
+            taken[j] += MOST_IN_G[i] * magnitude(v);
+            return v;
+          };
+          transform<OfSums>(read, [&](int i, int j, V v) { L::store(to + (i * 3 + j) * p.columns, v); });
+          UNROLLED for (int j = 0; j < N; j++) whole += MOST_IN_G[j] * taken[j];
+          zero += whole * 0.f, wanted[r] = whole * float(p.least_share);
+          if (p.parts > 1) L::store(bounds + row * p.columns + k, wanted[r]);
+        }
+        if (p.parts > 1) continue;
+        const Sample own = {sample.count, sample.x + c - channel, sample.y + start - column};
+        work += confirm(p, x + c, y + start, own, wanted, registers, out + row * 9 * p.columns + start);
       }
-    if (!is_finite(zero)) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
+      if (!is_finite(zero)) decline();
+      if (work > 1 << 14) spend(work), work = 0;
+    }
+    spend(work);
   });
-  return finite;
+  auto sum_of_parts = [&](const float* first, Index step) {
+    V sum = {};
+    for (Index part = 0; part < p.parts; part++) sum += L::load(first + part * step);
+    return sum;
+  };
+  if (p.parts > 1)
+    share(p, p.channels, [&](Index, Index c, Index&) {
+      const Index size = p.channels * p.columns, row = c * 9 * p.columns;
+      for (Index i = row; i < row + 9 * p.columns; i += W) L::store(total + i, sum_of_parts(out + i, 9 * size));
+      for (Index start = 0; start < p.columns && goes_on(); start += ROW * W) {
+        const Index registers = least(ROW, (p.columns - start) / W);
+        V wanted[ROW];
+        for (Index r = 0; r < registers; r++) wanted[r] = sum_of_parts(bounds + c * p.columns + start + r * W, size);
+        spend(confirm(p, x + c, y + start, {}, wanted, registers, total + row + start));
+      }
+    });
+  return goes_on();
 }
