@@ -13,6 +13,13 @@ Decompositions = Mapping[Any, Callable[..., Any]]
 _ABOVE_AUTOGRAD = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
 
 
+class _Table(dict[Any, Callable[..., Any]]):
+    """Inductor pickles its decompositions for a cache's key, and an operator cannot be pickled."""
+
+    def __reduce__(self) -> Any:
+        return list, (sorted(map(str, self)),)
+
+
 def compile_graph(
     graph: fx.GraphModule,
     inputs: Sequence[Any],
@@ -30,7 +37,7 @@ def compile_graph(
     # The search for common subexpressions takes 0.0 and -0.0 for the same number.
     with autograd_config.patch(cse=False):
         compiled: Any = compile_fx.compile_fx(
-            graph, inputs, config_patches=known, decompositions=dict(decompositions)
+            graph, inputs, config_patches=known, decompositions=_Table(decompositions)
         )
     return compiled
 
@@ -81,9 +88,10 @@ def leave_to_torch(node: fx.Node) -> None:
 
     node.meta["should_fallback"] = True
     operator: Any = node.target
-    if operator not in lowering.lowerings and torch._decomp.get_decompositions([operator]):
+    known = inductors_decompositions(), torch._decomp.decomposition_table
+    if operator not in lowering.lowerings and any(operator in table for table in known):
         # Inductor registers any other operator when it meets it. For one that could be decomposed,
-        # it raises instead if the variable CI is set.
+        # it may raise instead, as where the variable CI is set.
         lowering.make_fallback(
             operator, lowering.constrain_to_fx_strides, warn=False, override_decomp=True
         )

@@ -114,6 +114,7 @@ def sums(x, y):
     return {
         "sum": x.sum(), "rows": x.sum(1, keepdim=True), "columns": x.sum(0), "few": x[:, :3].sum(1),
         "mean": x.mean(), "means": x.mean(-1), "log_softmax": x.log_softmax(1),
+        "mv": x @ y[0], "dot": x[0] @ y[0],
         "tanh_backward": aten.tanh_backward(y, x.tanh()),
         "softmax_backward": aten._softmax_backward_data(y, x.softmax(1), 1, x.dtype),
     }  # fmt: skip
@@ -121,7 +122,7 @@ def sums(x, y):
 
 def terms_of_sums(x, y):
     x, y = x.double(), y.double()
-    terms, share = sums(x.abs().nan_to_num(0, 0), y), x.softmax(1)
+    terms, share = sums(*(t.abs().nan_to_num(0, 0) for t in (x, y))), x.softmax(1)
     terms["log_softmax"] = x.log_softmax(1).abs().nan_to_num(0, 0) + 1
     terms["tanh_backward"] = y = y.abs().nan_to_num(0, 0)
     terms["softmax_backward"] = share * (y + (y * share).sum(1, keepdim=True))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 
 from autolayout.functions.strategies import decompositions, fusible, inductor
 from autolayout.functions.strategies.compiled import missing_compiler
@@ -47,13 +48,14 @@ def test_other_operators_are_torchs_own_kernels(monkeypatch):
         assert_same_elements(compiled(x), delicate(x), roundings=0, signed_zeros=True, label=kind)
 
 
-def test_long_sums_do_not_drift():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_long_sums_do_not_drift(dynamic):
     def sums(x, y):
-        return x.sum(0), x.T.mean(1), x[:4000].sum(0), y.sum(), y.sum(0), y[:4001].mean(0)
+        return x.sum(0), x.T.mean(1), x[:4000].sum(0), x.sum(), y.sum(0), y[:4001].mean(0)
 
     x, y = torch.full((2**16, 16), 0.1), torch.full((2**16, 16), 0.1, dtype=torch.float64)
     with recording() as seen:
-        got = ours(sums)(x, y)
+        got = ours(sums, dynamic=dynamic)(x, y)
     assert not seen["left"]
     for each, count in zip(got, (2**16, 1, 4000, 2**20, 2**16, 1), strict=True):
         exact = torch.full_like(each, 0.1) * count
@@ -93,7 +95,9 @@ def test_the_users_own_compilations_share_nothing_with_ours():
 
     assert "aten::expm1" in operators_of(ours(step))
     assert "aten::expm1" not in operators_of(torch.compile(step))
+    hits = counters["inductor"]["fxgraph_cache_hit"]
     assert "aten::expm1" in operators_of(ours(step))
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
 
 
 def test_a_compiler_that_relaxes_arithmetic_is_refused(tmp_path):

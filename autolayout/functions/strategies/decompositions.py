@@ -16,7 +16,7 @@ from autolayout.torch_inductor import Decompositions, inductors_decompositions
 
 # For these, Inductor's own decompositions pass the sweep.
 _INDUCTORS = names(
-    "t transpose.int detach _unsafe_view _to_copy stack flip tril triu cat",
+    "t transpose.int detach _unsafe_view _to_copy stack flip tril triu",
     "zeros ones zeros_like ones_like full_like empty_like new_zeros new_ones new_full fill.Scalar",
     "masked_fill.Scalar rsub.Scalar all all.dim slice_backward select_backward",
 )
@@ -25,8 +25,8 @@ _INDUCTORS_OF_FLOATS = names(
     "_softmax _log_softmax silu leaky_relu",
     "threshold_backward sigmoid_backward tanh_backward leaky_relu_backward",
 )
-_MAX_TERMS = 64  # Of a sum in float64 that adds them one after the other.
-_MAX_NARROW_TERMS = 16  # The same in float32. Torch's own sums go in steps of 16.
+_MAX_TERMS = 64  # That are added one after the other.
+_MAX_LANE_TERMS = 256  # The same for neighbours in memory, which the lanes of a vector share.
 
 _OURS: dict[str, Callable[..., Any]] = {}
 
@@ -39,26 +39,24 @@ def _decomposes(operators: str) -> Callable[[Callable[..., Any]], Callable[..., 
     return register
 
 
-def operator_named(name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), torch.ops)
-
-
 @functools.cache
 def table() -> Decompositions:
     theirs = {str(operator): each for operator, each in inductors_decompositions().items()}
     chosen = {name: theirs[name] for name in (_INDUCTORS | _INDUCTORS_OF_FLOATS) & theirs.keys()}
     return {
-        operator_named(name): functools.partial(
-            _where_swept, function, name in _INDUCTORS_OF_FLOATS
-        )
+        functools.reduce(getattr, name.split("."), torch.ops): _where_swept(name, function)
         for name, function in (chosen | _OURS).items()
     }
 
 
-def _where_swept(function: Callable[..., Any], of_floats: bool, *args: Any, **kwargs: Any) -> Any:
-    if not has_swept_dtypes(args, kwargs) or (of_floats and not args[0].is_floating_point()):
-        return NotImplemented
-    return function(*args, **kwargs)
+def _where_swept(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        is_swept = name not in _INDUCTORS_OF_FLOATS or args[0].is_floating_point()
+        if not (is_swept and has_swept_dtypes(args, kwargs)):
+            return NotImplemented
+        return function(*args, **kwargs)
+
+    return decompose
 
 
 def _axes(x: Tensor, dims: Sequence[int] | None) -> list[int]:
@@ -67,54 +65,57 @@ def _axes(x: Tensor, dims: Sequence[int] | None) -> list[int]:
 
 @_decomposes("sum sum.dim_IntList")
 def _sum(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """Torch adds in a cascade, and Inductor in a row, which drifts on terms of one sign.
-
-    So a long sum of float32 is made in float64, and one of float64 in blocks.
-    """
-    if not x.dim() or dtype not in (None, x.dtype):
+    """Torch adds in a cascade. Inductor adds in a row, which drifts on terms of one sign."""
+    if not x.dim() or dtype not in (None, x.dtype if x.is_floating_point() else torch.int64):
         return NotImplemented
     axes = _axes(x, dims)
-    if not x.is_floating_point():
-        total = torch.ops.prims.sum(x.long(), axes) if dtype is None else None
-    elif x.dtype == torch.float64:
-        total = _sum_in_blocks(x, axes)
-    else:
-        is_short = _has_at_most(x, axes, _MAX_NARROW_TERMS)
-        total = torch.ops.prims.sum(x.float() if is_short else x.float().double(), axes).float()
-    if total is None:
-        return NotImplemented
     if x.is_floating_point():
+        total = _cascade(x.float() if x.dtype in HALVES else x, axes)
         total = (total + 0.0).to(x.dtype)  # Torch starts from 0.0, so no sum is -0.0.
+    else:
+        total = torch.ops.prims.sum(x.long(), axes)
     for axis in axes if keepdim else ():
         total = total.unsqueeze(axis)
     return total
 
 
-def _has_at_most(x: Tensor, axes: list[int], terms: int) -> bool:
-    """It has the same answer for a whole bucket of sizes, which thus shares one compilation."""
-    bounds = []
-    for size in [x.shape[axis] for axis in axes]:
-        powers = (1 << power for power in range(terms.bit_length()))
-        bounds.append(next((bound for bound in powers if size <= bound), math.inf))
-    return math.prod(bounds) <= terms
-
-
-def _sum_in_blocks(x: Tensor, axes: list[int]) -> Tensor | None:
-    """1,000 terms become 20 sums of 50, and those one. Sizes that are symbols cannot be cut up."""
-    if _has_at_most(x, axes, _MAX_TERMS):
-        return torch.ops.prims.sum(x, axes)
-    if any(type(x.shape[axis]) is not int for axis in axes):
-        return None
-    for axis in reversed(axes):
-        while (size := x.shape[axis]) > _MAX_TERMS:
-            # A block that divides the size leaves no rest, which would be a second pass.
-            block = min(range(_MAX_TERMS, _MAX_TERMS // 4, -1), key=lambda n: size % n > 0)
-            whole, rest = x.split([size - size % block, size % block], axis)
-            x = torch.ops.prims.sum(whole.unflatten(axis, (-1, block)), [axis + 1])
-            if size % block:
-                x = torch.cat([x, torch.ops.prims.sum(rest, [axis]).unsqueeze(axis)], axis)
-        x = torch.ops.prims.sum(x, [axis])
+def _cascade(x: Tensor, axes: list[int]) -> Tensor:
+    """A sum in stages of few terms each: 5,000 terms become 100 sums of 50, 2 of 50, and 1 of 2."""
+    axes, limit = list(axes), _MAX_LANE_TERMS if x.stride(axes[-1]) == 1 else _MAX_TERMS
+    while axes:
+        stage, terms = list[int](), 1.0
+        while axes and (terms := terms * _bound(x.shape[axes[-1]], limit)) <= limit:
+            stage.insert(0, axes.pop())
+        x = torch.ops.prims.sum(x, stage) if stage else _sums_of_blocks(x, axes[-1], limit)
+        limit = _MAX_TERMS
     return x
+
+
+def _bound(size: int, limit: int) -> float:
+    """A power of two, so that the sizes of a bucket get the same stages and share a compilation."""
+    powers = (1 << power for power in range(limit.bit_length()))
+    return next((power for power in powers if size <= power), math.inf)
+
+
+def _sums_of_blocks(x: Tensor, axis: int, limit: int) -> Tensor:
+    """Shorten an axis to the sums of its blocks, of which the last may have fewer terms."""
+    size = x.shape[axis]
+    if type(size) is not int:  # A rest could be empty, and would then need another compilation.
+        count = (size + limit - 1) // limit
+        x = torch.constant_pad_nd(x, (0, 0) * (x.dim() - 1 - axis) + (0, count * limit - size))
+        return torch.ops.prims.sum(x.unflatten(axis, (count, limit)), [axis + 1])
+    block = min(range(limit, limit // 2, -1), key=lambda n: (size % n > 0, n % 16 > 0))
+    whole, rest = x.split([size - size % block, size % block], axis)
+    sums = torch.ops.prims.sum(whole.unflatten(axis, (-1, block)), [axis + 1])
+    if not size % block:
+        return sums
+    return torch.cat([sums, torch.ops.prims.sum(rest, [axis]).unsqueeze(axis)], axis)
+
+
+@_decomposes("mv dot")
+def _product(x: Tensor, vector: Tensor) -> Any:
+    """As a sum, it fuses with what makes the matrix."""
+    return (x * vector).sum(-1) if x.dtype == vector.dtype and x.dtype in WIDE else NotImplemented
 
 
 @_decomposes("mean mean.dim")

@@ -91,6 +91,8 @@ def _moves_exactly(name: str, args: Sequence[Any], given: list[Tensor], made: Te
     if name == "aten.roll.default":
         shifts, dims = args[1], args[2] if len(args) > 2 else ()
         return bool(dims) and all(type(x) is int for x in shifts) and made.numel() > 0
+    if name == "aten.cat.default" and not all(x.dim() == made.dim() for x in given):
+        return False  # Torch passes over an empty vector.
     if name == "aten.constant_pad_nd.default":
         return all(_suits(x, made.dtype) for x in leaves(args[2:]))
     return all(_converts_exactly(tensor.dtype, made.dtype) for tensor in given)
