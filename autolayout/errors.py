@@ -30,10 +30,6 @@ class UnsuitedError(UnfitPlanError):
     """A strategy does not suit these exact arguments, though it may suit others of their bucket."""
 
 
-class StaleCaptureError(Exception):
-    """A captured graph no longer fits its model, in a way that Dynamo's guards missed."""
-
-
 class DeclinedError(UnfitPlanError):
     """A candidate cannot give the plain result for these values, and has changed nothing."""
 

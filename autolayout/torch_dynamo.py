@@ -1,17 +1,10 @@
 """Dynamo's private APIs, each behind a plain name. Nothing imports Dynamo until it is called."""
 
-import functools
 import re
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-_SETTINGS = {
-    "specialize_float": True,  # A symbolic float can go stale unguarded.
-    "skip_nnmodule_hook_guards": False,
-}
 
 
 def example_of(node: Any) -> Any:
@@ -30,20 +23,6 @@ def is_module_state(tensor: Tensor) -> bool:
     return is_marked or type(tensor) is torch.nn.Parameter
 
 
-def with_dynamic_sizes(tensor: Tensor, dims: Iterable[int]) -> Tensor:
-    """An alias of which Dynamo leaves these sizes open, unless the code fixes them."""
-    alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
-    for dim in dims:
-        torch._dynamo.maybe_mark_dynamic(alias, dim)
-    return alias
-
-
-@functools.cache
-def guarding_more() -> Callable[[], Callable[[], None]]:
-    """A quick function that has captures guard floats and hooks. It returns its undo."""
-    return torch._dynamo.config._make_closure_patcher(**_SETTINGS)
-
-
 def drop_hook_guards(arguments: str) -> None:
     """In a backend: leave out the guards on the hooks of modules in a frame's `*arguments`."""
     guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
@@ -51,10 +30,6 @@ def drop_hook_guards(arguments: str) -> None:
     pattern = re.compile(module + r"\._(forward|backward)_(pre_)?hooks(_with_kwargs)?")
     for guard in [guard for guard in guards if pattern.fullmatch(guard.name)]:
         guards.discard(guard)
-
-
-def tracing_errors() -> type[Exception]:
-    return torch._dynamo.exc.TorchDynamoException
 
 
 def break_of(module: Any) -> str | None:
@@ -86,3 +61,12 @@ def is_registered_operator(target: Any) -> bool:
 def traced_value(number: Any) -> int:
     """What a size was as it was traced, without a guard on it."""
     return number if isinstance(number, int) else number.node.hint or 0
+
+
+def is_seedless_operator(name: str) -> bool:
+    """Whether ATen has an operator of this name, and none of its overloads may draw."""
+    packet = getattr(torch.ops.aten, name, None)
+    return isinstance(packet, torch._ops.OpOverloadPacket) and not any(
+        torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags
+        for overload in packet.overloads()
+    )

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import autolayout
 from autolayout import AutolayoutWarning, dispatch, explain, provisional, settings
 from autolayout.dispatcher import BUSY, replace_plan
+from autolayout.functions.strategies import inductor
 from autolayout.hardware import devices, load
 from autolayout.kernels import toolchain
 from autolayout.plan import NATIVE, Choice, Condition, Decision, Plan
@@ -108,8 +109,7 @@ def test_einsum_is_tuned_again_once_there_is_a_compiler(command, monkeypatch):
 
 @needs_compiler
 def test_dispatch_is_tuned_again_once_there_is_a_compiler(monkeypatch):
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, options, **k: real(f, backend="eager", **k))
+    monkeypatch.setattr(inductor, "backend", lambda graph, inputs: graph)
     fast, x = dispatch(softened, strategies=["compiled"]), torch.randn(8, 8)
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")

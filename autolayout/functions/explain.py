@@ -11,8 +11,10 @@ from autolayout.functions.strategies import graph, operators, untried
 from autolayout.functions.target import CallSpec
 from autolayout.graph.log import GraphLog
 from autolayout.operators.log import OperatorLog, line_of, weight_details
-from autolayout.plan import LEFT_ALONE, NATIVE, Decision
+from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Decision
 from autolayout.report import Report
+
+_CAPTURING = (graph.NAME, "compiled")
 
 
 def report_of(
@@ -25,6 +27,11 @@ def report_of(
     elif isinstance(run, GuardedRun) and run.stood_down:
         reason = f"{decision.choice.strategy} stands down for this call, since {run.stood_down}"
         decision = Decision(NATIVE, reason)
+    elif decision.choice.strategy in _CAPTURING and graphs.outcome and not graphs.outcome.graphs:
+        strategy = decision.choice.strategy
+        has_operators = strategy == graph.NAME and bool(log.plans)
+        reason = f"{strategy} stands down for this call, since {graphs.outcome.why_no_graph()}"
+        decision = Decision(Choice(operators.NAME) if has_operators else NATIVE, reason)
     elif has_operators and not log.plans and decision.reason.startswith(LEFT_ALONE):
         decision = replace(decision, choice=NATIVE)  # This call met nothing to tune.
     report = Report.of(found.spec, found.source, decision)
@@ -34,6 +41,8 @@ def report_of(
         weights = weights | graphs.weights
     elif has_operators and log.plans:
         report.details["operators"] = [line_of(each) for each in log.plans.values()]
+    if decision.choice.strategy in _CAPTURING and graphs.refusals():
+        report.details["not captured"] = graphs.refusals()
     if "layers" in report.details or "operators" in report.details:
         report.details.update(weight_details(list(weights.values()), _parameter_names(described)))
     was_dropped = any(condition.kind == "guard" for condition in found.decision.conditions)

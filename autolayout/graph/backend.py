@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from autolayout.dispatcher import Resolution, resolve
-from autolayout.errors import DeclinedError, PlanMissError, StaleCaptureError
-from autolayout.graph import gradients, nodes
+from autolayout.errors import DeclinedError, PlanMissError
+from autolayout.graph import gradients, nodes, once
 from autolayout.graph.call import GraphCall, hash_of
 from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.reading.fusion import fuse
@@ -33,8 +33,11 @@ _MAX_SHAPES = 512
 observers: dict[int, Callable[["Captured", Any, tuple[Any, ...]], None]] = {}
 
 
-def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    """The entry point of `torch.compile(model, backend="autolayout")`."""
+def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Callable[..., Any]:
+    """The entry point of `torch.compile(model, backend="autolayout")`.
+
+    Torch hands on `mode` and `options` as keywords. They are Inductor's, and change nothing here.
+    """
     captured = Captured(module, examples)
 
     def run(*args: Any) -> Any:
@@ -57,14 +60,15 @@ class Captured:
     def __init__(
         self, module: fx.GraphModule, examples: list[Any], is_dispatched: bool = False
     ) -> None:
-        """Only `dispatch` checks and times a graph with gradients, and can capture again."""
-        self._is_dispatched = is_dispatched
+        """Only `dispatch` checks and times a graph with gradients, and guards its weights."""
         self.plain = module.forward
         self.broken_by = break_of(module)
         self.graph: Graph | None = None
         self.reason: str | None = None  # Why it has no program.
         self.has_work = False
-        self._weights = [at for at, x in enumerate(examples) if _is_dense_weight(x)]
+        self._restricted: Callable[..., Any] | None = None  # `plain`, if it has effects.
+        unguarded = () if is_dispatched else enumerate(examples)
+        self._weights = [at for at, x in unguarded if _is_dense_weight(x)]
         self._forms = [_form(examples[at]) for at in self._weights]
         self._are_unchanged = tensor_guard([examples[at] for at in self._weights])
         try:
@@ -89,10 +93,15 @@ class Captured:
             x for x in graph.nodes if type(x.op) is nodes.Folded
         ]
         self._copied = sorted({source.op.position for x in copied for source in x.constant.sources})
-        self._may_draw = any(type(node.op) is nodes.Opaque for node in graph.nodes)
+        self._restricted = once.restrict(module, graph)
         self._bindings: BindingTable[_Binding] = BindingTable(_MAX_SHAPES)
 
     def run(self, *args: Any) -> Any:
+        if (restricted := self._restricted) is None:
+            return self._run(args, self.plain)
+        return once.in_one_call(lambda: self._run(args, restricted))
+
+    def _run(self, args: tuple[Any, ...], plain: Callable[..., Any]) -> Any:
         cover, settings, binding = active(), current(), None
         is_on = self._has_its_weights(args) and settings.mode != "off" and not interception()
         if self.graph is not None and cover and is_on:
@@ -102,7 +111,7 @@ class Captured:
                 torch.set_grad_enabled(self.graph.grad_after)
         if observers and (observe := observers.get(threading.get_ident())):
             observe(self, binding and binding.found, args)
-        return self.plain(*args) if binding is None or result is None else result
+        return plain(*args) if binding is None or result is None else result
 
     def _has_its_weights(self, args: tuple[Any, ...]) -> bool:
         """Dynamo does not notice that a weight's `data` was given another shape or dtype."""
@@ -112,14 +121,12 @@ class Captured:
         if list(map(_form, weights)) == self._forms:
             self._are_unchanged = tensor_guard(weights)
             return True
-        if self._is_dispatched:
-            raise StaleCaptureError
         return False
 
     def _planned(
         self, args: tuple[Any, ...], cover: Cover, settings: Settings
     ) -> tuple[_Binding, Any]:
-        """Without a result, nothing has changed."""
+        """Without a result, the graph is still to run as it was captured."""
         given = [args[at] for at in self._varying]
         layouts = [(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given]
         key = settings, cover, context_signature(), onednn_enabled(), *layouts
@@ -134,12 +141,9 @@ class Captured:
         if (program := binding.program) is None:
             return binding, None
         tensors = [args[at] for at in program.positions]
-        state = torch.get_rng_state() if self._may_draw else None
         try:
             return binding, program(tensors, program.runner.fetch(tensors))
         except DeclinedError:
-            if state is not None and not torch.equal(state, torch.get_rng_state()):
-                torch.set_rng_state(state)
             return binding, None
 
     def _bind(
@@ -148,7 +152,8 @@ class Captured:
         assert self.graph is not None
         if settings.mode == "lazy":  # Whoever has paid for a capture wants its gain.
             settings = replace(settings, mode="tune")
-        call = GraphCall(self.graph, self._source, self.plain, args, steady, cover, settings)
+        plain = self._restricted or self.plain
+        call = GraphCall(self.graph, self._source, plain, args, steady, cover, settings)
         try:
             return _Binding(resolve(call, settings), steady)
         except PlanMissError:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from autolayout.capture import outcome
 from autolayout.graph import backend, nodes
 from autolayout.graph.backend import Captured
 from autolayout.graph.recipe import AS_CAPTURED, Recipe
@@ -20,9 +21,18 @@ class GraphLog:
     def __init__(self) -> None:
         self.plans: dict[Captured, Any] = {}
         self.weights: dict[int, Tensor] = {}
+        self.outcome: outcome.Outcome | None = None  # Of the last call of a capture.
 
     def record(self, work: Callable[[], T]) -> T:
-        return observed(backend.observers, self._observe, work)
+        def with_graphs() -> T:
+            return observed(backend.observers, self._observe, work)
+
+        return observed(outcome.observers, self._note, with_graphs)
+
+    def _note(self, outer: Any, last: outcome.Outcome) -> None:
+        self.outcome = last
+        if outer is not None:
+            outer(last)
 
     def _observe(self, outer: Any, captured: Captured, found: Any, args: tuple[Any, ...]) -> None:
         self.plans[captured] = found
@@ -34,7 +44,11 @@ class GraphLog:
 
     def why_idle(self) -> str:
         reasons = [x.reason or x.broken_by for x in self.plans]
-        return next(filter(None, reasons), "Dynamo captured no layers")
+        return next(filter(None, [*self.refusals(), *reasons]), "Dynamo captured no layers")
+
+    def refusals(self) -> list[str]:
+        """Why code ran as it is in the last call, though Dynamo might have captured it."""
+        return list(self.outcome.refusals) if self.outcome else []
 
     def details(self) -> dict[str, Any]:
         layers, breaks = list[str](), list[str]()

@@ -1,5 +1,7 @@
 """Fixtures that force each strategy in turn, since a test in which `native` wins proves nothing."""
 
+import functools
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def graphs(request, monkeypatch):
         return compiled
     from torch._dynamo.backends.registry import lookup_backend
 
-    real = torch.compile
+    from autolayout.functions.strategies import inductor
 
     def backend(graph, inputs):
         compiled.append(graph)
@@ -32,10 +34,8 @@ def graphs(request, monkeypatch):
             graph, inputs
         )
 
-    def compile_without_inductor(function, options=None, **keywords):
-        return real(function, **{"backend": backend} | keywords)
-
-    monkeypatch.setattr(torch, "compile", compile_without_inductor)
+    monkeypatch.setattr(inductor, "backend", backend)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     monkeypatch.setenv("CXX", "sh")
     return compiled
 
@@ -47,7 +47,7 @@ def aot():
 
 @pytest.fixture
 def inductor():
-    """The real `torch.compile`."""
+    """The real Inductor."""
     from autolayout.functions.strategies.compiled import missing_compiler
 
     if reason := missing_compiler(torch.device("cpu")):

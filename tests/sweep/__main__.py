@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from autolayout.functions.strategies import inductor as inductor_strategy
 from autolayout.tuning.race import Race
 from tests.sweep.cases import entries
 from tests.sweep.checking import Tally, check, check_operators
@@ -35,10 +36,10 @@ def parse() -> argparse.Namespace:
 def make_tuning_cheap(inductor: bool) -> None:
     """Which candidate is faster does not matter here."""
     torch.set_num_threads(1)
-    run, compile = Race.run, torch.compile
+    run = Race.run
     Race.run = lambda self, seconds=1e9, rounds=1: run(self, seconds, 1)
     if not inductor:
-        torch.compile = lambda f, options=None, **rest: compile(f, backend="eager", **rest)
+        inductor_strategy.backend = lambda graph, inputs: graph
 
 
 def record(path: Path | None, tally: Tally) -> None:

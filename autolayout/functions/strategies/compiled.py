@@ -5,18 +5,15 @@ dynamic compilation. Both hold the Python values that were checked as constants,
 other values is the plain one. So which code runs depends on the plan and the call alone.
 """
 
-import contextlib
 import importlib.util
-import inspect
 import os
 import shutil
 import sys
-import time
-from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from autolayout.capture.outcome import lost_in_fork, too_long
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.effects.facts import SpecFacts, facts_of, values_digest
 from autolayout.functions.effects.probe import Findings, Probe
@@ -28,52 +25,25 @@ from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.functions.target import CallSpec, Target
 from autolayout.interrupts import import_whole
 from autolayout.kernels import toolchain
-from autolayout.lazy import lazy
 from autolayout.plan import Condition
 from autolayout.spec.identity import digest
 from autolayout.spec.modules import own_forward
-from autolayout.statistics import ledger
 from autolayout.tables import BoundedTable
-from autolayout.torch_private import (
-    compiler_is_locked,
-    compiling_floats_as_constants,
-    compiling_for_any_size,
-    keeping_backward_repeatable,
-    keeping_distribution_checks,
-    module_parts,
-)
+from autolayout.torch_private import module_parts
+
+if TYPE_CHECKING:
+    from autolayout.capture.capture import Terms
 
 _NAME = "compiled"
-_OPTIONS: dict[str, Any] = {
-    # Without these, seeded random numbers and half-precision rounding differ from the plain call's.
-    "fallback_random": True,
-    "emulate_precision_casts": True,
-    # A forked child inherits Inductor's pool without its threads, and would wait on it for ever.
-    "compile_threads": 1,
-}
 _MAX_UNASKED_COMPILES = 8  # Per function and process.
+# Of a compilation that nobody has asked for. Each takes Inductor up to a tenth of a second.
+_MAX_OPERATORS = 600
 _WORTH_SECONDS = {"normal": 3e-4, "full": 5e-5}
 # Compiled code calls the same library kernels for these, so there is nothing to fuse.
 _LIBRARY_CALLS = frozenset(
     {"mm", "bmm", "addmm", "matmul", "linear", "convolution", "conv2d", "_unsafe_view"}
 )
 _VALUES_FOLLOW = " with values "  # In a recipe's `static_for`, after the layouts.
-
-_lost_in_fork: str | None = None
-
-
-def _after_fork() -> None:
-    global _lost_in_fork
-    if compiler_is_locked():
-        _lost_in_fork = "this process was forked while another thread was compiling"
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def lost_in_fork() -> str | None:
-    return _lost_in_fork
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -87,7 +57,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def _unavailable(described: CallSpec) -> str | None:
-    return described.target.compile_failure or _lost_in_fork or missing_compiler(described.device)
+    return described.target.compile_failure or lost_in_fork() or missing_compiler(described.device)
 
 
 def works(described: CallSpec) -> bool:
@@ -114,6 +84,8 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
         return "gradients are needed, and compiled code has no double backward"
     if reason := _may_drop_errors(evidence.findings):
         return reason
+    if evidence.findings.operator_calls > _MAX_OPERATORS:
+        return too_long(_MAX_OPERATORS)
     sources = [entry.source for entry in list(described.target.compiled.values())]
     if sources.count(source_of(described)) >= _MAX_UNASKED_COMPILES:
         return f"the function was compiled {_MAX_UNASKED_COMPILES} times already"
@@ -144,28 +116,31 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
         raise UnfitPlanError(reason)
     target, facts = described.target, facts_of(described)
     layouts, _, checked = (recipe.static_for or "").partition(_VALUES_FOLLOW)
-    function = _variant(described, layouts, checked)
+    # Only a trial has no outputs yet, and what has trials may run twice.
+    terms = _terms(described, is_trial=recipe.outputs is None)
+    variant = _variant(described, layouts, checked)
     if not (checked or described.plain_fits()):
-        return Route(_for_any_values(target, facts, function), any_order=True)
+        return Route(_for_any_values(target, facts, variant, terms), any_order=True)
     unsafe = None if checked or target.options.names(_NAME) else _unsafe(described)
 
     def obstacle(call: Invocation) -> str | None:
-        if reason := unsafe or _lost_in_fork:
+        if reason := unsafe or lost_in_fork():
             return reason
         if any(tensor.is_conj() or tensor.is_neg() for tensor in call.tensors):
             return "an argument has its conjugate or negative bit set"
         values = facts.values.digest(target.in_order(call))
         # Where the plan names no values, the first that this process meets take their place.
-        function.values = function.values or checked or values
-        if values != function.values:
+        variant.values = variant.values or checked or values
+        if values != variant.values:
             return "a number or another Python value differs from those that it was compiled for"
         return None
 
-    return Route(function, obstacle=obstacle, any_order=True)
+    return Route(variant.capture.bound(terms), obstacle=obstacle, any_order=True)
 
 
 def for_other_sizes(described: CallSpec, recipe: Recipe) -> Function:
-    return _variant(described, "", (recipe.static_for or "").partition(_VALUES_FOLLOW)[2])
+    checked = (recipe.static_for or "").partition(_VALUES_FOLLOW)[2]
+    return _variant(described, "", checked).capture.bound(_terms(described, is_trial=True))
 
 
 def _unsafe(described: CallSpec) -> str | None:
@@ -190,7 +165,9 @@ def _variant(described: CallSpec, layouts: str, values: str) -> "Compiled":
     )
 
 
-def _for_any_values(target: Target, facts: SpecFacts, first: "Compiled") -> Function:
+def _for_any_values(
+    target: Target, facts: SpecFacts, first: "Compiled", terms: "Terms"
+) -> Function:
     """Compiles again for other Python values, for a call whose plain form does not fit."""
     variants: BoundedTable[Compiled] = BoundedTable(_MAX_UNASKED_COMPILES)
 
@@ -201,7 +178,7 @@ def _for_any_values(target: Target, facts: SpecFacts, first: "Compiled") -> Func
         if found is None:
             found = Compiled(target.function, first.source, first.dynamic)
             variants.remember(values, found)
-        return found(*args, **kwargs)
+        return found.capture.call(terms, args, kwargs)
 
     return run
 
@@ -211,39 +188,22 @@ def source_of(described: CallSpec) -> str:
     return dict(described.spec.fields)["source"]
 
 
+def _terms(described: CallSpec, is_trial: bool) -> "Terms":
+    from autolayout.capture.capture import Terms
+
+    # Where the plain call does not fit the memory limit, compiling is what the user wants.
+    is_asked_for = described.target.options.names(_NAME) or not described.plain_fits()
+    limit = None if is_asked_for else _MAX_OPERATORS
+    return Terms(described.spec, limit, "always" if is_trial else "safely")
+
+
 class Compiled:
     def __init__(self, function: Function, source: str, dynamic: bool) -> None:
+        import_whole("torch._inductor.compile_fx")
+        from autolayout.capture.capture import Capture
+        from autolayout.functions.strategies import inductor
+
         self.source = source
-        self._function = function
         self.dynamic = dynamic
         self.values: str | None = None  # The digest of the Python values that it runs for.
-        self._warm: Function | None = None
-
-    @lazy
-    def _compiled(self) -> Function:
-        function = self._function
-
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
-        # Dynamo counts recompilations per code object, and gives up on it after a few.
-        own = FunctionType(entry.__code__.replace(), globals(), "entry", None, entry.__closure__)
-        extras: dict[str, Any] = {}
-        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-            extras["isolate_recompiles"] = True
-        import_whole("torch._inductor.compile_fx")
-        with keeping_distribution_checks():
-            return torch.compile(own, dynamic=self.dynamic, options=dict(_OPTIONS), **extras)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._warm is not None:
-            # Dynamo may compile again, as for another grad mode.
-            with compiling_floats_as_constants():
-                return self._warm(*args, **kwargs)
-        start, compiled = time.perf_counter(), self._compiled
-        sizes = compiling_for_any_size() if self.dynamic else contextlib.nullcontext()
-        with sizes, keeping_backward_repeatable(), compiling_floats_as_constants():
-            result = compiled(*args, **kwargs)
-        self._warm = compiled
-        ledger.compiling_seconds += time.perf_counter() - start
-        return result
+        self.capture = Capture(function, inductor.backend, dynamic)

@@ -102,29 +102,28 @@ def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
 
 
 def _raced(call: GraphCall, decision: Decision) -> Decision:
-    """Under `torch.compile`, no `dispatch` checks and times the whole."""
+    """Under `torch.compile`, no `dispatch` checks and times the whole.
+
+    The trials are part of the real call, and share its random numbers: see `graph.once`.
+    """
     if (program := call.bind(decision.choice)) is None:
         return decision
-    tensors, state = [call.args[at] for at in program.positions], torch.get_rng_state()
+    tensors = [call.args[at] for at in program.positions]
     race: Race[Choice] = Race(backend_for(torch.device("cpu")).seconds, Budget(0.1))
 
-    def rewound(run: Any) -> Any:
-        try:
-            with torch.no_grad():
-                return run()
-        finally:
-            torch.set_rng_state(state)
+    @torch.no_grad()
+    def plain() -> Any:
+        return call.plain(*call.args)
 
+    @torch.no_grad()
     def ours() -> Any:
-        return rewound(lambda: program(tensors, program.runner.fetch(tensors)))
+        return program(tensors, program.runner.fetch(tensors))
 
     try:
-        made = rewound(lambda: call.plain(*call.args)), ours()
+        made = plain(), ours()
     except DeclinedError:  # These values say nothing about the plan.
         return decision
-    race.enter(
-        Candidate("native", "native", NATIVE, lambda: rewound(lambda: call.plain(*call.args)), True)
-    )
+    race.enter(Candidate("native", "native", NATIVE, plain, True))
     race.enter(candidate := Candidate(NAME, NAME, decision.choice, ours))
     race.check(candidate, lambda: _fault(*made))
     race.run_final()

@@ -1,0 +1,216 @@
+"""A function under Dynamo. Each call runs the function's effects once, whatever goes wrong."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from torch import fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autolayout.capture.allowance import Allowance, Allowances
+from autolayout.capture.outcome import Outcome, lost_in_fork, observers
+from autolayout.capture.trace import Trace
+from autolayout.errors import summary
+from autolayout.interrupts import finishing, own
+from autolayout.spec.containers import tensors_in
+from autolayout.statistics import ledger
+from autolayout.tables import BoundedTable
+from autolayout.torch_dynamo import is_autocast_switch, is_grad_switch
+from autolayout.torch_private import global_module_hooks, is_compiler_failure
+from autolayout.torch_state import keeper_of_state
+from autolayout.torch_tracing.frames import (
+    Convert,
+    compiled_by,
+    fixed_sizes,
+    has_code,
+    is_never_traced,
+    plain_this_time,
+    traced,
+)
+from autolayout.torch_tracing.guards import add_guard
+
+Function = Callable[..., Any]
+Backend = Callable[[fx.GraphModule, list[Any]], Function]
+
+ARGUMENTS = "signed_arguments"  # The name of the positional arguments in Dynamo's guards.
+_MAX_VARIANTS = 256  # A call may have to try the guards of each. With more, all are dropped.
+_MAX_SCOPES = 1024
+
+_numbers = itertools.count()
+_models = WeakIdKeyDictionary()  # A number for each, which unlike its `id` is not used again.
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What holds for the calls of one binding."""
+
+    spec: Hashable
+    limit: int | None  # Of the operators that a call may capture.
+    # What a failure of the backend does. "never": the code runs as it is. "safely": it is raised
+    # when nothing has run, at the latest by the next call. "always": the function may run twice.
+    raises: str = "never"
+
+
+@dataclass
+class _Call:
+    terms: Terms
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outcome: Outcome = field(default_factory=Outcome)
+    trace: Trace | None = None
+    fixed_sizes: dict[str, int] = field(default_factory=dict)
+    waiting: set[Allowance] = field(default_factory=set)
+    failed: dict[Allowance, str] = field(default_factory=dict)
+
+
+class Capture:
+    """Dynamo's guards, with ours on the state that it misses, say which capture fits a frame.
+
+    A frame that none fits is captured if its allowance has room. Otherwise, and if tracing fails,
+    that frame runs as it is, in its place. So no part of a call is ever made again.
+    """
+
+    def __init__(self, function: Function, backend: Backend, dynamic: bool | None = None) -> None:
+        """`dynamic` says whether all sizes are left open, or none. By default, the likely ones."""
+        self._function = function
+        self._backend = backend
+        self._dynamic = dynamic
+        self._allowances: BoundedTable[Allowances] = BoundedTable(_MAX_SCOPES)
+        self._failure: Exception | None = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        function = self._function
+
+        def entry(*signed_arguments: Any, **kwargs: Any) -> Any:
+            return function(*signed_arguments, **kwargs)
+
+        # Dynamo keeps captures by the code object, and remembers sizes by its name.
+        name = f"entry{next(_numbers)}"
+        self._code, self._variants = entry.__code__.replace(co_name=name), 0
+        variables = {"__name__": __name__, "__builtins__": __builtins__}  # Dynamo adds its own.
+        own_entry = FunctionType(self._code, variables, name, None, entry.__closure__)
+        self._compiled = compiled_by(own_entry, _backend(), self._dynamic, _on_miss)
+
+    def bound(self, terms: Terms) -> Function:
+        return lambda *args, **kwargs: self.call(terms, args, kwargs)
+
+    def call(self, terms: Terms, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._failure is not None and terms.raises != "never":
+            failure, self._failure = self._failure, None
+            raise failure
+        if self._variants >= _MAX_VARIANTS:
+            self._start_afresh()
+        call, outer, start = _Call(terms, args, kwargs), _running(), time.perf_counter()
+        function = self._compiled
+        # Dynamo does not guard those hooks.
+        if reason := lost_in_fork() or (global_module_hooks() and "a global module hook is set"):
+            call.outcome.refusals[reason], function = None, self._function
+
+        def run() -> Any:
+            _thread.running = self, call
+            return function(*args, **kwargs)
+
+        result = finishing(run, lambda: setattr(_thread, "running", outer))
+        for allowance in call.waiting:
+            allowance.repay(time.perf_counter() - start)
+        for allowance, reason in call.failed.items():  # The call was not at fault.
+            allowance.pause(reason)
+        if observers and (observe := observers.get(threading.get_ident())):
+            observe(call.outcome)
+        return result
+
+    def _on_miss(self, call: _Call, frame: Any, convert: Convert) -> Any:
+        models = (_models.setdefault(x, next(_numbers)) for x in call.args if _is_module(x))
+        key = call.terms.spec, *models
+        allowances = self._allowances.get(key)
+        if allowances is None:
+            allowances = self._allowances.remember(key, Allowances())
+        allowance = allowances[frame.f_code]
+        if reason := allowances.refusal or allowance.refusal(frame):
+            call.waiting.add(allowance)
+            call.outcome.refusals[reason] = None
+            return plain_this_time()
+        if call.trace is None:
+            opened = tensors_in((call.args, call.kwargs)) if self._dynamic is None else []
+            call.trace = Trace(call.terms.limit, opened)
+        trace = call.trace
+        state, start, call.fixed_sizes = trace.begin(), time.perf_counter(), {}
+        try:
+            converted = traced(convert, trace, any_size=self._dynamic is True)
+        except own(Exception) as error:
+            allowance.spend(time.perf_counter() - start, {})
+            allowances.refusal = trace.refusal
+            cause = getattr(error, "inner_exception", error)  # What the backend raised.
+            reason = trace.refusal or f"capturing it failed ({summary(cause)})"
+            call.outcome.refusals[reason] = None
+            if not trace.refusal and call.terms.raises != "never" and is_compiler_failure(error):
+                if call.terms.raises == "always" or frame.f_code is self._code:
+                    raise
+                self._failure = error.with_traceback(None)
+            call.failed[allowance] = reason
+            return plain_this_time()
+        finally:
+            ledger.compiling_seconds += (time.perf_counter() - start) * (self._dynamic is not None)
+        if has_code(converted):
+            state.close()
+            add_guard(converted, state.holds)
+            allowance.spend(time.perf_counter() - start, call.fixed_sizes)
+            self._variants += frame.f_code is self._code
+        return converted
+
+
+def _is_module(value: Any) -> bool:
+    return issubclass(type(value), nn.Module)
+
+
+def _running() -> Any:
+    """This thread's innermost capture and its call, or None."""
+    return getattr(_thread, "running", None)
+
+
+def _on_miss(frame: Any, convert: Convert) -> Any:
+    """Dynamo keeps its callbacks for good, so they must not hold a capture, and so a model."""
+    if is_never_traced(frame):
+        return convert()
+    capture, call = _running()
+    return capture._on_miss(call, frame, convert)
+
+
+def _backend() -> Backend:
+    """A new one for each capture, since Dynamo tells by the backend whose code it has."""
+
+    def backend(module: fx.GraphModule, examples: list[Any]) -> Function:
+        capture, call = _running()
+        call.fixed_sizes = fixed_sizes()
+        targets = [node.target for node in module.graph.nodes]
+        function = capture._backend(module, examples)
+        if any(is_grad_switch(x) or is_autocast_switch(x) for x in targets):
+            function = _leaving_blocks(function)
+
+        def run(*args: Any) -> Any:
+            _running()[1].outcome.graphs += 1
+            return function(*args)
+
+        return run
+
+    return backend
+
+
+def _leaving_blocks(function: Function) -> Function:
+    """A graph that raises inside `no_grad` or `autocast` would never reach the block's end."""
+
+    def run(*args: Any) -> Any:
+        restore = keeper_of_state()
+        try:
+            return function(*args)
+        except BaseException:
+            restore()
+            raise
+
+    return run

@@ -1,0 +1,108 @@
+"""What a trace may assume, and how long it may be."""
+
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from autolayout.capture.outcome import too_long
+from autolayout.capture.state import State
+from autolayout.torch_tracing.frames import Caller, is_compiled_by_user
+
+# These only hand on the question whether code is being compiled.
+_MESSENGERS = {
+    ("transformers.utils.import_utils", "is_torchdynamo_compiling"),
+    ("transformers.utils.import_utils", "is_tracing"),
+}
+# These give the same result for either answer, and the plain call's would break the graph.
+_INDIFFERENT = {
+    # Ours, which then make the plain call.
+    ("autolayout.functions.wrapper", "dispatched"),
+    ("autolayout.contraction.api", "einsum"),
+    ("autolayout.contraction.arguments", "_operand"),
+    ("autolayout.patching", "__call__"),
+    # They drop a mask that hides nothing, which takes a look at its values.
+    ("transformers.masking_utils", "_ignore_causal_mask_sdpa"),
+    ("transformers.masking_utils", "_ignore_bidirectional_mask_sdpa"),
+    ("transformers.masking_utils", "find_packed_sequence_indices"),
+    # It looks at the token ids for the sake of a hint in the log.
+    ("transformers.modeling_utils", "warn_if_padding_and_no_attention_mask"),
+    # It registers a class with torch's pytree, which no result depends on.
+    ("transformers.utils.generic", "_register_model_output_pytree_node"),
+}
+# It keeps a value in a global instead of a context variable, until its caller takes it back. No
+# other thread can see that if the caller is in the same trace.
+_INDIFFERENT_IF_INLINED = {("transformers.utils.output_capturing", "set")}
+# Their functions with a cache tell what is installed.
+_CONSTANT_MODULES = ("torch.", "transformers.utils.import_utils.")
+# Models call these on sizes, and torch's imitations mean the same.
+_FROM_NUMPY = frozenset({"sqrt", "log", "log2", "exp", "ceil", "floor", "prod"})
+
+_STEPS_PER_OPERATOR = 200  # Well-known models take up to a half of this.
+
+
+class RefusedError(Exception):
+    """A trace was ended, for the reason that its `refusal` has."""
+
+
+class Trace:
+    """Listens to the traces of one call. Together they may have `limit` operators, if given."""
+
+    def __init__(self, limit: int | None, arguments: list[Tensor]) -> None:
+        self.refusal: str | None = None
+        self.state = State()
+        self._limit = limit
+        self._arguments = {id(x) for x in arguments if type(x) is Tensor and not x.requires_grad}
+        self._steps = self._earlier_operators = self._operators = 0
+        self._has_compiled_part = False
+
+    def begin(self) -> State:
+        """Start on another frame. Returns what will note the state that it reads."""
+        self._earlier_operators += self._operators
+        self._operators, self._has_compiled_part, self.state = 0, False, State()
+        self.state.meet(Tensor, True)
+        return self.state
+
+    def step(self, operators: int) -> None:
+        self._steps += 1
+        self._operators = operators
+        if self._limit is None:
+            return
+        if self._earlier_operators + operators > self._limit:
+            self._refuse(too_long(self._limit))
+        if self._steps > self._limit * _STEPS_PER_OPERATOR:
+            self._refuse("it runs too much Python code to trace")
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = reason
+        raise RefusedError(reason)
+
+    def enter(self, code: CodeType, variables: dict[str, Any]) -> None:
+        self.state.enter(code, variables)
+
+    def inline(self, function: FunctionType, is_guarded: bool) -> None:
+        self.state.inline(function, is_guarded)
+
+    def meet(self, value: Any, is_guarded: bool) -> None:
+        self._has_compiled_part |= is_compiled_by_user(value)
+        self.state.meet(value, is_guarded)
+
+    def open_dims(self, tensor: Any) -> range:
+        """The sides of images are left open only once they change, as Dynamo does of itself."""
+        if id(tensor) not in self._arguments:
+            return range(0)
+        return range(tensor.dim() if tensor.dim() < 4 else 1)
+
+    def is_compiling(self, callers: list[Caller]) -> bool:
+        asker = next((caller for caller in callers if caller not in _MESSENGERS), None)
+        if asker in _INDIFFERENT or (asker in _INDIFFERENT_IF_INLINED and asker != callers[-1]):
+            return True
+        if self._has_compiled_part:
+            self._refuse("it asks whether it is being compiled, and a part of it is")
+        return False
+
+    def may_skip(self, function: Any) -> bool:
+        return f"{getattr(function, '__module__', '')}.".startswith(_CONSTANT_MODULES)
+
+    def may_translate(self, function: Any) -> bool:
+        return getattr(function, "__name__", None) in _FROM_NUMPY

@@ -1,0 +1,119 @@
+"""Lets a graph run several times in one call, while what draws or has other effects runs once.
+
+A kernel may decline after a dropout has drawn, and the graph then starts again as it was
+captured. Putting the generator back would make other threads' numbers repeat. So the dropout's
+result is kept until the call ends, and the second run gets that.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_arg
+
+from autolayout.graph.nodes import Graph, Opaque
+from autolayout.graph.reading.aliases import name_of, written_by
+from autolayout.graph.reading.reader import is_torchs
+from autolayout.interrupts import finishing
+from autolayout.spec.containers import map_tensors, tensors_in
+from autolayout.torch_dynamo import is_seedless_operator
+
+T = TypeVar("T")
+
+# Functions that are written in Python, so that no operator's tag says that they draw nothing.
+_DRAW_NOTHING = ("interpolate", "normalize", "softmin", "tanhshrink", "softsign", "float", "long")
+_PYTHONS = ("_operator", "math", "builtins")
+
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class _Record:
+    result: Any
+    written: dict[int | str, list[Tensor]]  # By the position or the keyword of an argument.
+    returned: int | str | None  # The argument that is the result, if one is.
+
+
+def in_one_call(work: Callable[[], T]) -> T:
+    """Do `work`, in which each operator that `restrict` has found runs at most once."""
+    outer = getattr(_thread, "records", None)
+
+    def start() -> T:
+        _thread.records = {}
+        return work()
+
+    return finishing(start, lambda: setattr(_thread, "records", outer))
+
+
+def restrict(module: fx.GraphModule, graph: Graph) -> Callable[..., Any] | None:
+    """Change such operators in `graph`, which was read from `module`. None if there are none.
+
+    Otherwise this returns the module's function with the same change, for `in_one_call`.
+    """
+    captured = {node.name: node for node in module.graph.nodes}
+    functions = {}
+    for node in graph.nodes:
+        source = captured.get(node.name)
+        if type(node.op) is Opaque and source is not None and not _is_repeatable(source):
+            functions[source] = _once(source)
+            template = replace(node.op.template, target=functions[source])
+            node.op = replace(node.op, template=template)
+    if not functions:
+        return None
+    changed, values = fx.Graph(), dict[fx.Node, fx.Node]()
+    for source in module.graph.nodes:
+        values[source] = changed.node_copy(source, values.__getitem__)
+        if source in functions:
+            values[source].op, values[source].target = "call_function", functions[source]
+    return fx.GraphModule(module, changed).forward
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    if getattr(node.target, "__module__", None) in _PYTHONS:
+        return True
+    return is_torchs(node) and (
+        name_of(node) in _DRAW_NOTHING or is_seedless_operator(name_of(node))
+    )
+
+
+def _once(node: fx.Node) -> Callable[..., Any]:
+    target, name, written = node.target, node.name, written_by(node)
+    places: list[Any] = [
+        place
+        for place, given in (*enumerate(node.args), *node.kwargs.items())
+        if any(x in written for x in _nodes_in(given))
+    ]
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        given = dict(enumerate(args)) | kwargs
+        if (record := _thread.records.get(name)) is not None:
+            return _replayed(record, given)
+        if isinstance(target, str):
+            result = getattr(args[0], target)(*args[1:], **kwargs)
+        else:
+            result = target(*args, **kwargs)
+        values = {place: [x.clone() for x in tensors_in(given[place])] for place in places}
+        returned = next((place for place in places if given[place] is result), None)
+        kept = map_tensors(result, torch.clone) if returned is None else None
+        _thread.records[name] = _Record(kept, values, returned)
+        return result
+
+    return once
+
+
+def _replayed(record: _Record, given: dict[int | str, Any]) -> Any:
+    for place, values in record.written.items():
+        for tensor, value in zip(tensors_in(given[place]), values, strict=True):
+            tensor.copy_(value)
+    if record.returned is not None:
+        return given[record.returned]
+    return map_tensors(record.result, torch.clone)
+
+
+def _nodes_in(argument: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    map_arg(argument, found.append)
+    return found

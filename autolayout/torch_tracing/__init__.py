@@ -1,0 +1,1 @@
+"""The private APIs of Dynamo's tracer, each behind a plain name. They import Dynamo."""

@@ -1,0 +1,125 @@
+"""Guards that Dynamo leaves out, on values that it reaches from a frame's variables."""
+
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from torch._dynamo import exc, symbolic_convert
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import DictGetItemSource, GlobalSource, is_constant_source
+from torch._dynamo.variables import builder, dicts, user_defined
+
+from autolayout.torch_tracing.hooks import Place, before, break_graph
+
+_SCALARS = (bool, int, float, str, bytes, type(None))
+
+
+def add_guard(converted: Any, holds: Callable[[], bool]) -> None:
+    """Make a captured frame depend on one more condition."""
+    _add(converted.guarded_code.guard_manager.root, lambda _: holds(), "state that the trace read")
+
+
+def _add(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
+    takes_stack = "arg2" in manager.add_lambda_guard.__doc__
+    manager.add_lambda_guard(holds, [description], *[None] * takes_stack)
+
+
+def _install(source: Any, holds: Callable[[Any], bool], description: str) -> None:
+    """Guard what a source gives, by any test."""
+
+    def create(guards: Any, guard: Any) -> None:
+        _add(guards.get_guard_manager(guard), holds, f"{description} of {guard.name}")
+
+    install_guard(source.make_guard(create))
+
+
+def more_guards() -> Iterator[Place]:
+    yield from _absences()
+    yield from _globals()
+
+
+def guard_value(building: Any, value: Any) -> None:
+    """For each value that the trace reads from a source."""
+    if is_constant_source(building.source):
+        return
+    if type(value) is float and value == 0:  # Dynamo compares with `==`.
+        sign = math.copysign(1, value)
+        _install(
+            building.source, lambda x: type(x) is float and math.copysign(1, x) == sign, "sign"
+        )
+    read = _identity(value)
+
+    def create(guards: Any, guard: Any) -> None:
+        """Dynamo makes its guards of the values that it finds once the trace has ended."""
+        if _identity(guards.get(guard.originating_source)) != read:
+            _add(guards.guard_manager.root, lambda _: False, f"{guard.name} changed meanwhile")
+
+    building.install_guards(create)
+
+
+def _identity(value: Any) -> Any:
+    """What a guard would say of a value."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return repr(value)
+    if kind is FunctionType:
+        return id(value.__code__)
+    return id(value if issubclass(kind, type) else kind)
+
+
+def _absences() -> Iterator[Place]:
+    """Code may catch the error for a key or an attribute that is missing, as `os.getenv` does."""
+
+    def missing_key(variable: Any, tracer: Any, key: Any) -> None:
+        if key not in variable:
+            variable.install_dict_contains_guard(tracer, [key])
+
+    objects: Any = user_defined.UserDefinedObjectVariable
+    get_attribute = objects.var_getattr
+
+    def attribute(variable: Any, tracer: Any, name: str) -> Any:
+        try:
+            return get_attribute(variable, tracer, name)
+        except exc.ObservedAttributeError:
+            if variable.source is not None:
+                has = functools.partial(GuardBuilder.HASATTR, attr=name)
+                install_guard(variable.source.make_guard(has))
+            raise
+
+    def same_keys(variable: Any, *_: Any) -> None:
+        if variable.source is not None:
+            keys = tuple(variable.items.item_dict)
+            _install(
+                variable.source.base, lambda x: tuple(getattr(x, "__dict__", ())) == keys, "keys"
+            )
+
+    yield before(dicts.ConstDictVariable, "getitem_const_raise_exception_if_absent", missing_key)
+    yield objects, "var_getattr", attribute
+    if tables := getattr(dicts, "DunderDictVariable", None):  # An object's `__dict__`.
+        yield tables, "install_dict_contains_guard", same_keys
+        yield tables, "install_dict_keys_match_guard", same_keys
+
+
+def _globals() -> Iterator[Place]:
+    inliner: Any = symbolic_convert.InliningInstructionTranslator
+    by_module = inliner.get_globals_source_and_value
+
+    def globals_of(tracer: Any, name: str) -> Any:
+        """Dynamo takes a function's globals to be those of the module of their `__name__`."""
+        variables = tracer.f_globals
+        module = sys.modules.get(variables.get("__name__"))
+        if getattr(module, "__dict__", None) is variables:
+            return by_module(tracer, name)
+        if tracer.current_instruction.opname != "LOAD_GLOBAL":
+            break_graph("A write to a global outside any module")
+        source = GlobalSource(tracer.output.install_global_by_id("___unnamed_scope", variables))
+        table = builder.VariableBuilder(tracer, source)(variables)
+        return variables, table, DictGetItemSource(source, name)
+
+    yield inliner, "get_globals_source_and_value", globals_of
+    yield symbolic_convert, "is_stdlib", lambda module: False  # It trusts their globals.
+    yield symbolic_convert, "_import_module", importlib.import_module  # Its own has a cache.

@@ -1,0 +1,56 @@
+"""Whether traced code is inside a `try` that may catch an operator's error.
+
+A graph has no handlers, so the error would go past them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+# No operator raises these for some values and not for others.
+_UNRELATED = frozenset(
+    {
+        *("AttributeError", "KeyError", "TypeError", "NameError", "StopIteration"),
+        *("ImportError", "ModuleNotFoundError", "GeneratorExit", "KeyboardInterrupt"),
+    }
+)
+_NAMING = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")
+_FILLING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "NOP", "NOT_TAKEN", "EXTENDED_ARG")
+
+
+def may_catch(tracer: Any) -> bool:
+    """For the present instruction of one function that is being traced."""
+    if tracer.f_code is nn.Module._call_impl.__code__:  # It raises each error again.
+        return False
+    managers = (getattr(x, "cm_obj", None) for x in tracer.active_generic_context_managers)
+    if any(type(manager) is contextlib.suppress for manager in managers):
+        return True
+    return any(_catches(tracer, handler) for handler in _handlers(tracer))
+
+
+def _handlers(tracer: Any) -> Iterator[Any]:
+    """The first instruction of each, from the innermost."""
+    instruction = tracer.current_instruction
+    if not hasattr(tracer.f_code, "co_exceptiontable"):  # Python 3.10.
+        yield from (block.target for block in tracer.block_stack if block.target is not None)
+    while instruction.exn_tab_entry is not None:
+        instruction = instruction.exn_tab_entry.target
+        yield instruction
+
+
+def _catches(tracer: Any, first: Any) -> bool:
+    """A handler is a row of `except` clauses, or else a `finally` or the end of a `with`."""
+    at, names = tracer.indexof[first], set()
+    while True:
+        instruction, at = tracer.instructions[at], at + 1
+        if instruction.opname in _NAMING:
+            names.add(instruction.argval)
+        elif instruction.opname in ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"):
+            if not names <= _UNRELATED:
+                return True
+            jump = next(x for x in tracer.instructions[at - 1 : at + 2] if x.target is not None)
+            at, names = tracer.indexof[jump.target], set()
+        elif instruction.opname not in _FILLING:
+            return instruction.opname == "POP_TOP" and not names  # A bare `except`.
