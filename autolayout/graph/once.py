@@ -15,8 +15,9 @@ from torch import Tensor, fx
 from torch.fx.node import map_arg
 
 from autolayout.graph.nodes import Graph, Opaque
-from autolayout.graph.reading.aliases import name_of, written_by
+from autolayout.graph.reading.aliases import written_by
 from autolayout.graph.reading.reader import is_torchs
+from autolayout.graph.reading.writes import name_of
 from autolayout.interrupts import finishing
 from autolayout.spec.containers import map_tensors, tensors_in
 from autolayout.torch_dynamo import is_seedless_operator
