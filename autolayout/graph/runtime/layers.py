@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from autolayout.contraction.lowerings.operations import Window
 from autolayout.graph.affine import vectors_of
@@ -13,6 +14,7 @@ from autolayout.graph.nodes import Node
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.builder import Builder, dense_like
 from autolayout.operators.lowerings import bands
+from autolayout.operators.lowerings.finite import require_finite
 from autolayout.operators.lowerings.layer import Layer, product_layer
 from autolayout.operators.lowerings.libraries import finished
 from autolayout.operators.lowerings.methods import METHODS, suits
@@ -115,7 +117,14 @@ def _by_torch(builder: Builder, node: Node, x: Window, how: str) -> Window:
     else:
         x = builder.laid_out(x, order)
     rest = [settings[name] for name in SETTINGS]
-    out = builder.call(
-        lambda *given: torch.convolution(*given, *rest), (x, weight, bias), dense_like(shape, order)
-    )
+    # Another layout, or padding that it has absorbed, may decide whether zeros are multiplied.
+    meets_zeros = any(settings["padding"]) or settings["transposed"]
+    is_changed = how != AS_CAPTURED or "pad" in node.fused
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if meets_zeros and is_changed:
+            require_finite(weight)
+        return torch.convolution(x, weight, bias, *rest)
+
+    out = builder.call(convolve, (x, weight, bias), dense_like(shape, order))
     return with_ones(out, 2, 5 - len(shape))

@@ -9,6 +9,7 @@ from torch import Tensor
 from autolayout import torch_libraries
 from autolayout.contraction.lowerings.operations import Window
 from autolayout.operators.lowerings.cpp.copy import laid_out
+from autolayout.operators.lowerings.finite import require_finite
 from autolayout.operators.lowerings.layer import IDENTITY, Layer
 from autolayout.operators.lowerings.schedule import Derivation, Schedule, nbytes_of
 from autolayout.operators.lowerings.windows import (
@@ -33,6 +34,7 @@ def convolution(schedule: Schedule, layer: Layer) -> Window:
     weight = without_ones(layer.weight, 2, flat)
 
     def pack(weight: Tensor) -> Tensor:
+        require_finite(weight)
         return torch_libraries.pack_for_convolution(weight, x.shape, *settings)
 
     def convolve(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:

@@ -16,6 +16,8 @@ from autolayout.strides import Order, is_dense_in, is_inflated
 from autolayout.torch_private import storage_id
 
 Orders = Callable[[Site, int], Iterable[Order]]  # Given the rank of the first argument.
+# Given the call's tensors and the result, it raises `DeclinedError` where layouts may disagree.
+Check = Callable[[Sequence[Tensor], Any], None]
 
 
 def contiguous(site: Site, rank: int) -> list[Order]:
@@ -39,7 +41,10 @@ def require_proposed(recipe: Recipe, proposals: Iterable[Recipe]) -> None:
 
 
 def relayout(
-    names: Sequence[str], orders: Orders = contiguous, has_indices: bool = False
+    names: Sequence[str],
+    orders: Orders = contiguous,
+    has_indices: bool = False,
+    check_on_cpu: Check | None = None,
 ) -> Strategy:
     """Copies those of `names` that have the rank of the first. None of them may be written to."""
 
@@ -77,6 +82,8 @@ def relayout(
             result = call(*tensors)
             del tensors
             try:
+                if check_on_cpu and site.on_cpu:
+                    check_on_cpu(given, result)
                 return restore(result)
             except own(Exception):  # The plain call follows, and updates them again.
                 for statistic, old in before:

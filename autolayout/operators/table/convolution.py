@@ -1,6 +1,7 @@
 """Convolutions in one to three dimensions: grouped, depthwise and transposed ones too."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from autolayout.contraction.lowerings.operations import Window
 from autolayout.operators.cover import resuming
+from autolayout.operators.lowerings.finite import require_finite
 from autolayout.operators.lowerings.layer import Layer
 from autolayout.operators.lowerings.windows import with_ones, without_ones
 from autolayout.operators.recipe import Recipe
@@ -104,6 +106,10 @@ def _bind_product(site: Site, recipe: Recipe) -> Made:
     return Made(run)
 
 
+def _check_weight(given: Sequence[Tensor], result: Tensor) -> None:
+    require_finite(given[1])
+
+
 OPERATORS = [
     Operator(
         "convolution",
@@ -111,7 +117,7 @@ OPERATORS = [
         (
             *as_layer(lower),
             Strategy("product", _propose_product, _bind_product, nests=True),
-            relayout(["input", "weight"], image_orders),
+            relayout(["input", "weight"], image_orders, check_on_cpu=_check_weight),
         ),
         weights=("weight",),
         noisy=("input", "weight", "bias"),

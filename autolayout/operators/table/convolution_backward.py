@@ -1,5 +1,7 @@
 """The gradients of a convolution. That of its input is a convolution itself."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from autolayout.errors import UnsuitedError
 from autolayout.operators.cover import resuming
 from autolayout.operators.lowerings.cpp import winograd
+from autolayout.operators.lowerings.finite import require_finite
 from autolayout.operators.lowerings.windows import with_ones, without_ones
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.rules import scheduled
@@ -49,6 +52,7 @@ def _bind_apart(site: Site, recipe: Recipe) -> Made:
     restore = restorer(site, recipe.results, False)
 
     def run(gradient: Tensor, x: Tensor, weight: Tensor) -> Any:
+        require_finite(weight)
         rest = resuming(of_weight, gradient, x, weight)[1:] if any(others) else (None, None)
         return restore((resuming(torch.convolution, gradient, weight, None, *settings), *rest))
 
@@ -65,14 +69,42 @@ def _propose_winograd(site: Site) -> list[Recipe]:
 def _bind_winograd(site: Site, recipe: Recipe) -> Made:
     require_proposed(recipe, _propose_winograd(site))
     schedule, windows = scheduled.start(site, True)
-    rank, has_bias = site["input"].dim(), site["output_mask"][2]
+    rank = site["input"].dim()
     y = with_ones(windows["grad_output"], 2, 5 - rank)
     sums = winograd.emit_gradient(schedule, convolution.layer_of(site.values, windows), y)
     made = scheduled.finish(site, schedule, [without_ones(sums, 2, 5 - rank)], recipe.results[1:2])
 
     def run(gradient: Tensor, x: Tensor, weight: Tensor) -> Any:
-        of_bias = gradient.sum([0, *range(2, rank)]) if has_bias else None
-        return None, made.run(gradient, x, weight), of_bias
+        return None, made.run(gradient, x, weight), _of_bias(site, gradient)
+
+    return made._replace(run=run)
+
+
+def _of_bias(site: Site, gradient: Tensor) -> Tensor | None:
+    return gradient.sum([0, *range(2, gradient.dim())]) if site["output_mask"][2] else None
+
+
+def _check_weights(given: Sequence[Tensor], result: Sequence[Tensor]) -> None:
+    require_finite(given[2])
+    require_finite(result[1])
+
+
+_TENSORS = ("input", "grad_output", "weight")
+_RELAYOUT = relayout(_TENSORS, image_orders, check_on_cpu=_check_weights)
+
+
+def _bind_relayout(site: Site, recipe: Recipe) -> Made:
+    """With the channels last, oneDNN takes the bias's gradient from one long sum, which drifts."""
+    *others, has_bias = site["output_mask"]
+    if not (has_bias and site.on_cpu):
+        return _RELAYOUT.bind(site, recipe)
+    if not (any(others) and _is_valid(site)):
+        raise UnsuitedError
+    without = replace(site, values=site.values | {"output_mask": [*others, False]})
+    made = _RELAYOUT.bind(without, replace(recipe, results=(*recipe.results[:2], None)))
+
+    def run(gradient: Tensor, x: Tensor, weight: Tensor) -> Any:
+        return *made.run(gradient, x, weight)[:2], _of_bias(site, gradient)
 
     return made._replace(run=run)
 
@@ -84,8 +116,6 @@ def _terms(site: Site) -> int:
     )
 
 
-_TENSORS = ("input", "grad_output", "weight")
-
 OPERATORS = [
     Operator(
         "convolution_backward",
@@ -93,7 +123,7 @@ OPERATORS = [
         (
             Strategy("winograd", _propose_winograd, _bind_winograd),
             Strategy("apart", _propose_apart, _bind_apart, nests=True),
-            relayout(_TENSORS, image_orders),
+            replace(_RELAYOUT, bind=_bind_relayout),
         ),
         noisy=_TENSORS,
         exact=("weight",),

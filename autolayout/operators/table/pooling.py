@@ -1,12 +1,27 @@
 """Pooling, which torch vectorises only with the channels last."""
 
 import math
+from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
+from autolayout.errors import DeclinedError
+from autolayout.operators.lowerings.finite import require_finite
 from autolayout.operators.rules.relayout import image_orders, relayout
 from autolayout.operators.site import Operator, Site, larger_than
 from autolayout.strides import Order
 
 _IS_LONG = larger_than(1 << 15)
+
+
+def _check_maxima(given: Sequence[Tensor], result: tuple[Tensor, Tensor]) -> None:
+    """In a window with only the least value, or with NaNs, the index depends on the layout."""
+    maxima = result[0]
+    if maxima.is_floating_point():
+        require_finite(maxima)
+    elif maxima.amin() == torch.iinfo(maxima.dtype).min:
+        raise DeclinedError("a window holds only the least integer")
 
 
 def _row(name: str, tensors: list[str], has_indices: bool = False) -> Operator:
@@ -17,7 +32,7 @@ def _row(name: str, tensors: list[str], has_indices: bool = False) -> Operator:
     return Operator(
         name,
         _IS_LONG,
-        (relayout(tensors, orders, has_indices),),
+        (relayout(tensors, orders, has_indices, _check_maxima if has_indices else None),),
         terms=lambda site: math.prod(site.values.get("kernel_size") or site["self"].shape[2:]),
     )
 

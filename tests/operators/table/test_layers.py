@@ -113,7 +113,8 @@ def test_a_value_that_is_not_finite_is_neither_hidden_nor_spread(odd, groups):
     for got, forcing in each_candidate(run):
         assert_same(got, want, forcing.ran)
         declined |= forcing.declined
-    assert declined == ({"convolution_backward: winograd"} if groups == 1 else set())
+    assert ("convolution_backward: winograd" in declined) == (groups == 1)
+    assert not any(name.startswith("convolution: ") for name in declined)
 
 
 def test_random_products():

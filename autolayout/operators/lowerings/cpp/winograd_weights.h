@@ -4,9 +4,11 @@
 // A filter is the nine taps of one column and channel. Its taps are measured against the column's largest
 // tap, times the channel's size, which is the most that any column gives that channel. The gain is the
 // square of that size. A filter is weak if a tap is below WEAK by this measure, so that the transforms would
-// put the rounding of other terms in its place. The count is that of the column with the most.
+// put the rounding of other terms in its place. So are all filters of a column in which most are lopsided,
+// as a mask of small numbers leaves them. The count is that of the column with the most weak filters.
 
 constexpr float WEAK = 0x1p-13f;
+constexpr float LOPSIDED = 64;             // A filter's largest tap over its smallest. One in five of noise has more.
 constexpr float SMALLEST_SIZE = 0x1p-40f;  // Its square is still far from underflow.
 constexpr float SMALLEST_TAP = 0x1p-120f;  // The transform of smaller ones may be subnormal.
 
@@ -14,7 +16,7 @@ constexpr float SMALLEST_TAP = 0x1p-120f;  // The transform of smaller ones may 
 // False if a tap is not finite.
 NOINLINE bool transform_panel(const P& p, Index panel, const float* weights, float* packed, float* extremes, Index step) {
   const Index depth = p.planes * p.channels;
-  V tops[NV] = {}, zero = {};
+  V tops[NV] = {}, lopsided[NV] = {}, zero = {};
   for (Index term = 0; term < depth; term++)
     for (Index v = 0; v < NV; v++) {
       Index at[W];  // Columns beyond the last repeat it.
@@ -30,12 +32,13 @@ NOINLINE bool transform_panel(const P& p, Index panel, const float* weights, flo
       transform<OfWeights>(read, [&](int i, int j, V made) { L::store(packed + (i * N + j) * step + place, made); });
       L::store(extremes + 2 * place, high), L::store(extremes + 2 * place + W, low < SMALLEST_TAP ? V{} : low);
       tops[v] = larger(high, tops[v]);
+      lopsided[v] += low * LOPSIDED < high ? all(1.f) : high > 0.f ? all(-3.f) : V{};  // Above 0 for over three in four.
     }
   for (Index i = 0; i < depth * NV; i++) {  // A column of zeros gives zeros by any method, and is never weak.
     float* pair = extremes + 2 * (panel * depth * PANEL + i * W);
     const V top = tops[i % NV], high = L::load(pair);
     L::store(pair, high > 0.f ? larger(high / top, all(SMALLEST_SIZE)) : V{});
-    L::store(pair + W, top > 0.f ? L::load(pair + W) / top : all(1.f));
+    L::store(pair + W, lopsided[i % NV] > 0.f ? V{} : top > 0.f ? L::load(pair + W) / top : all(1.f));
   }
   return is_finite(zero);
 }
