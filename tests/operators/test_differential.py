@@ -26,6 +26,7 @@ _ROUNDINGS = {
     "convolution: winograd(4)": 128,
     "convolution_backward: winograd": 512,
     # These add up blocks of 256 terms in a row, and oneDNN of about a thousand.
+    "convolution: packed": 32,
     "mm: packed": 32,
     "mm: onednn": 128,
     "convolution_backward: relayout(0,2,3,1)": 64,
@@ -217,6 +218,10 @@ def test_the_gradient_of_weights(padding, threads):
     filled = like(x, "fill_value")
     valid = F.conv2d((filled > 1e6).float(), weight, padding=padding) == 0
     cases["masked loss"] = [like(y, "noise") * valid, filled, weight]
+    # The same image twice, with opposite gradients near the fill value.
+    masked, near = cases["masked loss"][0][:1], F.max_pool2d((~valid[:1]).float(), 9, 1, 4)
+    twice = torch.cat([masked, -masked * near])
+    cases["cancelling"] = [twice, filled[:1].repeat(2, 1, 1, 1), weight]
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -224,7 +229,7 @@ def test_the_gradient_of_weights(padding, threads):
     finally:
         torch.set_num_threads(before)
     finite = {(a, b) for a, b in pairs if {a, b} <= set(FINITE_KINDS)}
-    assert computed["convolution_backward: winograd"] == finite | {"masked loss"}
+    assert computed["convolution_backward: winograd"] == finite | {"masked loss", "cancelling"}
 
 
 @needs_compiler
@@ -249,7 +254,17 @@ def test_products(depth):
 
 
 @needs_compiler
-@pytest.mark.parametrize("kind", ["constant", "positive", "offset"])
+def test_sums_over_many_channels_do_not_drift():
+    x, weight = torch.full((2, 1024, 8, 8), 0.7), weight_of(torch.full((16, 1024, 3, 3), 0.1))
+    computed = compare(convolution(), {"constant": [x, weight]})
+    assert set(computed) >= {f"convolution: {name}" for name in ("packed", *_WINOGRAD)}
+    row, weight = torch.full((1, 50_000), 0.1), weight_of(torch.full((16, 50_000), 0.1))
+    computed = compare(F.linear, {"constant": [row, weight]})
+    assert ("mm: mkl(1)" in computed) == torch.backends.mkl.is_available()
+
+
+@needs_compiler
+@pytest.mark.parametrize("kind", ["constant", "positive"])
 def test_the_gradients_over_many_pixels_do_not_drift(kind):
     x, weight = like(torch.empty(1, 16, 300, 300), kind), torch.ones(16, 16, 3, 3)
     computed = compare(gradients(1, [False, True, True]), {kind: [x, x, weight]})

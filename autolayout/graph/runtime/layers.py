@@ -15,7 +15,7 @@ from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.builder import Builder, dense_like
 from autolayout.operators.lowerings import bands
 from autolayout.operators.lowerings.finite import require_finite
-from autolayout.operators.lowerings.layer import Layer, product_layer
+from autolayout.operators.lowerings.layer import Layer, drifts_with_channels_last, product_layer
 from autolayout.operators.lowerings.libraries import finished
 from autolayout.operators.lowerings.methods import METHODS, suits
 from autolayout.operators.lowerings.windows import (
@@ -58,7 +58,8 @@ def _emit(builder: Builder, node: Node, choice: LayerChoice) -> tuple[Window, st
         x = builder.padded(x, margins, channels_last(len(shape))) if margins else x
         out = _by_method(builder, layer := _layer(builder, node, x), choice)
         if out is None:
-            taken = AS_CAPTURED if choice.method == AS_CAPTURED else BY_TORCH
+            drifts = not layer.is_product and drifts_with_channels_last(layer)
+            taken = AS_CAPTURED if choice.method == AS_CAPTURED or drifts else BY_TORCH
             out = finished(builder.schedule, layer, _by_torch(builder, node, x, taken))
     if node.op.settings is None:
         return builder.reshaped(permuted(out, (4, 1)), shape), taken

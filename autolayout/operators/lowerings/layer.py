@@ -22,6 +22,8 @@ CHANNELS_LAST = channels_last(5)
 ACTIVATIONS = ("clamp", "leaky_relu", "gelu", "gelu_tanh", "silu", "hardswish", "sigmoid")
 _LARGEST_FOR_GELU = 1e38
 
+_ONEDNN_BLOCK, _MAX_TERMS_IN_A_ROW = 16, 8192
+
 Sizes = tuple[int, ...]
 
 
@@ -125,6 +127,12 @@ class Part(NamedTuple):
     residual: Window | None
     stride: Sizes
     padding: Sizes
+
+
+def drifts_with_channels_last(layer: Layer) -> bool:
+    """There oneDNN adds all of a result's terms in a row, and elsewhere in blocks of channels."""
+    channels = layer.x.shape[1] // layer.groups
+    return channels > _ONEDNN_BLOCK and channels * math.prod(layer.taps) > _MAX_TERMS_IN_A_ROW
 
 
 def has_parts(layer: Layer) -> bool:

@@ -8,12 +8,13 @@ from autolayout import torch_libraries
 from autolayout.contraction.lowerings.operations import Window
 from autolayout.operators.lowerings import libraries
 from autolayout.operators.lowerings.cpp import depthwise, panels, winograd
-from autolayout.operators.lowerings.layer import Layer, has_parts
+from autolayout.operators.lowerings.layer import Layer, drifts_with_channels_last, has_parts
 from autolayout.operators.lowerings.schedule import Schedule
 from autolayout.operators.recipe import Recipe
 
 _COMPILED = Recipe(compiled=True)
 _MAX_TAPS = 2048  # For each row of a block, a thread holds a pointer to each.
+_MAX_ROW_FOR_MKL = 1024
 
 
 class Method(NamedTuple):
@@ -33,7 +34,7 @@ def _winograd(layer: Layer, is_steady: bool) -> list[Recipe]:
 
 def _onednn(layer: Layer, is_steady: bool) -> list[Recipe]:
     suits = is_steady and torch_libraries.has_onednn() and not layer.is_transposed
-    return [Recipe()] * suits
+    return [Recipe()] * (suits and (layer.is_product or not drifts_with_channels_last(layer)))
 
 
 def _by_onednn(schedule: Schedule, layer: Layer, recipe: Recipe) -> Window:
@@ -48,8 +49,13 @@ def _mkl(layer: Layer, is_steady: bool) -> list[Recipe]:
 
 
 def _by_mkl(schedule: Schedule, layer: Layer, recipe: Recipe) -> Window:
-    """Each other number of rows would need a copy of its own, so oneDNN takes those."""
-    return libraries.product(schedule, layer, by_mkl=recipe.size == layer.sizes[2])
+    """Each other number of rows would need a copy of its own, so oneDNN takes those.
+
+    It also takes a long single row, of which MKL would make one sum that drifts.
+    """
+    rows, depth = layer.sizes[2], layer.x.shape[1]
+    drifts = rows == 1 and depth > _MAX_ROW_FOR_MKL
+    return libraries.product(schedule, layer, by_mkl=recipe.size == rows and not drifts)
 
 
 METHODS = {

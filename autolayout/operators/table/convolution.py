@@ -10,14 +10,16 @@ from torch import Tensor
 from autolayout.contraction.lowerings.operations import Window
 from autolayout.operators.cover import resuming
 from autolayout.operators.lowerings.finite import require_finite
-from autolayout.operators.lowerings.layer import Layer
+from autolayout.operators.lowerings.layer import Layer, drifts_with_channels_last
 from autolayout.operators.lowerings.windows import with_ones, without_ones
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.rules.layers import Form, as_layer
-from autolayout.operators.rules.relayout import image_orders, relayout, require_proposed
+from autolayout.operators.rules import scheduled
+from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_cpu
+from autolayout.operators.rules.relayout import contiguous, image_orders, relayout, require_proposed
 from autolayout.operators.runtime.layouts import restorer
 from autolayout.operators.site import Made, Operator, Site, Strategy, Values
 from autolayout.spec.argument_spec import Fields
+from autolayout.strides import Order
 from autolayout.torch_dispatcher import convolution_route
 
 SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
@@ -106,6 +108,14 @@ def _bind_product(site: Site, recipe: Recipe) -> Made:
     return Made(run)
 
 
+def _orders(site: Site, rank: int) -> list[Order]:
+    if is_float32_on_cpu(site):
+        layer = layer_of(site.values, scheduled.start(site, False)[1])
+        if drifts_with_channels_last(layer):
+            return contiguous(site, rank)
+    return image_orders(site, rank)
+
+
 def _check_weight(given: Sequence[Tensor], result: Tensor) -> None:
     require_finite(given[1])
 
@@ -117,7 +127,7 @@ OPERATORS = [
         (
             *as_layer(lower),
             Strategy("product", _propose_product, _bind_product, nests=True),
-            relayout(["input", "weight"], image_orders, check_on_cpu=_check_weight),
+            relayout(["input", "weight"], _orders, check_on_cpu=_check_weight),
         ),
         weights=("weight",),
         noisy=("input", "weight", "bias"),

@@ -23,7 +23,7 @@ from autolayout.operators.lowerings.windows import permuted, sliced, split
 from autolayout.operators.runtime.runner import derived
 
 _FEW_CHANNELS = 8  # Up to here, the taps of a line are read as one run.
-_MAX_TERMS = 256  # In one pass. Longer sums would round more, and leave the cache.
+_MAX_TERMS = 256  # In one pass. A longer sum of one sign would drift.
 _TASK_CYCLES = 20_000
 _TASKS_PER_THREAD = 4
 

@@ -3,6 +3,7 @@
 // A tile that is not even, in the sense of winograd_tiles.h, is summed directly from the nine taps.
 
 constexpr Index MAX_TILES = 64;  // In a block. Repeated in winograd.py.
+constexpr Index MAX_TERMS = 256;  // In a row. A longer sum of one sign would drift.
 
 // The even tiles of a block come first.
 struct Block { Index tiles, even; Tile tile[MAX_TILES]; };
@@ -10,14 +11,15 @@ struct Block { Index tiles, even; Tile tile[MAX_TILES]; };
 template <int R>
 NOINLINE void multiply(const float* first, Index step, const float* panel, Index depth, float* to, Index to_step,
                        const char* ahead, Index pace) {
-  V sum[R][NV];
   const float* rows[R];
-  UNROLLED for (int i = 0; i < R; i++) {
-    rows[i] = first + i * step;
-    UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{};
+  UNROLLED for (int i = 0; i < R; i++) rows[i] = first + i * step;
+  for (Index k = 0; k < depth; k += MAX_TERMS) {
+    V sum[R][NV];
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{};
+    add_terms<L, true>(sum, rows, k, 1, panel + k * PANEL, least(MAX_TERMS, depth - k), ahead + k * pace, pace);
+    if (k) UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] += L::load(to + i * to_step + j * W);
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(to + i * to_step + j * W, sum[i][j]);
   }
-  add_terms<L, true>(sum, rows, 0, 1, panel, depth, ahead, pace);
-  UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(to + i * to_step + j * W, sum[i][j]);
 }
 
 NOINLINE void pack_tap(const P& p, const float* weights, Index first_column, Index tap, float* panel) {
@@ -38,12 +40,14 @@ NOINLINE void sum_directly(const P& p, const Block& block, const float* x, const
     float* to[MR];
     Index count = 0;
     auto add = [&] {
-      V sum[MR][NV];
       for (Index i = count; i < MR; i++) rows[i] = zeros;
-      UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{};
-      add_terms<L, false>(sum, rows, 0, 1, panel, p.channels);
-      UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++)
-        if (i < count) L::store(to[i] + j * W, tap ? sum[i][j] + L::load(to[i] + j * W) : sum[i][j]);
+      for (Index k = 0; k < p.channels; k += MAX_TERMS) {
+        V sum[MR][NV];
+        UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = V{};
+        add_terms<L, false>(sum, rows, k, 1, panel + k * PANEL, least(MAX_TERMS, p.channels - k));
+        UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int j = 0; j < NV; j++)
+          if (i < count) L::store(to[i] + j * W, tap || k ? sum[i][j] + L::load(to[i] + j * W) : sum[i][j]);
+      }
       count = 0;
     };
     for (Index t = block.even; t < block.tiles; t++) {

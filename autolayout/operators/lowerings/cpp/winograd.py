@@ -167,7 +167,7 @@ def emit_gradient(schedule: Schedule, layer: Layer, y: Window) -> Window:
     block_tiles = even_blocks(-(-tiles // count), _GRADIENT_TILES)
     row_step = padded(padded(block_channels, kernel.tile.rows), 16) | 16
     per_element = block_tiles * (row_step + block_columns) + row_step * block_columns + 3 * _SPARE
-    step = padded(36 * per_element + max(row_step, block_columns), 16)
+    step = padded(36 * per_element + 3 * max(row_step, block_columns), 16)
     blocks = count, block_tiles, block_channels, block_columns, row_step, step
     images, _, _, height, _ = layer.x.shape
     pixels, line_step = math.prod(shape.pixels), divmod(_scattering_step(images * height), height)

@@ -17,19 +17,32 @@ struct OfSums {  // G'
   }
 };
 
+// A transform that also raises `peak` to the largest absolute value that it reads.
+template <class Of, class Read, class Write> INLINE void transform_with_peak(float* peak, Read read, Write write) {
+  V tops[2] = {L::load(peak)};
+  auto noted = [&](int i, int j) __attribute__((always_inline)) {
+    const V v = read(i, j);
+    return tops[i % 2] = larger(magnitude(v), tops[i % 2]), v;
+  };
+  transform<Of>(noted, write);
+  L::store(peak, larger(tops[0], tops[1]));
+}
+
 // Transforms `count` channels of a tile's patch, at least W. Element (i, j) goes to `to + (i N + j) step`.
-NOINLINE void transform_patch(const P& p, Tile tile, const float* x, Index count, const float* zeros, float* to, Index step) {
+NOINLINE void transform_patch(const P& p, Tile tile, const float* x, Index count, const float* zeros, float* to, Index step,
+                              float* peaks) {
   const float* patch[N][N];
   point_to_patch(p, tile, 0, x, zeros, patch);
   for (Index next = 0; next < count; next += W) {
     const Index c = least(next, count - W);
-    transform<OfInput>([&](int i, int j) { return L::load(patch[i][j] + c); },
-                       [&](int i, int j, V v) { L::store(to + (i * N + j) * step + c, v); });
+    transform_with_peak<OfInput>(peaks + c, [&](int i, int j) { return L::load(patch[i][j] + c); },
+                                 [&](int i, int j, V v) { L::store(to + (i * N + j) * step + c, v); });
   }
 }
 
 // To panels: [element][panel][tile][column].
-NOINLINE void transform_gradient(const P& p, Tile tile, const float* y, Index count, const float* zeros, float* to, Index step) {
+NOINLINE void transform_gradient(const P& p, Tile tile, const float* y, Index count, const float* zeros, float* to, Index step,
+                                 float* peaks) {
   const float* pixels[M][M];
   y += tile.image * p.y_strides[0] + tile.row * p.y_strides[2] + tile.column * p.y_strides[3];
   for (Index i = 0; i < M; i++)
@@ -39,8 +52,8 @@ NOINLINE void transform_gradient(const P& p, Tile tile, const float* y, Index co
     }
   for (Index c = 0; c < count; c += W) {
     float* place = to + c / PANEL * p.block_tiles * PANEL + c % PANEL;
-    transform<OfGradient>([&](int i, int j) { return L::load(pixels[i][j] + c); },
-                          [&](int i, int j, V v) { L::store(place + (i * N + j) * step, v); });
+    transform_with_peak<OfGradient>(peaks + c, [&](int i, int j) { return L::load(pixels[i][j] + c); },
+                                    [&](int i, int j, V v) { L::store(place + (i * N + j) * step, v); });
   }
 }
 
@@ -74,7 +87,8 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* b
   auto decline = [&] { __atomic_store_n(&budget, -1, __ATOMIC_RELAXED); };
   share(p, p.parts * channel_blocks * column_blocks, [&](Index thread, Index task, Index& held) {
     float *patches = scratch + thread * p.scratch_step, *ys = patches + N * N * patch_step;
-    float *sums = ys + N * N * y_step, *zeros = sums + N * N * sum_step;
+    float *sums = ys + N * N * y_step, *x_peaks = sums + N * N * sum_step, *y_peaks = x_peaks + p.row_step, *zeros = y_peaks + width;
+    for (float* at = x_peaks; at < zeros; at += W) L::store(at, V{});
     // Rows and columns beyond the last are multiplied too, and must not hold slow subnormal numbers.
     for (float* at = patches; held < 0 && at < sums; at += W) L::store(at, V{});
     for (Index i = 0; held < 0 && i < most(width, p.row_step); i += W) L::store(zeros + i, V{});
@@ -86,8 +100,8 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* b
       const Index tiles = least(p.block_tiles, end - first);
       for (Index t = 0; t < tiles; t++) {
         const Tile tile = tile_at(p, first + t);
-        transform_patch(p, tile, x + channel, channels, zeros, patches + t * p.row_step, patch_step);
-        transform_gradient(p, tile, y + column, columns, zeros, ys + t * PANEL, y_step);
+        transform_patch(p, tile, x + channel, channels, zeros, patches + t * p.row_step, patch_step, x_peaks);
+        transform_gradient(p, tile, y + column, columns, zeros, ys + t * PANEL, y_step, y_peaks);
       }
       for (Index element = 0; element < N * N; element++)
         for (Index c = 0; c < channels; c += MR)
@@ -112,6 +126,7 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* b
           };
           transform<OfSums>(read, [&](int i, int j, V v) { L::store(to + (i * 3 + j) * p.columns, v); });
           UNROLLED for (int j = 0; j < N; j++) whole += MOST_IN_G[j] * taken[j];
+          whole += 4 * x_peaks[c - channel] * L::load(y_peaks + k - column);  // Large terms may have cancelled in the sums.
           zero += whole * 0.f, wanted[r] = whole * float(p.least_share);
           if (p.parts > 1) L::store(bounds + row * p.columns + k, wanted[r]);
         }
