@@ -12,6 +12,9 @@ from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
 
 _MAX_CALLS = 4096
+_BLAS_RUN = 256  # BLAS adds about so many terms to the result at a time.
+# For some layouts of thin matrices it keeps one running sum, so their layouts are left alone.
+_THIN, _LONGEST_THIN_SUM = 4, 1024
 _ABSENT = Dim("", 1, (0, 0, 0))
 _LEFT, _RIGHT, _OUT = range(3)
 
@@ -26,7 +29,7 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
             yield Variant("gemm", pack, buffered=True)
             yield Variant("gemm", pack, swap=True, buffered=True)
     if step.target is not None and len(step.output) == 1:
-        yield Variant("gemm", 3, buffered=True)  # This one fits every step.
+        yield Variant("gemm", 3, buffered=True)  # This one fits whatever `multiply` does not.
 
 
 def emit(builder: Builder, step: Step, variant: Variant) -> View:
@@ -44,6 +47,11 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     calls = math.prod([dim.size for dim in looped + summed])
     if calls > _MAX_CALLS or (summed and builder.dtype in HALF_DTYPES):
         raise UnfitPlanError("the labels do not merge")
+    is_thin = min(rows.size, columns.size) <= _THIN and inner.size > _LONGEST_THIN_SUM
+    is_rearranged = variant.pack or any(view.innermost() in m.batch for view in inputs)
+    has_many_terms = inner.size < _BLAS_RUN < math.prod([dim.size for dim in summed])
+    if _shows_drift(builder) and (has_many_terms or (is_thin and is_rearranged)):
+        raise UnfitPlanError("a long running sum could lose more digits than torch's")
 
     sides = [(_LEFT, rows, inner), (_RIGHT, inner, columns), (_OUT, rows, columns)]
     if (rows.strides[_OUT] == 1 and columns.strides[_OUT] > 1) or (
@@ -67,13 +75,20 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     return m.out
 
 
+def _shows_drift(builder: Builder) -> bool:
+    """Whether the CPU sums in the result's own precision."""
+    dtype = builder.problem.dtype or builder.dtype
+    is_rounded = dtype.is_floating_point or dtype.is_complex
+    return is_rounded and dtype not in HALF_DTYPES and builder.rates.on_host
+
+
 def _blas_strides(side: int, first: Dim, second: Dim) -> tuple[int, int] | None:
     """Strides with which BLAS takes the matrix as it lies, or None if torch would copy it."""
     down, across = first.strides[side], second.strides[side]
     if first.size == 1:
         return (second.size, 1) if second.size == 1 or across == 1 else (1, across)
-    if second.size == 1:
-        return (down, 1)
+    if second.size == 1:  # Given as rows of one, BLAS would sum a dot product in a single lane.
+        return (1, first.size) if down == 1 and side == _RIGHT else (down, 1)
     if (across == 1 and down >= second.size) or (down == 1 and across >= first.size):
         return down, across
     return None

@@ -20,9 +20,44 @@ from autolayout.kernels import toolchain
 from autolayout.kernels.toolchain import Kernel
 from autolayout.progress import ProgressBar
 
+_FAN = 32  # No running sum of chunks gets more terms.
+
+
+class _Cascade:
+    """Adds up the chunks of one block. A sum that has `_FAN` terms is a term of the next level."""
+
+    def __init__(self, like: Operand, levels: int) -> None:
+        self._buffers = [
+            empty_strided(like.shape, like.strides, like.dtype, like.device)
+            for _ in range(1 + levels)
+        ]
+        self._open: list[tuple[Tensor, int, int]] = []  # Each sum, its level and its terms.
+
+    def room(self, like: Operand) -> Tensor:
+        """Where the next chunk is to be computed."""
+        return self._buffers[len(self._open)].as_strided(like.shape, like.strides)
+
+    def add(self, part: Tensor) -> None:
+        level = 0
+        while self._open and self._open[-1][1] == level:
+            total, _, terms = self._open.pop()
+            part = total.add_(part)
+            if terms + 1 < _FAN:
+                self._open.append((part, level, terms + 1))
+                return
+            level += 1
+        self._open.append((part, level, 1))
+
+    def total(self) -> Tensor:
+        """The sum of all, after which the next block may begin."""
+        total = self._open.pop()[0]
+        while self._open:
+            total = self._open.pop()[0].add_(total)
+        return total
+
 
 class Chunked:
-    """Chunks of one block of the result follow each other, and add up in a wide accumulator."""
+    """Chunks of one block of the result follow each other, and add up in wide accumulators."""
 
     shortcut = None
 
@@ -43,6 +78,8 @@ class Chunked:
         output = problem.result.labels
         self.split = {label: split[label] for label in loop_order(problem, split)}
         self._sums = any(label not in output for label in split)
+        terms = chunk_count(problem, {x: n for x, n in split.items() if x not in output})
+        self._levels = next(n for n in itertools.count(1) if _FAN**n >= terms)
         self._partials: dict[tuple[int, ...], Operand] = {}
         wholes = (*problem.operands, problem.result)
         remote = [x for x in wholes if problem.home(x) is Home.REMOTE]
@@ -57,7 +94,8 @@ class Chunked:
             for whole in wholes
         ]
         if self._sums:
-            self._buffers += [(frozenset(output), self._partial(self.split).nbytes())] * 2
+            partial = frozenset(output), self._partial(self.split).nbytes()
+            self._buffers += [partial] * (1 + self._levels)
         self.buffers = (*inner.buffers, *self._buffers)
 
     @property
@@ -160,16 +198,10 @@ class Chunked:
         sink: streaming.Local,
         workspace: Workspace,
     ) -> None:
-        buffers = []
-        if self._sums:
-            full = self._partial(self.split)
-            buffers = [
-                empty_strided(full.shape, full.strides, full.dtype, full.device) for _ in "ab"
-            ]
+        sums = _Cascade(self._partial(self.split), self._levels) if self._sums else None
         # Of a network's many operands, few have a label that is split.
         wholes = [source.tensor for source in sources]
         moving = {i: x for i, x in enumerate(sources) if not x.stays_whole(self.split)}
-        total = None
         chunks = itertools.pairwise(itertools.chain([None], self._chunks(share), [None]))
         with ProgressBar(self.problem.equation.name) as bar:
             for done, (chunk, following) in enumerate(chunks):
@@ -178,20 +210,16 @@ class Chunked:
                     for index, source in moving.items():
                         blocks[index] = source.take(chunk)
                     inner = self._inners[tuple(chunk.sizes.values())]
-                    if self._sums:
-                        at = self._partial(chunk.sizes)
-                        part = buffers[total is not None].as_strided(at.shape, at.strides)
-                        inner(blocks, part, workspace)
-                        total = part if total is None else total.add_(part)
+                    if sums is not None:
+                        sums.add(inner(blocks, sums.room(self._partial(chunk.sizes)), workspace))
                     else:
                         inner(blocks, sink.take(chunk), workspace)
                     del blocks
                     for source in moving.values():
                         source.done(chunk, following)
                     if following is None or sink.key(following) != sink.key(chunk):
-                        if total is not None:
-                            copy_into(sink.take(chunk), total)
-                            total = None
+                        if sums is not None:
+                            copy_into(sink.take(chunk), sums.total())
                         sink.done(chunk, None)
                 # Transfers come after the computing is queued, so that they overlap with it.
                 if following is not None:

@@ -42,7 +42,12 @@ def has_other_intermediates(problem: Problem, recipe: Recipe, torch_path: Path) 
     path = recipe.path or torch_path
     if list(map(sorted, path)) != list(map(sorted, torch_path)):
         return True
-    if len(path) > 1 and not recipe.split.keys() <= set(problem.result.labels):
+    # A sum that is cut, or along which an operand is expanded, moves to another step.
+    expanded = [
+        x for o in problem.operands for x, step in zip(o.labels, o.strides, strict=True) if not step
+    ]
+    moved = {x for x in (*recipe.split, *expanded) if problem.sizes[x] > 1}
+    if len(path) > 1 and not moved.issubset(problem.result.labels):
         return True
     # A label that only one input of a step has may be summed before or after the product.
     steps = walk(problem.live_strides(), problem.result.labels, path)

@@ -19,10 +19,17 @@ template <class L, Reading HOW, class S> INLINE typename L::V read(const S* p, c
   if constexpr (HOW == PERMUTE) return L::permute(L::load(p), L::lanes(at));
 }
 
+// Zeros to add to. Adding to a negative one changes no number, not even the sign of a zero.
+template <class V> INLINE void clear(V& sum, bool negative) { sum = negative ? -V{} : V{}; }
+template <class V> INLINE void clear(Pair<V>& sum, bool negative) { clear(sum.re, negative), clear(sum.im, negative); }
+
 // With BATCHED, the rows move through both inputs.
 template <class L, Reading A, Reading B, int MR, int NR, bool BATCHED, class SA, class SB, class T>
 INLINE void take_blocks(const Tables<L::W>& p, Index begin, Index end, const SA* a, const SB* b, T* c) {
   typedef typename L::V V;
+  constexpr Index RUN = B == ABSENT ? 16 : 128;  // As in nests.py.
+  V zero;
+  clear(zero, p.terms == 1);
   const Offsets *rows = p.entries + p.blocks, *columns = rows + p.rows, *terms = columns + p.columns;
   for (const Offsets* block = p.entries + begin; block != p.entries + end; block++)
     for (const Offsets* row = rows; row != columns; row += MR)
@@ -35,11 +42,14 @@ INLINE void take_blocks(const Tables<L::W>& p, Index begin, Index end, const SA*
           left[i] = a + block->a + row[i].a;
           if constexpr (BATCHED) right[i] = b + block->b + row[i].b + column->b;
 #pragma GCC unroll 16
-          for (int j = 0; j < NR; j++) sum[i][j] = V{};
+          for (int j = 0; j < NR; j++) sum[i][j] = zero;
         }
 #pragma GCC unroll 16
         for (int j = 0; j < NR * !BATCHED; j++) right[j] = b + block->b + column[j].b;
         const Offsets *term = terms, *last_term = terms + p.terms - (block < p.entries + p.short_from ? 0 : p.missing);
+        Cascade<V, MR * NR> cascade;
+      next_run:
+        const Offsets* stop = term + least(last_term - term, RUN);
         do {
           V y[NR];
           if constexpr (B != ABSENT && !BATCHED)
@@ -53,7 +63,16 @@ INLINE void take_blocks(const Tables<L::W>& p, Index begin, Index end, const SA*
 #pragma GCC unroll 16
             for (int j = 0; j < NR * (B != ABSENT); j++) add_product(sum[i][j], x, y[j]);
           }
-        } while (++term != last_term);
+        } while (++term != stop);
+        if (__builtin_expect(p.terms > RUN, false)) {
+          if (term != last_term) {
+            cascade.add((V*)sum);
+#pragma GCC unroll 48
+            for (int n = 0; n < MR * NR; n++) sum[n / NR][n % NR] = V{};
+            goto next_run;
+          }
+          cascade.add_to((V*)sum);
+        }
 #pragma GCC unroll 16
         for (int i = 0; i < MR; i++) {
           T* out = c + block->c + row[i].c;

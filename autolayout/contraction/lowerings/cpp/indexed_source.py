@@ -40,7 +40,7 @@ class IndexedKernel(NamedTuple):
     tile: Tile
 
     def headers(self) -> tuple[str, ...]:
-        return header(__package__, "lanes.h"), header(__package__, "indexed.h")
+        return tuple(header(__package__, x) for x in ("lanes.h", "cascade.h", "indexed.h"))
 
     def text(self, name: str) -> str:
         types = [C_TYPES[dtype] for dtype in self.dtypes]

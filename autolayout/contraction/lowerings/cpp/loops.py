@@ -30,7 +30,7 @@ from autolayout.contraction.lowerings.cpp.loops_cost import (
     nest_seconds,
 )
 from autolayout.contraction.lowerings.cpp.loops_source import RUNTIME, Axis, LoopKernel
-from autolayout.contraction.lowerings.cpp.nests import MAX_TERMS, Nest, cut_sum
+from autolayout.contraction.lowerings.cpp.nests import MAX_TERMS, RUN_TERMS, Nest, cut_sum
 from autolayout.contraction.lowerings.pairs import following, two_inputs
 from autolayout.contraction.lowerings.reduce import summed
 from autolayout.contraction.planning.recipe import Variant
@@ -120,12 +120,22 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     computing, moving = nest_seconds(axes, dtypes, builder.rates)
     threads = launch.threads_for(builder, computing + moving * builder.rates.threads)
     streamed, ahead = _prefetching(builder, nest, axes) if variant.prefetch else (-1, 0)
-    kernel = LoopKernel(_specialised(nest, axes, variant), dtypes, nest.parts_axis, streamed)
+    known = _specialised(nest, axes, variant)
+    kernel = LoopKernel(known, dtypes, nest.parts_axis, streamed, _run(builder, nest))
     parameters = LoopParameters(threads, nest.cut_size, tuple(axes), ahead)
     launch.emit(builder, kernel, parameters, nest.views)
     *inputs, out = nest.views
     builder.free(*inputs)
     return summed(builder, out, step.output, None if variant.buffered else step.target)
+
+
+def _run(builder: Builder, nest: Nest) -> int:
+    """After how many terms a register's sum goes to the cascade. Short and exact sums need none."""
+    run = RUN_TERMS[len(nest.views) - 1]
+    sums = [dim for dim in nest.dims if not dim.strides[-1]]
+    terms = math.prod([builder.usual_count(dim.labels) if dim.labels else dim.size for dim in sums])
+    is_exact = not (builder.dtype.is_floating_point or builder.dtype.is_complex)
+    return 0 if is_exact or terms <= 2 * run else run
 
 
 def _prefetching(builder: Builder, nest: Nest, axes: list[Axis]) -> tuple[int, int]:

@@ -33,9 +33,10 @@ class LoopKernel(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     parts_axis: int  # This output axis counts blocks of the first summed one; or -1.
     prefetched: int = -1  # The input that streams from memory, if any.
+    run: int = 0  # A register hands its sum to a cascade after so many terms; with 0, never.
 
     def headers(self) -> tuple[str, ...]:
-        return header(__package__, "lanes.h"), header(__package__, "loops.h")
+        return tuple(header(__package__, x) for x in ("lanes.h", "cascade.h", "loops.h"))
 
     def text(self, name: str) -> str:
         return "\n".join(_Writer(self).function(name))
@@ -109,9 +110,7 @@ class _Writer:
             values = [f"r{n}" for n in range(len(points))]
         else:
             values = [f"c{n}" for n in range(len(points))]
-            yield from (f"L::V {value} = {{}};" for value in values)
-            yield from map(self._summed_loop, self.summed)
-            yield from self._accumulate(points, values, "L")
+            yield from self._summing({"L": values}, self._sum_in_lanes(points, values))
         yield from map(self._store, points, values)
         yield "}"
 
@@ -138,32 +137,62 @@ class _Writer:
         wide = self._points([v, *self.kept])
         sums = [f"c{n}" for n in range(len(wide))]
         tails = [f"r{n}" for n in range(count)]
-        yield from (f"L::V {name} = {{}};" for name in sums)
-        yield from (f"S::V {name} = {{}};" for name in tails)
-        yield from map(self._summed_loop, self.summed[:-1])
-        end = self._end(v)
-        yield f"{{ Index i{v} = 0;"
-        yield f"for (; i{v} + {self._span(v)} <= {end}; i{v} += {self._span(v)})"
-        yield from self._accumulate(wide, sums, "L")
-        if axis.tile > 1:
-            yield f"for (; i{v} + {axis.width} <= {end}; i{v} += {axis.width})"
-            yield from self._accumulate(points, sums[:count], "L")
-        yield f"for (; i{v} < {end}; i{v}++)"
-        yield from self._accumulate(points, tails, "S")
-        yield "}"
+
+        def steps() -> Iterator[str]:
+            yield f"for (; i{v} + {self._span(v)} <= end; i{v} += {self._span(v)})"
+            yield from self._accumulate(wide, sums, "L")
+            if axis.tile > 1:
+                yield f"for (; i{v} + {axis.width} <= end; i{v} += {axis.width})"
+                yield from self._accumulate(points, sums[:count], "L")
+            yield f"for (; i{v} < end; i{v}++)"
+            yield from self._accumulate(points, tails, "S")
+
+        yield from self._summing({"L": sums, "S": tails}, steps())
         for n, name in enumerate(tails):
             yield f"{name} = {name} + L::total({' + '.join(sums[n::count])});"
+
+    def _sum_in_lanes(self, points: list[Point], sums: list[str]) -> Iterator[str]:
+        """Each lane has an output of its own, so the innermost summed axis has scalar steps."""
+        last = self.summed[-1]
+        if 0 < self.axes[last].size <= 4 and self._end(last) == f"n{last}":
+            yield "#pragma GCC unroll 4"
+        yield f"for (; i{last} < end; i{last}++)"
+        yield from self._accumulate(points, sums, "L")
+
+    def _summing(self, sums: dict[str, list[str]], steps: Iterator[str]) -> Iterator[str]:
+        """The summed loops, around `steps`, which take the innermost one's index up to `end`.
+
+        `sums` has the names of the running sums, by their type of lanes.
+        """
+        last, run = self.summed[-1], self.kernel.run
+        yield from (f"{lanes}::V {x} = {{}};" for lanes, names in sums.items() for x in names)
+        if run:
+            yield from (f"Cascade<{x}::V, {len(names)}> cascade{x};" for x, names in sums.items())
+            yield "Index run = 0;"
+        for i in self.summed[:-1]:
+            yield f"for (Index i{i} = 0, e = {self._end(i)}; i{i} < e; i{i}++)"
+        if not run:
+            yield from (f"{{ Index i{last} = 0; const Index end = {self._end(last)};", *steps, "}")
+            return
+        span, block = self._span(last), run * self._span(last)
+        yield f"for (Index begin = 0, e = {self._end(last)}; begin < e; begin += {block}) {{"
+        yield f"Index i{last} = begin; const Index end = least(e, begin + {block});"
+        yield from steps
+        yield f"if ((run += (end - begin) / {span} + (end - begin) % {span}) >= {run}) {{"
+        for lanes, names in sums.items():
+            yield f"const {lanes}::V all{lanes}[] = {{{', '.join(names)}}};"
+            yield f"cascade{lanes}.add(all{lanes}); {' = '.join(names)} = {lanes}::V{{}};"
+        yield "run = 0; } }"
+        for lanes, names in sums.items():
+            yield f"{lanes}::V all{lanes}[] = {{{', '.join(names)}}};"
+            yield f"cascade{lanes}.add_to(all{lanes});"
+            yield from (f"{name} = all{lanes}[{n}];" for n, name in enumerate(names))
 
     def _end(self, i: int) -> str:
         parts = self.kernel.parts_axis
         if parts >= 0 and i == self.summed[0]:
             return f"least(n{i}, p[2] - i{parts} * n{i})"
         return f"n{i}"
-
-    def _summed_loop(self, i: int) -> str:
-        short = i == self.summed[-1] and 0 < self.axes[i].size <= 4 and self._end(i) == f"n{i}"
-        unroll = "#pragma GCC unroll 4\n" * short
-        return f"{unroll}for (Index i{i} = 0, e = {self._end(i)}; i{i} < e; i{i}++)"
 
     def _accumulate(self, points: list[Point], sums: list[str], lanes: str) -> Iterator[str]:
         yield "{"

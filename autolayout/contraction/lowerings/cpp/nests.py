@@ -7,7 +7,10 @@ from autolayout.contraction.lowerings.builder import SPARE_LABEL, Builder, View
 from autolayout.contraction.lowerings.cpp import launch
 from autolayout.contraction.lowerings.operations import Dim
 
-MAX_TERMS = 1 << 14  # A longer running sum would lose more digits than torch's does.
+MAX_TERMS = 1 << 14  # A longer sum would overfill the cascade of `cascade.h`.
+# By the number of inputs: the terms of a run, which a kernel sums in a register. Torch sums one
+# input in a cascade too, but products in BLAS, whose runs are longer than these. As in indexed.h.
+RUN_TERMS = {1: 16, 2: 128}
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ from autolayout.kernels.toolchain import registers
 _BLOCK_BYTES = {16: 256 << 10, 32: 256 << 10, 64: 576 << 10}
 _TASK_ROWS = 1536
 _MIN_PRODUCTS = 1 << 17
+_LONGEST_PART = 1 << 15  # The blocks of one part of a sum are added one after the other.
 
 
 def variants(builder: Builder, step: Step) -> Iterator[Variant]:
@@ -58,6 +59,8 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
         builder, products * builder.problem.threads / builder.rates.products
     )
     out, parts = m.out, min(threads, builder.count(m.inner)) if variant.terms else 1
+    if builder.usual_count(m.inner) > _LONGEST_PART:
+        parts = max(parts, 2, -(-builder.count(m.inner) // _LONGEST_PART))
     if parts > 1:
         builder.free(out)
         out = launch.partial_sums(builder, m.batch + m.rows + m.columns, parts)
