@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep kernel-check lint bench gpu-check bench-programs bench-gpu
+.PHONY: demo test sweep sweep-inductor kernel-check lint bench gpu-check bench-programs bench-gpu
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,15 @@ test: .venv/.dev
 # dispatch over torch's operators and modules. Some of them: make sweep ARGS="fft.ifft nn.GRU"
 sweep: .venv/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
+
+# What Inductor may compile, in each dtype and vector width. Some: make sweep-inductor ARGS=float64
+sweep-inductor: .venv/.dev
+	for capability in default avx2 ""; do \
+	  echo "== $$capability"; \
+	  env $${capability:+ATEN_CPU_CAPABILITY=$$capability} \
+	    $(BIN)/python -m tests.sweep.fusible $(ARGS) || exit; \
+	done
+	$(BIN)/python -m tests.sweep.fusible --dynamic $(ARGS)
 
 # The kernels with each compiler, and with AVX2 on a CPU that has more. Arm needs qemu-user.
 KERNEL_TESTS := tests/contraction/lowerings tests/contraction/test_kernel_calls.py \

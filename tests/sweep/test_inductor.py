@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
+import autolayout
 from autolayout.functions.strategies import decompositions, fusible, inductor
 from autolayout.functions.strategies.compiled import missing_compiler
 from tests.data_kinds import KINDS, assert_same_elements, like
@@ -108,3 +109,9 @@ def test_a_compiler_that_relaxes_arithmetic_is_refused(tmp_path):
         pytest.raises(Exception, match="relax the rules of floating-point"),
     ):
         ours(lambda x: x + 1)(torch.ones(64))
+
+
+def test_dispatch_compiles_in_this_way():
+    fast = autolayout.dispatch(torch.expm1, strategies=["compiled"])
+    assert autolayout.explain(fast, x := torch.rand(64)).winner == "compiled"
+    assert torch.equal(fast(x * 1e-9), torch.expm1(x * 1e-9))

@@ -1,7 +1,7 @@
 """The operators that are known never to raise because of the values in their tensors.
 
-Compiled code drops such checks: for a bad index it wraps around or aborts the process, and for a
-probability of 7 it gives NaN. A list of the operators that check could never be complete.
+Compiled code may drop such checks, as it does each call whose result nobody reads. A list of the
+operators that check could never be complete.
 """
 
 import functools
