@@ -158,7 +158,7 @@ def _was_given(frame: FrameType, caller: FrameType) -> bool:
     arguments = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
     arguments += [item for value in arguments if type(value) is tuple for item in value]
     pairs = itertools.pairwise(arguments)
-    return any(isinstance(number, int) and given is caller for number, given in pairs)
+    return any(given is caller and isinstance(number, int) for number, given in pairs)
 
 
 def _was_sent(error: BaseException, last: TracebackType) -> bool:

@@ -12,6 +12,7 @@ from autolayout.plan import Condition, Decision, Plan
 from autolayout.units import format_bytes
 
 BUSY_MACHINE = Condition("busy", "other processes kept the cores busy")
+CHANGING_INPUTS = Condition("busy", "the weights or other inputs changed during the trials")
 OUT_OF_MEMORY = Condition("memory", "memory ran out while tuning", 0)
 
 _MAX_DECISIONS = 3  # Per spec and process, so that a condition that comes and goes costs little.

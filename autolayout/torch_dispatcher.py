@@ -1,5 +1,6 @@
 """Torch's private APIs for intercepting operators, behind plain names."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -98,18 +99,21 @@ def keys_below(keys: Any, key: str) -> tuple[Any, bool]:
 
 def register_kernels(key: str, kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:
     """Register kernels of torch's operators, by name. Returns what removes them."""
-    libraries = [torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten")]
     if key != ALL_THREADS:
-        libraries[0].fallback(torch.library.fallthrough_kernel, key)
+        _pass_through(key)
+    library = torch.library.Library("aten", "IMPL")
     for name, kernel in kernels:
         _hide_from_dynamo(kernel)
-        libraries[1].impl(name, kernel, key, with_keyset=True)
+        library.impl(name, kernel, key, with_keyset=True)
+    return library._destroy
 
-    def remove() -> None:
-        for library in reversed(libraries):
-            library._destroy()
 
-    return remove
+@functools.cache
+def _pass_through(key: str) -> Any:
+    """Let operators without a kernel at a key go on, for as long as the result lives."""
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(torch.library.fallthrough_kernel, key)
+    return library
 
 
 def _hide_from_dynamo(function: Any) -> None:

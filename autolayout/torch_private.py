@@ -34,6 +34,7 @@ def autocast_getter() -> Callable[[], bool]:
 
 any_autocast_enabled = autocast_getter()
 deterministic_mode = _C._get_deterministic_algorithms
+without_subclasses = _C.DisableTorchFunctionSubclass  # Their `__torch_function__` does not run.
 fp32_precision = _C._get_fp32_precision_getter
 # Some gradients, such as that of `sgn`, are zeros with a shape and strides but no memory.
 is_zero_without_memory = Tensor._is_zerotensor
@@ -112,6 +113,25 @@ def module_parts(
     return submodules.values(), parameters.values(), buffers.values(), ids
 
 
+def module_with_parts(module: Any, submodules: list[Any], buffers: list[Any]) -> torch.nn.Module:
+    """Another module of the same class and attributes. The lists are as in `module_parts`."""
+    twin, attributes = object.__new__(type(module)), module.__dict__
+    tables = {"_modules": submodules, "_buffers": buffers}
+    new = {name: dict(zip(attributes[name], x, strict=True)) for name, x in tables.items()}
+    object.__setattr__(twin, "__dict__", attributes | new)
+    return twin
+
+
+def scripted_code(value: Any) -> str:
+    """The graph of a TorchScript function or module as text; empty for anything else."""
+    if type(value).__name__ in ("ScriptFunction", "ScriptMethod"):
+        return str(value.inlined_graph)
+    compiled: Any = value.__dict__.get("_c") if issubclass(type(value), torch.nn.Module) else None
+    if type(compiled).__name__ != "ScriptModule":
+        return ""
+    return "".join(str(compiled._get_method(name).graph) for name in compiled._method_names())
+
+
 def global_module_hooks() -> list[Any]:
     """The hooks that run around every module."""
     tables = vars(torch.nn.modules.module)
@@ -165,6 +185,11 @@ def operator_name(operator: Any) -> tuple[str, str]:
 class _Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Else the first operator would import Dynamo, which is switched off here anyway."""
+        return False
+
     def __init__(self, on_operator: Callable[..., Any]) -> None:
         super().__init__()
         self._on_operator = on_operator
@@ -177,10 +202,10 @@ class _Watcher(TorchDispatchMode):
 
 @contextlib.contextmanager
 def watching_operators(on_operator: Callable[..., Any]) -> Iterator[None]:
-    """Send each operator of a block to `on_operator(operator, args, kwargs)`. Imports Dynamo."""
-    import_whole("torch._dynamo")
+    """Send each operator of a block to `on_operator(operator, args, kwargs)`."""
     # Compiled code that first ran under a dispatch mode would stay eager for good.
-    with torch.compiler.set_stance("force_eager"), _Watcher(on_operator):
+    eager = torch.compiler.set_stance if is_dynamo_loaded() else contextlib.nullcontext
+    with eager("force_eager"), _Watcher(on_operator):
         yield
 
 
@@ -200,7 +225,7 @@ def faking_tensors() -> Iterator[Callable[[Tensor], Tensor]]:
     was_disabled, log.disabled = log.disabled, True  # It logs each error that it raises.
     try:
         with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-            yield mode.from_tensor
+            yield lambda tensor: tensor if mode.is_our_fake(tensor) else mode.from_tensor(tensor)
     finally:
         log.disabled = was_disabled
 

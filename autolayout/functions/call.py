@@ -1,9 +1,9 @@
 """A `dispatch` call as the shared dispatcher sees it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.functions.effects.facts import facts_of, learn_graph
@@ -32,7 +32,7 @@ from autolayout.units import format_bytes
 
 _COMPILING_SECONDS = 15.0
 _OPERATORS_SECONDS = 1.0
-_IMPORTING_SECONDS = 1.5  # The probe needs Dynamo.
+_IMPORTING_SECONDS = 1.5  # Of Dynamo.
 # The plain call without a plan. It is told from a stored `native` by identity.
 _UNPLANNED = Choice("native")
 
@@ -118,9 +118,9 @@ class FunctionCall:
         if recipe.outputs is None:
             raise UnfitPlanError("it does not describe the result")
         route = replace(route, outputs=recipe.outputs, graph=self._graph(recipe.outputs))
-        plain = target.function if described.allowed is None else _within_limit(target)
-        bindings = target.code_facts.bindings
-        return GuardedRun(route, plain, self._drop, bindings, described.backend, recipe.branches)
+        guards = self._drop, described.backend, functools.partial(strategy.may_repeat, recipe)
+        fits = [functools.partial(_require_fit, target)] * (described.allowed is not None)
+        return GuardedRun(route, target.function, *guards, *fits)
 
     def _unplanned(self) -> Function:
         """One for all the bindings of these layouts, so that a failed run is made only once."""
@@ -168,13 +168,7 @@ def _with_all_strategies(target: Target, decision: Decision) -> Decision:
     return replace(decision, trials=(*trials, *skipped))
 
 
-def _within_limit(target: Target) -> Function:
-    """The plain call, for a plan to fall back on, but never beyond the limit."""
-
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        described = target.describe(Invocation(args, kwargs))
-        if not described.plain_fits():
-            raise described.too_large("its plan failed for these inputs")
-        return target.function(*args, **kwargs)
-
-    return plain
+def _require_fit(target: Target, call: Invocation) -> None:
+    """A plan may fall back on the plain call, but never beyond the limit."""
+    if not (described := target.describe(call)).plain_fits():
+        raise described.too_large("its plan failed for these inputs")

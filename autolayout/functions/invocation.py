@@ -7,7 +7,7 @@ from torch import Tensor
 
 from autolayout.functions.options import Function
 from autolayout.lazy import lazy
-from autolayout.spec.containers import distinct_tensors, swap_tensors
+from autolayout.spec.containers import distinct_tensors, leaves, swap_tensors
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,11 @@ class Invocation:
     def tensors(self) -> list[Tensor]:
         """Each tensor among the arguments, once."""
         return distinct_tensors((*self.args, *self.kwargs.values()))
+
+    @property
+    def others(self) -> list[Any]:
+        """All inside the arguments that is neither a tensor nor a container."""
+        return [x for x in leaves((self.args, self.kwargs)) if not issubclass(type(x), Tensor)]
 
     def swapped(self, replacements: dict[int, Tensor]) -> "Invocation":
         """The same call with each tensor whose `id` is a key replaced."""

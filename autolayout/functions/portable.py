@@ -15,7 +15,7 @@ from typing import Any
 
 from autolayout.functions.options import Function, Options
 from autolayout.profiling import logger
-from autolayout.spec.arguments import FunctionLike
+from autolayout.spec.identity import FunctionLike
 from autolayout.torch_private import TRACED_INSTEAD
 
 Redispatch = Callable[[Any, Options], Any]

@@ -1,5 +1,6 @@
 """The recipe of a `dispatch` plan: which arguments to copy, and what the result looks like."""
 
+import re
 from dataclasses import dataclass, field
 
 from autolayout.plan import Choice
@@ -31,8 +32,9 @@ class Recipe:
     static_for: str | None = None  # The exact layouts that get a compilation of their own.
     peak_bytes: int | None = None  # Working memory under a limit, for arguments of...
     elements: tuple[int, ...] = ()  # ...these numbers of elements.
-    # It draws as the plain call does although it is on copies, for Python values of this digest.
+    # On copies, it draws and updates buffers like the plain call for Python values of this digest.
     draws_for: str | None = None
+    path: dict[str, str] | None = None  # On copies and without those: the `Path` that was checked.
 
     def __post_init__(self) -> None:
         orders = list(self.copies.values())
@@ -42,6 +44,8 @@ class Recipe:
                 raise ValueError("the orders of an output differ in rank")
         if any(sorted(order) != list(range(len(order))) for order in orders):
             raise ValueError("an order must name each dimension once")
+        if not all(re.fullmatch("[0-9a-f]+", bits) for bits in (self.path or {}).values()):
+            raise ValueError("a path must be hexadecimal")
 
     def choice(self, strategy: str) -> Choice:
         return write_choice(strategy, self)

@@ -129,7 +129,9 @@ class Target:
         extensions = [
             value
             for value in reach.foreign
-            if isinstance(value, BuiltinFunctionType) and value.__module__ and not is_trusted(value)
+            if issubclass(type(value), BuiltinFunctionType)
+            and value.__module__
+            and not is_trusted(value)
         ]
         asks = not _ASKS_FOR_STRIDES.isdisjoint(reach.names)
         others = [identity.source_hash(reach_of(f)) for f in self.options.implementations.values()]
@@ -269,9 +271,8 @@ class Target:
 
 
 def _is_owner(value: Any) -> bool:
-    return isinstance(value, nn.Module) or not (
-        isinstance(value, Tensor) or is_container(type(value))
-    )
+    kind = type(value)
+    return issubclass(kind, nn.Module) or not (issubclass(kind, Tensor) or is_container(kind))
 
 
 def _is_ordinary_tensor(value: Any) -> bool:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from autolayout.spec.containers import children, is_container
-from autolayout.spec.identity import CONSTANTS, code_hash, digest, qualified_name
+from autolayout.spec.identity import CONSTANTS, FunctionLike, code_hash, digest, qualified_name
+from autolayout.spec.looking import attributes_of, entries_of
 from autolayout.spec.modules import module_fields, module_signature
-from autolayout.spec.reach import attributes_of
 from autolayout.spec.tensors import bucket, tensor_fields
 from autolayout.tables import BoundedTable
 from autolayout.torch_private import is_dynamo_mark
@@ -33,10 +33,6 @@ Signer = Callable[[Any, Seen], Key]
 
 class OpaqueError(Exception):
     """An argument is something that a spec cannot see into. The message names its type."""
-
-
-class FunctionLike:
-    """The base of objects that stand for a Python function, and have its `__code__`."""
 
 
 def sign(values: Iterable[Any], seen: Seen) -> tuple[Key, ...]:
@@ -73,7 +69,7 @@ def extras_of(tensor: Tensor) -> str | None:
 
 def sign_owner(owner: Any) -> Key:
     """The `self` of a method: its switches, and the layout of the tensors and modules it holds."""
-    if isinstance(owner, nn.Module):
+    if issubclass(type(owner), nn.Module):
         return module_signature(owner)
     visible = _visible_attributes(owner)
     return type(owner), tuple(visible), sign(visible.values(), {})
@@ -83,7 +79,7 @@ def _visible_attributes(owner: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in attributes_of(owner).items()
-        if type(value) in (bool, Tensor, nn.Parameter) or isinstance(value, nn.Module)
+        if type(value) in (bool, Tensor, nn.Parameter) or issubclass(type(value), nn.Module)
     }
 
 
@@ -106,7 +102,7 @@ def _interval(value: slice | range, seen: Seen) -> Key:
 
 
 def _sequence(value: Any, seen: Seen) -> Key:
-    return type(value), sign(value, seen)
+    return type(value), sign(value if type(value) in (tuple, list) else entries_of(value), seen)
 
 
 def _container(value: Any, seen: Seen) -> Key:
@@ -177,7 +173,7 @@ class ArgumentFields:
 
     def add(self, name: str, value: Any) -> None:
         """Describe a value that `sign` accepts."""
-        if isinstance(value, Tensor):
+        if issubclass(type(value), Tensor):
             self._add_tensor(name, value)
             return
         signer = _signers.get(type(value)) or _classify(type(value))

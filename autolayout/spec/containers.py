@@ -2,29 +2,38 @@
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
+from autolayout.spec.looking import entries_of, items_of, member_of
 
-def is_container(kind: type) -> bool:
-    return issubclass(kind, tuple | list | dict | UserDict) or dataclasses.is_dataclass(kind)
+
+def _is_container(kind: type) -> bool:
+    is_dataclass = member_of(kind, "__dataclass_fields__") is not None
+    is_collection = issubclass(kind, tuple | list | dict | UserDict)
+    return (is_collection or is_dataclass) and not issubclass(kind, Tensor)
+
+
+is_container: Callable[[type], bool] = functools.lru_cache(maxsize=2048)(_is_container)
 
 
 def children(container: Any) -> list[tuple[Any, Any]]:
     """The key and value of each entry of a container."""
-    if isinstance(container, tuple | list):
-        return list(enumerate(container))
-    if isinstance(container, dict | UserDict):
-        return list(container.items())
+    kind = type(container)
+    if issubclass(kind, tuple | list):
+        return list(enumerate(container if kind in (tuple, list) else entries_of(container)))
+    if issubclass(kind, dict | UserDict):
+        return items_of(container)
     return [(f.name, getattr(container, f.name, None)) for f in dataclasses.fields(container)]
 
 
 def leaves(value: Any) -> Iterator[Any]:
     """Everything inside `value` that is not a container, in order."""
-    if isinstance(value, Tensor) or not is_container(type(value)):
+    if not is_container(type(value)):
         yield value
     else:
         for _, child in children(value):
@@ -33,9 +42,9 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors inside `value`, in order, with repeats."""
-    if isinstance(value, Tensor):
+    if issubclass(type(value), Tensor):
         return [value]
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves(value) if issubclass(type(leaf), Tensor)]
 
 
 def distinct_tensors(value: Any) -> list[Tensor]:
@@ -57,9 +66,9 @@ def swap_tensors(value: Any, replacements: dict[int, Tensor]) -> Any:
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """`value` with `change` applied to its tensors. Unchanged containers are not copied."""
-    if isinstance(value, Tensor):
-        return change(value)
     kind = type(value)
+    if issubclass(kind, Tensor):
+        return change(value)
     if not is_container(kind):
         return value
     changed = {
@@ -68,7 +77,7 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if not changed:
         return value
     if isinstance(value, tuple):
-        items = [changed.get(index, item) for index, item in enumerate(value)]
+        items = [changed.get(index, item) for index, item in children(value)]
         return getattr(kind, "_make", kind)(items)
     twin = copy.copy(value)
     for key, new in changed.items():

@@ -8,32 +8,51 @@ import re
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from autolayout.spec.reach import Reach, reach_of
+from autolayout.interrupts import suppress
+from autolayout.spec.looking import attributes_of, entries_of, member_of
+from autolayout.spec.reach import Reach, is_trusted, reach_of
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 CONSTANTS = (enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class FunctionLike:
+    """The base of objects that stand for a Python function, and have its `__code__`."""
+
+
+_SWITCHES = bool, str, FunctionType, FunctionLike
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
+def _name(function: Any, attribute: str) -> Any:
+    """An object that answers for any attribute, as a lazy proxy does, is not asked."""
+    kind = type(function)
+    hooks = [member_of(kind, name) for name in ("__getattr__", "__getattribute__")]
+    if is_trusted(kind) or FunctionType not in map(type, hooks):
+        return getattr(function, attribute, None)
+    return attributes_of(function).get(attribute)
+
+
 def short_name(function: Any) -> str:
     """The name that people know a callable by."""
-    while isinstance(function, functools.partial):
+    while issubclass(type(function), functools.partial):
         function = function.func
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
-    name = name if isinstance(name, str) else type(function).__qualname__
+    name = _name(function, "__qualname__") or _name(function, "__name__")
+    name = name if type(name) is str else type(function).__qualname__
     return name.removeprefix("_VariableFunctionsClass.")
 
 
 def qualified_name(function: Any) -> str:
-    while isinstance(function, functools.partial):
+    while issubclass(type(function), functools.partial):
         function = function.func
-    module = getattr(function, "__module__", None) or type(function).__module__
+    module = _name(function, "__module__") or type(function).__module__
     # A spawned worker imports the main script under another name.
     return f"{'__main__' if module == '__mp_main__' else module}.{short_name(function)}"
 
@@ -59,7 +78,7 @@ def source_hash(reach: Reach) -> str:
     for binding in reach.bindings:
         value = binding.get()
         # Global floats are mostly rates and times, and a library's globals are mostly lazy flags.
-        if binding.kind == "global" and (binding.in_library or isinstance(value, float)):
+        if binding.kind == "global" and (binding.in_library or type(value) in (float, np.float64)):
             continue
         if (text := _scalar(value)) is not None:
             parts.append((binding.name, text))
@@ -72,8 +91,8 @@ def _scalar(value: Any) -> str | None:
         return None if os.sep in value else value
     if value is None or kind in (bool, int, float, complex) or issubclass(kind, CONSTANTS):
         return repr(value)
-    if issubclass(kind, tuple) and len(value) <= 64:
-        return repr([_scalar(item) for item in value])
+    if issubclass(kind, tuple) and len(items := entries_of(value)) <= 64:
+        return repr([_scalar(item) for item in items])
     return None
 
 
@@ -88,9 +107,11 @@ def structure_hash(root: nn.Module) -> str:
         switches = sorted(
             (key, text)
             for key, value in vars(module).items()
-            if key != "training" and key[0] != "_" and isinstance(value, bool | str | FunctionType)
+            if key != "training" and key[0] != "_" and issubclass(type(value), _SWITCHES)
             if (text := short_name(value) if callable(value) else _scalar(value)) is not None
         )
-        settings = _ADDRESS.sub("", module.extra_repr())
+        settings = ""
+        with suppress(Exception):  # Stored keys hold it, though a plain call would not ask for it.
+            settings = _ADDRESS.sub("", module.extra_repr())
         parts.append((name, type(module).__qualname__, settings, shapes, switches))
     return digest(parts)

@@ -11,8 +11,18 @@ from typing import Any
 
 from torch import nn
 
+from autolayout.spec.looking import (
+    attributes_of,
+    bases_of,
+    entries_of,
+    home_of,
+    items_of,
+    modules_in,
+    namespace_of,
+)
+
 # Code from these packages is known by its name alone, and its state is not the user's.
-_TRUSTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "autolayout", "einops"})
+TRUSTED = frozenset({*sys.stdlib_module_names, "torch", "numpy", "autolayout", "einops"})
 _MAX_FUNCTIONS = 400
 _MAX_DEPTH = 3
 _MISSING = object()
@@ -20,24 +30,19 @@ _MISSING = object()
 
 def package_of(value: Any) -> str:
     """The top-level package that defines a function, class or Python module."""
-    name: object
-    if isinstance(value, ModuleType):
-        name = value.__name__
-    elif isinstance(value, FunctionType):
-        name = value.__globals__.get("__name__")  # `functools.wraps` overwrites `__module__`.
-    else:
-        name = getattr(value, "__module__", None)
-    return name.partition(".")[0] if isinstance(name, str) else ""
+    # `functools.wraps` overwrites a function's `__module__`.
+    name = value.__globals__.get("__name__") if type(value) is FunctionType else home_of(value)
+    return name.partition(".")[0] if type(name) is str else ""
 
 
 def is_trusted(value: Any) -> bool:
-    return package_of(value) in _TRUSTED
+    return package_of(value) in TRUSTED
 
 
 @functools.cache
 def is_installed(package: str) -> bool:
     """Whether a package is a library, and so not code that the user is editing."""
-    folders = (getattr(sys.modules.get(package), "__file__", None) or "").split(os.sep)
+    folders = (attributes_of(sys.modules.get(package)).get("__file__") or "").split(os.sep)
     return "site-packages" in folders or "dist-packages" in folders
 
 
@@ -49,12 +54,12 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[str, ...]:
+def names_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names))
 
 
 @functools.lru_cache(maxsize=4096)
-def _global_names(code: CodeType) -> tuple[str, ...]:
+def global_names(code: CodeType) -> tuple[str, ...]:
     """The names that are variables. The rest are attributes, as in `x.log()`."""
     instructions = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
     names = (step.argval for step in instructions if step.opname.endswith(("_GLOBAL", "_NAME")))
@@ -119,7 +124,7 @@ class _Walk:
         self._seen: dict[int, Any] = {}
         self._packages: set[str] = set()
         self._entered = 0
-        self._tried: set[tuple[type, str]] = set()
+        self._tried: set[tuple[int, str]] = set()
 
     def finish(self) -> None:
         """Enter the functions found, and the methods that they name, until none is new."""
@@ -129,17 +134,17 @@ class _Walk:
                 self._entered += 1
                 self._enter(reach.functions[self._entered - 1])
             for kind in list(reach.classes):
-                for name, member in list(vars(kind).items()):
+                for name, member in list(namespace_of(kind).items()):
                     wanted = name in reach.names or name in ("forward", "backward", "__call__")
-                    if wanted and (kind, name) not in self._tried:
-                        self._tried.add((kind, name))
+                    if wanted and (id(kind), name) not in self._tried:
+                        self._tried.add((id(kind), name))
                         self.visit(member)
             if self._entered == len(reach.functions):
                 return
 
     def _enters(self, value: Any, own: bool) -> bool:
         package = package_of(value)
-        if package in _TRUSTED:
+        if package in TRUSTED:
             return False
         if own:
             self._packages.add(package)
@@ -173,24 +178,24 @@ class _Walk:
             self.reach.modules.append(value)
             self._visit_module(value, own)
         elif issubclass(kind, tuple | list | dict):
-            if depth < _MAX_DEPTH and len(value) <= 256:
-                for item in list(value.values() if isinstance(value, dict) else value):
-                    self.visit(item, depth=depth + 1)
+            held = [x for _, x in items_of(value)] if issubclass(kind, dict) else entries_of(value)
+            for item in held if depth < _MAX_DEPTH and len(held) <= 256 else ():
+                self.visit(item, depth=depth + 1)
         elif not issubclass(kind, ModuleType):
             self._visit_object(value, own, depth)
 
     def _visit_class(self, kind: type, own: bool) -> None:
-        for base in kind.__mro__:
-            if base not in self.reach.classes and self._enters(base, own):
+        for base in bases_of(kind):
+            if all(base is not each for each in self.reach.classes) and self._enters(base, own):
                 self.reach.classes.append(base)
 
     def _visit_module(self, root: nn.Module, own: bool) -> None:
-        for module in root.modules():
+        for module in modules_in(root):
             self._seen[id(module)] = module
             self.visit(type(module), own)
-            for name, value in list(vars(module).items()):
-                if name.endswith("_hooks") and isinstance(value, dict):
-                    for hook in list(value.values()):
+            for name, value in items_of(attributes_of(module)):
+                if name.endswith("_hooks") and issubclass(type(value), dict):
+                    for _, hook in items_of(value):
                         self.visit(hook)
                 elif callable(value):
                     self.visit(value)
@@ -199,7 +204,7 @@ class _Walk:
         if self._enters(type(value), own):
             self.visit(type(value), own)
             if depth < _MAX_DEPTH:
-                for attribute in list(attributes_of(value).values()):
+                for attribute in [x for _, x in items_of(attributes_of(value))]:
                     self.visit(attribute, depth=depth + 1)
         elif callable(value):
             self.reach.foreign.append(value)
@@ -211,7 +216,7 @@ class _Walk:
 
     def _enter(self, function: FunctionType) -> None:
         code = function.__code__
-        names = _names(code)
+        names = names_in(code)
         self.reach.names.update(dict.fromkeys(names))
         library = is_installed(package_of(function))
         if not library:
@@ -221,7 +226,7 @@ class _Walk:
             self._enter_python_module(self.reach.bindings[-1].get(), names)
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self._bind(Binding("a default argument", default, "fixed", library))
-        for name in _global_names(code):
+        for name in global_names(code):
             # A name that is not defined yet may be one that the function is about to set.
             self._bind(Binding(name, function.__globals__, "global", library))
             self._enter_python_module(function.__globals__.get(name), names)
@@ -229,17 +234,8 @@ class _Walk:
     def _enter_python_module(self, module: Any, names: tuple[str, ...], depth: int = 0) -> None:
         if not issubclass(type(module), ModuleType) or is_trusted(module) or depth > _MAX_DEPTH:
             return
-        namespace = vars(module)
+        namespace = attributes_of(module)
         for name in names:
             if name in namespace:
                 self._bind(Binding(name, namespace, "global", is_installed(package_of(module))))
                 self._enter_python_module(namespace[name], names, depth + 1)
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """The object's own `__dict__`, or an empty one, without running any of its code."""
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return found if isinstance(found, dict) else {}

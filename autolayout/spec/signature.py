@@ -18,8 +18,8 @@ attribute of a tensor and any tracer, so it leaves those out.
 """
 
 import itertools
-from collections import UserDict
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from autolayout.spec import arguments, context
 from autolayout.spec.arguments import OpaqueError, has_entries, sign
 from autolayout.spec.containers import children
 from autolayout.spec.context import context_signature
+from autolayout.spec.looking import member_of
 from autolayout.tables import BoundedTable
 
 Signature = tuple[tuple[Any, ...], tuple[Tensor, ...]]  # Each tensor is there once.
@@ -39,6 +40,7 @@ Walk = Callable[[tuple[Any, ...], dict[str, Any]], Signature | None]  # None: it
 Structure = tuple[Any, ...]
 
 _MAX_VALUES = 64
+_READERS = ("__len__", "__iter__", "__getitem__")  # A walk would run a class's own.
 _TENSORS = (Tensor, nn.Parameter)
 _READS = {int: "sign_integer({0}, None)", **dict.fromkeys((bool, str, torch.dtype), "{0}")}
 _SOURCE = """
@@ -98,8 +100,10 @@ def walk_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk:
             tensors.append(id(value))
         if not has_entries(kind):
             return (kind,)
+        if FunctionType in [type(member_of(kind, x)) for x in _READERS]:
+            raise OpaqueError
         entries = children(value)
-        if isinstance(value, dict | UserDict) and any(type(key) is not str for key, _ in entries):
+        if isinstance(value, dict) and any(type(key) is not str for key, _ in entries):
             raise OpaqueError
         return kind, tuple([key for key, _ in entries]), *[structure_of(x) for _, x in entries]
 
@@ -157,12 +161,12 @@ class _Writer:
         if issubclass(kind, tuple | list):
             self._line(same_size, "pass")
             self._line(f"[{', '.join(variables)}] = {name}")
-        elif issubclass(kind, dict | UserDict):
+        elif issubclass(kind, dict):
             same_keys = f"if (*{name},) != {self._constant(keys)}: return"
             self._line(same_keys, same_size if kind is dict else "")
         for key, variable, entry in zip(keys, variables, entries, strict=True):
             if not issubclass(kind, tuple | list):
-                read = "{}[{}]" if issubclass(kind, dict | UserDict) else "getattr({}, {}, None)"
+                read = "{}[{}]" if issubclass(kind, dict) else "getattr({}, {}, None)"
                 self._line(f"{variable} = {read.format(name, self._constant(key))}")
             self._read(variable, entry)
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from autolayout.functions.effects.introspection import Introspection
 from autolayout.functions.effects.output_graph import OutputGraph
+from autolayout.functions.effects.probe import Probe
 from autolayout.functions.effects.python_values import PythonValues
-from autolayout.functions.effects.snapshot import Snapshot, restore_rng, rng_states
+from autolayout.functions.invocation import Invocation
 from autolayout.functions.target import CallSpec
-from autolayout.spec.containers import leaves, tensors_in
+from autolayout.interrupts import suppress
+from autolayout.spec.containers import tensors_in
 from autolayout.spec.reach import Reach, reach_of
 from autolayout.torch_private import next_node_number
 
@@ -43,18 +43,20 @@ def values_digest(described: CallSpec) -> str:
 
 
 def _reach(described: CallSpec) -> Reach:
-    given = leaves(described.target.in_order(described.call))
-    return reach_of(described.target.function, *(x for x in given if not isinstance(x, Tensor)))
+    in_order = Invocation(tuple(described.target.in_order(described.call)), {})
+    return reach_of(described.target.function, *in_order.others)
 
 
 def learn_graph(described: CallSpec) -> None:
-    """Make the plain call for its graph, and undo it. If that cannot be, it was the real call."""
-    call = described.call
-    snapshot = Snapshot(_reach(described).bindings, call, save_values=True)
-    rng, first_node = rng_states(described.backend), next_node_number()
-    result = call.apply(described.target.function)
-    facts_of(described).graph = OutputGraph.of(tensors_in(result), call.tensors, first_node)
-    if snapshot.undo():
-        restore_rng(rng)
-    else:
-        call.made.append(result)
+    """Make the plain call in a sandbox for its graph, if a rehearsal shows that it has no effect.
+
+    Under the probe itself, some of torch's operators save other tensors.
+    """
+    call, function = described.call, described.target.function
+    probe = Probe(function, call, described.backend, rehearsal=True)
+    with suppress(Exception):  # The real call will raise it.
+        probe.run(function)
+        if probe.sandbox is not None and not probe.findings.effect:
+            first_node = next_node_number()
+            result = probe.sandbox.drawing(lambda: probe.call.apply(function))
+            facts_of(described).graph = OutputGraph.of(tensors_in(result), call.tensors, first_node)

@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 
-from autolayout.functions.effects.snapshot import Snapshot
+from autolayout.functions.effects.watch import Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.interrupts import own
-from autolayout.spec.containers import tensors_in
-from autolayout.spec.reach import reach_of
-from autolayout.torch_private import faking_tensors, storage_id, watching_operators
+from autolayout.spec.containers import map_tensors, tensors_in
+from autolayout.torch_private import (
+    faking_tensors,
+    storage_id,
+    watching_operators,
+    written_arguments,
+)
 
 
 def result_bytes(result: Any) -> int:
@@ -51,24 +55,29 @@ class _Meter:
 
 
 def working_bytes(function: Function, call: Invocation) -> int | None:
-    """The bytes that a call allocates apart from its result. None if it needs real values."""
-    given = [value for value in (*call.args, *call.kwargs.values()) if callable(value)]
-    snapshot = Snapshot(reach_of(function, *given).bindings, call, save_values=True)
-    snapshot.watch_global_generators(())
-    if snapshot.iterator or snapshot.distributed:
-        return None
+    """The bytes that a call allocates apart from its result. None if it needs real values,
+    or cannot be run that far without an effect.
+    """
     meter = _Meter()
     try:
         with faking_tensors() as fake:
             stand_in = call.swapped({id(tensor): fake(tensor) for tensor in call.tensors})
-            with watching_operators(meter):
-                return meter.peak_beside(stand_in.apply(function))
+            watch = Watch(function, stand_in, is_rehearsal=True)
+            if watch.snapshot.distributed:
+                return None
+
+            def on_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                with watch.paused():  # With no fake argument, torch would really write to a buffer.
+                    is_writing = bool(written_arguments(operator))
+                    return meter(operator, map_tensors(args, fake) if is_writing else args, kwargs)
+
+            with watching_operators(on_operator):
+                result = watch.run(lambda: stand_in.apply(function))
+            return None if watch.stopped else meter.peak_beside(result)
     except own(Exception):
         return None
     finally:
         torch.clear_autocast_cache()  # It may hold fake casts of real weights.
-        if not snapshot.undo():
-            snapshot.restore_python()
 
 
 def measured_bytes(function: Function, call: Invocation) -> int:

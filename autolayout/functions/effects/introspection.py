@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from autolayout.functions.effects.snapshot import Snapshot
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.runtime.copies import is_pinned
+from autolayout.spec.identity import short_name
+from autolayout.spec.looking import entries_of, items_of
 from autolayout.spec.reach import Binding, Reach, is_installed, nested_code, package_of
 from autolayout.strides import is_dense_in, memory_order
 from autolayout.torch_private import storage_id, view_base
@@ -95,7 +97,7 @@ class Introspection:
         else:
             # A path that was never probed may write to the other tensor, unseen by the copy.
             others = [tensor for tensor in call.tensors if id(tensor) not in ids]
-            others += [value for b in bindings if isinstance(value := b.get(), Tensor)]
+            others += [value for b in bindings if issubclass(type(value := b.get()), Tensor)]
             shared = storages.intersection(map(storage_id, others))
         if shared:
             return "an argument shares memory with another tensor in reach, and a copy would not"
@@ -104,7 +106,7 @@ class Introspection:
 
 def _foreign_names(function: Any) -> Iterable[str]:
     """The name of one of torch's functions, and that of the grad mode that it may wrap."""
-    yield getattr(function, "__name__", "")
+    yield short_name(function).rpartition(".")[2]
     if type(function) is FunctionType and "ctx_factory" in function.__code__.co_freevars:
         cell = (function.__closure__ or ())[function.__code__.co_freevars.index("ctx_factory")]
         yield type(getattr(cell.cell_contents, "__self__", None)).__name__
@@ -121,6 +123,7 @@ def _uses_is(code: CodeType) -> bool:
 
 
 def _may_be_keyed_by_tensors(value: Any) -> bool:
-    return isinstance(value, dict | set | frozenset) and (
-        not value or isinstance(next(iter(value)), Tensor)
-    )
+    if not issubclass(kind := type(value), dict | set | frozenset):
+        return False
+    keys = [key for key, _ in items_of(value)] if issubclass(kind, dict) else entries_of(value)
+    return not keys or issubclass(type(keys[0]), Tensor)

@@ -2,26 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import set_multithreading_enabled
 
+from autolayout.functions.effects import draws
+from autolayout.functions.effects.path import Path, Stopped
 from autolayout.functions.effects.safe_operators import is_safe
-from autolayout.functions.effects.snapshot import Snapshot, restore_rng, rng_states
+from autolayout.functions.effects.sandbox import Sandbox
+from autolayout.functions.effects.watch import Effect, Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
-from autolayout.functions.runtime.copies import fingerprint, memory_of, overwrite
+from autolayout.functions.runtime.copies import fingerprint
 from autolayout.hardware.devices import Backend, backend_for, with_index
-from autolayout.interrupts import finishing
 from autolayout.operators.cover import Cover
 from autolayout.spec.arguments import extras_of, is_plain_value
 from autolayout.spec.containers import leaves, tensors_in
-from autolayout.spec.reach import reach_of
 from autolayout.torch_private import (
-    global_module_hooks,
     in_backward,
     operator_name,
     storage_id,
@@ -37,20 +37,19 @@ _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv", "addmv",
 _MAX_TERMS = 1 << 20
 
 
-class _Stopped(BaseException):
-    """Ends a rehearsal before an effect. The function's own `except Exception` lets it by."""
-
-
 @dataclass
 class Findings:
     """What the probe saw."""
 
     effect: str | None = None  # Why the function must not run again.
     may_be_set_up: bool = False  # That effect is on outside state, and may happen only once.
+    is_notice: bool = False  # It is only a warning or a line in a log.
+    buffers: set[int] = field(default_factory=set)  # The storages of those that it updates.
     layout_matters: str | None = None  # Why its values depend on the layout of its arguments.
     # The layouts that each random operator saw: a number goes to an element by its place in memory.
     draws: list[tuple[str, list[Any]]] = field(default_factory=list)
     branches: bool = False  # Python code read a tensor's values.
+    path: Path = field(default_factory=Path)
     operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
     operator_calls: int = 0  # Of all operators, so about the size of a captured graph.
     unsafe: str | None = None  # Something in it that may raise for some values.
@@ -58,105 +57,88 @@ class Findings:
     terms: int = 1  # About how many roundings a result has been through.
     dtypes: set[torch.dtype] = field(default_factory=set)
 
+    @property
+    def has_state(self) -> bool:
+        """Whether a run moves a generator or a buffer on, so that only a sandbox may repeat it."""
+        return bool(self.draws or self.buffers)
+
 
 class Probe:
-    """Watches runs of a call, and can put back the buffers and generators that they moved.
+    """Watches one run of a call: its operators here, and its Python through a `Watch`.
 
-    A rehearsal is stopped before its first effect on a tensor or on another process, so that
-    `undo` leaves no trace of it. Otherwise the run is the real call, and goes to its end.
+    Without `rehearsal` the run is the real call, and goes to its end. A rehearsal runs in a
+    sandbox, a new one unless it is given, and is stopped before its first effect outside that.
     """
 
     def __init__(
-        self, function: Function, call: Invocation, backend: Backend, rehearsal: bool = False
+        self,
+        function: Function,
+        call: Invocation,
+        backend: Backend,
+        rehearsal: Sandbox | bool = False,
+        harmless: Path | None = None,
     ) -> None:
-        self.findings = Findings()
-        self.stopped = False
         self.cover: Cover | None = None  # Under which operators are tuned as they run.
-        self.call = call
-        self._rehearsal = rehearsal
-        given = [leaf for leaf in leaves((call.args, call.kwargs)) if not isinstance(leaf, Tensor)]
-        reach = reach_of(function, *given, *global_module_hooks())
-        self._names = reach.user_names
-        self.snapshot = Snapshot(reach.bindings, call)
-        self.snapshot.watch_global_generators(reach.names)
+        self.given = call
+        self.sandbox = Sandbox(call) if rehearsal is True else rehearsal or None
+        self.call = self.sandbox.inside(call) if self.sandbox else call
+        # The host, and each device that the function has used.
+        self.backends = list(dict.fromkeys((backend_for(torch.device("cpu")), backend)))
+        self.watch = Watch(function, self.call, bool(rehearsal), harmless)
+        self.findings = Findings(path=self.watch.path)
+        self.watch.on_memory = self._on_memory
         self._arguments = {storage_id(tensor) for tensor in call.tensors}
         self._fresh: set[int] = set()
-        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
-        self._rng = rng_states(backend)
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._expects_backward = False
+        self._has_drawn = False
 
     def obstacle(self) -> str | None:
         """Why the function must not run twice, where that is known without running it."""
-        if self.snapshot.iterator is not None:
-            return f"it can advance an iterator or write to a file ({self.snapshot.iterator})"
-        return "it holds a distributed module" if self.snapshot.distributed else None
+        return "it holds a distributed module" if self.watch.snapshot.distributed else None
 
-    def run(self, function: Function, with_backward: bool = False) -> Any:
-        """Call `function`. A rehearsal that was stopped returns None."""
-        self._expects_backward = with_backward
+    def run(self, function: Function, with_backward: bool = False, in_python: bool = True) -> Any:
+        """Call `function`. A rehearsal that was stopped returns None.
+
+        Without `in_python`, only its operators are watched.
+        """
+        self._expects_backward, findings = with_backward, self.findings
         sums = [fingerprint(tensor) for tensor in self.call.tensors]
-        result = None
+        result, work = None, functools.partial(self.call.apply, function)
         try:
-            with contextlib.suppress(_Stopped), watching_operators(self._on_operator):
-                result = self.call.apply(function)
+            # Python is watched in this thread alone, and an accelerator's backward has its own.
+            with (
+                watching_operators(self._on_operator),
+                contextlib.suppress(Stopped),
+                set_multithreading_enabled(not with_backward),
+            ):
+                result = self.watch.run(work) if in_python else work()
         finally:
-            self.findings.effect = self.findings.effect or self._lasting_effect(sums)
-        if unseen := _READS_VALUES_UNSEEN & self._names:
-            self.findings.branches = True
-            self.findings.unsafe = self.findings.unsafe or min(unseen)
-        if "grad" in self._names and any(tensor.requires_grad for tensor in self.call.tensors):
-            self.findings.layout_matters = "it may read an argument's .grad, which a copy lacks"
-        self.findings.terms = min(self.findings.terms, _MAX_TERMS)
-        if not with_backward:
-            self.findings.effect = self.findings.effect or self._unrepeatable(result)
+            if sums != [fingerprint(tensor) for tensor in self.call.tensors]:
+                self.watch.effect = Effect("it writes to an argument")
+            self._report(self.watch.effect)
+        names = self.watch.reach.user_names
+        if unseen := _READS_VALUES_UNSEEN & names:
+            findings.branches = True
+            findings.unsafe = findings.unsafe or min(unseen)
+        if "grad" in names and any(tensor.requires_grad for tensor in self.call.tensors):
+            findings.layout_matters = "it may read an argument's .grad, which a copy lacks"
+        findings.terms = min(findings.terms, _MAX_TERMS)
+        if not with_backward and (findings.effect is None or findings.is_notice):
+            self._report((reason := self._unrepeatable(result)) and Effect(reason))
         return result
 
-    def rehearse(self, function: Function, with_backward: bool = False) -> Any:
-        """`run`, and leave no trace of it."""
-        return finishing(lambda: self.run(function, with_backward), self.undo)
+    rehearse = run
 
-    @property
-    def buffers(self) -> list[Tensor]:
-        """The buffers that were written to."""
-        return [buffer for buffer, _ in self._saved.values()]
-
-    @property
-    def backends(self) -> list[Backend]:
-        """The host, and each device that the function has used."""
-        return list(self._rng)
-
-    def generator_states(self) -> list[Tensor]:
-        """The present state of each generator that the function may draw from."""
-        if not self.findings.draws:
-            return []
-        own = [generator.get_state() for generator, _ in self._generators]
-        return [*(backend.rng_state() for backend in self._rng), *own]
-
-    def rewind(self) -> None:
-        """Put back the buffers and the generators."""
-        for buffer, saved in self._saved.values():
-            overwrite(buffer, saved)
-        if self.findings.draws:
-            restore_rng(self._rng)
-            for generator, state in reversed(self._generators):  # The earliest state stays.
-                generator.set_state(state)
-
-    def undo(self) -> None:
-        """Rewind, and put back the Python state too."""
-        self.rewind()
-        self.snapshot.restore_python()
-
-    def _lasting_effect(self, sums: list[int | None]) -> str | None:
-        if sums != [fingerprint(tensor) for tensor in self.call.tensors]:
-            return "it writes to an argument"
-        changed = self.snapshot.change()
-        self.findings.may_be_set_up = changed is not None
-        return changed and f"it changes Python state ({changed})"
+    def _report(self, effect: Any) -> None:
+        if effect:
+            findings = self.findings
+            findings.effect, findings.may_be_set_up = effect.reason, effect.may_be_set_up
+            findings.is_notice = effect.is_notice
 
     def _unrepeatable(self, result: Any) -> str | None:
+        outside = self.watch.snapshot.storages
         for leaf in leaves(result):
-            if not isinstance(leaf, Tensor):
+            if not issubclass(type(leaf), Tensor):
                 if not is_plain_value(leaf):
                     return f"it returns a {type(leaf).__name__}, which cannot be checked"
             elif type(leaf) not in (Tensor, torch.nn.Parameter) or not is_strided(leaf):
@@ -165,83 +147,104 @@ class Probe:
                 return f"it returns a tensor with {extras}, which cannot be checked"
             elif storage_id(leaf) in self._arguments:
                 return "it returns a view of an argument"
-            elif storage_id(leaf) not in self._fresh and storage_id(leaf) in self.snapshot.storages:
+            elif storage_id(leaf) not in self._fresh and storage_id(leaf) in outside:
                 return "it returns a view of outside state"
         return None
 
-    def _effect(self, reason: str) -> None:
-        self.findings.effect = self.findings.effect or reason
-        if self._rehearsal:
-            self.stopped = True
-            raise _Stopped
-
     def _on_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.watch.stopped:  # A bare `except` has gone on.
+            raise Stopped
         namespace, name = operator_name(operator)
+        # A custom operator may be written in Python, which must be watched too.
+        with self.watch.paused() if namespace == "aten" else contextlib.nullcontext():
+            self._before(operator, namespace, name, args, kwargs)
+            inputs = tensors_in((args, kwargs))
+            self._on_devices({kwargs.get("device"), *(tensor.device for tensor in inputs)})
+            result = self._call(operator, namespace, args, kwargs)
+            outputs = tensors_in(result)
+            if self._has_drawn:
+                self.findings.draws.append((name, [_live_layout(t) for t in inputs + outputs]))
+            self._on_result(operator, name, inputs, outputs)
+            if self.findings.unsafe is None and not (
+                namespace == "profiler"
+                or (namespace == "aten" and is_safe(operator, name, args, outputs))
+            ):
+                self.findings.unsafe = "item" if name == "_local_scalar_dense" else name
+        return result
+
+    def _before(
+        self,
+        operator: Any,
+        namespace: str,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
         self.findings.operator_calls += 1
         if namespace in _COLLECTIVES:
-            self._effect("it uses a collective")
+            self.watch.note(Effect("it uses a collective"))
+        if name == "_print":
+            self.watch.note(Effect("it prints"))
         if in_backward() and not self._expects_backward:
-            self._effect("it runs a backward pass")
+            self.watch.note(Effect("it runs a backward pass"))
         for index, keyword in _writes(operator, name, args):
             for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(keyword)):
                 self._on_write(tensor)
-        if name in _READS_STRIDES or (name == "as_strided_" and name in self._names):
+        is_named = name in self.watch.reach.user_names
+        if name in _READS_STRIDES or (name == "as_strided_" and is_named):
             self.findings.layout_matters = "it calls as_strided, so its values depend on the layout"
         self.findings.branches |= name in _READS_VALUES
-        inputs = tensors_in((args, kwargs))
-        self._on_devices({kwargs.get("device"), *(tensor.device for tensor in inputs)})
-        with self._noticing_draws(operator, (*args, *kwargs.values())) as drew:
-            run = functools.partial(operator, *args, **kwargs)
-            result = run() if self.cover is None else self.cover.run(run)
-        outputs = tensors_in(result)
-        if drew:
-            self.findings.draws.append((name, [_live_layout(t) for t in inputs + outputs]))
-        self._on_result(operator, name, inputs, outputs)
-        if self.findings.unsafe is None and not (
-            namespace == "profiler"
-            or (namespace == "aten" and is_safe(operator, name, args, outputs))
-        ):
-            self.findings.unsafe = "item" if name == "_local_scalar_dense" else name
-        return result
+
+    def _call(
+        self, operator: Any, namespace: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """An accelerator's fused kernels draw from its default generator, and take no other."""
+        run = functools.partial(operator, *args, **kwargs)
+        run = run if self.cover is None else functools.partial(self.cover.run, run)
+        self._has_drawn = False
+        if namespace == "aten" and draws.is_fused(operator, args, kwargs):
+            self.watch.note(Effect("it draws random numbers that a trial cannot have its own of"))
+        if namespace == "aten" and torch.Tag.nondeterministic_seeded not in operator.tags:
+            return run()
+        return draws.handling(self._on_draw, run)
+
+    def _on_draw(self, outer: Any, device: torch.device, given: Any) -> torch.Generator | None:
+        self._has_drawn = True
+        if self.sandbox is not None:
+            return self.sandbox.generator(device, given)
+        return outer(device, given) if outer else given
 
     def _on_devices(self, devices: set[torch.device | None]) -> None:
         """A function may compute on a device that none of its arguments is on."""
         for device in devices:
             if device is not None and device.type not in ("cpu", "meta"):
                 backend = backend_for(with_index(device))
-                if backend not in self._rng:
-                    self._rng[backend] = backend.rng_state()
+                if backend not in self.backends:
+                    self.backends.append(backend)
 
     def _on_write(self, tensor: Tensor) -> None:
         storage = storage_id(tensor)
         if storage in self._fresh:
             return
-        buffer = self.snapshot.buffers.get(storage)
         if storage in self._arguments:
-            self._effect("it writes to an argument")
-        elif buffer is None or type(buffer) is not Tensor or not is_strided(buffer):
-            self.findings.may_be_set_up |= self.findings.effect is None
-            self._effect("it writes to a tensor outside itself")
-        elif storage not in self._saved:
-            if memory_of(buffer).nbytes < buffer.untyped_storage().nbytes():
-                self._effect("it writes to a buffer that is part of a larger tensor")
-            self._saved[storage] = buffer, memory_of(buffer).clone()
+            self.watch.note(Effect("it writes to an argument"))
+        elif self.sandbox is not None and storage in self.sandbox.origins:
+            self.findings.buffers.add(self.sandbox.origins[storage])
+        elif storage in self.watch.snapshot.buffers:
+            self.findings.buffers.add(storage)
+            if self.sandbox is not None:
+                self.watch.note(Effect("it writes to a buffer that a trial cannot have a copy of"))
+        else:
+            self.watch.note(Effect("it writes to a tensor outside itself", may_be_set_up=True))
 
-    @contextlib.contextmanager
-    def _noticing_draws(self, operator: Any, values: tuple[Any, ...]) -> Iterator[list[bool]]:
-        """Yield a list that, after the block, is empty unless the operator drew."""
-        drew: list[bool] = []
-        # The tag also marks attention without dropout, so only the states can tell.
-        if torch.Tag.nondeterministic_seeded not in operator.tags:
-            yield drew
-            return
-        own = [value for value in values if isinstance(value, torch.Generator)]
-        self._generators += [(generator, generator.get_state()) for generator in own]
-        before = [backend.rng_state() for backend in self._rng]
-        yield drew
-        after = [backend.rng_state() for backend in self._rng]
-        if own or not all(map(torch.equal, before, after)):
-            drew.append(True)
+    def _on_memory(self, tensor: Tensor, is_unknown: bool) -> None:
+        """No write through NumPy is an operator. One to an argument shows in its fingerprint."""
+        if (storage := storage_id(tensor)) in self._arguments:
+            self.findings.layout_matters = "it hands an argument to NumPy, which may write to it"
+            if is_unknown:
+                self.watch.note(Effect(self.findings.layout_matters))
+        elif storage not in self._fresh:
+            self.watch.note(Effect("it hands a tensor outside itself to NumPy"))
 
     def _on_result(
         self, operator: Any, name: str, inputs: list[Tensor], outputs: list[Tensor]

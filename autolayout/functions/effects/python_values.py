@@ -15,7 +15,15 @@ from torch import Tensor, nn
 
 from autolayout.spec.containers import children, is_container
 from autolayout.spec.identity import digest
-from autolayout.spec.reach import Binding, Reach, attributes_of, is_trusted, nested_code
+from autolayout.spec.looking import (
+    attributes_of,
+    bases_of,
+    entries_of,
+    namespace_of,
+    slot_value,
+    slots_of,
+)
+from autolayout.spec.reach import Binding, Reach, is_trusted, nested_code
 from autolayout.torch_private import module_parts
 
 _DEPTH = 4  # Containers and objects below a variable, an argument or a module.
@@ -103,7 +111,8 @@ class _Walk:
     def _inside(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, tuple | list | deque):
-            return value if len(value) <= _MAX_ENTRIES else ()
+            entries = entries_of(value)
+            return entries if len(entries) <= _MAX_ENTRIES else ()
         if is_container(kind):
             return [child for _, child in children(value)[:_MAX_ENTRIES]]
         if id(value) in self._seen:
@@ -114,14 +123,14 @@ class _Walk:
         if issubclass(kind, functools.partial):
             return value.func, *value.args, *value.keywords.values()
         if issubclass(kind, type):
-            tables = [vars(base) for base in value.__mro__ if not is_trusted(base)]
+            tables = [namespace_of(base) for base in bases_of(value) if not is_trusted(base)]
             return [v for table in tables for name, v in table.items() if self._is_named(name)]
         held = [v for name, v in attributes_of(value).items() if self._is_named(name)]
         if issubclass(kind, Tensor):
             return held
         if kind is not FunctionType:
-            slots = [name for name in getattr(kind, "__slots__", ()) if self._is_named(name)]
-            return *held, *(getattr(value, name, None) for name in slots), kind
+            slots = [member for name, member in slots_of(value).items() if self._is_named(name)]
+            return *held, *(slot_value(member, value) for member in slots), kind
         if is_trusted(value):
             return (attributes_of(value).get("__wrapped__"),)
         cells = [Binding("", cell, "cell").get() for cell in value.__closure__ or ()]

@@ -98,7 +98,7 @@ def plain_need(function: Function, call: Invocation, backend: Backend, allowed: 
         probe = Probe(function, small, backend, rehearsal=True)
         with suppress(Exception):
             if not probe.obstacle():
-                return probe.rehearse(lambda *_, **__: measured_bytes(function, small))
+                return probe.run(lambda *_, **__: measured_bytes(function, probe.call))
         return None
 
     needs = (each.extrapolate(rehearsed, call) for each in shrinkings(function, call, allowed))

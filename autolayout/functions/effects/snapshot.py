@@ -1,336 +1,314 @@
-"""The Python state around a call: noted before it, compared after it, and put back."""
+"""The Python state that a run can reach: noted before the run gets at it, and compared after it.
 
+What the running code names is followed to any depth. For `stats["train"].steps += 1` that is the
+global `stats`, all its entries, and their attribute `steps`. Other attributes can be reached only
+by a computed name, and are followed a short way.
+"""
+
+import contextvars
 import functools
+import gc
 import logging
-import operator
-import random
+import re
+import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from autolayout.functions.effects import state
+from autolayout.functions.effects.safe_calls import hides_state, is_safe_call
+from autolayout.functions.effects.state import VALUES, State, Table
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.runtime.copies import memory_of, overwrite
-from autolayout.hardware.devices import Backend, backend_for
-from autolayout.interrupts import own
-from autolayout.spec.reach import Binding, attributes_of, is_trusted, package_of
-from autolayout.torch_private import gradient_hooks, is_dynamo_mark, storage_id, write_count
+from autolayout.spec.looking import (
+    attributes_of,
+    bases_of,
+    entries_of,
+    home_of,
+    member_of,
+    namespace_of,
+    slots_of,
+)
+from autolayout.spec.reach import Binding, global_names, is_trusted, package_of
+from autolayout.torch_private import module_parts, scripted_code, storage_id
 
-_DEPTH = 3  # Containers and objects below a variable, an argument or a module.
-_MAX_ENTRIES = 1000  # A larger container is watched, but its entries are not.
-_MAX_SAVED_BYTES = 1 << 20
-_VALUES = (bool, int, float, complex, str, bytes, type(None), torch.Size, torch.dtype)
-_NOT_STATE = (*_VALUES, ModuleType, logging.Logger, torch.Generator, torch.device)
-_HOST = backend_for(torch.device("cpu"))
-
-
-def rng_states(backend: Backend) -> dict[Backend, Tensor]:
-    """The states of the default generators of the host and of the computing device."""
-    backends = (_HOST,) if backend is _HOST or backend.is_capturing() else (_HOST, backend)
-    return {each: each.rng_state() for each in backends}
-
-
-def restore_rng(states: dict[Backend, Tensor]) -> None:
-    for backend, state in states.items():
-        backend.set_rng_state(state)
-
-
-def is_only_worker() -> bool:
-    """Whether a change to a global generator must be this thread's. Daemons seldom draw."""
-    this = threading.current_thread()
-    return all(thread is this or thread.daemon for thread in threading.enumerate())
+_NAMED, _UNNAMED = sys.maxsize, 3  # Depths, in containers and objects.
+_MAX_UNNAMED_ENTRIES = 1000
+_MAX_OBJECTS = 200_000
+_MAX_ARRAY_BYTES = 1 << 28
+_NOT_STATE = (logging.Logger, logging.LoggerAdapter, torch.device, np.generic, CodeType)
+_SETS_BY_NAME = frozenset({"setattr", "delattr", "vars", "globals"})
+_GETS_BY_NAME = frozenset({"getattr", "__dict__", "attrgetter"})
+_CACHED = type(functools.lru_cache(len))
+_SCRIPTED_EFFECTS = re.compile(r"prim::(Print|SetAttr)|\^\w+\(")  # The last is a call of Python.
+_KEY, _ATTRIBUTE, _OF_MODULE = "[{!r}]", ".{}", ": {}"
 
 
-@dataclass(frozen=True)
-class _Watch:
+def is_alone() -> bool:
+    """Whether there is no other thread, which could change anything at any time."""
+    return len(sys._current_frames()) == 1
+
+
+@dataclass
+class _Entry:
+    state: State
     label: str
-    read: Callable[[], list[Any]]
-    write: Callable[[list[Any]], object] | None
-    before: list[Any]
-    entry: str = ""  # For a table, which is read as its keys and then its values: an entry's name.
-
-    def name(self) -> str:
-        """What has changed, as closely as it can be told."""
-        if not self.entry:
-            return self.label
-        old, new = _as_table(self.before), _as_table(self.read())
-        for key in {**old, **new}:
-            if key not in old or key not in new or not _same(old[key], new[key]):
-                is_name = isinstance(key, str) and key.isidentifier()  # Other keys may be data.
-                return self.label + self.entry.format(key) if is_name else self.label
-        return self.label
-
-    def changed(self) -> bool:
-        now = self.read()
-        return len(now) != len(self.before) or not (
-            all(map(operator.is_, now, self.before)) or all(map(_same, now, self.before))
-        )
-
-
-def _as_table(flat: list[Any]) -> dict[Any, Any]:
-    half = len(flat) // 2
-    return dict(zip(flat[:half], flat[half:], strict=True))
-
-
-def _same(first: Any, second: Any) -> bool:
-    return first is second or (type(first) is type(second) in _VALUES and first == second)
-
-
-@dataclass(frozen=True)
-class _Held:
-    tensor: Tensor
-    writes: int
-    saved: Tensor | None
+    form: str  # Of the name of a part.
+    is_named: bool = False
 
 
 class Snapshot:
-    """With `save_values`, small tensors other than parameters can be put back too.
+    """It starts from the arguments and some variables, and grows with the code that runs."""
 
-    `private` tensors, such as copies of arguments, are nobody's state.
-    """
-
-    def __init__(
-        self,
-        bindings: Iterable[Binding],
-        call: Invocation,
-        save_values: bool = False,
-        private: Iterable[Tensor] = (),
-    ) -> None:
+    def __init__(self, bindings: Iterable[Binding], call: Invocation) -> None:
         self.storages: set[int] = set()
-        self.buffers: dict[int, Tensor] = {}  # By storage.
-        self.iterator: str | None = None  # One in reach, whose state cannot be read.
+        self.buffers: set[int] = set()  # Their storages.
+        self.hidden: str | None = None  # Something named whose state cannot be compared.
+        self.arrays: list[State] = []  # Those that are named. No write to one can be stopped.
         self.distributed = False
-        self._save_values = save_values
-        self._watches: list[_Watch] = []
-        self._held: list[_Held] = []
-        self._seen = {id(tensor) for tensor in private}
-        for value in (*call.args, *call.kwargs.values()):
-            self._add(value, "an argument", _DEPTH + 1)
-        self._argument_watches = len(self._watches)
-        for binding in bindings:
-            self._add_binding(binding)
+        self.cached: set[CodeType] = set()  # Of the functions under `functools.lru_cache`.
+        self._names: set[str] = set()  # All that the code so far mentions.
+        self._computes_names = False
+        self._entries: dict[Any, _Entry] = {}
+        self._seen: dict[int, tuple[int, Any]] = {}  # How deep each object was followed.
+        self._unnamed: dict[str, list[tuple[Any, str]]] = defaultdict(list)  # By attribute.
+        self._waiting = [(each.get(), each.name, _UNNAMED) for each in bindings]
+        self._waiting += [(x, "an argument", _NAMED) for x in (*call.args, *call.kwargs.values())]
+        self._follow()
 
-    def watch_global_generators(self, names: Iterable[str]) -> None:
-        """Watch `random` and `numpy.random`, unless a change could well be another thread's."""
-        if is_only_worker() or "random" in names:
-            self._add_state("the random module", random.getstate, random.setstate)
-            self._add_state("numpy.random", np.random.get_state, np.random.set_state)
+    def add(self, value: Any, label: str) -> None:
+        self._waiting.append((value, label, _NAMED))
+        self._follow()
 
-    def change(self, arguments_only: bool = False) -> str | None:
-        """The name of something that has changed, if anything has."""
-        watches = self._watches[: self._argument_watches if arguments_only else None]
-        return next((watch.name() for watch in watches if watch.changed()), None)
+    def enter(self, code: CodeType, variables: dict[str, Any] | None) -> None:
+        """Note what some code can reach, before it runs. Torch's own comes without its globals."""
+        names = {*code.co_names, *(x for x in code.co_consts if type(x) is str)}
+        self._computes_names |= not _SETS_BY_NAME.isdisjoint(code.co_names)
+        for name in names - self._names:
+            self._waiting += [(*each, _NAMED) for each in self._unnamed.pop(name, ())]
+        self._names |= names
+        if variables is not None:
+            self._computes_names |= not _GETS_BY_NAME.isdisjoint(code.co_names)
+            self._add_globals(code, variables, names)
+        self._follow()
 
-    def was_written(self) -> bool:
-        """Whether a tensor in reach was written to."""
-        return any(
-            write_count(held.tensor) != held.writes
-            or (held.saved is not None and _differs(held.tensor, held.saved))
-            for held in self._held
-        )
+    def holds(self, value: Any) -> bool:
+        """Whether an object is known to have been there before the run."""
+        return id(value) in self._seen
 
-    def is_blind(self) -> bool:
-        """Whether a write could go unnoticed: large inference tensors keep no count of them."""
-        return any(held.saved is None and held.writes < 0 for held in self._held)
+    def change(self) -> str | None:
+        """The name of something that has changed, unless only another thread can have done that."""
+        is_any = self._computes_names or is_alone()
+        for entry in self._entries.values():
+            if (is_any or entry.is_named) and entry.state.has_changed():
+                names = entry.state.changed_names()
+                if not is_any and entry.form in (_ATTRIBUTE, _OF_MODULE):
+                    names = [name for name in names if name in self._names]
+                    if not names:
+                        continue
+                return entry.label + (entry.form.format(names[0]) if names else "")
+        return None
 
-    def undo(self) -> bool:
-        """Put everything back and return True, or, if something cannot be, touch nothing."""
-        if any(watch.write is None and watch.changed() for watch in self._watches) or any(
-            held.saved is None and write_count(held.tensor) != held.writes for held in self._held
-        ):
-            return False
-        self.restore_python()
-        for held in self._held:
-            if held.saved is not None and _differs(held.tensor, held.saved):
-                overwrite(held.tensor, held.saved)
-        return True
+    def restore(self) -> None:
+        """Put back the variables, attributes and containers. Only a thread that is alone may."""
+        for each in [entry.state for entry in self._entries.values()]:
+            if each.write is not None and each.has_changed():
+                each.write(each.before)
 
-    def restore_python(self) -> None:
-        """Put back the variables, attributes and containers."""
-        for watch in self._watches:
-            if watch.write is not None and watch.changed():
-                watch.write(watch.before)
+    def _note(
+        self, key: Any, label: str, depth: int, make: Callable[[], Any], form: str = ""
+    ) -> Any:
+        """The state under a key, as it was when it was first met."""
+        if key not in self._entries:
+            self._entries[key] = _Entry(make(), label, form)
+        self._entries[key].is_named |= depth == _NAMED
+        return self._entries[key].state
 
-    def _watch(
-        self, label: str, read: Callable[[], list[Any]], write: Any, entry: str = ""
-    ) -> None:
-        self._watches.append(_Watch(label, read, write, read(), entry))
+    def _add_globals(self, code: CodeType, variables: dict[str, Any], names: set[str]) -> None:
+        named = global_names(code)
+        for name in names.union(variables) if "globals" in named else names:
+            if name in named or name in variables:
+                make = functools.partial(state.of_variable, Binding(name, variables, "global"))
+                (value,) = self._note((id(variables), name), name, _NAMED, make).before
+                self._waiting.append((value, name, _NAMED if name in named else _UNNAMED))
+            if name in sys.modules:  # It may be imported, or be taken from `sys.modules`.
+                self._waiting.append((sys.modules[name], name, _NAMED))
+        if "modules" in names or "globals" in named:
+            self._note(id(variables), "the globals", _NAMED, lambda: state.of_attributes(variables))
+        if "random" in names:
+            self._waiting.append((np.random.random, "numpy.random", _NAMED))
 
-    def _add_binding(self, binding: Binding) -> None:
-        if binding.kind != "fixed":
-            self._watch(binding.name, lambda: [binding.get()], lambda old: binding.set(old[0]))
-        # A library's globals are registries and loggers, whose insides change lazily.
-        depth = 1 if binding.in_library and binding.kind == "global" else _DEPTH
-        self._add(binding.get(), binding.name, depth)
-
-    def _add_state(self, label: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
-        state = get()
-        self._watch(label, lambda: [_hashed(get())], lambda _: put(state))
-
-    def _add(self, value: Any, label: str, depth: int) -> None:
-        kind = type(value)
-        if issubclass(kind, _NOT_STATE) or id(value) in self._seen:
-            return
-        if issubclass(kind, Tensor):
-            self._add_tensor(value, label)
-        elif issubclass(kind, nn.Module):
-            self._add_module(value)
-        elif depth > 0:
-            self._seen.add(id(value))
-            for child in self._add_holder(value, label):
-                self._add(child, label, depth - 1)
-
-    def _add_holder(self, value: Any, label: str) -> Iterable[Any]:
-        """Watch a container or an object, and return what it holds."""
-        kind = type(value)
-        if issubclass(kind, dict):
-            return self._add_dict(value, label)
-        if issubclass(kind, list | set | deque | bytearray):
-            self._watch(label, lambda: list(value), functools.partial(_refill, value))
-        elif issubclass(kind, np.ndarray):
-            if value.nbytes <= _MAX_SAVED_BYTES and value.flags.writeable:
-                self._add_state(label, value.copy, functools.partial(np.copyto, value))
-        elif issubclass(kind, random.Random) and kind is not random.SystemRandom:
-            self._add_state(label, value.getstate, value.setstate)
-        elif issubclass(kind, np.random.RandomState):
-            self._add_state(label, value.get_state, value.set_state)
-        elif issubclass(kind, np.random.Generator):
-            bits = value.bit_generator
-            self._add_state(label, lambda: bits.state, functools.partial(setattr, bits, "state"))
-        elif issubclass(kind, Iterator):
-            self.iterator = label
-        elif not issubclass(kind, tuple) and package_of(kind) != "autolayout":
-            return self._add_object(value, label)
-        holds = issubclass(kind, tuple | list | set | frozenset | deque)
-        return list(value) if holds and len(value) <= _MAX_ENTRIES else ()
-
-    def _add_dict(self, value: dict[Any, Any], label: str, entry: str = "[{!r}]") -> Iterable[Any]:
-        put_back = functools.partial(_reset, value)
-        self._watch(label, lambda: [*value, *dict.values(value)], put_back, entry)
-        if len(value) > _MAX_ENTRIES:
-            return ()
-        return [*dict.values(value), *(key for key in value if isinstance(key, Tensor))]
-
-    def _add_object(self, value: Any, label: str) -> Iterable[Any]:
-        if issubclass(type(value), type):
-            return () if is_trusted(value) else self._add_class(value, label)
-        held = [type(value), *self._add_dict(attributes_of(value), label, ".{}")]
-        if hasattr(type(value), "__slots__") and not is_trusted(type(value)):
-            members = vars(type(value)).items()
-            slots = [name for name, member in members if type(member) is MemberDescriptorType]
-            self._watch(
-                label,
-                lambda: [getattr(value, name, None) for name in slots],
-                functools.partial(_assign, value, slots),
-            )
-            held += self._watches[-1].before
-        return held
-
-    def _add_class(self, kind: type, label: str) -> Iterable[Any]:
-        members = vars(kind)
-        names = [n for n, v in members.items() if n[:2] != "__" and not hasattr(v, "__get__")]
-        self._watch(
-            label,
-            lambda: [members.get(name) for name in names],
-            functools.partial(_assign, kind, names),
-        )
-        return self._watches[-1].before
-
-    def _add_module(self, root: nn.Module) -> None:
-        for module in root.modules():
-            if id(module) in self._seen:
+    def _follow(self) -> None:
+        while self._waiting:
+            value, label, depth = self._waiting.pop()
+            kind = type(value)
+            if kind in VALUES or issubclass(kind, _NOT_STATE):
                 continue
-            self._seen.add(id(module))
-            kind = type(module)
-            self.distributed |= any(
-                base.__module__.startswith(("torch.distributed", "torch.nn.parallel"))
-                for base in kind.__mro__
-            )
-            label = f"an attribute of {kind.__name__}"
-            self.buffers.update({storage_id(b): b for b in module.buffers(recurse=False)})
-            self._add(kind, label, 2)
-            self._add_dict(vars(module), label, ": {}")
-            for name, value in list(vars(module).items()):
-                if not issubclass(type(value), _NOT_STATE):
-                    self._add(value, f"{label}: {name}", _DEPTH - 1)
+            if self._seen.get(id(value), (-1,))[0] >= depth:
+                continue
+            if len(self._seen) >= _MAX_OBJECTS:
+                self._hide(f"{label}, which is too large to watch", _NAMED)
+                self._waiting.clear()
+                return
+            self._seen[id(value)] = depth, value
+            if issubclass(kind, Tensor):
+                self._add_tensor(value, label, depth)
+            elif issubclass(kind, nn.Module):
+                self._add_module(value, depth)
+            elif depth > 0:
+                inside = [x for x in self._inside(value, label, depth) if type(x) not in VALUES]
+                if depth == _NAMED or len(inside) <= _MAX_UNNAMED_ENTRIES:
+                    self._waiting += [(x, label, depth - (depth < _NAMED)) for x in inside]
 
-    def _add_tensor(self, tensor: Tensor, label: str) -> None:
-        self._seen.add(id(tensor))
-        if nn.parameter.is_lazy(tensor):
-            self._watch(label, lambda: [type(tensor)], None)
+    def _inside(self, value: Any, label: str, depth: int) -> Iterable[Any]:
+        """Note the state of an object. Returns what it holds, other than in attributes."""
+        kind, note = type(value), functools.partial(self._note, id(value), label, depth)
+        if issubclass(kind, ModuleType):
+            return self._add_python_module(value, label, depth)
+        if issubclass(kind, type):
+            return self._add_class(value, label, depth)
+        if package_of(value if kind is FunctionType else kind) == "autolayout" or (
+            "_autolayout" in attributes_of(value)
+        ):
+            return [attributes_of(value).get("__wrapped__")]
+        self._add_attributes(value, label, depth)
+        if kind is _CACHED and type(inner := vars(value).get("__wrapped__")) is FunctionType:
+            self.cached.add(inner.__code__)
+        if kind is FunctionType:
+            return self._add_closure(value, depth)
+        if issubclass(kind, dict):
+            return note(lambda: state.of_dict(value), _KEY).before
+        if issubclass(kind, list | set | deque):
+            return note(lambda: state.of_collection(value)).before
+        if issubclass(kind, np.ndarray | bytearray | memoryview):
+            self._add_array(value, label, depth)
+        elif kind is contextvars.ContextVar:
+            return note(lambda: State(lambda: [value.get(None)])).before
+        elif issubclass(kind, np.random.RandomState | np.random.BitGenerator):
+            note(lambda: state.of_generator(value))
+        elif (held := _parts_of(value)) is not None:
+            return held
+        else:
+            self._hide(label, depth)
+        return ()
+
+    def _hide(self, label: str, depth: int) -> None:
+        if depth == _NAMED:
+            self.hidden = self.hidden or label
+
+    def _add_attribute(self, name: Any, value: Any, label: str, depth: int, short: int) -> None:
+        """Follow it as far as its holder once some code names it, and till then a `short` way."""
+        if type(value) in VALUES:
             return
-        self._watch(f"the autograd state of {label}", functools.partial(_state, tensor), None)
-        self._watch(
-            f"an attribute of {label}",
-            functools.partial(_attributes, tensor),
-            functools.partial(_reset, tensor.__dict__),
+        if depth == _NAMED and type(name) is str:
+            if name in self._names or name[:2] == "__" == name[-2:]:
+                self._waiting.append((value, label, depth))
+                return
+            self._unnamed[name].append((value, label))
+        if short:
+            self._waiting.append((value, label, min(depth, short) - 1))
+
+    def _add_attributes(self, value: Any, label: str, depth: int, form: str = _ATTRIBUTE) -> None:
+        kind, table = type(value), attributes_of(value)
+        tables: list[Table] = []
+        if issubclass(kind, threading.local):
+            table = threading.local.__getattribute__(value, "__dict__")
+        if table or kind.__dictoffset__ or issubclass(kind, threading.local):
+            make = functools.partial(state.of_attributes, table)
+            tables.append(self._note((id(value), "."), label, depth, make, form))
+        if slots := slots_of(value):
+            make = functools.partial(state.of_slots, value, slots)
+            tables.append(self._note((id(value), "slots"), label, depth, make, form))
+        for name, held in [item for each in tables for item in each.items()]:
+            its_label = label + form.format(name) if form == _OF_MODULE else label
+            self._add_attribute(name, held, its_label, depth, _UNNAMED)
+        self._waiting += [(x, label, depth) for x in (kind, table.get("__wrapped__"))]
+
+    def _add_python_module(self, module: ModuleType, label: str, depth: int) -> list[Any]:
+        if package_of(module) == "ctypes":
+            self._hide(label, depth)
+        if not is_trusted(module):
+            make = functools.partial(state.of_attributes, attributes_of(module))
+            for name, value in self._note(id(module), label, depth, make, _ATTRIBUTE).items():
+                self._add_attribute(name, value, label, depth, 0)
+        return []
+
+    def _add_class(self, kind: type, label: str, depth: int) -> Iterable[Any]:
+        if not is_trusted(kind):
+            self._note(id(kind), label, depth, lambda: state.of_class(kind), _ATTRIBUTE)
+            for name, member in list(namespace_of(kind).items()):
+                is_method = member_of(type(member), "__get__") is not None
+                if is_method or name[:2] != "__":
+                    self._add_attribute(name, member, label, depth, 0 if is_method else _UNNAMED)
+        return bases_of(kind)[1:]
+
+    def _add_closure(self, function: FunctionType, depth: int) -> list[Any]:
+        """A function's globals are noted when it runs."""
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            make = functools.partial(state.of_variable, Binding(name, cell, "cell"))
+            self._waiting.append((self._note(id(cell), name, depth, make).before[0], name, depth))
+        return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+    def _add_array(self, value: Any, label: str, depth: int) -> None:
+        array = np.asarray(value)
+        if array.dtype.hasobject or (array.flags.writeable and array.nbytes > _MAX_ARRAY_BYTES):
+            self._hide(label, depth)
+        elif array.flags.writeable and (depth == _NAMED or array.nbytes <= _MAX_ARRAY_BYTES >> 8):
+            noted = self._note(id(value), label, depth, lambda: state.of_array(array))
+            self.arrays += [noted] * (depth == _NAMED)
+
+    def _add_module(self, module: nn.Module, depth: int) -> None:
+        kind, label = type(module), f"an attribute of {type(module).__name__}"
+        self.distributed |= any(
+            home_of(base).startswith(("torch.distributed", "torch.nn.parallel"))
+            for base in bases_of(kind)
         )
+        children, parameters, buffers, _ = module_parts(module)
+        self.buffers.update(storage_id(buffer) for buffer in buffers if buffer is not None)
+        self._add_attributes(module, label, max(depth, _UNNAMED), _OF_MODULE)
+        self._waiting += [(x, label, depth) for x in (*children, *parameters, *buffers)]
+        if _SCRIPTED_EFFECTS.search(scripted_code(module)):
+            self._hide("a scripted module", depth)
+
+    def _add_tensor(self, tensor: Tensor, label: str, depth: int) -> None:
+        if issubclass(type(tensor), nn.UninitializedParameter | nn.UninitializedBuffer):
+            self._note(id(tensor), label, depth, lambda: State(lambda: [type(tensor)]))
+            return
+        self._note(
+            id(tensor), f"the autograd state of {label}", depth, lambda: state.of_autograd(tensor)
+        )
+        self._add_attributes(tensor, f"an attribute of {label}", depth)
         self.storages.add(storage_id(tensor))
-        saved = None
-        if self._save_values and _is_small(tensor):
-            saved = memory_of(tensor).clone()
-        self._held.append(_Held(tensor, write_count(tensor), saved))
 
 
-def _state(tensor: Tensor) -> list[Any]:
-    # Reading the node of a view that was made without gradients, and written to since, raises.
-    try:
-        node = tensor.grad_fn
-    except own(RuntimeError):
-        node = None
-    grad = tensor.grad if tensor.is_leaf else None
-    hooks = len(gradient_hooks(tensor))
-    return [tensor.requires_grad, node, grad, hooks, tensor.retains_grad, storage_id(tensor)]
-
-
-def _attributes(tensor: Tensor) -> list[Any]:
-    own = {name: v for name, v in tensor.__dict__.items() if not is_dynamo_mark(name)}
-    return [*own, *own.values()]
-
-
-def _is_small(tensor: Tensor) -> bool:
-    return (
-        type(tensor) is Tensor
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta)
-        and tensor.numel() * tensor.element_size() <= _MAX_SAVED_BYTES
-    )
-
-
-def _differs(tensor: Tensor, saved: Tensor) -> bool:
-    now = memory_of(tensor)
-    if now.shape != saved.shape or torch.equal(now, saved):
-        return False
-    return not bool(((now == saved) | ((now != now) & (saved != saved))).all())
-
-
-def _hashed(state: Any) -> Any:
-    if isinstance(state, np.ndarray):
-        return state.tobytes()
-    if isinstance(state, tuple | dict):
-        parts = state.values() if isinstance(state, dict) else state
-        return hash(tuple([part if type(part) is int else _hashed(part) for part in parts]))
-    return state
-
-
-def _assign(holder: Any, names: list[str], values: list[Any]) -> None:
-    for name, value in zip(names, values, strict=True):
-        if getattr(holder, name, None) is not value:
-            setattr(holder, name, value)
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    container.clear()
-    (container.update if isinstance(container, set) else container.extend)(items)
-
-
-def _reset(table: dict[Any, Any], flat: list[Any]) -> None:
-    table.clear()
-    for key, value in _as_table(flat).items():
-        table[key] = value
+def _parts_of(value: Any) -> Iterable[Any] | None:
+    """What an object holds that cannot itself change. None if it has state that we cannot read."""
+    kind: Any = type(value)
+    if issubclass(kind, tuple | frozenset):
+        return entries_of(value)
+    if kind in (MethodType, staticmethod, classmethod, property, type(vars(type))):
+        return gc.get_referents(value)
+    if kind in (BuiltinFunctionType, MethodWrapperType):
+        return [value.__self__]
+    if kind is weakref.ref:
+        return [value()]
+    if kind is np.random.Generator:
+        return [value.bit_generator]
+    if kind is _CACHED:  # Filling a cache is no effect, but changing what it holds is.
+        held = [x for x in gc.get_referents(value) if x is not attributes_of(value)]
+        return [y for x in held for y in (list(x.values()) if type(x) is dict else [x])]
+    if issubclass(kind, functools.partial):  # No profiler is told of a call that C makes.
+        is_unseen = type(value.func) is BuiltinFunctionType and not is_safe_call(value.func)
+        return None if is_unseen else [value.func, *value.args, *value.keywords.values()]
+    is_iterator = type(member_of(kind, "__next__")) not in (type(None), FunctionType)
+    if is_iterator or hides_state(kind) or _SCRIPTED_EFFECTS.search(scripted_code(value)):
+        return None
+    return ()

@@ -1,22 +1,26 @@
 """A plan other than the plain call, as it runs: copy, call, guard, restore the strides."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autolayout.errors import UnfitPlanError, summary
+from autolayout.functions.effects import draws
 from autolayout.functions.effects.output_graph import OutputGraph
-from autolayout.functions.effects.snapshot import Snapshot, is_only_worker, restore_rng, rng_states
+from autolayout.functions.effects.path import Path, Stopped
+from autolayout.functions.effects.probe import Probe
+from autolayout.functions.effects.sandbox import buffers_among
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output
 from autolayout.functions.runtime.copies import Copies, CopyStep
 from autolayout.functions.runtime.outputs import (
     misfit_of,
+    other_form,
     restore_strides,
     sharing,
     would_lose_gaps,
@@ -26,8 +30,9 @@ from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own
 from autolayout.plan import LEFT_ALONE, NATIVE, Decision
 from autolayout.spec.containers import tensors_in
-from autolayout.spec.reach import Binding
 from autolayout.torch_private import next_node_number, write_count
+
+_MAX_VAIN_LOOKS = 3  # The first calls of a process may differ by a one-time set-up.
 
 Obstacle = Callable[[Invocation], str | None]  # Why a route must not make this call, if so.
 Drop = Callable[[str, Exception | None], None]  # Takes a plan away, for a reason.
@@ -40,10 +45,18 @@ class Route:
     function: Function
     steps: tuple[CopyStep, ...] = ()
     obstacle: Obstacle | None = None
-    draws: bool = False  # Its random numbers are known to be the plain call's.
+    has_state: bool = False  # On copies, it draws or updates buffers, so a run cannot be redone.
+    path: Path | None = None  # Else the path on which it is known to have no effect.
     any_order: bool = False  # Compiled code may choose other strides at other sizes.
     outputs: tuple[Output, ...] = ()
     graph: OutputGraph | None = None  # The plain call's, where gradients are needed.
+
+    def start(self, copies: Copies) -> Any:
+        """Call the function. Raises `Stopped` before it leaves its path, or draws on it."""
+        run = functools.partial(copies.call.apply, self.function)
+        if self.path is None:
+            return run()
+        return draws.handling(_refuse_draw, functools.partial(self.path.keeping_to, run))
 
     def finish(
         self, call: Invocation, copies: Copies, result: Any, outputs: list[Tensor], first_node: int
@@ -62,11 +75,15 @@ class Route:
         return result
 
 
+def _refuse_draw(*_: Any) -> None:
+    raise Stopped
+
+
 class GuardedRun:
     """Runs a route. If the function does what the plan did not foresee, the plan is dropped.
 
-    The run is then undone and the plain call made. A run that cannot be undone is completed
-    instead, by writing the copies back, since no effect may happen twice.
+    Nothing is undone. A run that is known to have had no effect gives way to the plain call. Any
+    other is completed, by writing the copies back, since no effect may happen twice.
     """
 
     def __init__(
@@ -74,100 +91,110 @@ class GuardedRun:
         route: Route,
         plain: Function,
         drop: Drop,
-        bindings: tuple[Binding, ...],
         backend: Backend,
-        branches: bool,
-        has_run: bool = False,
+        may_repeat: Callable[[Exception | None], bool],
+        require_fit: Callable[[Invocation], None] = lambda call: None,
     ) -> None:
+        """`may_repeat` says whether a run that ended in an error, or in none, had no effect in
+        Python. `require_fit` raises for a plain call that would exceed the memory limit."""
         self.stood_down: str | None = None  # Why the last call was the plain one, if it was.
         self.dropped: str | None = None  # Why it dropped its plan, if it did.
         self._route = route
-        self._plain = plain
+        self._function = plain
         self._on_drop = drop
-        self._bindings = bindings
         self._backend = backend
-        self._branches = branches
-        # The path through a function whose values do not steer it is fixed by the signature.
-        self._may_stray = branches or not has_run
+        self._may_repeat = may_repeat
+        self._require_fit = require_fit
+        self._vain_looks = 0  # At other paths, in a row.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         route, call = self._route, Invocation(args, kwargs)
         self.stood_down = obstacle = route.obstacle and route.obstacle(call)
         if obstacle:
-            return call.apply(self._plain)
+            return self._plain(call)
+        if route.steps and route.path is None and not route.has_state:
+            return self._on_new_path(call)
         first_node = next_node_number()
         copies = Copies(call, route.steps)
-        writes = [write_count(tensor) for tensor in call.tensors]
-        rng = rng_states(self._backend)
-        snapshot = None
-        if self._may_stray:
-            snapshot = Snapshot(self._bindings, copies.call, True, copies.tensors)
+        held = call.tensors if route.path else [*call.tensors, *buffers_among(call)]
+        writes = list(map(write_count, held))
+        failure = None
         try:
-            result = copies.call.apply(route.function)
+            result = route.start(copies)
+        except Stopped:
+            if route.path is None:  # It is meant for an enclosing call.
+                raise
         except own(Exception) as error:
-            if not self._undo(call, writes, snapshot, rng):
+            if writes != list(map(write_count, held)) or not self._may_repeat(error):
                 copies.write_back(None, copies.written())
                 raise
             failure = error
         else:
+            self._vain_looks = 0
+            is_unwritten = writes == list(map(write_count, held))
+            has_written = writes[: len(call.tensors)] != list(map(write_count, call.tensors))
             outputs = tensors_in(result)
             shares = sharing(outputs, call.tensors, copies.tensors)
             misfit = misfit_of(outputs, shares, route.outputs, route.any_order)
-            written = copies.written()
-            wrote = written or (route.steps and writes != [write_count(t) for t in call.tensors])
+            wrote = copies.written() or (route.steps and has_written)
             fault = "it writes to an argument for some inputs" if wrote else misfit
-            fault = fault or (self._strayed(snapshot, rng) if route.steps else None)
             if fault is None:
                 try:
-                    result = route.finish(call, copies, result, outputs, first_node)
+                    return route.finish(call, copies, result, outputs, first_node)
                 except UnfitPlanError as error:
                     fault = misfit = str(error)
-                else:
-                    self._may_stray = self._branches
-                    return result
             self._drop(fault, None)
-            # Where other effects could have gone unseen, only a result from copies that has the
-            # wrong form is worth the risk of running again.
-            sees_all = snapshot is not None and not snapshot.is_blind()
-            if (sees_all or (misfit and route.steps)) and self._undo(call, writes, snapshot, rng):
-                return call.apply(self._plain)
+            if is_unwritten and self._may_repeat(None):
+                return self._plain(call)
             if misfit is None:
                 with contextlib.suppress(UnfitPlanError):
                     result = restore_strides(result, outputs, route.outputs, first_node)
-            return copies.write_back(result, written)
-        del copies, snapshot
+            return copies.write_back(result, copies.written())
+        del copies
+        if failure is None:
+            return self._on_new_path(call)
         try:
-            result = call.apply(self._plain)  # If the fault is the function's, this raises it.
+            result = self._plain(call)  # If the fault is the function's, this raises it.
             if not is_out_of_memory(failure):
                 self._drop(f"it failed for some inputs ({summary(failure)})", failure)
             return result
         finally:
             del failure  # Its traceback holds this frame, and so the caller's tensors.
 
+    def _plain(self, call: Invocation) -> Any:
+        self._require_fit(call)
+        return call.apply(self._function)
+
+    def _on_new_path(self, call: Invocation) -> Any:
+        """Make the plain call under the probe. Later calls may take its path, if the plan suits."""
+        self._require_fit(call)
+        probe, route = Probe(self._function, call, self._backend), self._route
+        result, findings = probe.run(self._function), probe.findings
+        self.stood_down = "it took a path that had not been checked"
+        if findings.may_be_set_up:
+            fault = None
+        elif findings.draws:
+            fault = "it draws random numbers for some inputs"
+        else:
+            fault = findings.effect or findings.layout_matters
+            fault = fault or other_form(tensors_in(result), route.outputs)
+        if fault is None and not findings.effect:
+            if route.path is None:  # The plan is older than paths.
+                path = None if findings.buffers else findings.path
+                self._route = replace(route, has_state=path is None, path=path)
+                return result
+            if findings.buffers:
+                fault = "it updates buffers for some inputs"
+            elif route.path.extend(findings.path):
+                return result
+        self._vain_looks += 1
+        if fault or self._vain_looks >= _MAX_VAIN_LOOKS:
+            self._drop(fault or findings.effect or "it takes another path on copies", None)
+        return result
+
     def _drop(self, reason: str, error: Exception | None) -> None:
         self.dropped = reason
         self._on_drop(reason, error)
-
-    def _strayed(self, snapshot: Snapshot | None, rng: dict[Backend, Tensor]) -> str | None:
-        """What the function did that it would have done otherwise without the copies."""
-        if snapshot is not None and snapshot.change(arguments_only=True):
-            return "it changes an argument for some inputs"
-        if self._route.draws:
-            return None
-        still = all(torch.equal(backend.rng_state(), state) for backend, state in rng.items())
-        return None if still or not is_only_worker() else "it draws random numbers for some inputs"
-
-    @staticmethod
-    def _undo(
-        call: Invocation, writes: list[int], snapshot: Snapshot | None, rng: dict[Backend, Tensor]
-    ) -> bool:
-        if snapshot is not None:
-            undone = snapshot.undo()
-        else:
-            undone = writes == [write_count(tensor) for tensor in call.tensors]
-        if undone:
-            restore_rng(rng)
-        return undone
 
 
 def after_drop(reason: str) -> Decision:

@@ -84,6 +84,18 @@ def misfit_of(
     return None
 
 
+def other_form(plain: list[Tensor], expected: tuple[Output, ...]) -> str | None:
+    """How a plain call's result differs from that of the call which the plan was made on."""
+    if len(plain) != len(expected):
+        return "its result has another number of tensors"
+    for tensor, output in zip(plain, expected, strict=True):
+        if output.wants and not (
+            tensor.dim() == len(output.wants) and follows(tensor, output.wants)
+        ):
+            return "its result has another layout for some inputs"
+    return None
+
+
 def would_lose_gaps(outputs: list[Tensor], expected: tuple[Output, ...]) -> bool:
     """Whether restoring the order would make a slice dense. Plans of 0.1.0 may ask for that."""
     return any(

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from autolayout.functions.effects.output_graph import OutputGraph
-from autolayout.functions.effects.snapshot import Snapshot, restore_rng, rng_states
+from autolayout.functions.effects.probe import Probe
+from autolayout.functions.effects.sandbox import Sandbox
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
-from autolayout.functions.runtime.copies import Copies, CopyStep, fingerprint, overwrite
+from autolayout.functions.runtime.copies import Copies, CopyStep, overwrite
 from autolayout.functions.target import Target
 from autolayout.hardware.devices import backend_for
-from autolayout.interrupts import own
+from autolayout.interrupts import own, suppress
 from autolayout.spec.containers import tensors_in
 from autolayout.strides import is_inflated
 from autolayout.torch_private import next_node_number
@@ -116,25 +117,24 @@ class Unplanned:
         elif target.options.contiguous_only and target.code_facts.may_need_contiguous:
             self._known = on_copies(target)
         else:
-            snapshot = Snapshot(target.code_facts.bindings, call)
-            inference = [tensor for tensor in call.tensors if tensor.is_inference()]
-            inference = [tensor for tensor in inference if not _is_captured(tensor)]
-            sums = [fingerprint(tensor) for tensor in inference]
-            rng = rng_states(backend_for(call.tensors[steps[0].position].device))
             try:
                 result = call.apply(target.function)
             except own(RuntimeError) as error:
-                if (
-                    not is_stride_error(error)
-                    or snapshot.iterator
-                    or snapshot.change()
-                    or snapshot.was_written()
-                    or sums != [fingerprint(tensor) for tensor in inference]
-                ):
+                if not is_stride_error(error) or (rest := rest_of(target, call)) is None:
                     raise
-                restore_rng(rng)
-                self._known = on_copies(target)
+                self._known, call = on_copies(target), rest
             else:
                 self._known = target.function
                 return result
         return call.apply(self._known)
+
+
+def rest_of(target: Target, call: Invocation) -> Invocation | None:
+    """After a stride error: the call to make on copies, or None if the failed run had an effect.
+
+    A rehearsal shows what that run did. The buffers that it has updated are not updated again.
+    """
+    probe = Probe(target.function, call, backend_for(call.tensors[0].device), rehearsal=True)
+    with suppress(RuntimeError):
+        probe.run(target.function)
+    return None if probe.findings.effect else Sandbox(call, probe.findings.buffers).inside(call)

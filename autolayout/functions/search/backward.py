@@ -1,22 +1,17 @@
 """Backward in trial runs, unnoticed by the caller's graph, hooks and `.grad`."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autolayout.functions.invocation import Invocation
-from autolayout.interrupts import finishing
 from autolayout.spec.containers import distinct_tensors
 from autolayout.strides import dense_strides, memory_order
 from autolayout.torch_private import gradient_hooks, node_number
 from autolayout.tuning.noise import noise_like
 from autolayout.tuning.turn import shared_with_backward
-
-T = TypeVar("T")
 
 
 def detached(call: Invocation) -> Invocation:
@@ -48,11 +43,8 @@ class Backward:
         outputs = _differentiable(result)
         if not inputs:
             return []
-        grad = functools.partial(
-            torch.autograd.grad, outputs, inputs, self.seeds, allow_unused=True
-        )
         with shared_with_backward(), torch.autocast(outputs[0].device.type, enabled=False):
-            return list(_without_hooks(self.parameters, grad))
+            return list(torch.autograd.grad(outputs, inputs, self.seeds, allow_unused=True))
 
 
 def _differentiable(result: Any) -> list[Tensor]:
@@ -65,7 +57,8 @@ def _seed(output: Tensor, seed: int) -> Tensor:
 
 
 def _parameters(outputs: list[Tensor], call: Invocation, first_node: int) -> tuple[Tensor, ...]:
-    """The leaves, other than arguments, that the function differentiates through."""
+    """The leaves, other than arguments, that the function differentiates through, and that have no
+    hook, which a trial would fire."""
     arguments = {id(tensor) for tensor in call.tensors}
     seen = {tensor.grad_fn for tensor in call.tensors} | {None}
     pending: list[Any] = [output.grad_fn for output in outputs]
@@ -80,15 +73,4 @@ def _parameters(outputs: list[Tensor], call: Invocation, first_node: int) -> tup
         elif node_number(node) < first_node:
             return ()  # The way to a leaf could lead through the caller's graph, and free it.
         pending += [parent for parent, _ in node.next_functions]
-    return tuple(leaf for leaf in found if id(leaf) not in arguments)
-
-
-def _without_hooks(tensors: tuple[Tensor, ...], work: Callable[[], T]) -> T:
-    tables = [(table, dict(table)) for table in map(gradient_hooks, tensors) if table]
-
-    def unhooked() -> T:
-        for table, _ in tables:
-            table.clear()
-        return work()
-
-    return finishing(unhooked, lambda: [table.update(hooks) for table, hooks in tables])
+    return tuple(x for x in found if id(x) not in arguments and not gradient_hooks(x))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from autolayout.contraction.runtime import kept_memory
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.effects.footprint import peak_beside, result_bytes
-from autolayout.functions.effects.probe import Probe
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import Copies
@@ -19,8 +18,9 @@ from autolayout.functions.strategies import NATIVE_STRATEGY
 from autolayout.functions.target import CallSpec
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import stopwatch_for
-from autolayout.interrupts import finishing, own, suppress
+from autolayout.interrupts import own, suppress
 from autolayout.plan import Condition
+from autolayout.provisional import CHANGING_INPUTS
 from autolayout.spec.containers import tensors_in
 from autolayout.torch_private import is_compiler_failure, recording_allocations
 from autolayout.tuning.budget import Budget
@@ -42,7 +42,7 @@ class Candidates:
         self.budget = budget
         self._described = described
         self._layout = target.options.layout
-        checker.probe.rewind()
+        checker.sandbox.rewind()
         plain = Draft("native", NATIVE_STRATEGY, Recipe(), Route(target.function), is_checked=True)
         self.plain, made = self._warm_up(plain, target.function)
         self.reference = None if made is None else checker.reference(made)
@@ -53,7 +53,7 @@ class Candidates:
         if not self._may_run(draft):
             return None
         plain = tensors_in(self.reference.step.result)
-        self.checker.probe.rewind()
+        self.checker.sandbox.rewind()
         first = draft.learning(plain, self._layout, self.checker.graph)
         candidate, made = self._warm_up(draft, first)
         puts_off = draft.strategy.copies and result_bytes(plain) > _CHECKED_AT_ONCE_BYTES
@@ -88,7 +88,7 @@ class Candidates:
                     self.checker.step(draft.route.function)
             elif strategy.is_own:
                 fault = self._own_effect(draft.route.function)
-            elif draft.route.draws:
+            elif draft.route.has_state:
                 status, fault = "skipped", self._other_draws(draft.route)
         except own(Exception) as error:
             fault = self.race.failure(error)
@@ -101,19 +101,21 @@ class Candidates:
         return fault is None
 
     def _own_effect(self, function: Function) -> str | None:
-        """The user's own code may have effects that the plain call has not."""
-        rehearsal = Probe(function, self.checker.call, self._described.backend, rehearsal=True)
-        finishing(lambda: rehearsal.run(function), rehearsal.rewind)
+        """It was handed over to be raced, so only its effects on tensors and generators count."""
+        rehearsal = self.checker.rehearsal(self.checker.call, function)
+        rehearsal.run(function, in_python=False)
         if rehearsal.findings.draws and not self.checker.probe.findings.draws:
             return "it draws random numbers, and the plain call does not"
-        return rehearsal.findings.effect if rehearsal.stopped else None
+        if not rehearsal.findings.buffers <= self.checker.probe.findings.buffers:
+            return "it updates a buffer, and the plain call does not"
+        return rehearsal.findings.effect if rehearsal.watch.stopped else None
 
     def _other_draws(self, route: Route) -> str | None:
         """None if its random operators see the plain call's layouts, as after a `flatten`."""
-        self.checker.probe.rewind()
-        call = Copies(self.checker.call, route.steps).call
-        rehearsal = Probe(route.function, call, self._described.backend, rehearsal=True)
-        rehearsal.rehearse(route.function)
+        rehearsal = self.checker.rehearsal(Copies(self.checker.call, route.steps).call)
+        rehearsal.run(route.function)
+        if effect := rehearsal.findings.effect:
+            return f"on copies, {effect}"
         if rehearsal.findings.draws == self.checker.probe.findings.draws:
             return None
         return "it draws random numbers, which would fall on other elements in this layout"
@@ -122,7 +124,7 @@ class Candidates:
         """Enter the race with `first` as the warm-up run, and return that run's result too."""
         # The race holds `run`. A cycle through `self` would keep the caller's tensors alive.
         checker, contiguous, pending = self.checker, self._layout == "contiguous", [first]
-        later = functools.cache(functools.partial(as_planned, self._described, checker))
+        later = functools.cache(functools.partial(as_planned, self._described))
 
         def run() -> StepResult:
             made = checker.step(pending.pop() if pending else later(draft))
@@ -146,29 +148,43 @@ class Candidates:
     def _passes(self, candidate: Candidate[Draft], made: StepResult | None) -> bool:
         candidate.payload.is_checked = True
         with self.budget.paused():  # Else a check would take the time of later candidates.
-            return self.race.check(candidate, lambda: self._fault(candidate.payload, made))
+            return self.race.check(candidate, lambda: self._lasting_fault(candidate.payload, made))
+
+    def _lasting_fault(self, draft: Draft, made: StepResult | None) -> str | None:
+        """A difference says nothing of a candidate if the plain call has changed too."""
+        assert self.reference is not None
+        if (fault := self._fault(draft, made)) is None:
+            return None
+        now = self.checker.plain_reference()
+        if self.checker.difference(now.step, self.reference) is None:
+            return fault
+        self.race.conditions.add(CHANGING_INPUTS)
+        self.reference = now
+        vars(self.checker).pop("on_noise", None)
+        return self._fault(draft, None)
 
     def _fault(self, draft: Draft, made: StepResult | None) -> str | None:
         assert self.reference is not None
         checker = self.checker
         if made is None:
-            fault = checker.recheck(as_planned(self._described, checker, draft), self.reference)
+            fault = checker.recheck(as_planned(self._described, draft), self.reference)
         else:
             fault = checker.difference(made, self.reference)
         if fault is None and (noise := checker.on_noise) is not None:
-            first = replace(draft).learning(tensors_in(noise.step.result), self._layout, None)
+            anywhere = replace(draft, route=replace(draft.route, path=None))
+            first = anywhere.learning(tensors_in(noise.step.result), self._layout, None)
             fault = checker.recheck(first, noise)
             return fault and f"on noise, {fault}"
         return fault
 
 
-def as_planned(described: CallSpec, checker: Checker, draft: Draft) -> Function:
-    """A candidate as its plan would run, apart from the first call."""
-    target, branches = described.target, checker.probe.findings.branches
+def as_planned(described: CallSpec, draft: Draft) -> Function:
+    """A candidate as its plan would run."""
     if not draft.strategy.needs_guard(draft.route.outputs):
         return draft.route.function
-    guards = _refuse, target.code_facts.bindings, described.backend, branches
-    return GuardedRun(draft.route, target.function, *guards, has_run=True)
+    may_repeat = functools.partial(draft.strategy.may_repeat, draft.recipe)
+    function = described.target.function
+    return GuardedRun(draft.route, function, _refuse, described.backend, may_repeat)
 
 
 def _refuse(reason: str, error: Exception | None) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.effects.output_graph import OutputGraph
+from autolayout.functions.effects.path import Stopped
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
@@ -34,7 +35,10 @@ class Draft:
             call = Invocation(args, kwargs)
             first_node = next_node_number()
             copies = Copies(call, self.route.steps)
-            result = copies.call.apply(self.route.function)
+            try:
+                result = self.route.start(copies)
+            except Stopped:
+                raise UnfitPlanError("it takes another path on copies") from None
             if copies.written():
                 raise UnfitPlanError("it writes to its copy")
             outputs = tensors_in(result)

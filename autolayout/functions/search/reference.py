@@ -1,6 +1,7 @@
 """Runs ways of making a call on trial inputs, and compares them with the plain call."""
 
 import cmath
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from autolayout.functions.effects.output_graph import OutputGraph
-from autolayout.functions.effects.probe import Probe, is_strided
+from autolayout.functions.effects.probe import Findings, Probe, is_strided
+from autolayout.functions.effects.sandbox import Sandbox
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import memory_of
@@ -42,7 +44,7 @@ class Reference:
     call: Invocation
     step: StepResult
     buffers: list[Tensor]
-    generators: list[Tensor]
+    generators: dict[Any, bytes]
     # By the gain of the rounding errors, measured when a check first needs it.
     noise: dict[float, dict[int, Distance]] = field(default_factory=dict)
 
@@ -54,7 +56,8 @@ class Checker:
     def __init__(self, described: CallSpec, probe: Probe, backward: Backward | None = None) -> None:
         """`probe` has watched the plain call on the trial inputs."""
         self.graph: OutputGraph | None = None
-        self.call = detached(probe.call)
+        self.call = detached(probe.given)
+        self.sandbox = probe.sandbox or Sandbox(probe.given, probe.findings.buffers)
         self.probe = probe
         self.backward = backward
         self._plain = described.target.function
@@ -63,45 +66,79 @@ class Checker:
     def step(self, function: Function, call: Invocation | None = None) -> StepResult:
         """What a candidate is timed on: the call, and backward where gradients are needed."""
         call = call or self.call
-        result = call.apply(function)
+        result = self.apply(function, call)
         return StepResult(result, self.backward.gradients(result, call) if self.backward else [])
 
+    def apply(self, function: Function, call: Invocation) -> Any:
+        """Make a call in the sandbox."""
+        run = functools.partial(self.sandbox.inside(call).apply, function)
+        return self.sandbox.drawing(run) if self.probe.findings.draws else run()
+
     def reference(self, made: StepResult, call: Invocation | None = None) -> Reference:
-        """Keep the result of a plain step that began from the rewound state."""
-        buffers = [buffer.detach().clone() for buffer in self.probe.buffers]
-        return Reference(call or self.call, made, buffers, self.probe.generator_states())
+        """Keep the result of a plain step that began in the rewound sandbox."""
+        buffers = [buffer.clone() for buffer in self.sandbox.buffers]
+        return Reference(call or self.call, made, buffers, self.sandbox.generator_states())
+
+    def plain_reference(self, call: Invocation | None = None) -> Reference:
+        self.sandbox.rewind()
+        return self.reference(self.step(self._plain, call), call)
 
     def read_graph(self) -> OutputGraph:
         """From a run of its own: under the probe, some of torch's operators save other tensors."""
-        self.probe.rewind()
         first_node = next_node_number()
-        outputs = tensors_in(self.call.apply(self._plain))
+        outputs = tensors_in(self.apply(self._plain, self.call))
         self.graph = OutputGraph.of(outputs, self.call.tensors, first_node)
         return self.graph
 
-    def backward_effect(self) -> str | None:
-        """Why backward must not be run for a trial, if so."""
-        if self.backward is None:
-            return None
-        rehearsal = self._rehearsal(self.call)
-        rehearsal.rehearse(lambda *_, **__: self.step(self._plain), with_backward=True)
-        self.probe.findings.terms += rehearsal.findings.terms
-        effect = rehearsal.findings.effect
-        return effect and f"in backward, {effect}"
+    def rehearsal(
+        self, call: Invocation, function: Function | None = None, sandbox: Sandbox | None = None
+    ) -> Probe:
+        """Other values may take the function down a path that has effects, or that raises."""
+        return Probe(
+            function or self._plain, call, self._backend, sandbox or True, self.probe.findings.path
+        )
 
-    def recheck(self, function: Function, reference: Reference) -> str | None:
-        """Run a candidate from the rewound state, and say how it differs."""
-        self.probe.rewind()
-        return self.difference(self.step(function, reference.call), reference)
+    def trial_effect(self) -> Findings | None:
+        """Rehearse what a trial adds to the real call: backward, the sandbox, and a second notice.
+
+        Returns the findings, if they hold an effect.
+        """
+        findings, backward = self.probe.findings, self.backward
+        if backward is None and not (findings.has_state or findings.is_notice):
+            return None
+        rehearsal = self.rehearsal(self.call)
+        seen = rehearsal.findings
+
+        def step(*_: Any, **__: Any) -> None:
+            result = rehearsal.call.apply(self._plain)
+            if backward is not None:
+                in_backward.append(len(seen.draws))
+                backward.gradients(result, self.call)
+
+        in_backward: list[int] = []
+        rehearsal.run(step, with_backward=True)
+        findings.terms += seen.terms * bool(backward)
+        if in_backward and len(seen.draws) > in_backward[0]:
+            seen.effect = seen.effect or "it draws random numbers"
+        if seen.effect and in_backward:
+            seen.effect = f"in backward, {seen.effect}"
+        return seen if seen.effect else None
+
+    def recheck(
+        self, function: Function, reference: Reference, call: Invocation | None = None
+    ) -> str | None:
+        """Run a candidate in the rewound sandbox, and say how it differs."""
+        self.sandbox.rewind()
+        return self.difference(self.step(function, call or reference.call), reference)
 
     def difference(self, made: StepResult, reference: Reference) -> str | None:
         """How a step that has just ended differs from the plain call's, or None."""
         ours, theirs = made.result, reference.step.result
         if outline(ours) != outline(theirs):
             return "its result has another structure"
-        # Measuring the noise rewinds the buffers and the generators.
-        buffers = [buffer.detach().clone() for buffer in self.probe.buffers]
-        same_draws = all(map(torch.equal, self.probe.generator_states(), reference.generators))
+        # Measuring the noise rewinds the sandbox.
+        buffers = [buffer.clone() for buffer in self.sandbox.buffers]
+        same_draws = self.sandbox.generator_states() == reference.generators
         for got, want in zip(leaves(ours), leaves(theirs), strict=True):
             if fault := self._leaf_difference(got, want, reference):
                 return fault
@@ -111,10 +148,6 @@ class Checker:
         if not same_draws:
             return "it draws other random numbers"
         return self._gradient_difference(made.gradients, reference)
-
-    def _rehearsal(self, call: Invocation) -> Probe:
-        """Other values may take the function down a path that has effects, or that raises."""
-        return Probe(self._plain, call, self._backend, rehearsal=True)
 
     def _gradient_difference(self, ours: list[Tensor | None], reference: Reference) -> str | None:
         theirs = reference.step.gradients
@@ -179,14 +212,16 @@ class Checker:
         return reference.noise[gain]
 
     def _with_other_rounding(self, call: Invocation, gain: float) -> Reference | None:
+        rehearsal = self.rehearsal(call, sandbox=self.sandbox)
+
         def step(*_: Any, **__: Any) -> Reference:
             with other_rounding(gain):
                 made = self.step(self._plain, call)
             return self.reference(made, call)
 
-        self.probe.rewind()
+        self.sandbox.rewind()
         try:
-            return self._rehearsal(call).rehearse(step, with_backward=True)
+            return rehearsal.run(step, with_backward=True)
         except own(Exception) as error:
             if is_out_of_memory(error):
                 raise
@@ -219,12 +254,13 @@ class Checker:
                 memory_of(values).abs_().clamp_(0.05, 0.95)
             noise[id(tensor)] = values.requires_grad_(tensor.requires_grad)
         call = self.call.swapped(noise)
-        rehearsal = self._rehearsal(call)
+        rehearsal = self.rehearsal(call)
         try:
-            if not tensors_in(rehearsal.rehearse(self._plain)) or rehearsal.findings.effect:
+            if not tensors_in(rehearsal.run(self._plain)) or rehearsal.findings.effect:
                 return None
-            self.probe.rewind()
-            return self.reference(self.step(self._plain, call), call)
+            if rehearsal.findings.has_state and not self.probe.findings.has_state:
+                return None
+            return self.plain_reference(call)
         except own(Exception):
             return None
 

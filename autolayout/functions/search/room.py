@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,7 +11,6 @@ import torch
 from autolayout.functions.effects.footprint import peak_beside, working_bytes
 from autolayout.functions.effects.shrinking import Shrinking
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.options import Function
 from autolayout.functions.search.candidates import as_planned
 from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.reference import Checker
@@ -72,7 +72,8 @@ class ShrunkenRoom(Room):
         if draft.strategy.is_own:
             need = working_bytes(draft.route.function, described.call)
         if need is None:
-            measure = functools.partial(_peak, as_planned(described, self._checker, draft))
+            run = functools.partial(self._checker.apply, as_planned(described, draft))
+            measure = functools.partial(_peak, run)
             need = self._shrinking.extrapolate(measure, described.call)
         if need is None:
             return "its memory cannot be measured under a profiler"
@@ -87,7 +88,7 @@ class ShrunkenRoom(Room):
         )
 
 
-def _peak(run: Function, call: Invocation) -> int | None:
+def _peak(run: Callable[[Invocation], object], call: Invocation) -> int | None:
     """A candidate's working memory, from a real run."""
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     kind = call.tensors[0].device.type
@@ -99,9 +100,9 @@ def _peak(run: Function, call: Invocation) -> int | None:
             torch.set_grad_enabled(grad),
             torch.autocast(kind, cast) if cast else contextlib.nullcontext(),
         ):
-            call.apply(run)  # Compiling and lazy set-up are not working memory.
+            run(call)  # Compiling and lazy set-up are not working memory.
             with recording_allocations() as sizes:
-                result = call.apply(run)
+                result = run(call)
         return peak_beside(sizes, result)
 
     if (peak := measure()) is not None:

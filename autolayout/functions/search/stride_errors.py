@@ -22,42 +22,44 @@ def start_on_copies(described: CallSpec) -> Decision | None:
     call, function = described.call, described.target.function
     code_facts = described.target.code_facts
     copies = Copies(call, contiguous_steps(call))
-    # Code that may need its copies gets them for good; other code can be tried, and undone.
+    # Code that may need its copies gets them for good; other code can be rehearsed.
     for_real = code_facts.may_need_contiguous
     probe = Probe(function, copies.call, described.backend, rehearsal=not for_real)
+    if probe.obstacle():
+        return None
     sums, result = copies.fingerprints(), None
     try:
         result = probe.run(function)
     except own(Exception):
         if for_real:
             raise
-        probe.undo()
         return None
     finally:
         if for_real and probe.findings.effect:
             written = sorted({*copies.changed_since(sums), *copies.written()})
             result = copies.write_back(result, written)
-    if for_real and (effect := probe.findings.effect):
+    findings = probe.findings
+    if for_real and (findings.effect or findings.has_state):
         call.made.append(result)
+        effect = findings.effect or "it draws random numbers or updates buffers"
         return Decision(ON_COPIES, f"it runs on copies as asked, and only once, since {effect}")
+    if findings.effect:
+        return None
     checker = Checker(described, probe)
     reference = checker.reference(StepResult(result, []))
-    probe.undo()
-    if probe.findings.effect:
-        return None
     roomy = call.swapped({id(tensor): _with_room(tensor) for tensor in copies.originals})
-    rehearsal = Probe(function, roomy, described.backend, rehearsal=True)
+    rehearsal = checker.rehearsal(roomy)
     try:
-        fault = checker.difference(StepResult(rehearsal.run(function), []), reference)
+        rehearsal.run(function)
+        if rehearsal.findings.effect:
+            return None
+        fault = checker.recheck(function, reference, roomy)
     except own(Exception) as error:
         return Decision(ON_COPIES, f"the plain call fails on these strides ({summary(error)})")
-    finally:
-        rehearsal.undo()
     # Torch's own functions never ignore strides, though some return uninitialised memory.
     is_torchs = getattr(torch, getattr(function, "__name__", ""), None) is function
-    findings = probe.findings
     means_it = is_torchs or code_facts.asks_for_strides or findings.layout_matters or findings.draws
-    if fault is None or means_it or rehearsal.findings.effect:
+    if fault is None or means_it:
         return None
     return Decision(ON_COPIES, f"it ignores strides: without the copies, {fault}")
 

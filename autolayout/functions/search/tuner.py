@@ -1,6 +1,5 @@
 """Tuning a `dispatch` call: the real call under the probe, then, if it may run again, a race."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -17,7 +16,12 @@ from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.probe import Findings, Probe
 from autolayout.functions.effects.shrinking import shrinkings
 from autolayout.functions.recipe import Recipe
-from autolayout.functions.runtime.required_copies import contiguous_steps, is_stride_error
+from autolayout.functions.runtime.required_copies import (
+    contiguous_steps,
+    is_stride_error,
+    on_copies,
+    rest_of,
+)
 from autolayout.functions.search.backward import Backward
 from autolayout.functions.search.candidates import Candidates
 from autolayout.functions.search.draft import Draft
@@ -36,7 +40,7 @@ from autolayout.functions.strategies.copying import Orders
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, Evidence, Proposal, Strategy
 from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import finishing, own
+from autolayout.interrupts import own
 from autolayout.neighbours import FROM_NEIGHBOUR, Neighbour
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
@@ -113,26 +117,28 @@ class Tuner:
             return Decision(Choice(self._adopted), "the winner" + FROM_NEIGHBOUR)
         if self._losing and (decision := self._without_a_race()):
             return decision
-        probe = Probe(target.function, call, described.backend)
-        if obstacle := probe.obstacle():
-            return self._left_alone(obstacle, True)
         strided = bool(contiguous_steps(call))
         if target.options.contiguous_only and strided and (decision := start_on_copies(described)):
             return decision
+        probe = Probe(target.function, call, described.backend)
+        if obstacle := probe.obstacle():
+            return self._left_alone(obstacle, True)
         first_node, findings = next_node_number(), probe.findings
         try:
             result = self._probed(probe)
         except own(RuntimeError) as error:
-            if not (strided and is_stride_error(error)) or findings.effect:
+            may_go_on = strided and is_stride_error(error) and not findings.effect
+            if not may_go_on or (rest := rest_of(target, call)) is None:
                 raise
-            probe.rewind()
+            if findings.buffers:
+                call.made.append(rest.apply(on_copies(target)))
             return Decision(ON_COPIES, "the plain call fails on these strides")
-        if findings.effect:
+        if findings.effect or findings.has_state:
             call.made.append(result)
-            if findings.may_be_set_up:
-                reason = f"{findings.effect}. {_REMEDY}"
-                return self._left_alone(reason, findings.has_long_operators).under(_SET_UP)
-            return self._left_alone(findings.effect, findings.has_long_operators)
+        if findings.effect and not findings.is_notice:
+            return self._after_effect(findings)
+        if findings.buffers and findings.branches:
+            findings.layout_matters = "it updates buffers, and values steer it"
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
         findings.branches |= described.arguments.has_varying_numbers
         if findings.draws and findings.branches:
@@ -141,7 +147,13 @@ class Tuner:
         checker = Checker(described, probe, Backward.of(result, call, first_node))
         held = result_bytes(result)
         del result
-        return finishing(lambda: self._decide_at_full_size(checker, held, has_graph), probe.rewind)
+        return self._decide_at_full_size(checker, held, has_graph)
+
+    def _after_effect(self, findings: Findings, is_long: bool = False) -> Decision:
+        is_long |= findings.has_long_operators
+        if findings.may_be_set_up:
+            return self._left_alone(f"{findings.effect}. {_REMEDY}", is_long).under(_SET_UP)
+        return self._left_alone(findings.effect or "", is_long)
 
     def _probed(self, probe: Probe) -> Any:
         """The real call. If it must not be repeated, it has to be what later calls will be."""
@@ -154,7 +166,7 @@ class Tuner:
         probe.cover = cover.noting if self._is_served() else cover
         result = log.record(lambda: probe.run(function))
         probe.findings.has_long_operators = log.has_met_any
-        if log.has_met_any and probe.findings.effect:
+        if log.has_met_any and (probe.findings.effect or probe.findings.has_state):
             interception.cover_backward(result, first_node, cover)
         return result
 
@@ -203,14 +215,12 @@ class Tuner:
             )
             return Decision(self._with_memory(Recipe(), need).choice("native"), reason)
         try:
-            if effect := checker.backward_effect():
-                return self._left_alone(effect, is_long)
+            if seen := checker.trial_effect():
+                return self._after_effect(seen, is_long)
             if has_graph:
                 facts_of(described).graph = checker.read_graph()
         except own(Exception) as error:
-            decision = self._left_alone(
-                f"its backward fails in a trial ({summary(error)})", is_long
-            )
+            decision = self._left_alone(f"it fails in a trial ({summary(error)})", is_long)
             return decision.under(OUT_OF_MEMORY) if is_out_of_memory(error) else decision
         calls, seconds = _ALLOWANCES[self._effort]
         self.candidates = Candidates(described, checker, budget := Budget(seconds))
@@ -245,7 +255,7 @@ class Tuner:
             small, first_node = shrinking.apply(described.call), next_node_number()
             probe = Probe(function, small, described.backend, rehearsal=True)
             try:
-                result = probe.rehearse(function)
+                result = probe.run(function)
                 checker = Checker(described, probe, Backward.of(result, small, first_node))
                 if checker.backward:
                     checker.graph = OutputGraph.of(tensors_in(result), small.tensors, first_node)
@@ -254,12 +264,13 @@ class Tuner:
                 why = f"it fails on shrunken arguments ({summary(error)})"
                 continue
             self.room = ShrunkenRoom(described, checker, shrinking)
-            return finishing(functools.partial(self._race_shrunken, checker), probe.rewind)
+            return self._race_shrunken(checker)
         raise described.too_large(why)
 
     def _race_shrunken(self, checker: Checker) -> Decision:
         described = self._described
-        if effect := checker.probe.findings.effect or checker.backward_effect():
+        seen = checker.probe.findings
+        if effect := seen.effect or (checker.trial_effect() or seen).effect:
             raise described.too_large(f"no other candidate can be checked, since {effect}")
         self.candidates = Candidates(described, checker, Budget(_SHRUNKEN_SECONDS))
         if self.candidates.reference is None:

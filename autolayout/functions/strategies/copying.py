@@ -1,11 +1,13 @@
 """What the strategies share that run the function on copies of its arguments."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from torch import Tensor
 
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.effects.facts import facts_of, values_digest
+from autolayout.functions.effects.path import Path
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import CopyStep
@@ -34,8 +36,11 @@ def copying(
         if evidence.hint is None and described.target.options.allows("native"):
             for big in filter(lambda x: _inflates(tensors[x]), reversed(copies)):
                 refusal = f"a copy would inflate {big} to {format_bytes(tensors[big].nbytes)}"
-        draws_for = values_digest(described) if evidence.findings.draws else None
-        recipe = Recipe(copies, branches=evidence.findings.branches, draws_for=draws_for)
+        recipe = Recipe(copies, branches=evidence.findings.branches)
+        if evidence.findings.has_state:
+            recipe = replace(recipe, draws_for=values_digest(described))
+        else:
+            recipe = replace(recipe, path=evidence.findings.path.stored())
         return Proposal(f"{name}({', '.join(parts)})", recipe, refusal)
 
     def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
@@ -67,13 +72,14 @@ def _bind(described: CallSpec, recipe: Recipe) -> Route:
             if (tensor.__dict__ or HAS_NAMES) and (extras := extras_of(tensor)):
                 return f"an argument has {extras}"
         if recipe.draws_for and recipe.draws_for != facts.values.digest(target.in_order(call)):
-            return "a Python value has changed, and with it perhaps where random numbers are drawn"
+            return "a Python value has changed, and it draws random numbers or updates buffers"
         copied = [call.tensors[step.position] for step in steps]
         if facts.graph is not None and any(tensor.is_inference() for tensor in copied):
             return "backward could save the copy of an inference tensor, but not the tensor"
         return facts.introspection.obstacle(call, copied, bindings, recipe.branches)
 
-    return Route(target.function, steps, obstacle, draws=bool(recipe.draws_for))
+    path = None if recipe.path is None else Path(recipe.path)
+    return Route(target.function, steps, obstacle, bool(recipe.draws_for), path)
 
 
 def largest_first(tensors: dict[str, Tensor]) -> list[str]:

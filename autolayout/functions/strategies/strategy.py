@@ -9,6 +9,7 @@ from autolayout.functions.recipe import Output, Recipe, needs_reordering
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.target import CallSpec
 from autolayout.plan import Condition
+from autolayout.torch_private import is_compiler_failure
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,18 @@ class Strategy:
     def needs_guard(self, outputs: tuple[Output, ...] | None) -> bool:
         """A graph's results have the strides of torch's fake kernels, and those may be wrong."""
         return needs_reordering(outputs) if self.tunes else self.name != "native"
+
+    def may_repeat(self, recipe: Recipe, error: Exception | None) -> bool:
+        """Whether a run that has gone wrong is known to have had no effect in Python.
+
+        A run on copies keeps to the path that was checked. A compiled one does unless values steer
+        it, and fails early if the compiler does.
+        """
+        if self.copies:
+            return recipe.draws_for is None
+        if self.compiles and error is not None:
+            return not recipe.branches or is_compiler_failure(error)
+        return self.is_own
 
 
 # Refusals that say nothing about a strategy's worth.

@@ -1,0 +1,111 @@
+"""The path of a run: the instructions of the user's Python code that it executed.
+
+What the probe found holds for the path that it saw. A later run can be stopped at its first
+instruction off that path, before it has done anything new.
+"""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from autolayout.interrupts import finishing
+from autolayout.spec.identity import code_hash
+from autolayout.spec.reach import TRUSTED
+
+T = TypeVar("T")
+
+
+class Stopped(BaseException):
+    """Ends a run before an effect. The function's own `except Exception` lets it by."""
+
+
+def package_of_frame(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name.partition(".")[0] if type(name) is str else ""
+
+
+class Path:
+    """By the hash of each piece of code, a bit for the offset of each instruction that ran."""
+
+    def __init__(self, stored: dict[str, str] | None = None) -> None:
+        self._bits = {name: int(bits, 16) for name, bits in (stored or {}).items()}
+
+    def stored(self) -> dict[str, str]:
+        return {name: f"{bits:x}" for name, bits in self._bits.items()}
+
+    def add(self, code: CodeType, offsets: set[int]) -> None:
+        name = code_hash(code)
+        self._bits[name] = self._bits.get(name, 0) | sum(1 << offset // 2 for offset in offsets)
+
+    def extend(self, other: "Path") -> bool:
+        """Returns whether the other had anything new."""
+        before = self._bits
+        self._bits = before | {x: before.get(x, 0) | bits for x, bits in other._bits.items()}
+        return self._bits != before
+
+    def has(self, frame: FrameType) -> bool:
+        """Whether the instruction that a frame is at lies on the path."""
+        return bool(self._bits.get(code_hash(frame.f_code), 0) >> frame.f_lasti // 2 & 1)
+
+    def keeping_to(self, work: Callable[[], T]) -> T:
+        """Do `work`, and raise `Stopped` before the user's code leaves the path."""
+        if not self._bits:
+            return work()
+
+        def on_call(frame: FrameType, event: str, arg: Any) -> Any:
+            if package_of_frame(frame) in TRUSTED:
+                return None
+            if (bits := self._bits.get(code_hash(frame.f_code))) is None:
+                return _stop(frame)
+            if _is_straight(frame.f_code):
+                return None
+
+            def on_step(frame: FrameType, event: str, arg: Any) -> Any:
+                is_off = event == "opcode" and not bits >> frame.f_lasti // 2 & 1
+                return _stop(frame) if is_off else on_step
+
+            return stepping(frame, on_step)
+
+        return tracing(on_call, work)
+
+
+def _stop(frame: FrameType) -> None:
+    """Unless the frame runs for a finaliser or an import, which are no part of the call."""
+    caller: FrameType | None = frame
+    while caller is not None and caller.f_code is not tracing.__code__:
+        name = caller.f_code.co_name
+        if name in ("__del__", "_find_and_load") or package_of_frame(caller) == "weakref":
+            return
+        caller = caller.f_back
+    raise Stopped
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_straight(code: CodeType) -> bool:
+    """Whether each run of the code executes all of it."""
+    steps = dis.get_instructions(code)
+    has_jumps = any(x.opcode in dis.hasjrel or x.opcode in dis.hasjabs for x in steps)
+    has_handlers = bool(getattr(code, "co_exceptiontable", None))  # Python 3.10 has jumps for them.
+    return not (has_jumps or has_handlers)
+
+
+def stepping(frame: FrameType, on_step: Any) -> Any:
+    """For a trace function: have `on_step` told of each instruction of a frame."""
+    frame.f_trace_lines, frame.f_trace = False, on_step
+    frame.f_trace_opcodes = True
+    return on_step
+
+
+def tracing(on_call: Any, work: Callable[[], T]) -> T:
+    """Do `work` under a trace function, and then give a debugger its own back."""
+    before = sys.gettrace()
+
+    def start() -> T:
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless asked beforehand.
+        sys.settrace(on_call)
+        return work()
+
+    return finishing(start, lambda: sys.settrace(before))

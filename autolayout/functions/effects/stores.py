@@ -1,0 +1,50 @@
+"""Finds in bytecode where a function writes to an attribute, an entry or an outer variable."""
+
+import dis
+import functools
+from types import CodeType
+
+# How deep in the stack the object lies that each writes to.
+_DEPTHS = {
+    **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), 1),
+    **dict.fromkeys(("STORE_SUBSCR", "DELETE_SUBSCR"), 2),
+    "STORE_SLICE": 3,
+}
+_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "STORE_FAST_LOAD_FAST")
+
+
+@functools.lru_cache(maxsize=4096)
+def stores_in(code: CodeType) -> dict[int, str | None]:
+    """By offset: the variable from which the written object is reached, or None for an outer one.
+
+    >>> def step(self, x):
+    ...     self.counts["steps"] += 1
+    ...     x[0] = 0
+    >>> list(stores_in(step.__code__).values())
+    ['self', 'x']
+    """
+    steps = list(dis.get_instructions(code))
+    found: dict[int, str | None] = {}
+    for at, step in enumerate(steps):
+        name, before = step.opname, steps[at - 1].opname
+        is_outer = name.endswith("_GLOBAL") or (
+            name.endswith("_DEREF") and step.argval in code.co_freevars
+        )
+        if name.startswith(("STORE", "DELETE")) and is_outer:
+            found[step.offset] = None
+        elif name in _DEPTHS:
+            # After `+=`, the new value lies on top until the stack is rotated.
+            depth = _DEPTHS[name] + before.startswith(("SWAP", "ROT_"))
+            found[step.offset] = _root(steps[:at], depth)
+        elif name.startswith("INPLACE_") or (name == "BINARY_OP" and step.argrepr.endswith("=")):
+            found[step.offset] = _root(steps[:at], 2)
+    return found
+
+
+def _root(steps: list[dis.Instruction], depth: int) -> str | None:
+    """The variable with which the expression starts whose value lies so deep after `steps`."""
+    for step in reversed(steps):
+        depth -= dis.stack_effect(step.opcode, step.arg, jump=False)
+        if depth <= 0 and step.opname.startswith(_LOADS):
+            return step.argval[-1 if depth else -2] if type(step.argval) is tuple else step.argval
+    return None

@@ -1,0 +1,227 @@
+"""Watches the Python side of one run, in this thread alone: what it calls, and what it changes.
+
+A profile function sees each piece of code before it runs, and each call into C. A trace function
+sees each instruction of the user's code. Our own code, imports, and what those call do not count.
+"""
+
+import contextlib
+import contextvars
+import gc
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import BuiltinFunctionType, CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from autolayout.functions.effects.path import Path, Stopped, package_of_frame, stepping, tracing
+from autolayout.functions.effects.safe_calls import READERS, is_safe_call
+from autolayout.functions.effects.snapshot import Snapshot, is_alone
+from autolayout.functions.effects.stores import stores_in
+from autolayout.functions.invocation import Invocation
+from autolayout.functions.options import Function
+from autolayout.interrupts import finishing
+from autolayout.spec.containers import tensors_in
+from autolayout.spec.identity import short_name
+from autolayout.spec.looking import COLLECTIONS
+from autolayout.spec.reach import TRUSTED, reach_of
+from autolayout.torch_private import global_module_hooks
+
+T = TypeVar("T")
+
+# Functions of the standard library that are judged as a whole, each with its effect if it has one.
+_WHOLES = {
+    ("importlib", "_find_and_load"): None,
+    ("_frozen_importlib", "_find_and_load"): None,
+    ("warnings", "_showwarnmsg"): "it shows a warning",
+    ("_py_warnings", "_showwarnmsg"): "it shows a warning",
+    ("logging", "_log"): "it logs",
+    ("logging", "handle"): "it logs",
+}
+# The parts of torch that read and write files.
+_UNSAFE_MODULES = ("torch.serialization", "torch.hub", "torch.utils.tensorboard")
+
+
+@dataclass(frozen=True)
+class Effect:
+    reason: str
+    may_be_set_up: bool = False  # It may happen only once.
+    is_notice: bool = False  # It is a warning or a line in a log, which is often given only once.
+
+
+class Watch:
+    """A rehearsal is stopped before its first effect, or else that is undone at its end.
+
+    Only a thread that is alone undoes anything. Beside others, a rehearsal is also stopped before
+    it writes to Python state, except on the path `harmless`, where that has changed nothing.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        call: Invocation,
+        is_rehearsal: bool = False,
+        harmless: Path | None = None,
+    ) -> None:
+        self.effect: Effect | None = None  # The gravest so far.
+        self.stopped = False
+        self.path = Path()
+        # Is told of a tensor that goes to NumPy, and whether a rehearsal does not know what for.
+        self.on_memory: Callable[[Tensor, bool], None] = lambda tensor, is_unknown: None
+        self.reach = reach_of(function, *call.others, *global_module_hooks())
+        self.snapshot = Snapshot(self.reach.bindings, call)
+        self.snapshot.add((function, global_module_hooks()), "its own state")
+        self._is_rehearsal, self._harmless = is_rehearsal, harmless or Path()
+        self._is_first = is_rehearsal and harmless is None  # No real call has shown what it does.
+        self._may_undo = is_rehearsal and is_alone()
+        self._entered: dict[tuple[int, int], CodeType] = {}  # Kept, so that no `id` is reused.
+        self._steps: dict[CodeType, set[int]] = defaultdict(set)
+        self._muted: FrameType | None = None
+
+    def note(self, effect: Effect) -> None:
+        """An effect is about to happen, or in the real call has."""
+        if self.effect is None or self.effect.is_notice:
+            self.effect = effect
+        if self._is_rehearsal:
+            self.stopped = True
+            raise Stopped
+
+    def run(self, work: Callable[[], T]) -> T | None:
+        """None if `work` was stopped. Torch's code counts too, if `Invocation.apply` calls it."""
+        before, collects = sys.getprofile(), gc.isenabled()
+
+        def start() -> T | None:
+            gc.disable()  # A finaliser's effects are not the function's.
+            sys.setprofile(self._on_event)
+            with contextlib.suppress(Stopped):
+                result = tracing(self._on_call, work)
+                return None if self.stopped else result  # A bare `except` lets nothing by.
+            return None
+
+        def end() -> None:
+            sys.setprofile(before if callable(before) else None)
+            if before is not None and not callable(before):  # It is cProfile's.
+                before.enable()
+            if collects:
+                gc.enable()
+            self._conclude()
+
+        if self._is_rehearsal:
+            return contextvars.copy_context().run(finishing, start, end)
+        return finishing(start, end)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work of ours that may be timed."""
+        hooks = sys.getprofile(), sys.gettrace()
+        try:
+            sys.setprofile(None), sys.settrace(None)  # type: ignore[func-returns-value]
+            yield
+        finally:
+            sys.setprofile(hooks[0]), sys.settrace(hooks[1])  # type: ignore[func-returns-value]
+
+    def _conclude(self) -> None:
+        for code, offsets in self._steps.items():
+            self.path.add(code, offsets)
+        if changed := self.snapshot.change():
+            if self.effect is None or self.effect.is_notice:
+                self.effect = Effect(f"it changes Python state ({changed})", may_be_set_up=True)
+            if self._may_undo and is_alone():
+                self.snapshot.restore()
+
+    def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._muted is not None:
+            if event == "return" and frame is self._muted:
+                self._muted = None
+        elif event == "call":
+            self._on_frame(frame)
+        elif event == "c_call" and (caller := _users_frame(frame)) is not None:
+            self._on_c_call(arg, caller)
+        elif event == "return" and frame.f_code in self.snapshot.cached:
+            self._on_return(frame, arg)
+
+    def _on_return(self, frame: FrameType, result: Any) -> None:
+        """What a cached function returns is outside state from now on."""
+        if self._is_rehearsal and tensors_in(result):  # It may be fake, or randomly drawn.
+            self.note(Effect("it caches a tensor", may_be_set_up=True))
+        self.snapshot.add(result, frame.f_code.co_name)
+
+    def _on_frame(self, frame: FrameType) -> None:
+        code, package = frame.f_code, package_of_frame(frame)
+        if (package, code.co_name) in _WHOLES:
+            if (reason := _WHOLES[package, code.co_name]) and _users_frame(frame):
+                self.note(Effect(reason, may_be_set_up=True, is_notice=True))
+            self._muted = frame
+        elif (key := (id(code), id(frame.f_globals))) not in self._entered and _users_frame(frame):
+            self._entered[key] = code
+            if package == "torch" and frame.f_globals["__name__"].startswith(_UNSAFE_MODULES):
+                self.note(Effect(f"it calls {frame.f_globals['__name__']}", may_be_set_up=True))
+            self.snapshot.enter(code, None if package in TRUSTED else frame.f_globals)
+            if self.snapshot.hidden is not None:
+                reason = f"it names something whose state cannot be seen ({self.snapshot.hidden})"
+                self.snapshot.hidden = None
+                self.note(Effect(reason))
+            if self._is_first and not all(self._may_undo and x.write for x in self.snapshot.arrays):
+                self.note(Effect("it may write to an array"))
+
+    def _on_c_call(self, function: Any, caller: FrameType) -> None:
+        if not issubclass(type(function), BuiltinFunctionType):
+            return
+        owner, name = function.__self__, function.__name__
+        if issubclass(type(owner), Tensor) and name == "numpy":
+            self.on_memory(owner, self._is_rehearsal and not self._harmless.has(caller))
+        elif function in (setattr, delattr):
+            self._on_store(caller)
+        elif issubclass(type(owner), (dict, *COLLECTIONS)):
+            if name not in READERS and self.snapshot.holds(owner):
+                self._on_store(caller)
+        elif not (is_safe_call(function) or self._is_own_generator(owner)):
+            reason = f"it calls {short_name(function)}, which is not known to be free of effects"
+            self.note(Effect(reason, may_be_set_up=True))
+
+    def _is_own_generator(self, owner: Any) -> bool:
+        """Whether the run itself has made it."""
+        defaults = (torch.default_generator, *torch.cuda.default_generators)
+        is_new = not self.snapshot.holds(owner) and all(owner is not each for each in defaults)
+        return type(owner) is torch.Generator and is_new
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self._muted is not None or package_of_frame(frame) in TRUSTED:
+            return None
+        steps = self._steps[frame.f_code]
+        stores = stores_in(frame.f_code) if self._is_rehearsal and not self._may_undo else {}
+
+        def on_step(frame: FrameType, event: str, arg: Any) -> Any:
+            steps.add(at := max(frame.f_lasti, 0))
+            if at in stores and self._is_outside(frame, stores[at]):
+                self._on_store(frame)
+            return on_step
+
+        return stepping(frame, on_step)
+
+    def _is_outside(self, frame: FrameType, variable: str | None) -> bool:
+        """Writes to tensors are operators, which are the probe's to judge."""
+        variables = frame.f_locals if variable in frame.f_locals else frame.f_globals
+        if variable not in variables:  # It starts from a built-in function, such as `type`.
+            return True
+        value = variables[variable]
+        return self.snapshot.holds(value) and not issubclass(type(value), Tensor)
+
+    def _on_store(self, frame: FrameType) -> None:
+        if self._is_rehearsal and not self._may_undo and not self._harmless.has(frame):
+            self.note(Effect("it changes Python state", may_be_set_up=True))
+
+
+def _users_frame(frame: FrameType | None) -> FrameType | None:
+    """The frame of the user's on whose behalf a frame runs. None if it runs on ours."""
+    while frame is not None:
+        package = package_of_frame(frame)
+        if package not in TRUSTED or frame.f_code is Invocation.apply.__code__:
+            return frame
+        if package == "autolayout":
+            return None
+        frame = frame.f_back
+    return None
