@@ -160,6 +160,11 @@ def write_count(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def set_write_count(tensor: Tensor, count: int) -> None:
+    if not tensor.is_inference():
+        _C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     """The live table of the hooks that `register_hook` put on a tensor."""
     return tensor._backward_hooks or {}

@@ -1,14 +1,16 @@
 """What the guard of a plan must know and the plan does not say. It is found once per process."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 
 from autolayout.functions.effects.introspection import Introspection
 from autolayout.functions.effects.output_graph import OutputGraph
+from autolayout.functions.effects.path import Path
 from autolayout.functions.effects.probe import Probe
 from autolayout.functions.effects.python_values import PythonValues
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.target import CallSpec
-from autolayout.interrupts import suppress
+from autolayout.interrupts import finishing, suppress
 from autolayout.spec.containers import tensors_in
 from autolayout.spec.reach import Reach, reach_of
 from autolayout.torch_private import next_node_number
@@ -23,6 +25,8 @@ class SpecFacts:
     graph: OutputGraph | None = None
     unsafe: str | None = None  # Why compiled code might not raise where the plain call does.
     probed: bool = False
+    # For plans on copies, by their recipes: the path so far, or None where a run has state.
+    paths: dict[str, Path | None] = field(default_factory=dict)
 
 
 def facts_of(described: CallSpec) -> SpecFacts:
@@ -56,7 +60,8 @@ def learn_graph(described: CallSpec) -> None:
     probe = Probe(function, call, described.backend, rehearsal=True)
     with suppress(Exception):  # The real call will raise it.
         probe.run(function)
-        if probe.sandbox is not None and not probe.findings.effect:
+        if (sandbox := probe.sandbox) is not None and not probe.findings.effect:
             first_node = next_node_number()
-            result = probe.sandbox.drawing(lambda: probe.call.apply(function))
-            facts_of(described).graph = OutputGraph.of(tensors_in(result), call.tensors, first_node)
+            run = functools.partial(sandbox.drawing, lambda: probe.call.apply(function))
+            outputs = tensors_in(finishing(run, sandbox.give_back))
+            facts_of(described).graph = OutputGraph.of(outputs, call.tensors, first_node)

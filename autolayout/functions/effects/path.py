@@ -6,7 +6,10 @@ instruction off that path, before it has done anything new.
 
 import dis
 import functools
+import itertools
 import sys
+import traceback
+import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -16,6 +19,11 @@ from autolayout.spec.identity import code_hash
 from autolayout.spec.reach import TRUSTED
 
 T = TypeVar("T")
+
+_OUR_WORK = tuple(
+    f"autolayout.{name}"
+    for name in ("dispatcher", "contraction", "operators.entry", "functions.target")
+)
 
 
 class Stopped(BaseException):
@@ -32,6 +40,11 @@ class Path:
 
     def __init__(self, stored: dict[str, str] | None = None) -> None:
         self._bits = {name: int(bits, 16) for name, bits in (stored or {}).items()}
+
+    @classmethod
+    def nowhere(cls) -> "Path":
+        """One that any code of the user's leaves at once."""
+        return cls({"": "0"})
 
     def stored(self) -> dict[str, str]:
         return {name: f"{bits:x}" for name, bits in self._bits.items()}
@@ -63,24 +76,32 @@ class Path:
             if _is_straight(frame.f_code):
                 return None
 
-            def on_step(frame: FrameType, event: str, arg: Any) -> Any:
-                is_off = event == "opcode" and not bits >> frame.f_lasti // 2 & 1
-                return _stop(frame) if is_off else on_step
+            def on_step(frame: FrameType, event: str, arg: Any) -> None:
+                if event == "opcode" and not bits >> frame.f_lasti // 2 & 1:
+                    _stop(frame)
 
             return stepping(frame, on_step)
 
         return tracing(on_call, work)
 
 
+def is_no_part(frame: FrameType) -> bool:
+    """Whether a frame, with all that it calls, is an import, a finaliser or work of our own."""
+    module = frame.f_globals.get("__name__")
+    is_ours = type(module) is str and module.startswith(_OUR_WORK)
+    return is_ours or frame.f_code.co_name in ("__del__", "_find_and_load") or _is_finalizing(frame)
+
+
+def _is_finalizing(frame: FrameType) -> bool:
+    return frame.f_code is weakref.finalize.__call__.__code__
+
+
 def _stop(frame: FrameType) -> None:
-    """Unless the frame runs for a finaliser or an import, which are no part of the call."""
-    caller: FrameType | None = frame
-    while caller is not None and caller.f_code is not tracing.__code__:
-        name = caller.f_code.co_name
-        if name in ("__del__", "_find_and_load") or package_of_frame(caller) == "weakref":
-            return
-        caller = caller.f_back
-    raise Stopped
+    callers = (caller for caller, _ in traceback.walk_stack(frame))
+    if not any(
+        map(is_no_part, itertools.takewhile(lambda x: x.f_code is not tracing.__code__, callers))
+    ):
+        raise Stopped
 
 
 @functools.lru_cache(maxsize=4096)

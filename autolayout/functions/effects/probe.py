@@ -12,7 +12,7 @@ from torch.autograd import set_multithreading_enabled
 from autolayout.functions.effects import draws
 from autolayout.functions.effects.path import Path, Stopped
 from autolayout.functions.effects.safe_operators import is_safe
-from autolayout.functions.effects.sandbox import Sandbox
+from autolayout.functions.effects.sandbox import Sandbox, is_whole
 from autolayout.functions.effects.watch import Effect, Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
@@ -86,7 +86,6 @@ class Probe:
         self.backends = list(dict.fromkeys((backend_for(torch.device("cpu")), backend)))
         self.watch = Watch(function, self.call, bool(rehearsal), harmless)
         self.findings = Findings(path=self.watch.path)
-        self.watch.on_memory = self._on_memory
         self._arguments = {storage_id(tensor) for tensor in call.tensors}
         self._fresh: set[int] = set()
         self._expects_backward = False
@@ -111,8 +110,10 @@ class Probe:
                 contextlib.suppress(Stopped),
                 set_multithreading_enabled(not with_backward),
             ):
-                result = self.watch.run(work) if in_python else work()
+                result = self.watch.run(work, self._on_memory) if in_python else work()
         finally:
+            if self.sandbox is not None:
+                self.sandbox.give_back()
             if sums != [fingerprint(tensor) for tensor in self.call.tensors]:
                 self.watch.effect = Effect("it writes to an argument")
             self._report(self.watch.effect)
@@ -232,8 +233,12 @@ class Probe:
             self.findings.buffers.add(self.sandbox.origins[storage])
         elif storage in self.watch.snapshot.buffers:
             self.findings.buffers.add(storage)
-            if self.sandbox is not None:
-                self.watch.note(Effect("it writes to a buffer that a trial cannot have a copy of"))
+            buffer = self.watch.snapshot.buffers[storage]
+            if self.sandbox is not None and self.watch.may_undo and is_whole(buffer):
+                self.sandbox.borrow(buffer)
+            elif self.sandbox is not None:
+                reason = "it writes to a buffer that a trial cannot have a copy of"
+                self.watch.note(Effect(reason, may_be_set_up=is_whole(buffer)))
         else:
             self.watch.note(Effect("it writes to a tensor outside itself", may_be_set_up=True))
 

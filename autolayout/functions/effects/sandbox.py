@@ -11,7 +11,13 @@ from autolayout.functions.invocation import Invocation
 from autolayout.functions.runtime.copies import memory_of, overwrite
 from autolayout.spec.looking import modules_in
 from autolayout.strides import is_dense_in, memory_order
-from autolayout.torch_private import module_parts, module_with_parts, storage_id
+from autolayout.torch_private import (
+    module_parts,
+    module_with_parts,
+    set_write_count,
+    storage_id,
+    write_count,
+)
 
 T = TypeVar("T")
 
@@ -20,7 +26,7 @@ class Sandbox:
     """Stands in twins for the modules among a call's arguments, with copies of their buffers.
 
     A twin shares everything else with its module. A module that the function finds by another way,
-    such as its closure, is not replaced.
+    such as its closure, cannot be replaced. A thread that is alone may `borrow` its buffers.
     """
 
     def __init__(self, call: Invocation, storages: Container[int] | None = None) -> None:
@@ -34,10 +40,11 @@ class Sandbox:
             self._twin(module)
         self.buffers = list(self._copies.values())
         self._initial = [memory_of(buffer).clone() for buffer in self.buffers]
+        self.borrowed: list[tuple[Tensor, Tensor, int]] = []  # With their values and write counts.
 
     def inside(self, call: Invocation) -> Invocation:
         """The call on the twins."""
-        if not self.buffers:
+        if not self._copies:
             return call
         args = tuple([self._twins.get(id(value), value) for value in call.args])
         return Invocation(args, {k: self._twins.get(id(v), v) for k, v in call.kwargs.items()})
@@ -57,11 +64,24 @@ class Sandbox:
     def generator_states(self) -> dict[Any, bytes]:
         return {key: x.get_state().numpy().tobytes() for key, x in self._generators.items()}
 
+    def borrow(self, buffer: Tensor) -> None:
+        """Let runs write to a buffer of the user's, until `give_back`."""
+        self.borrowed.append((buffer, memory_of(buffer).clone(), write_count(buffer)))
+        self.buffers.append(buffer)
+        self.origins[storage_id(buffer)] = storage_id(buffer)
+
+    def give_back(self) -> None:
+        """The real call's backward pass must find the counts of writes as they were."""
+        for buffer, values, writes in self.borrowed:
+            overwrite(buffer, values)
+            set_write_count(buffer, writes)
+
     def rewind(self) -> None:
         """Go back to the state at the start."""
         self._generators.clear()
-        for buffer, initial in zip(self.buffers, self._initial, strict=True):
+        for buffer, initial in zip(self._copies.values(), self._initial, strict=True):
             overwrite(buffer, initial)
+        self.give_back()
 
     def _twin(self, module: Any) -> Any:
         if module is None or id(module) in self._twins:
@@ -76,8 +96,7 @@ class Sandbox:
         return self._twins[id(module)]
 
     def _copy(self, buffer: Any) -> Any:
-        is_usual = type(buffer) is Tensor and buffer.layout is torch.strided
-        if not is_usual or buffer.requires_grad or not is_dense_in(buffer, memory_order(buffer)):
+        if not is_whole(buffer):
             return buffer
         if self._wanted is not None and storage_id(buffer) not in self._wanted:
             return buffer
@@ -86,6 +105,14 @@ class Sandbox:
                 self._copies[id(buffer)] = buffer.clone()
             self.origins[storage_id(self._copies[id(buffer)])] = storage_id(buffer)
         return self._copies[id(buffer)]
+
+
+def is_whole(buffer: Any) -> bool:
+    """Whether a buffer is an ordinary tensor that has its memory to itself."""
+    is_usual = type(buffer) is Tensor and buffer.layout is torch.strided
+    if not is_usual or buffer.requires_grad or not is_dense_in(buffer, memory_order(buffer)):
+        return False
+    return buffer.nbytes == buffer.untyped_storage().nbytes()
 
 
 def modules_among(call: Invocation) -> list[nn.Module]:

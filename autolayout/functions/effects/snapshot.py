@@ -16,7 +16,14 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -51,11 +58,6 @@ _SCRIPTED_EFFECTS = re.compile(r"prim::(Print|SetAttr)|\^\w+\(")  # The last is 
 _KEY, _ATTRIBUTE, _OF_MODULE = "[{!r}]", ".{}", ": {}"
 
 
-def is_alone() -> bool:
-    """Whether there is no other thread, which could change anything at any time."""
-    return len(sys._current_frames()) == 1
-
-
 @dataclass
 class _Entry:
     state: State
@@ -69,7 +71,7 @@ class Snapshot:
 
     def __init__(self, bindings: Iterable[Binding], call: Invocation) -> None:
         self.storages: set[int] = set()
-        self.buffers: set[int] = set()  # Their storages.
+        self.buffers: dict[int, Tensor] = {}  # By storage.
         self.hidden: str | None = None  # Something named whose state cannot be compared.
         self.arrays: list[State] = []  # Those that are named. No write to one can be stopped.
         self.distributed = False
@@ -103,9 +105,9 @@ class Snapshot:
         """Whether an object is known to have been there before the run."""
         return id(value) in self._seen
 
-    def change(self) -> str | None:
+    def change(self, is_alone: bool) -> str | None:
         """The name of something that has changed, unless only another thread can have done that."""
-        is_any = self._computes_names or is_alone()
+        is_any = self._computes_names or is_alone
         for entry in self._entries.values():
             if (is_any or entry.is_named) and entry.state.has_changed():
                 names = entry.state.changed_names()
@@ -272,7 +274,7 @@ class Snapshot:
             for base in bases_of(kind)
         )
         children, parameters, buffers, _ = module_parts(module)
-        self.buffers.update(storage_id(buffer) for buffer in buffers if buffer is not None)
+        self.buffers |= {storage_id(buffer): buffer for buffer in buffers if buffer is not None}
         self._add_attributes(module, label, max(depth, _UNNAMED), _OF_MODULE)
         self._waiting += [(x, label, depth) for x in (*children, *parameters, *buffers)]
         if _SCRIPTED_EFFECTS.search(scripted_code(module)):

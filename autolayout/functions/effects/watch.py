@@ -17,10 +17,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from autolayout.functions.effects.path import Path, Stopped, package_of_frame, stepping, tracing
+from autolayout.functions.effects.path import (
+    Path,
+    Stopped,
+    is_no_part,
+    package_of_frame,
+    stepping,
+    tracing,
+)
 from autolayout.functions.effects.safe_calls import READERS, is_safe_call
-from autolayout.functions.effects.snapshot import Snapshot, is_alone
+from autolayout.functions.effects.snapshot import Snapshot
 from autolayout.functions.effects.stores import stores_in
+from autolayout.functions.effects.threads import Solitude
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.interrupts import finishing
@@ -31,11 +39,11 @@ from autolayout.spec.reach import TRUSTED, reach_of
 from autolayout.torch_private import global_module_hooks
 
 T = TypeVar("T")
+# Is told of a tensor that goes to NumPy, and whether a rehearsal does not know what for.
+OnMemory = Callable[[Tensor, bool], None]
 
-# Functions of the standard library that are judged as a whole, each with its effect if it has one.
-_WHOLES = {
-    ("importlib", "_find_and_load"): None,
-    ("_frozen_importlib", "_find_and_load"): None,
+# The functions of the standard library through which every warning and every log record goes.
+_NOTICES = {
     ("warnings", "_showwarnmsg"): "it shows a warning",
     ("_py_warnings", "_showwarnmsg"): "it shows a warning",
     ("logging", "_log"): "it logs",
@@ -69,14 +77,14 @@ class Watch:
         self.effect: Effect | None = None  # The gravest so far.
         self.stopped = False
         self.path = Path()
-        # Is told of a tensor that goes to NumPy, and whether a rehearsal does not know what for.
-        self.on_memory: Callable[[Tensor, bool], None] = lambda tensor, is_unknown: None
+        self._on_memory: OnMemory | None = None
         self.reach = reach_of(function, *call.others, *global_module_hooks())
         self.snapshot = Snapshot(self.reach.bindings, call)
         self.snapshot.add((function, global_module_hooks()), "its own state")
         self._is_rehearsal, self._harmless = is_rehearsal, harmless or Path()
         self._is_first = is_rehearsal and harmless is None  # No real call has shown what it does.
-        self._may_undo = is_rehearsal and is_alone()
+        self._solitude = Solitude()
+        self.may_undo = is_rehearsal and self._solitude.holds()
         self._entered: dict[tuple[int, int], CodeType] = {}  # Kept, so that no `id` is reused.
         self._steps: dict[CodeType, set[int]] = defaultdict(set)
         self._muted: FrameType | None = None
@@ -89,11 +97,12 @@ class Watch:
             self.stopped = True
             raise Stopped
 
-    def run(self, work: Callable[[], T]) -> T | None:
+    def run(self, work: Callable[[], T], on_memory: OnMemory | None = None) -> T | None:
         """None if `work` was stopped. Torch's code counts too, if `Invocation.apply` calls it."""
         before, collects = sys.getprofile(), gc.isenabled()
 
         def start() -> T | None:
+            self._on_memory = on_memory
             gc.disable()  # A finaliser's effects are not the function's.
             sys.setprofile(self._on_event)
             with contextlib.suppress(Stopped):
@@ -107,6 +116,7 @@ class Watch:
                 before.enable()
             if collects:
                 gc.enable()
+            self._on_memory = self._muted = None  # A cycle would keep the call's tensors alive.
             self._conclude()
 
         if self._is_rehearsal:
@@ -126,10 +136,11 @@ class Watch:
     def _conclude(self) -> None:
         for code, offsets in self._steps.items():
             self.path.add(code, offsets)
-        if changed := self.snapshot.change():
+        is_alone = self._solitude.holds()
+        if changed := self.snapshot.change(is_alone):
             if self.effect is None or self.effect.is_notice:
                 self.effect = Effect(f"it changes Python state ({changed})", may_be_set_up=True)
-            if self._may_undo and is_alone():
+            if self.may_undo and is_alone:
                 self.snapshot.restore()
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -151,8 +162,10 @@ class Watch:
 
     def _on_frame(self, frame: FrameType) -> None:
         code, package = frame.f_code, package_of_frame(frame)
-        if (package, code.co_name) in _WHOLES:
-            if (reason := _WHOLES[package, code.co_name]) and _users_frame(frame):
+        if is_no_part(frame):
+            self._muted = frame
+        elif reason := _NOTICES.get((package, code.co_name)):
+            if _users_frame(frame):
                 self.note(Effect(reason, may_be_set_up=True, is_notice=True))
             self._muted = frame
         elif (key := (id(code), id(frame.f_globals))) not in self._entered and _users_frame(frame):
@@ -164,15 +177,15 @@ class Watch:
                 reason = f"it names something whose state cannot be seen ({self.snapshot.hidden})"
                 self.snapshot.hidden = None
                 self.note(Effect(reason))
-            if self._is_first and not all(self._may_undo and x.write for x in self.snapshot.arrays):
+            if self._is_first and not all(self.may_undo and x.write for x in self.snapshot.arrays):
                 self.note(Effect("it may write to an array"))
 
     def _on_c_call(self, function: Any, caller: FrameType) -> None:
         if not issubclass(type(function), BuiltinFunctionType):
             return
         owner, name = function.__self__, function.__name__
-        if issubclass(type(owner), Tensor) and name == "numpy":
-            self.on_memory(owner, self._is_rehearsal and not self._harmless.has(caller))
+        if issubclass(type(owner), Tensor) and name == "numpy" and self._on_memory:
+            self._on_memory(owner, self._is_rehearsal and not self._harmless.has(caller))
         elif function in (setattr, delattr):
             self._on_store(caller)
         elif issubclass(type(owner), (dict, *COLLECTIONS)):
@@ -192,13 +205,12 @@ class Watch:
         if self._muted is not None or package_of_frame(frame) in TRUSTED:
             return None
         steps = self._steps[frame.f_code]
-        stores = stores_in(frame.f_code) if self._is_rehearsal and not self._may_undo else {}
+        stores = stores_in(frame.f_code) if self._is_rehearsal and not self.may_undo else {}
 
-        def on_step(frame: FrameType, event: str, arg: Any) -> Any:
+        def on_step(frame: FrameType, event: str, arg: Any) -> None:
             steps.add(at := max(frame.f_lasti, 0))
             if at in stores and self._is_outside(frame, stores[at]):
                 self._on_store(frame)
-            return on_step
 
         return stepping(frame, on_step)
 
@@ -211,7 +223,7 @@ class Watch:
         return self.snapshot.holds(value) and not issubclass(type(value), Tensor)
 
     def _on_store(self, frame: FrameType) -> None:
-        if self._is_rehearsal and not self._may_undo and not self._harmless.has(frame):
+        if self._is_rehearsal and not self.may_undo and not self._harmless.has(frame):
             self.note(Effect("it changes Python state", may_be_set_up=True))
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -45,8 +45,8 @@ class Route:
     function: Function
     steps: tuple[CopyStep, ...] = ()
     obstacle: Obstacle | None = None
-    has_state: bool = False  # On copies, it draws or updates buffers, so a run cannot be redone.
-    path: Path | None = None  # Else the path on which it is known to have no effect.
+    # On copies: where it has no effect. There is none if it draws or updates buffers.
+    path: Path | None = None
     any_order: bool = False  # Compiled code may choose other strides at other sizes.
     outputs: tuple[Output, ...] = ()
     graph: OutputGraph | None = None  # The plain call's, where gradients are needed.
@@ -95,8 +95,9 @@ class GuardedRun:
         may_repeat: Callable[[Exception | None], bool],
         require_fit: Callable[[Invocation], None] = lambda call: None,
     ) -> None:
-        """`may_repeat` says whether a run that ended in an error, or in none, had no effect in
-        Python. `require_fit` raises for a plain call that would exceed the memory limit."""
+        """`may_repeat` says whether a run without a path, ending in an error or in none, had no
+        effect in Python. `require_fit` raises for a plain call beyond the memory limit.
+        """
         self.stood_down: str | None = None  # Why the last call was the plain one, if it was.
         self.dropped: str | None = None  # Why it dropped its plan, if it did.
         self._route = route
@@ -112,12 +113,15 @@ class GuardedRun:
         self.stood_down = obstacle = route.obstacle and route.obstacle(call)
         if obstacle:
             return self._plain(call)
-        if route.steps and route.path is None and not route.has_state:
-            return self._on_new_path(call)
         first_node = next_node_number()
         copies = Copies(call, route.steps)
         held = call.tensors if route.path else [*call.tensors, *buffers_among(call)]
         writes = list(map(write_count, held))
+
+        def may_repeat(error: Exception | None) -> bool:
+            is_unwritten = writes == list(map(write_count, held))
+            return is_unwritten and (route.path is not None or self._may_repeat(error))
+
         failure = None
         try:
             result = route.start(copies)
@@ -125,31 +129,22 @@ class GuardedRun:
             if route.path is None:  # It is meant for an enclosing call.
                 raise
         except own(Exception) as error:
-            if writes != list(map(write_count, held)) or not self._may_repeat(error):
+            if not may_repeat(error):
                 copies.write_back(None, copies.written())
                 raise
             failure = error
         else:
             self._vain_looks = 0
-            is_unwritten = writes == list(map(write_count, held))
             has_written = writes[: len(call.tensors)] != list(map(write_count, call.tensors))
-            outputs = tensors_in(result)
-            shares = sharing(outputs, call.tensors, copies.tensors)
-            misfit = misfit_of(outputs, shares, route.outputs, route.any_order)
-            wrote = copies.written() or (route.steps and has_written)
-            fault = "it writes to an argument for some inputs" if wrote else misfit
+            result, fault = self._finished(call, copies, result, first_node, has_written)
             if fault is None:
-                try:
-                    return route.finish(call, copies, result, outputs, first_node)
-                except UnfitPlanError as error:
-                    fault = misfit = str(error)
+                return result
             self._drop(fault, None)
-            if is_unwritten and self._may_repeat(None):
-                return self._plain(call)
-            if misfit is None:
-                with contextlib.suppress(UnfitPlanError):
-                    result = restore_strides(result, outputs, route.outputs, first_node)
-            return copies.write_back(result, copies.written())
+            return (
+                self._plain(call)
+                if may_repeat(None)
+                else copies.write_back(result, copies.written())
+            )
         del copies
         if failure is None:
             return self._on_new_path(call)
@@ -161,6 +156,25 @@ class GuardedRun:
         finally:
             del failure  # Its traceback holds this frame, and so the caller's tensors.
 
+    def _finished(
+        self, call: Invocation, copies: Copies, result: Any, first_node: int, has_written: bool
+    ) -> tuple[Any, str | None]:
+        """The result, as close to the plain call's as it can be made, and what the plan missed."""
+        route, outputs = self._route, tensors_in(result)
+        shares = sharing(outputs, call.tensors, copies.tensors)
+        misfit = misfit_of(outputs, shares, route.outputs, route.any_order)
+        if copies.written() or (route.steps and has_written):
+            if misfit is None:
+                with contextlib.suppress(UnfitPlanError):
+                    result = restore_strides(result, outputs, route.outputs, first_node)
+            return result, "it writes to an argument for some inputs"
+        if misfit is not None:
+            return result, misfit
+        try:
+            return route.finish(call, copies, result, outputs, first_node), None
+        except UnfitPlanError as error:
+            return result, str(error)
+
     def _plain(self, call: Invocation) -> Any:
         self._require_fit(call)
         return call.apply(self._function)
@@ -171,21 +185,14 @@ class GuardedRun:
         probe, route = Probe(self._function, call, self._backend), self._route
         result, findings = probe.run(self._function), probe.findings
         self.stood_down = "it took a path that had not been checked"
-        if findings.may_be_set_up:
-            fault = None
-        elif findings.draws:
-            fault = "it draws random numbers for some inputs"
-        else:
-            fault = findings.effect or findings.layout_matters
+        fault = None
+        if not findings.may_be_set_up:
+            moves = (
+                "it draws random numbers or updates buffers for some inputs" * findings.has_state
+            )
+            fault = findings.effect or moves or findings.layout_matters
             fault = fault or other_form(tensors_in(result), route.outputs)
-        if fault is None and not findings.effect:
-            if route.path is None:  # The plan is older than paths.
-                path = None if findings.buffers else findings.path
-                self._route = replace(route, has_state=path is None, path=path)
-                return result
-            if findings.buffers:
-                fault = "it updates buffers for some inputs"
-            elif route.path.extend(findings.path):
+            if fault is None and route.path is not None and route.path.extend(findings.path):
                 return result
         self._vain_looks += 1
         if fault or self._vain_looks >= _MAX_VAIN_LOOKS:

@@ -137,4 +137,6 @@ def rest_of(target: Target, call: Invocation) -> Invocation | None:
     probe = Probe(target.function, call, backend_for(call.tensors[0].device), rehearsal=True)
     with suppress(RuntimeError):
         probe.run(target.function)
-    return None if probe.findings.effect else Sandbox(call, probe.findings.buffers).inside(call)
+    sandbox = Sandbox(call, probe.findings.buffers)
+    has_all = probe.findings.buffers == set(sandbox.origins.values())
+    return sandbox.inside(call) if has_all and not probe.findings.effect else None

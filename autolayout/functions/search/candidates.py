@@ -88,7 +88,7 @@ class Candidates:
                     self.checker.step(draft.route.function)
             elif strategy.is_own:
                 fault = self._own_effect(draft.route.function)
-            elif draft.route.has_state:
+            elif draft.recipe.draws_for:
                 status, fault = "skipped", self._other_draws(draft.route)
         except own(Exception) as error:
             fault = self.race.failure(error)

@@ -106,7 +106,7 @@ class Checker:
         findings, backward = self.probe.findings, self.backward
         if backward is None and not (findings.has_state or findings.is_notice):
             return None
-        rehearsal = self.rehearsal(self.call)
+        rehearsal = self.rehearsal(self.call, sandbox=self.sandbox)
         seen = rehearsal.findings
 
         def step(*_: Any, **__: Any) -> None:

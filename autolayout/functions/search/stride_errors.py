@@ -8,9 +8,9 @@ from autolayout.functions.effects.probe import Probe
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import Copies
 from autolayout.functions.runtime.required_copies import contiguous_steps
-from autolayout.functions.search.reference import Checker, StepResult
+from autolayout.functions.search.reference import Checker
 from autolayout.functions.target import CallSpec
-from autolayout.interrupts import own
+from autolayout.interrupts import finishing, own
 from autolayout.plan import Decision
 from autolayout.strides import span
 
@@ -46,14 +46,16 @@ def start_on_copies(described: CallSpec) -> Decision | None:
     if findings.effect:
         return None
     checker = Checker(described, probe)
-    reference = checker.reference(StepResult(result, []))
     roomy = call.swapped({id(tensor): _with_room(tensor) for tensor in copies.originals})
     rehearsal = checker.rehearsal(roomy)
     try:
         rehearsal.run(function)
-        if rehearsal.findings.effect:
-            return None
-        fault = checker.recheck(function, reference, roomy)
+        if stray := rehearsal.findings.effect:
+            return Decision(ON_COPIES, f"without the copies, {stray}") if for_real else None
+        fault = finishing(
+            lambda: checker.recheck(function, checker.plain_reference(), roomy),
+            checker.sandbox.give_back,
+        )
     except own(Exception) as error:
         return Decision(ON_COPIES, f"the plain call fails on these strides ({summary(error)})")
     # Torch's own functions never ignore strides, though some return uninitialised memory.

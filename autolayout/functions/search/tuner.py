@@ -1,5 +1,6 @@
 """Tuning a `dispatch` call: the real call under the probe, then, if it may run again, a race."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -40,7 +41,7 @@ from autolayout.functions.strategies.copying import Orders
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, Evidence, Proposal, Strategy
 from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import own
+from autolayout.interrupts import finishing, own
 from autolayout.neighbours import FROM_NEIGHBOUR, Neighbour
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
@@ -147,7 +148,8 @@ class Tuner:
         checker = Checker(described, probe, Backward.of(result, call, first_node))
         held = result_bytes(result)
         del result
-        return self._decide_at_full_size(checker, held, has_graph)
+        decide = functools.partial(self._decide_at_full_size, checker, held, has_graph)
+        return finishing(decide, checker.sandbox.give_back)
 
     def _after_effect(self, findings: Findings, is_long: bool = False) -> Decision:
         is_long |= findings.has_long_operators
@@ -264,7 +266,9 @@ class Tuner:
                 why = f"it fails on shrunken arguments ({summary(error)})"
                 continue
             self.room = ShrunkenRoom(described, checker, shrinking)
-            return self._race_shrunken(checker)
+            return finishing(
+                functools.partial(self._race_shrunken, checker), checker.sandbox.give_back
+            )
         raise described.too_large(why)
 
     def _race_shrunken(self, checker: Checker) -> Decision:

@@ -8,13 +8,17 @@ from torch import Tensor
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.effects.facts import facts_of, values_digest
 from autolayout.functions.effects.path import Path
+from autolayout.functions.effects.probe import Probe
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import CopyStep
 from autolayout.functions.runtime.guard import Route
+from autolayout.functions.runtime.outputs import other_form
 from autolayout.functions.strategies.strategy import NOTHING_TO_COPY, Evidence, Proposal, Strategy
 from autolayout.functions.target import CallSpec
+from autolayout.interrupts import suppress
 from autolayout.spec.arguments import HAS_NAMES, extras_of
+from autolayout.spec.containers import tensors_in
 from autolayout.strides import Order, is_dense_in, span
 from autolayout.units import format_bytes
 
@@ -78,8 +82,23 @@ def _bind(described: CallSpec, recipe: Recipe) -> Route:
             return "backward could save the copy of an inference tensor, but not the tensor"
         return facts.introspection.obstacle(call, copied, bindings, recipe.branches)
 
-    path = None if recipe.path is None else Path(recipe.path)
-    return Route(target.function, steps, obstacle, bool(recipe.draws_for), path)
+    if (key := repr(recipe)) not in facts.paths:
+        facts.paths[key] = None if recipe.draws_for else _path(described, recipe)
+    return Route(target.function, steps, obstacle, facts.paths[key])
+
+
+def _path(described: CallSpec, recipe: Recipe) -> Path | None:
+    """A plan of 0.1.0 has none, and a rehearsal finds it. None if the function updates buffers."""
+    if recipe.path is not None:
+        return Path(recipe.path)
+    function = described.target.function
+    probe = Probe(function, described.call, described.backend, rehearsal=True)
+    with suppress(Exception):
+        outputs, findings = tensors_in(probe.run(function)), probe.findings
+        is_safe = not (findings.effect or findings.layout_matters or findings.draws)
+        if is_safe and not other_form(outputs, recipe.outputs or ()):
+            return None if findings.buffers else findings.path
+    return Path.nowhere()
 
 
 def largest_first(tensors: dict[str, Tensor]) -> list[str]:

@@ -53,11 +53,8 @@ class Strategy:
     def may_repeat(self, recipe: Recipe, error: Exception | None) -> bool:
         """Whether a run that has gone wrong is known to have had no effect in Python.
 
-        A run on copies keeps to the path that was checked. A compiled one does unless values steer
-        it, and fails early if the compiler does.
+        Compiled code keeps to what was checked unless values steer it.
         """
-        if self.copies:
-            return recipe.draws_for is None
         if self.compiles and error is not None:
             return not recipe.branches or is_compiler_failure(error)
         return self.is_own

@@ -54,10 +54,22 @@ def test_its_batches_all_count(meanwhile, strategy, forced, image):
     assert model[0].num_batches_tracked == len(fed) + 1 > 2
 
 
-def test_a_model_that_no_twin_can_stand_in_for_is_left_alone(image):
-    model = nn.BatchNorm2d(4)
-    report = explain(dispatch(lambda x: model(x), strategies=["contiguous"]), image())
-    assert "a buffer" in report.reason and model.num_batches_tracked == 1
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_model_in_a_closure_is_tuned_only_by_a_thread_that_is_alone(is_alone, image):
+    model, done = nn.BatchNorm2d(4), threading.Event()
+    thread, x = threading.Thread(target=(lambda: None) if is_alone else done.wait), image()
+    thread.start(), is_alone and thread.join()
+    fast = dispatch(lambda x: model(x) * model.num_batches_tracked, strategies=["channels_last"])
+    result = fast(x)
+    report = explain(fast, x.detach()) if not is_alone else None
+    done.set(), thread.join()
+    if is_alone:
+        result.sum().backward()  # It has saved the count, which the trials wrote to.
+        assert model.num_batches_tracked == 1
+        torch.testing.assert_close(model.running_mean, 0.1 * x.mean((0, 2, 3)))
+        assert explain(fast, x).winner == "channels_last"
+    else:
+        assert "a buffer" in report.reason and model.num_batches_tracked == 2
 
 
 def test_its_attributes_and_hooks_stay(meanwhile, image):
