@@ -202,11 +202,11 @@ def test_a_time_out_while_torch_imports_its_compiler_breaks_nothing():
                 if name == "torch._dynamo.convert_frame":
                     signal.alarm(0), signal.setitimer(signal.ITIMER_REAL, 1e-3)
         sys.meta_path.insert(0, Tripwire())
-        fast, x = autolayout.dispatch(torch.sum, strategies=["contiguous"]), torch.ones(4, 3).T
+        fast, x = autolayout.dispatch(torch.sum, strategies=["graph"]), torch.ones(4, 3).T
         try:
             fast(x)
         except TimeoutError:
-            assert autolayout.explain(fast, x).winner == "contiguous"
+            assert autolayout.explain(fast, x).winner == "graph"
         else:
             sys.exit("the time-out was lost")
     """)

@@ -20,6 +20,7 @@ from autolayout.spec.reach import TRUSTED
 
 T = TypeVar("T")
 
+KNOWN = TRUSTED | {"opt_einsum"}  # Packages whose own code is not the user's. Torch calls the last.
 _OUR_WORK = tuple(
     f"autolayout.{name}"
     for name in ("dispatcher", "contraction", "operators.entry", "functions.target")
@@ -69,7 +70,7 @@ class Path:
             return work()
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
-            if package_of_frame(frame) in TRUSTED:
+            if package_of_frame(frame) in KNOWN:
                 return None
             if (bits := self._bits.get(code_hash(frame.f_code))) is None:
                 return _stop(frame)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from autolayout.functions.effects.path import (
+    KNOWN,
     Path,
     Stopped,
     is_no_part,
@@ -35,7 +36,7 @@ from autolayout.interrupts import finishing
 from autolayout.spec.containers import tensors_in
 from autolayout.spec.identity import short_name
 from autolayout.spec.looking import COLLECTIONS
-from autolayout.spec.reach import TRUSTED, reach_of
+from autolayout.spec.reach import reach_of
 from autolayout.torch_private import global_module_hooks
 
 T = TypeVar("T")
@@ -172,7 +173,7 @@ class Watch:
             self._entered[key] = code
             if package == "torch" and frame.f_globals["__name__"].startswith(_UNSAFE_MODULES):
                 self.note(Effect(f"it calls {frame.f_globals['__name__']}", may_be_set_up=True))
-            self.snapshot.enter(code, None if package in TRUSTED else frame.f_globals)
+            self.snapshot.enter(code, None if package in KNOWN else frame.f_globals)
             if self.snapshot.hidden is not None:
                 reason = f"it names something whose state cannot be seen ({self.snapshot.hidden})"
                 self.snapshot.hidden = None
@@ -202,7 +203,7 @@ class Watch:
         return type(owner) is torch.Generator and is_new
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if self._muted is not None or package_of_frame(frame) in TRUSTED:
+        if self._muted is not None or package_of_frame(frame) in KNOWN:
             return None
         steps = self._steps[frame.f_code]
         stores = stores_in(frame.f_code) if self._is_rehearsal and not self.may_undo else {}
@@ -231,7 +232,7 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
     """The frame of the user's on whose behalf a frame runs. None if it runs on ours."""
     while frame is not None:
         package = package_of_frame(frame)
-        if package not in TRUSTED or frame.f_code is Invocation.apply.__code__:
+        if package not in KNOWN or frame.f_code is Invocation.apply.__code__:
             return frame
         if package == "autolayout":
             return None
