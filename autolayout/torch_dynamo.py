@@ -45,6 +45,11 @@ def is_grad_switch(target: Any) -> bool:
     return target is torch._C._set_grad_enabled
 
 
+def is_usage_log(target: Any) -> bool:
+    """A graph has this wherever its code makes a module, as a slice of a `ModuleList` does."""
+    return target is torch._C._log_api_usage_once
+
+
 def is_padding(target: Any) -> bool:
     """Dynamo traces into `F.pad`, and records what that calls."""
     return target is torch._C._nn.pad

@@ -11,40 +11,51 @@ _REPAYMENT = 20  # Each further one waits until calls without it have taken so m
 
 
 class Allowance:
-    """For one piece of code. It never runs out for good, since the state may come to rest."""
+    """For one piece of code. It never runs out for good, since the state may come to rest.
+
+    A capture that has fixed a size is not made again for each other size. Once the calls without
+    it have repaid one more, that shows whether the code fixes any size, as a loop does, or had
+    only singled out the first.
+    """
 
     def __init__(self) -> None:
         self._captures = 0
         self._seconds = 0.0  # That the last one took.
-        self._owed_seconds = 0.0
-        self._why_owed = ""
+        self._why_paused: str | None = None
+        self._waited_seconds = 0.0  # In calls that were refused since the last one.
         self._fixed_sizes: dict[str, int] = {}
+        self._fixes_any_size = False
 
     def refusal(self, frame: Any) -> str | None:
         """Why a frame of this code, which no capture fits, is not captured now."""
-        if any(_differs(frame, source, size) for source, size in self._fixed_sizes.items()):
+        is_repaid = self._waited_seconds >= _REPAYMENT * self._seconds
+        is_other = any(_differs(frame, source, size) for source, size in self._fixed_sizes.items())
+        if is_other and (self._fixes_any_size or not is_repaid):
             return "its code fixes a size, and it was captured for another"
-        return self._why_owed if self._owed_seconds > 0 else None
+        return None if is_repaid else self._why_paused
 
     def spend(self, seconds: float, fixed_sizes: dict[str, int]) -> None:
+        earlier = self._fixed_sizes
+        self._fixes_any_size |= any(earlier.get(x, size) != size for x, size in fixed_sizes.items())
         self._captures += 1
-        self._seconds = seconds
-        self._fixed_sizes |= fixed_sizes
-        if self._captures >= FREE_CAPTURES:
-            self.pause(f"it was captured {self._captures} times, for other values or sizes")
+        self._seconds, self._waited_seconds, self._fixed_sizes = seconds, 0.0, fixed_sizes
+        reason = f"it was captured {self._captures} times, for other values or sizes"
+        self._why_paused = reason if self._captures >= FREE_CAPTURES else None
 
     def pause(self, reason: str) -> None:
-        self._owed_seconds, self._why_owed = _REPAYMENT * self._seconds, reason
+        self._why_paused = reason
 
     def repay(self, seconds: float) -> None:
-        self._owed_seconds -= seconds
+        self._waited_seconds += seconds
 
 
-class Allowances(dict[CodeType, Allowance]):
-    refusal: str | None = None  # Why no code at all is captured any more.
+class Allowances:
+    def __init__(self) -> None:
+        self.refusal: str | None = None  # Why no code at all is captured any more.
+        self._by_code: dict[int, tuple[CodeType, Allowance]] = {}  # Dynamo's code may not hash.
 
-    def __missing__(self, code: CodeType) -> Allowance:
-        return self.setdefault(code, Allowance())
+    def of(self, code: CodeType) -> Allowance:
+        return self._by_code.setdefault(id(code), (code, Allowance()))[1]
 
 
 def _differs(frame: Any, source: str, size: int) -> bool:

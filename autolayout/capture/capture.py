@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal
 
 from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -14,10 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autolayout.capture.allowance import Allowance, Allowances
 from autolayout.capture.outcome import Outcome, lost_in_fork, observers
 from autolayout.capture.trace import Trace
-from autolayout.errors import summary
+from autolayout.errors import UnfitPlanError, summary
 from autolayout.interrupts import finishing, own
 from autolayout.spec.containers import tensors_in
-from autolayout.statistics import ledger
 from autolayout.tables import BoundedTable
 from autolayout.torch_dynamo import is_autocast_switch, is_grad_switch
 from autolayout.torch_private import global_module_hooks, is_compiler_failure
@@ -53,7 +52,8 @@ class Terms:
     limit: int | None  # Of the operators that a call may capture.
     # What a failure of the backend does. "never": the code runs as it is. "safely": it is raised
     # when nothing has run, at the latest by the next call. "always": the function may run twice.
-    raises: str = "never"
+    raises: Literal["never", "safely", "always"] = "never"
+    insists: bool = False  # The code would not fit the memory limit as it is.
 
 
 @dataclass
@@ -110,6 +110,8 @@ class Capture:
         function = self._compiled
         # Dynamo does not guard those hooks.
         if reason := lost_in_fork() or (global_module_hooks() and "a global module hook is set"):
+            if terms.insists:
+                raise UnfitPlanError(reason)
             call.outcome.refusals[reason], function = None, self._function
 
         def run() -> Any:
@@ -131,8 +133,8 @@ class Capture:
         allowances = self._allowances.get(key)
         if allowances is None:
             allowances = self._allowances.remember(key, Allowances())
-        allowance = allowances[frame.f_code]
-        if reason := allowances.refusal or allowance.refusal(frame):
+        allowance = allowances.of(frame.f_code)
+        if not call.terms.insists and (reason := allowances.refusal or allowance.refusal(frame)):
             call.waiting.add(allowance)
             call.outcome.refusals[reason] = None
             return plain_this_time()
@@ -146,23 +148,27 @@ class Capture:
         except own(Exception) as error:
             allowance.spend(time.perf_counter() - start, {})
             allowances.refusal = trace.refusal
+            if not trace.refusal and self._reports(error, call.terms, frame.f_code is self._code):
+                raise
             cause = getattr(error, "inner_exception", error)  # What the backend raised.
             reason = trace.refusal or f"capturing it failed ({summary(cause)})"
-            call.outcome.refusals[reason] = None
-            if not trace.refusal and call.terms.raises != "never" and is_compiler_failure(error):
-                if call.terms.raises == "always" or frame.f_code is self._code:
-                    raise
-                self._failure = error.with_traceback(None)
-            call.failed[allowance] = reason
+            call.outcome.refusals[reason], call.failed[allowance] = None, reason
             return plain_this_time()
-        finally:
-            ledger.compiling_seconds += (time.perf_counter() - start) * (self._dynamic is not None)
         if has_code(converted):
             state.close()
             add_guard(converted, state.holds)
             allowance.spend(time.perf_counter() - start, call.fixed_sizes)
             self._variants += frame.f_code is self._code
         return converted
+
+    def _reports(self, error: Exception, terms: Terms, is_first: bool) -> bool:
+        """Whether to raise a trace's error now. Before the call's first frame, nothing has run."""
+        if terms.raises == "never" or not (terms.insists or is_compiler_failure(error)):
+            return False
+        if terms.raises == "always" or is_first:
+            return True
+        self._failure = error.with_traceback(None) if is_compiler_failure(error) else None
+        return False
 
 
 def _is_module(value: Any) -> bool:

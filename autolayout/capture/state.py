@@ -90,7 +90,7 @@ class State:
 
     def _note_container(self, container: Any) -> None:
         if self._is_new(container):
-            self._containers.append((container, list(_contents(container))))
+            self._containers.append((container, _contents(container)))
 
     def _note_attribute(self, holder: Any, name: str) -> None:
         try:
@@ -118,9 +118,6 @@ class State:
             return False
         if not all(map(is_, map(sys.modules.get, self._modules), self._modules.values())):
             return False
-        for container, contents in self._containers:
-            if not _are_same(list(_contents(container)), contents):
-                return False
         views, entries, tables, sizes = self._quick
         if list(map(len, tables)) == sizes and all(
             map(is_, itertools.chain.from_iterable(views), entries)
@@ -130,6 +127,9 @@ class State:
 
     def _holds_where_read(self) -> bool:
         """Something has changed in a table. It counts if the trace may have read it."""
+        for container, contents in self._containers:
+            if not _are_same(_contents(container), contents):
+                return False
         classes = [table.copy() for table, _ in self._classes]
         spaces = [frozenset(table.copy()) for table, _ in self._spaces]
         for now, (_, then) in zip(classes, self._classes, strict=True):
@@ -150,7 +150,13 @@ class State:
         views = [table.values() for table, _ in self._classes]
         entries = [value for copy in classes for value in copy.values()]
         tables = [table for table, _ in (*self._classes, *self._spaces)]
-        return views, entries, tables, [len(copy) for copy in (*classes, *spaces)]
+        sizes = [len(copy) for copy in (*classes, *spaces)]
+        for container, contents in self._containers:
+            views += _views(container) if contents else []
+            entries += contents
+            tables.append(container)
+            sizes.append(len(contents) // len(_views(container)))
+        return views, entries, tables, sizes
 
 
 def _is_implicit(name: str, *values: Any) -> bool:
@@ -160,8 +166,12 @@ def _is_implicit(name: str, *values: Any) -> bool:
     )
 
 
-def _contents(container: Any) -> Iterable[Any]:
-    return (*container, *container.values()) if type(container) is dict else container
+def _views(container: Any) -> list[Iterable[Any]]:
+    return [container, container.values()] if type(container) is dict else [container]
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(itertools.chain(*_views(container)))
 
 
 def _are_same(one: list[Any], other: list[Any]) -> bool:

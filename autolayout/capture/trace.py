@@ -33,8 +33,8 @@ _INDIFFERENT = {
 # It keeps a value in a global instead of a context variable, until its caller takes it back. No
 # other thread can see that if the caller is in the same trace.
 _INDIFFERENT_IF_INLINED = {("transformers.utils.output_capturing", "set")}
-# Their functions with a cache tell what is installed.
-_CONSTANT_MODULES = ("torch.", "transformers.utils.import_utils.")
+# Their functions with a cache tell what is installed, or depend on their arguments alone.
+_CONSTANT_MODULES = ("torch.", "transformers.utils.import_utils.", "einops.")
 # Models call these on sizes, and torch's imitations mean the same.
 _FROM_NUMPY = frozenset({"sqrt", "log", "log2", "exp", "ceil", "floor", "prod"})
 

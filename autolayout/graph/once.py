@@ -20,12 +20,15 @@ from autolayout.graph.reading.reader import is_torchs
 from autolayout.graph.reading.writes import name_of
 from autolayout.interrupts import finishing
 from autolayout.spec.containers import map_tensors, tensors_in
-from autolayout.torch_dynamo import is_seedless_operator
+from autolayout.torch_dynamo import is_seedless_operator, is_usage_log
 
 T = TypeVar("T")
 
-# Functions that are written in Python, so that no operator's tag says that they draw nothing.
-_DRAW_NOTHING = ("interpolate", "normalize", "softmin", "tanhshrink", "softsign", "float", "long")
+# No operator has their names, so no tag says that they draw nothing.
+_DRAW_NOTHING = (
+    *("interpolate", "normalize", "softmin", "tanhshrink", "softsign"),
+    *("bool", "int", "long", "half", "float", "double"),
+)
 _PYTHONS = ("_operator", "math", "builtins")
 
 _thread = threading.local()
@@ -73,7 +76,7 @@ def restrict(module: fx.GraphModule, graph: Graph) -> Callable[..., Any] | None:
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    if getattr(node.target, "__module__", None) in _PYTHONS:
+    if getattr(node.target, "__module__", None) in _PYTHONS or is_usage_log(node.target):
         return True
     return is_torchs(node) and (
         name_of(node) in _DRAW_NOTHING or is_seedless_operator(name_of(node))

@@ -140,7 +140,7 @@ def value_in(frame: Any, source: str) -> Any:
 
 
 def is_compiled_by_user(value: Any) -> bool:
-    """Whether this comes from `torch.compile` or TorchScript. Dynamo traces the original."""
+    """Whether this comes from `torch.compile`. Dynamo traces the original."""
     if type(value) is FunctionType:
         return "_torchdynamo_orig_callable" in vars(value) and not vars(value).get(
             "_torchdynamo_disable"
@@ -248,7 +248,10 @@ def _up(tracer: Any) -> Iterator[Any]:
 
 
 def _breaks(listener: Listener) -> Iterator[Place]:
-    def cached(variable: Any, *_: Any) -> None:
+    def wrapped(variable: Any, *_: Any) -> None:
+        """Dynamo traces the function inside the wrapper."""
+        if isinstance(variable.wrapper_obj, torch.jit.ScriptFunction):
+            break_graph("A function of TorchScript's")
         has_cache = isinstance(variable.wrapper_obj, functools._lru_cache_wrapper)
         if has_cache and not listener.may_skip(variable.get_function()):
             break_graph("A function with a cache")
@@ -267,7 +270,7 @@ def _breaks(listener: Listener) -> Iterator[Place]:
 
     # Dynamo would draw once more as it traces, and writes a generator's whole state after a graph.
     random = functools.partial(break_graph, "Random numbers of Python's")
-    yield before(functions.WrapperUserFunctionVariable, "call_function", cached)
+    yield before(functions.WrapperUserFunctionVariable, "call_function", wrapped)
     yield before(functions, "invoke_and_store_as_constant", constant)
     yield before(output_graph.SubgraphTracer, "create_proxy", operator)
     yield before(misc.NumpyVariable, "call_function", numpy)

@@ -28,13 +28,17 @@ def _add(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
     manager.add_lambda_guard(holds, [description], *[None] * takes_stack)
 
 
-def _install(source: Any, holds: Callable[[Any], bool], description: str) -> None:
-    """Guard what a source gives, by any test."""
+def _same_sign(guards: Any, guard: Any) -> None:
+    """For a zero, which Dynamo compares with `==`."""
+    sign = math.copysign(1, guards.get(guard.originating_source))
+    manager = guards.get_guard_manager(guard)
+    _add(manager, lambda x: type(x) is float and math.copysign(1, x) == sign, f"{guard.name}: sign")
 
-    def create(guards: Any, guard: Any) -> None:
-        _add(guards.get_guard_manager(guard), holds, f"{description} of {guard.name}")
 
-    install_guard(source.make_guard(create))
+def _same_attributes(guards: Any, guard: Any) -> None:
+    names = tuple(vars(guards.get(guard.originating_source)))
+    manager = guards.get_guard_manager(guard)
+    _add(manager, lambda x: tuple(getattr(x, "__dict__", ())) == names, f"{guard.name}: names")
 
 
 def more_guards() -> Iterator[Place]:
@@ -46,11 +50,8 @@ def guard_value(building: Any, value: Any) -> None:
     """For each value that the trace reads from a source."""
     if is_constant_source(building.source):
         return
-    if type(value) is float and value == 0:  # Dynamo compares with `==`.
-        sign = math.copysign(1, value)
-        _install(
-            building.source, lambda x: type(x) is float and math.copysign(1, x) == sign, "sign"
-        )
+    if type(value) is float and value == 0:
+        building.install_guards(_same_sign)
     read = _identity(value)
 
     def create(guards: Any, guard: Any) -> None:
@@ -92,10 +93,7 @@ def _absences() -> Iterator[Place]:
 
     def same_keys(variable: Any, *_: Any) -> None:
         if variable.source is not None:
-            keys = tuple(variable.items.item_dict)
-            _install(
-                variable.source.base, lambda x: tuple(getattr(x, "__dict__", ())) == keys, "keys"
-            )
+            install_guard(variable.source.base.make_guard(_same_attributes))
 
     yield before(dicts.ConstDictVariable, "getitem_const_raise_exception_if_absent", missing_key)
     yield objects, "var_getattr", attribute

@@ -16,6 +16,7 @@ _UNRELATED = frozenset(
         *("ImportError", "ModuleNotFoundError", "GeneratorExit", "KeyboardInterrupt"),
     }
 )
+_HOMES = ("builtins", "torch")  # Of the errors that operators raise.
 _NAMING = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_FAST", "LOAD_DEREF", "LOAD_NAME")
 _FILLING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "NOP", "NOT_TAKEN", "EXTENDED_ARG")
 
@@ -48,9 +49,16 @@ def _catches(tracer: Any, first: Any) -> bool:
         if instruction.opname in _NAMING:
             names.add(instruction.argval)
         elif instruction.opname in ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"):
-            if not names <= _UNRELATED:
+            if not all(
+                x in _UNRELATED or _is_a_programs_own(tracer.f_globals.get(x)) for x in names
+            ):
                 return True
             jump = next(x for x in tracer.instructions[at - 1 : at + 2] if x.target is not None)
             at, names = tracer.indexof[jump.target], set()
         elif instruction.opname not in _FILLING:
             return instruction.opname == "POP_TOP" and not names  # A bare `except`.
+
+
+def _is_a_programs_own(kind: Any) -> bool:
+    """Whether this is a class of errors that only Python code raises, such as `EinopsError`."""
+    return issubclass(type(kind), type) and kind.__module__.partition(".")[0] not in _HOMES

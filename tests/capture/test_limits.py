@@ -105,6 +105,20 @@ def test_a_loop_over_a_length_is_not_captured_for_each(force, strategy):
     assert explain(fast, torch.randn(5, 2, 4)).winner == strategy
 
 
+@pytest.mark.parametrize(
+    ("function", "captures"),
+    [(lambda x: x + 1 if len(x) == 5 else x * 2, [1, 0, 1, 1]), (sum, [1, 0, 1, 0, 0])],
+    ids=["singled out", "loop"],
+)
+def test_a_fixed_size_gets_one_more_try_once_that_is_repaid(function, captures, monkeypatch):
+    monkeypatch.setattr(allowance, "_REPAYMENT", 1e-9)
+    captured = Captured(lambda x: function(x))
+    for length, graphs in enumerate(captures, 5):
+        x = torch.arange(float(length))
+        assert torch.equal(captured(x), function(x)) and captured.outcome.graphs == graphs
+    assert len(captured.graphs) == 2
+
+
 def test_explain_tells_of_a_global_hook(force, strategy):
     fast, x = force(Scaled()), torch.randn(3, 4)
     fast(x)

@@ -52,6 +52,14 @@ def test_the_users_own_compilation_is_left_alone():
     assert torch.equal(Captured(lambda x: theirs(x) + 1)(x), x * 10)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_torchscript_keeps_the_values_that_it_was_made_with():
+    settings, x = {"scale": 2.0}, torch.ones(3)
+    script = torch.jit.trace(lambda x: x * settings["scale"], x)
+    settings["scale"] = 3.0
+    assert torch.equal(Captured(lambda x: script(x) + 1)(x), x * 3)
+
+
 def test_other_threads_are_not_told_of_a_capture():
     seen = []
 
@@ -107,6 +115,16 @@ def test_the_masks_of_transformers_mean_the_same(family):
         assert captured.outcome.graphs == 1
 
 
+def test_the_caches_of_einops_break_no_graph():
+    einops, x = pytest.importorskip("einops"), torch.randn(3, 4)
+
+    def function(x):
+        return einops.rearrange(x.sin(), "a (b c) -> b a c", b=2) + 1
+
+    want, captured = function(x), Captured(function)
+    assert torch.equal(captured(x), want) and captured.outcome.graphs == 1
+
+
 def factor(x):
     try:
         return torch.linalg.cholesky(x)
@@ -137,11 +155,15 @@ def test_the_code_catches_an_operators_error(function):
     assert torch.equal(captured(-torch.eye(2)), torch.ones(2, 2))
 
 
+class OwnError(RuntimeError):
+    pass
+
+
 def test_other_handlers_do_not_break_the_graph():
     def function(x):
         try:
             return x.sin() + 1
-        except (KeyError, AttributeError):
+        except (KeyError, OwnError):
             return x
         finally:
             x.cos()

@@ -9,6 +9,7 @@ import torch
 
 import autolayout
 from autolayout.functions.runtime import guard
+from autolayout.functions.strategies import inductor
 from tests.sweep.checking import Tally, check
 from tests.sweep.layouts import Call
 
@@ -31,7 +32,7 @@ def test_a_slice_matches_the_plain_call(tmp_path):
 
 def test_the_sweep_notices_a_fault(monkeypatch):
     monkeypatch.setattr(guard, "restore_strides", lambda result, *_: result)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(inductor, "backend", lambda graph, inputs: graph)
     tally = Tally("exp")
     with autolayout.configure(effort="quick"):
         check(torch.exp, Call((torch.randn(4, 5),), {}), tally)

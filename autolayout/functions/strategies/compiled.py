@@ -9,6 +9,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import time
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +29,7 @@ from autolayout.kernels import toolchain
 from autolayout.plan import Condition
 from autolayout.spec.identity import digest
 from autolayout.spec.modules import own_forward
+from autolayout.statistics import ledger
 from autolayout.tables import BoundedTable
 from autolayout.torch_private import module_parts
 
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
 _NAME = "compiled"
 _MAX_UNASKED_COMPILES = 8  # Per function and process.
 # Of a compilation that nobody has asked for. Each takes Inductor up to a tenth of a second.
-_MAX_OPERATORS = 600
+_MAX_OPERATORS = 500
 _WORTH_SECONDS = {"normal": 3e-4, "full": 5e-5}
 # Compiled code calls the same library kernels for these, so there is nothing to fuse.
 _LIBRARY_CALLS = frozenset(
@@ -191,19 +193,26 @@ def source_of(described: CallSpec) -> str:
 def _terms(described: CallSpec, is_trial: bool) -> "Terms":
     from autolayout.capture.capture import Terms
 
-    # Where the plain call does not fit the memory limit, compiling is what the user wants.
-    is_asked_for = described.target.options.names(_NAME) or not described.plain_fits()
-    limit = None if is_asked_for else _MAX_OPERATORS
-    return Terms(described.spec, limit, "always" if is_trial else "safely")
+    insists = not described.plain_fits()
+    limit = None if insists or described.target.options.names(_NAME) else _MAX_OPERATORS
+    return Terms(described.spec, limit, "always" if is_trial else "safely", insists)
+
+
+def _backend(graph: Any, examples: list[Any]) -> Function:
+    from autolayout.functions.strategies import inductor
+
+    start = time.perf_counter()
+    compiled = inductor.backend(graph, examples)
+    ledger.compiling_seconds += time.perf_counter() - start
+    return compiled
 
 
 class Compiled:
     def __init__(self, function: Function, source: str, dynamic: bool) -> None:
         import_whole("torch._inductor.compile_fx")
         from autolayout.capture.capture import Capture
-        from autolayout.functions.strategies import inductor
 
         self.source = source
         self.dynamic = dynamic
         self.values: str | None = None  # The digest of the Python values that it runs for.
-        self.capture = Capture(function, inductor.backend, dynamic)
+        self.capture = Capture(function, _backend, dynamic)
