@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from autolayout.errors import PlanMissError, UnfitPlanError, UnknownNameError, warn_once
-from autolayout.hardware import devices
+from autolayout.hardware import devices, load
 from autolayout.hardware.forks import guard_forks
 from autolayout.interrupts import unwind
 from autolayout.lazy import lazy
@@ -16,7 +16,7 @@ from autolayout.neighbours import Nearby
 from autolayout.operators.cover import pausing
 from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
 from autolayout.profiling import logger, named_range
-from autolayout.provisional import History
+from autolayout.provisional import BUSY_MACHINE, History, inheriting, pass_on
 from autolayout.report import Report
 from autolayout.settings import EFFORTS, Settings
 from autolayout.spec.argument_spec import ArgumentSpec
@@ -207,6 +207,7 @@ class _Lookup(Generic[Bound]):
         if found := in_turn(self.spec, wait, tune):
             return found
         self.memory.waited_for.remember(self.spec, True)
+        pass_on([BUSY_MACHINE])
         return self._planned() or self._without_tuning(BUSY, lasting=False)
 
     @property
@@ -242,7 +243,11 @@ class _Lookup(Generic[Bound]):
             plan = known.get(spec.key) or known.remember(spec.key, self.store.get(spec))
             if plan is None or EFFORTS.index(plan.effort) < EFFORTS.index(self.effort):
                 return None
-            return plan if all(c.kind == "busy" for c in plan.decision.conditions) else None
+            conditions = plan.decision.conditions
+            if conditions and not (all(c.kind == "busy" for c in conditions) and load.is_busy()):
+                return None  # A search would do better.
+            pass_on(conditions)
+            return plan
 
         is_thorough = self.settings.mode == "retune" or self.effort == "full" or self._reconsidered
         return Nearby(self.spec, [] if is_thorough else self._specs_like, plan_of)
@@ -276,6 +281,7 @@ class _Lookup(Generic[Bound]):
 
     def _resolution(self, bound: Bound, source: str, decision: Decision) -> Resolution[Bound]:
         ledger.note(self.spec, decision)
+        pass_on(decision.conditions)
         uses = self.history.uses() if decision.conditions and self.may_tune else None
         return Resolution(bound, self.spec, source, decision, uses=uses)
 
@@ -303,6 +309,7 @@ class _Lookup(Generic[Bound]):
                 has_fallback = self.call.compiles(decision.choice)
                 if has_fallback:
                     decision = self._uncompiled(decision, str(error))
+                    pass_on([Condition("compiler", "a compiled plan could not be used")])
                     message += f". Its fall-back, {decision.choice.strategy}, runs instead"
                 warn_once(("unfit", self.spec.target, str(error)), message)
                 if not has_fallback:
@@ -446,7 +453,9 @@ class _Lookup(Generic[Bound]):
         before = ledger.tuning_seconds  # Nested tunings add their time too.
         try:
             with named_range("tune"):
-                return pausing(self.call.tune, self.effort, hints, self._neighbours())
+                return inheriting(
+                    lambda: pausing(self.call.tune, self.effort, hints, self._neighbours())
+                )
         except BaseException as error:
             unwind(error)
             restore_state()

@@ -1,13 +1,15 @@
 """Decisions made under passing conditions: when to look at them again, and when to replace them."""
 
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 import psutil
 
 from autolayout.hardware import load
+from autolayout.observing import observed
 from autolayout.plan import Condition, Decision, Plan
 from autolayout.units import format_bytes
 
@@ -20,6 +22,28 @@ _MAX_DOUBLINGS = 12
 _BUSY_RESPITE_SECONDS = 60.0
 # A condition that seemed gone and was met again this often is a lasting fact.
 _LASTING_AFTER = {"compiler": 1, "state": 2}
+
+_heirs: dict[int, Callable[[list[Condition]], None]] = {}  # By thread.
+
+
+def inheriting(decide: Callable[[], Decision]) -> Decision:
+    """Make a decision, under the conditions of each provisional plan that has had a say in it.
+
+    Those are the plans of neighbouring buckets, and of the graphs and operators inside a call.
+    """
+    met: dict[Condition, None] = {}
+    decision = observed(_heirs, lambda _, conditions: met.update(dict.fromkeys(conditions)), decide)
+    kinds = {condition.kind for condition in decision.conditions}
+    return decision.under(*(condition for condition in met if condition.kind not in kinds))
+
+
+def pass_on(conditions: Iterable[Condition]) -> None:
+    """Tell the decision that this thread is making, if any, of a plan that it rests on.
+
+    The other conditions are a call's own: its state, and the memory that it may take.
+    """
+    if heir := _heirs.get(threading.get_ident()):
+        heir([x for x in conditions if x.kind in ("busy", "compiler") or x == OUT_OF_MEMORY])
 
 
 def short_of_memory(wanted: int, allowed: int) -> list[Condition]:

@@ -1,4 +1,4 @@
-"""Are stored gains real? Each call is tuned five times, quietly and beside a busy process.
+"""Are stored gains real? Each call is tuned five times, quietly and beside two busy processes.
 
 Every plan that is not the plain call is then timed as a `frozen` server would run it, on the quiet
 machine. A call counts as a real gain if its best plan reaches 1.5x.
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 import torch
 import torch.nn.functional as F
@@ -103,12 +104,13 @@ def gains():
 
 
 @contextlib.contextmanager
-def beside_a_busy_process():
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+def beside_busy_processes():
+    spin = [sys.executable, "-c", "while True: pass"]
+    with subprocess.Popen(spin) as first, subprocess.Popen(spin) as second:
         try:
             yield
         finally:
-            process.kill()
+            first.kill(), second.kill()
 
 
 def tune(case, folder):
@@ -131,17 +133,19 @@ def speed(case, folder, report):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--filter", default="", help="only the calls whose name has this")
+    parser.add_argument(
+        "--filter", default="", help="parts of the calls' names, with commas between"
+    )
     parser.add_argument("--times", type=int, default=5)
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     gaining, rows = gains(), []
     for name, case in (nothing_to_gain() | gaining).items():
-        if options.filter not in name:
+        if not any(part in name for part in options.filter.split(",")):
             continue
         row = {"name": name}
-        for load, context in (("quiet", contextlib.nullcontext), ("busy", beside_a_busy_process)):
+        for load, context in (("quiet", contextlib.nullcontext), ("busy", beside_busy_processes)):
             with tempfile.TemporaryDirectory() as root:
                 folders = [f"{root}/{number}" for number in range(options.times)]
                 with context():
@@ -165,6 +169,9 @@ def main():
     if found := [gain >= _FOUND_FROM for row in real for gain in row["quiet"]]:
         share = 100 * sum(found) / len(found)
         met.append(harness.target(f"gains found, {len(real)} calls", share, at_least=95, unit="%"))
+        kept = [geometric_mean(row["busy"]) / geometric_mean(row["quiet"]) for row in real]
+        name = "of the quiet gain, plans tuned busy keep"
+        met.append(harness.target(name, 100 * geometric_mean(kept), at_least=80, unit="%"))
     if not options.filter:
         print(f"saved {harness.save('gains', rows)}")
     return 0 if all(met) else 1

@@ -160,6 +160,36 @@ def under(kind):
     return plan().decision.under(Condition(kind, "for a moment"))
 
 
+class Guided(FakeCall):
+    def tune(self, effort, hints, nearby):
+        self.tunings.append(len(list(nearby)))
+        return self.winner
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_busy_plan_guides_only_on_a_busy_machine_and_nothing_lasts_from_it(is_busy, monkeypatch):
+    monkeypatch.setattr(load, "is_busy", lambda: is_busy)
+    FakeCall(spec(64), under("busy")).resolve()
+    call = Guided(spec(128))
+    assert conditions(call.resolve().report()) == ["for a moment"] * is_busy
+    assert call.tunings == [int(is_busy)]
+
+
+@pytest.mark.parametrize(("kind", "is_passed_on"), [("busy", 1), ("compiler", 1), ("state", 0)])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_decision_that_rests_on_an_inner_provisional_plan_is_one(kind, is_passed_on, is_stored):
+    inner = FakeCall(spec(1, "inner"), under(kind))
+
+    class Outer(FakeCall):
+        def tune(self, *_):
+            inner.resolve()
+            return self.winner
+
+    if is_stored:
+        inner.resolve()
+    assert conditions(Outer().resolve().report()) == ["for a moment"] * is_passed_on
+
+
 def test_a_plan_from_a_busy_machine_waits_for_a_quiet_one(monkeypatch):
     monkeypatch.setattr(load, "is_busy", lambda: False)
     assert [FakeCall(winner=under("busy")).resolve().source for _ in "ab"] == ["tuned", "cache"]

@@ -55,6 +55,11 @@ class LoadMeter:
         return sum(_times(thread)[1] for thread in self._watched)
 
 
+def seconds_waited() -> float:
+    """This thread's time in the run queue, since it started."""
+    return _times(str(threading.get_native_id()))[1]
+
+
 def is_busy() -> bool:
     """Whether a timing would be disturbed now. Finding out takes 30 ms, and holds for 10 s."""
     return _probe(time.monotonic() // _PROBE_HOLDS_SECONDS)
@@ -76,8 +81,11 @@ def _probe(period: float) -> bool:
 def _times(thread: str) -> tuple[float, float]:
     """A thread's seconds on a core, and in the run queue."""
     try:
-        with open(f"{_THREADS}/{thread}/schedstat", "rb", buffering=0) as file:
-            running, waiting, _ = file.read().split()
+        file = os.open(f"{_THREADS}/{thread}/schedstat", os.O_RDONLY)
+        try:
+            running, waiting, _ = os.read(file, 128).split()
+        finally:
+            os.close(file)
     except own(OSError, ValueError):  # The thread has ended, or the kernel keeps no count.
         return 0.0, 0.0
     return int(running) / 1e9, int(waiting) / 1e9

@@ -3,20 +3,23 @@
 import contextlib
 from collections.abc import Iterator
 
-from autolayout.hardware import devices
+from autolayout.hardware import devices, load
 
 _COLD_FACTOR = 6
 
 
 class Budget:
-    """Seconds that tuning may spend, shared by the races of one call."""
+    """Seconds that tuning may spend, shared by the races of one call.
+
+    Time in which other processes have the core does not count, so a busy machine searches as far.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._start = devices.clock()
+        self._start = _now()
 
     def spent(self) -> float:
-        return devices.clock() - self._start
+        return _now() - self._start
 
     def left(self) -> float:
         return self.seconds - self.spent()
@@ -28,8 +31,12 @@ class Budget:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Leave a block, such as compiling, out of the account."""
-        start = devices.clock()
+        start = _now()
         try:
             yield
         finally:
-            self._start += devices.clock() - start
+            self._start += _now() - start
+
+
+def _now() -> float:
+    return devices.clock() - load.seconds_waited()

@@ -1,12 +1,13 @@
 """The race: warm up, check, drop those clearly behind in heats, and decide in a final."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from autolayout.errors import summary
-from autolayout.hardware.load import LoadMeter
+from autolayout.hardware.load import DISTURBED_FROM, LoadMeter
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.interrupts import own
 from autolayout.plan import NATIVE, Choice, Condition, Decision, Trial
@@ -17,7 +18,7 @@ from autolayout.tuning.timing import Candidate, Payload, Sample, Timing
 # How much faster a challenger must be than the plain call, and a compiled one than the others.
 MARGIN = 1.05
 COMPILED_MARGIN = 1.15
-_BUSY_MARGIN = 1.5  # Other processes also take the caches and the memory bus.
+_BUSY_MARGIN = 1.2  # Other processes also take the caches and the memory bus.
 
 # Shorter calls are repeated within one sample.
 _HEAT_SAMPLE_SECONDS = 2e-4
@@ -40,6 +41,7 @@ _CHEAP_SHARE = 0.05  # A run that takes less of the budget is dropped only after
 # Disturbed samples, from which the machine is busy. A quiet one has a stall now and then too.
 _BUSY_COUNT = 3
 _BUSY_SHARE = 0.12
+_MAX_RETRIES, _RETRY_SECONDS = 8, 0.04  # Of a disturbed sample.
 
 Stopwatch = Callable[[Callable[[], object]], float]
 
@@ -86,6 +88,7 @@ class Race(Generic[Payload]):
         self._meter = LoadMeter(watches_load)
         self._timings: list[Timing] = []
         self._out: list[Trial] = []
+        self._disturbances: list[bool] = []  # Of each sample's first try.
 
     def enter(self, candidate: Candidate[Payload]) -> Any:
         """Warm a candidate up, and return that run's result. If it raises it is out: None."""
@@ -205,7 +208,10 @@ class Race(Generic[Payload]):
 
     def _ranked(self) -> list[Timing]:
         """Finalists come first: the other times are from another moment."""
-        return sorted(self._timings, key=lambda timing: (not timing.final, timing.seconds))
+        is_busy = self._was_busy()
+        return sorted(
+            self._timings, key=lambda x: (not x.final, x.fastest if is_busy else x.seconds)
+        )
 
     def _better(
         self, holder: Timing | None, challenger: Timing | None, margin: float
@@ -214,14 +220,13 @@ class Race(Generic[Payload]):
             return holder or challenger
         if bool(holder.final) != bool(challenger.final):
             return holder if holder.final else challenger
-        # Waiting for a core slows a parallel call far more than a serial one.
-        if holder.candidate.is_plain and self._was_busy():
-            is_certain = challenger.fastest * _BUSY_MARGIN < holder.least_if_quiet
-            return challenger if is_certain else holder
+        if self._was_busy():
+            margin = max(margin, _BUSY_MARGIN) if holder.candidate.is_plain else margin
+            return challenger if challenger.fastest * margin < holder.fastest else holder
         return challenger if challenger.beats(holder, margin) else holder
 
     def _was_busy(self) -> bool:
-        disturbed = [sample.disturbed for timing in self._timings for sample in timing.samples]
+        disturbed = self._disturbances
         return sum(disturbed) >= max(_BUSY_COUNT, _BUSY_SHARE * len(disturbed)) or any(
             timing.final and not timing.quiet_rounds() for timing in self._timings
         )
@@ -271,23 +276,42 @@ class Race(Generic[Payload]):
         each = max(timing.run_seconds, 1e-9) if self._repeats else math.inf
         untimed = min(int(lead_in / each), _LEAD_IN_RUNS)
         repeats = max(1, min(untimed, 3), min(_MAX_REPEATS, int(seconds / each)))
-        run, times = timing.candidate.run, []
-
-        def repeat() -> None:
-            for _ in range(repeats):
-                run()
-
-        def timed() -> None:
-            times.append(self._stopwatch(repeat) / repeats)
-
+        run = timing.candidate.run
         try:
             for _ in range(untimed):
                 run()
-            waiting = self._meter.waiting_share(timed)
+            sample = self._measure(run, repeats)
+            self._disturbances.append(sample.disturbed)
+            return self._best_of_retries(run, sample) if sample.disturbed else sample
         except own(Exception) as error:
             self.reject(timing.candidate, self.failure(error))
             return None
-        return Sample(times[0], waiting)
+
+    def _best_of_retries(self, run: Callable[[], object], sample: Sample) -> Sample:
+        """A single run may fit between two turns of the other processes."""
+        with self._budget.paused():
+            for _ in range(min(_MAX_RETRIES, int(_RETRY_SECONDS / max(sample.seconds, 1e-9)))):
+                other = self._measure(run, 1)
+                sample = Sample(min(sample.seconds, other.seconds), other.disturbed)
+                if not sample.disturbed:
+                    break
+        return sample
+
+    def _measure(self, run: Callable[[], object], repeats: int) -> Sample:
+        """A disturbed run counts with this thread's CPU time, or with more if it also slept."""
+        times = []
+
+        def repeat() -> None:
+            start = time.thread_time()
+            for _ in range(repeats):
+                run()
+            times.append(time.thread_time() - start)
+
+        waiting = self._meter.waiting_share(lambda: times.append(self._stopwatch(repeat)))
+        computing, elapsed = times
+        if waiting <= DISTURBED_FROM:
+            return Sample(elapsed / repeats)
+        return Sample(min(max(computing, elapsed * (1 - waiting)), elapsed) / repeats, True)
 
 
 def _cost(field: list[Timing]) -> float:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from autolayout.hardware.load import DISTURBED_FROM
 from autolayout.plan import Trial
 from autolayout.units import format_seconds
 
@@ -32,11 +31,7 @@ class Candidate(Generic[Payload]):
 @dataclass(frozen=True)
 class Sample:
     seconds: float  # Of one run.
-    waiting: float = 0.0  # The share of that time in which its threads had no core.
-
-    @property
-    def disturbed(self) -> bool:
-        return self.waiting > DISTURBED_FROM
+    disturbed: bool = False  # Its threads waited for a core, and its time is an estimate.
 
 
 @dataclass(eq=False)
@@ -76,12 +71,6 @@ class Timing:
         """A time for the whole call that no single lucky sample can lower."""
         usual = statistics.median_high(_quiet_times(self.samples)) * self.candidate.scale
         return max(usual, self.seconds)
-
-    @property
-    def least_if_quiet(self) -> float:
-        """A lower bound on the whole call's time, had its threads never waited."""
-        times = (s.seconds * max(1 - s.waiting, 0) for s in self.samples)
-        return min([self.warm_up, *times]) * self.candidate.scale
 
     def quiet_rounds(self) -> dict[int, float]:
         """The whole call's time in each round of the final that nothing disturbed."""

@@ -1,9 +1,11 @@
 """The race, on a clock that only the candidates move."""
 
+import time
+
 import pytest
 import torch
 
-from autolayout.hardware import devices
+from autolayout.hardware import devices, load
 from autolayout.hardware.load import LoadMeter
 from autolayout.plan import Choice
 from autolayout.tuning.budget import Budget
@@ -204,7 +206,27 @@ def test_on_a_busy_machine_only_a_certain_gain_counts(track, monkeypatch, copy, 
     decision = decide(track.race(native=4.0, copy=copy))
     assert decision.choice.strategy == winner
     assert [condition.kind for condition in decision.conditions] == ["busy"]
-    assert "4 s (disturbed)" in decision.trials[0].reason
+    assert "1 s (disturbed)" in decision.trials[0].reason
+
+
+def test_waits_that_add_up_to_more_than_the_run_hide_no_clear_winner(track, monkeypatch):
+    waiting(track, monkeypatch, {"native": [1.3], "copy": [1.3]})
+    monkeypatch.setattr(time, "thread_time", lambda: track.now / 3)
+    assert decide(track.race(native=0.09, copy=0.003)).choice.strategy == "copy"
+
+
+def test_a_disturbed_short_run_is_tried_until_one_is_not(track, monkeypatch):
+    waiting(track, monkeypatch, {"copy": [0.5, 0.5, 0.0] * 20})
+    race = track.race(budget=0.0, native=0.016, copy=[0.02, *[0.02, 0.02, 0.005] * 20])
+    race.time_newcomers()
+    assert race.best_seconds() == pytest.approx(0.005)
+
+
+def test_waiting_for_a_core_is_not_charged(track, monkeypatch):
+    monkeypatch.setattr(load, "seconds_waited", lambda: 0.75 * track.now)
+    budget = Budget(2.0)
+    track.now += 4
+    assert budget.left() == 1.0
 
 
 def test_one_disturbed_sample_is_left_out_and_makes_nothing_provisional(track, monkeypatch):

@@ -213,7 +213,7 @@ class StepTuner:
         keep = self.trial.binder.keep_workspace and out.is_cpu
         workspace = (kept_memory.borrow if keep else kept_memory.Workspace)(nbytes, out.device)
         workspace[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
-        race: Race[Variant] = Race(self.stopwatch, self.budget, watches_load=False)
+        race: Race[Variant] = Race(self.stopwatch, self.budget, watches_load=out.is_cpu)
         deadline = self.budget.spent() + seconds
         for index, draft in enumerate(field):
             if index > 1 and self.budget.spent() > deadline:

@@ -217,8 +217,9 @@ class Keeper:
 def kept_for_trials(
     copies: dict[Hashable, Tensor], policy: Policy, wanted: Sequence[Wanted]
 ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    """Like a `Keeper`, with the cost of its stamps, but the copies go when `copies` does."""
+    """Like a `Keeper`, and at its cost, but the copies go when `copies` does."""
     stamps: dict[tuple[int, ...], Stamps] = {}
+    readings: list[object] = []  # The last two.
 
     def copy_of(derivation: Derivation, sources: list[Tensor]) -> Tensor:
         if (key := (derivation.key, *map(storage_id, sources))) not in copies:
@@ -229,7 +230,9 @@ def kept_for_trials(
         weights = [tensors[at] for at in {at for each in wanted for at in each.sources}]
         if (addresses := tuple(map(address_to_read, weights))) not in stamps:
             stamps[addresses] = Stamps(weights, policy)
-        stamps[addresses].read(weights)
+        readings[:] = *readings[-1:], stamps[addresses].read(weights)
+        if readings[0] != readings[-1]:  # Another thread has written to a weight.
+            copies.clear()
         return [copy_of(how, [tensors[at] for at in sources]) for how, sources in wanted]
 
     return fetch

@@ -24,7 +24,7 @@ from autolayout.operators.runtime.weights import Policy, kept_for_trials
 from autolayout.operators.search.inputs import Inputs, orders_of
 from autolayout.operators.site import Made, Site, Strategy
 from autolayout.plan import NATIVE, Choice, Condition, Decision
-from autolayout.provisional import OUT_OF_MEMORY, short_of_memory
+from autolayout.provisional import CHANGING_INPUTS, OUT_OF_MEMORY, short_of_memory
 from autolayout.torch_private import recording_allocations
 from autolayout.tuning.budget import Budget
 from autolayout.tuning.race import MARGIN, Race
@@ -147,13 +147,20 @@ class Tuner:
         self, race: Race[Choice], inputs: Inputs, runs: dict[Candidate[Choice], Callable[..., Any]]
     ) -> Decision:
         """Comparing takes longer than most candidates, so only the winners are checked."""
-        expected = functools.cache(lambda: inputs.outcome(self._site.caller()))
+        plain = self._site.caller()
+        expected = functools.cache(lambda: inputs.outcome(plain))
+
+        def fault_of(run: Callable[..., Any]) -> str | None:
+            fault = inputs.fault(run, expected())
+            if fault is not None and inputs.fault(plain, expected()) is not None:
+                race.conditions.add(CHANGING_INPUTS)
+            return fault
+
         while True:
             race.run_final()
             verdict = race.decide(compiled_margin=MARGIN, compiled_over_plain=MARGIN**2)
             chosen = [x for x in (verdict.winner, verdict.fallback) if x is not None and x in runs]
-            checks = [(x, functools.partial(inputs.fault, runs.pop(x), expected())) for x in chosen]
-            if all([race.check(*check) for check in checks]):  # noqa: C419
+            if all([race.check(x, functools.partial(fault_of, runs.pop(x))) for x in chosen]):  # noqa: C419
                 return verdict.decision(lambda candidate: candidate.payload)
 
     def _sweep(self) -> Tensor | None:
