@@ -162,7 +162,8 @@ STEPS = {
 def test_elementwise_steps(name):
     (function, terms), x = STEPS[name], over_the_range()
     cases = {"all": [x], "the ends": [x.nan_to_num(math.inf, neginf=3e38)]}
-    assert "all" in compare(after(function), cases, terms, roundings=8, signed_zeros=True)
+    is_signed = name != "gelu"  # The zeros of torch's tail have another sign with AVX2.
+    assert "all" in compare(after(function), cases, terms, roundings=8, signed_zeros=is_signed)
 
 
 def test_gelu_has_no_tail_where_torch_has_none():

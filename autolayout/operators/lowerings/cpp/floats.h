@@ -3,22 +3,28 @@
 typedef VectorOf<int, W>::type Integers;
 
 // Either gives b if that is a NaN. Compilers do not always find the one instruction for this.
-#if defined(__AVX512F__)
+#ifdef __AVX512F__
 constexpr unsigned X86_BYTES = 64;
-#elif defined(__AVX2__)
-constexpr unsigned X86_BYTES = 32;
 #else
-constexpr unsigned X86_BYTES = 0;
+constexpr unsigned X86_BYTES = 32;
 #endif
 template <class X> INLINE X larger(X a, X b) {
-  if constexpr (sizeof(X) > X86_BYTES) return a > b ? a : b;
-  else asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
-  return a;
+#ifdef __AVX2__
+  if constexpr (sizeof(X) <= X86_BYTES) {
+    asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+  }
+#endif
+  return a > b ? a : b;
 }
 template <class X> INLINE X smaller(X a, X b) {
-  if constexpr (sizeof(X) > X86_BYTES) return a < b ? a : b;
-  else asm("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
-  return a;
+#ifdef __AVX2__
+  if constexpr (sizeof(X) <= X86_BYTES) {
+    asm("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+  }
+#endif
+  return a < b ? a : b;
 }
 
 INLINE V magnitude(V x) { return (V)((Integers)x & 0x7fffffff); }

@@ -25,8 +25,8 @@ from autolayout.operators.runtime.runner import derived
 SIZES = (4, 2)  # Of a tile of the result.
 
 _BLOCK_TILES = 24
-_MAX_TILES = 64  # As in the header, where a block's list of them takes so many floats.
-_LIST_FLOATS = padded(4 + 8 * _MAX_TILES, 16)
+_MAX_TILES = 64  # As in the header. Twice `_BLOCK_TILES` must fit, rounded up to whole rows.
+_LIST_FLOATS = padded(4 + 8 * _MAX_TILES, 16)  # What its `Block` takes.
 _TASK_COLUMNS = 64
 _SPARE = 16  # Floats after each element's matrix, as in the headers.
 _GRADIENT_TILES, _GRADIENT_CHANNELS = 48, 96
@@ -69,7 +69,7 @@ class _GradientParameters(NamedTuple):
     scratch_step: int
     pixel_step: int  # It comes to each pixel of y once, in a scattered order.
     line_step: tuple[int, int]  # Likewise for the lines of x, in images and lines.
-    least_share: float  # Of what a result's transform takes, that its own terms must add up to.
+    least_share: float  # A result's own terms must add up to this much of what its transform takes.
 
 
 SOURCE = Source(

@@ -2,10 +2,11 @@
 //
 // G' relies on most of what it takes to cancel, so a result is rounded as the largest sums are. That does no harm
 // if its own terms add up to some share of those, in absolute values. Most results are that large themselves.
-// For the others a few terms usually prove it. Where all terms together do not, their plain sum is the result.
+// For the others a few terms usually prove it: first those of a sample of pixels, and then those of a walk over
+// the pixels that are not zero. Where all terms together do not, their plain sum is the result.
 
-constexpr Index BATCH = 8, ROW = 8;  // Pixels of x, and registers of columns, that are taken together.
-constexpr Index ROUND = 24;          // Pixels of a sample that are.
+constexpr Index BATCH = 8, ROUND = 24;  // So many pixels of a walk, and of a sample, are taken between two checks.
+constexpr Index ROW = 8;                // Registers of columns that share a walk.
 constexpr float PADDING[ROW * W] = {};
 
 // The absolute values of some pixels of y, [pixel][column], and of what they meet in x, [pixel][tap][channel].
