@@ -79,12 +79,12 @@ class Watch:
         self.stopped = False
         self.path = Path()
         self._on_memory: OnMemory | None = None
+        self._solitude = Solitude()  # First, since a thread may write to something and end.
         self.reach = reach_of(function, *call.others, *global_module_hooks())
         self.snapshot = Snapshot(self.reach.bindings, call)
         self.snapshot.add((function, global_module_hooks()), "its own state")
         self._is_rehearsal, self._harmless = is_rehearsal, harmless or Path()
         self._is_first = is_rehearsal and harmless is None  # No real call has shown what it does.
-        self._solitude = Solitude()
         self.may_undo = is_rehearsal and self._solitude.holds()
         self._entered: dict[tuple[int, int], CodeType] = {}  # Kept, so that no `id` is reused.
         self._steps: dict[CodeType, set[int]] = defaultdict(set)

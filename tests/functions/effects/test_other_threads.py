@@ -15,6 +15,8 @@ from torch import nn
 from autolayout import dispatch, explain
 from autolayout.functions.effects import draws
 from autolayout.functions.effects.sandbox import Sandbox
+from autolayout.functions.effects.snapshot import Snapshot
+from autolayout.functions.effects.watch import Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.search.reference import Checker
 
@@ -108,6 +110,15 @@ def test_a_write_during_the_real_call_is_not_taken_for_the_functions(image):
     report = explain(dispatch(model, strategies=["contiguous"]), image())
     finished.set(), thread.join()
     assert model.should_stop and report.winner == "contiguous"
+
+
+def test_a_thread_that_writes_and_ends_as_a_rehearsal_starts_keeps_its_write(monkeypatch):
+    model, go, start = nn.Linear(2, 2), threading.Event(), Snapshot.__init__
+    thread = threading.Thread(target=lambda: (go.wait(), setattr(model, "should_stop", True)))
+    monkeypatch.setattr(Snapshot, "__init__", lambda *x: (start(*x), go.set(), thread.join())[0])
+    thread.start()
+    Watch(model, Invocation((), {}), is_rehearsal=True).run(lambda: None)
+    assert model.should_stop
 
 
 @torch.no_grad()
