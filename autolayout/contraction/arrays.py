@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from autolayout.contraction.api import einsum
-from autolayout.contraction.arguments import can_share, equation_of, most_converted_whole
+from autolayout.contraction.arguments import can_share, equation_of, most_converted_whole, read_call
 from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, parse
+from autolayout.contraction.runtime import overflow
+from autolayout.contraction.runtime.aliasing import may_overlap
 from autolayout.contraction.runtime.stored import Converted
 from autolayout.interrupts import own
 from autolayout.patching import numpy_einsum
@@ -26,6 +28,7 @@ TUNED_FROM_PRODUCTS = 1 << 16  # NumPy's own loop makes fewer in the time of con
 _ARRAYS = (np.ndarray, np.memmap)
 _CONVERTIBLE = (list, tuple, int, float, complex, np.generic)
 _MAX_PROBED_LABELS = 14
+_AFFORDABLE_PRODUCTS = 1 << 30  # NumPy's own loop takes a few seconds for these.
 _WIDE_BYTES = {"b": 2, "i": 8, "u": 8, "f": 4}  # By kind: from this size on, overflow is rare.
 _BEYOND_TORCH = {ord(letter): 0x100 + ord(letter) for letter in LETTERS}
 _DTYPES = "float16 float32 float64 complex64 complex128 int8 int16 int32 int64 uint8"
@@ -39,6 +42,7 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
     like: Any  # NumPy's result for the probe.
     dtype: np.dtype[Any]  # That of the arithmetic.
+    is_checked: bool  # We have intermediates that NumPy lacks, and it could make the call again.
 
 
 _forms: BoundedTable[tuple[_Form | None]] = BoundedTable(4096)
@@ -69,20 +73,31 @@ def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[
     path = optimize if isinstance(optimize, list) and optimize[:1] == ["einsum_path"] else None
     if dtype.kind in "iu":  # With its own labels, torch would widen some sums.
         text = text.translate(_BEYOND_TORCH)
+    most = most_converted_whole(None)
     with torch.autocast("cpu", enabled=False), np.errstate(all="ignore"):
-        operands = [_as(x, form.dtype, dtype) for x in arrays]
+        operands = [_as(x, form.dtype, dtype, most // len(arrays)) for x in arrays]
         if result.dtype == dtype and can_share(result) and min(result.strides, default=1) > 0:
             einsum(text, *operands, out=result, optimize=path)
-        elif result.size * dtype.itemsize > most_converted_whole(None):
+        elif result.size * dtype.itemsize > most:
             einsum(text, *operands, out=_converted(result, form.dtype, dtype), optimize=path)
         else:
             made = einsum(text, *operands, optimize=path).numpy().view(form.dtype)
             np.copyto(result, made, casting="unsafe")
+        if form.is_checked and _is_spoilt(text, result, operands, is_given=out is not None):
+            return None
     return result if out is not None or isinstance(form.like, np.ndarray) else result[()]
 
 
-def _as(array: np.ndarray, cast: np.dtype[Any], viewed: np.dtype[Any]) -> Any:
-    return array.view(viewed) if array.dtype == cast else _converted(array, cast, viewed)
+def _is_spoilt(text: str, result: np.ndarray, operands: list[Any], is_given: bool) -> bool:
+    """Whether an intermediate may have overflowed, and the operands are still as they were."""
+    made, *given = read_call(text, (result, *operands))[1]
+    return overflow.is_suspect(made, given) and not (is_given and may_overlap(made, given))
+
+
+def _as(array: np.ndarray, cast: np.dtype[Any], viewed: np.dtype[Any], most_bytes: int) -> Any:
+    if array.dtype == cast or array.size * cast.itemsize <= most_bytes:
+        return array.astype(cast, copy=False).view(viewed)
+    return _converted(array, cast, viewed)
 
 
 def _converted(array: np.ndarray, cast: np.dtype[Any], viewed: np.dtype[Any]) -> Converted:
@@ -124,7 +139,11 @@ def _form(
     dtype = np.dtype(dtype).newbyteorder("=")
     if dtype not in _COMPUTED_AS or (optimize and _has_narrow_steps(arrays, dtype)):
         return None
-    return _Form(shape, like, dtype)
+    is_float = dtype.kind in "fc" and like.dtype.kind in "fc" and like.dtype in _COMPUTED_AS
+    first, *others = map(set, equation.terms)
+    has_steps = len(others) > 1 or any((first ^ x) - set(equation.output) for x in others)
+    is_affordable = bool(optimize) or math.prod(sizes.values()) <= _AFFORDABLE_PRODUCTS
+    return _Form(shape, like, dtype, is_float and has_steps and is_affordable)
 
 
 def _has_narrow_steps(arrays: Sequence[Any], dtype: np.dtype[Any]) -> bool:

@@ -82,8 +82,7 @@ def test_tensordot_promotes_in_blocks(limited):
 
 def test_blocks_are_small_without_a_limit_and_use_the_plan_of_the_whole(blocks, monkeypatch, quick):
     expected = einsum("txy,xy->t", FRAMES, WEIGHTS)
-    assert blocks == [FRAMES.size * 8]
-    blocks.clear()
+    assert not blocks
     monkeypatch.setattr(arguments, "_CONVERTED_WHOLE_BYTES", LIMIT)
     monkeypatch.setattr(splitting, "CONVERTED_BLOCK_BYTES", LIMIT)
     with autolayout.configure(mode="strict"):

@@ -131,3 +131,9 @@ def test_out_may_be_a_field_of_records(frozen):
     out = np.zeros((50, 70), "c16,f8")["f0"]
     einsum("ij,jk", np.ones((50, 60), complex), np.ones((60, 70), complex), out=out)
     assert (out == 60).all()
+
+
+def test_an_intermediate_that_numpy_lacks_does_not_overflow(frozen):
+    a, b, c = (np.full(x, y, "f4") for x, y in [((80, 30), 1e-30), ((30, 80), 1e25), (80, 1e25)])
+    assert not torch.einsum("ij,jk,k->i", *map(torch.from_numpy, (a, b, c))).isfinite().any()
+    np.testing.assert_allclose(einsum("ij,jk,k->i", a, b, c), 2400e20, rtol=1e-4)

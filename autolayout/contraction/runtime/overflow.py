@@ -15,9 +15,10 @@ from torch import Tensor
 from autolayout.contraction.planning.paths import Path, path_seconds, walk
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe
+from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
 from autolayout.contraction.runtime.stored import Stored, slabs
-from autolayout.strides import is_dense_in, memory_order
+from autolayout.strides import memory_order, span
 
 _SLAB_BYTES = 1 << 18
 _AFFORDABLE_SECONDS = 2.0
@@ -76,12 +77,13 @@ def is_suspect(result: Any, operands: Sequence[Any]) -> bool:
 
 def _is_plainly_ordinary(x: Tensor | Stored) -> bool:
     """Told by the sum of its squares, which takes a third of the time of finding its extremes."""
-    if not isinstance(x, Tensor) or x.dtype not in _LEAST_SQUARES or is_mapped(x):
+    least = _LEAST_SQUARES.get(x.dtype)
+    if least is None or not isinstance(x, Tensor) or (memmaps.in_use and is_mapped(x)):
         return False
-    if not x.is_contiguous() and not is_dense_in(x, memory_order(x)):
+    if not x.is_contiguous() and span(x) != x.numel():
         return False
-    flat = x.detach().as_strided((x.numel(),), (1,))
-    return _LEAST_SQUARES[x.dtype] * len(flat) < torch.vdot(flat, flat).item().real < math.inf
+    flat = (x.detach() if x.requires_grad else x).as_strided((count := x.numel(),), (1,))
+    return least * count < flat.vdot(flat).item().real < math.inf
 
 
 def _largest(x: Tensor | Stored) -> float:

@@ -50,12 +50,6 @@ CASES = [
     for kind in ("noise", "one sign", "hole", "outlier", "masked")
     if (winner, kind) != ("graph", "outlier")
 ]
-NOT_YET = {
-    *((name, kind) for name in ("winograd 4", "backward") for kind in ("hole", "outlier")),
-    *((name, "masked") for name in ("relayout with indices", "cnn", "saved cnn")),
-    ("decoder", "masked"),
-    ("saved cnn", "runs"),
-}
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +70,7 @@ def test_a_released_plan_is_found(call, name):
 
 
 @pytest.mark.parametrize("name", [*REPLACED, *ADDED])
-def test_its_tuned_code_runs(call, name, request):
-    request.applymarker(pytest.mark.xfail((name, "runs") in NOT_YET, reason="a known fault"))
+def test_its_tuned_code_runs(call, name):
     ran, plain = set(call["ran"]), set(call["plain ran"])
     if name in REPLACED:
         assert set(REPLACED[name]) <= plain - ran
@@ -86,8 +79,7 @@ def test_its_tuned_code_runs(call, name, request):
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
-def test_its_results_are_those_of_the_plain_call(call, name, kind, request):
-    request.applymarker(pytest.mark.xfail((name, kind) in NOT_YET, reason="a known fault"))
+def test_its_results_are_those_of_the_plain_call(call, name, kind):
     assert call["faults"][kind] is None
 
 
