@@ -98,7 +98,7 @@ def leave_to_torch(node: fx.Node) -> None:
 
 
 def roll_by_index(node: fx.Node) -> None:
-    """Have a node of `aten.roll` with dimensions read its input at shifted places."""
+    """Have a node of `aten.roll` read its input at shifted places. No shift may exceed its size."""
     node.target = _rolled
 
 
@@ -111,9 +111,8 @@ def _rolled(x: Any, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
     def element(index: Sequence[Any]) -> Any:
         source = list(index)
         for shift, dim in zip(shifts, dims, strict=True):
-            # The sum must not be negative, whatever the size.
-            ahead = -shift if shift < 0 else (sizes[dim] - 1) * shift
-            source[dim] = ModularIndexing(source[dim] + ahead % sizes[dim], 1, sizes[dim])
+            ahead = -shift if shift <= 0 else sizes[dim] - shift  # In C++, -1 % 5 is -1.
+            source[dim] = ModularIndexing(source[dim] + ahead, 1, sizes[dim])
         return load(source)
 
     return Pointwise.create(

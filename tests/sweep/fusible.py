@@ -50,8 +50,8 @@ def moves(x, y):
         "stack": torch.stack([x, y]),
         "pad": F.pad(x, (1, 2, -1, 3), value=-0.0),
         "repeat": x.repeat(2, 1),
-        "roll": x.roll((2, -75), (0, 1)),
-        "roll far": x.roll(143, -1),
+        "roll": x.roll((2, -5), (0, 1)),
+        "roll by one": x.roll(1, -1),
         "flip": x.flip(1),
         "tril": x.tril(1),
         "triu": x.triu(-2),
@@ -83,7 +83,7 @@ def arithmetic(x, y):
         "logical": p.logical_and(q).logical_or(x.logical_not()).logical_xor(y),
         "bitwise": (p & q) | (~p ^ q),
         "bools": (p + q) * (p == q) + (p != (y > 1)) + p.where(y > 1, q) + p.maximum(q),
-        "bools in order": (p < q) ^ (p >= (y > 1)), "most of bools": p.amax(1) ^ q.amin(1),
+        "bools in order": (p < q) ^ (p >= (y > 1)),
         "bools and numbers": p * 2.5 + (q + 1), "masking": x * p, "above a half": x > 0.5,
         "with a float": x * 1.5 + 2.5, "with float64": x + y.double(), "with int64": x * (p + 2),
         "any": q.any(), "any dim": p.any(1), "any dims": q.any((0, 1)),
@@ -116,13 +116,13 @@ def sums(x, y):
         "mean": x.mean(), "means": x.mean(-1), "log_softmax": x.log_softmax(1),
         "mv": x @ y[0], "dot": x[0] @ y[0],
         "tanh_backward": aten.tanh_backward(y, x.tanh()),
-        "softmax_backward": aten._softmax_backward_data(y, x.softmax(1), 1, x.dtype),
+        "softmax_backward": aten._softmax_backward_data(y, x.sigmoid(), 1, x.dtype),
     }  # fmt: skip
 
 
 def terms_of_sums(x, y):
     x, y = x.double(), y.double()
-    terms, share = sums(*(t.abs().nan_to_num(0, 0) for t in (x, y))), x.softmax(1)
+    terms, share = sums(*(t.abs().nan_to_num(0, 0) for t in (x, y))), x.sigmoid()
     terms["log_softmax"] = x.log_softmax(1).abs().nan_to_num(0, 0) + 1
     terms["tanh_backward"] = y = y.abs().nan_to_num(0, 0)
     terms["softmax_backward"] = share * (y + (y * share).sum(1, keepdim=True))

@@ -67,7 +67,14 @@ def test_backward_and_other_sizes_under_careless_settings():
     """The settings would reorder the sum, and take tanh from an exponential."""
 
     def step(x):
-        return x.expm1() + x.tanh(), (x + 1) - 1, x * 0.0, x * -0.0, x.double().sum(1)
+        return (
+            x.expm1() + x.tanh(),
+            (x + 1) - 1,
+            x * 0.0,
+            x * -0.0,
+            x.double().sum(1),
+            x.roll((2, -3), (0, 1)),
+        )
 
     careless = {
         "cpp.enable_unsafe_math_opt_flag": True,

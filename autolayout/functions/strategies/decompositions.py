@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autolayout.functions.strategies.fusible import HALVES, WIDE, has_swept_dtypes, names
+from autolayout.kernels import toolchain
 from autolayout.torch_inductor import Decompositions, inductors_decompositions
 
 # For these, Inductor's own decompositions pass the sweep.
@@ -26,7 +27,7 @@ _INDUCTORS_OF_FLOATS = names(
     "threshold_backward sigmoid_backward tanh_backward leaky_relu_backward",
 )
 _MAX_TERMS = 64  # That are added one after the other.
-_MAX_LANE_TERMS = 256  # The same for neighbours in memory, which the lanes of a vector share.
+_MAX_LANE_TERMS = 256  # The same for neighbours in memory, which the lanes of a wide vector share.
 
 _OURS: dict[str, Callable[..., Any]] = {}
 
@@ -81,7 +82,8 @@ def _sum(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = Non
 
 def _cascade(x: Tensor, axes: list[int]) -> Tensor:
     """A sum in stages of few terms each: 5,000 terms become 100 sums of 50, 2 of 50, and 1 of 2."""
-    axes, limit = list(axes), _MAX_LANE_TERMS if x.stride(axes[-1]) == 1 else _MAX_TERMS
+    has_lanes = x.stride(axes[-1]) == 1 and toolchain.registers()[1] >= 32
+    axes, limit = list(axes), _MAX_LANE_TERMS if has_lanes else _MAX_TERMS
     while axes:
         stage, terms = list[int](), 1.0
         while axes and (terms := terms * _bound(x.shape[axes[-1]], limit)) <= limit:

@@ -41,14 +41,16 @@ _COMPARISONS = " ".join(
     for other in ("Tensor", "Scalar")
 )
 _SCALINGS = names("mul.Tensor mul.Scalar div.Tensor div.Scalar")
+_EXTREMES = names("amax amin")
 ARITHMETIC = (
     _SCALINGS
+    | _EXTREMES
     | names(
         "add.Tensor add.Scalar sub.Tensor neg abs sign maximum minimum relu where.self",
         _COMPARISONS,
         "logical_and logical_or logical_xor logical_not",
         "bitwise_and.Tensor bitwise_or.Tensor bitwise_xor.Tensor bitwise_not",
-        "amax amin any any.dim any.dims",
+        "any any.dim any.dims",
     )
     | names("sum", home="prims")  # Only our decomposition makes it, where it is exact enough.
 )
@@ -75,7 +77,7 @@ def is_fusible(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: A
     if name in OF_FLOATS and not (values and all(dtype.is_floating_point for dtype in values)):
         return False
     if name == "prims.sum.default" or not values:
-        return True
+        return name not in _EXTREMES  # Of booleans, Inductor's code for them may not compile.
     if dtypes.intersection(HALVES) and len(values) > 1:
         return False  # Torch's kernels differ in whether they round the other operand first.
     numbers = [x for x in args[:2] if type(x) in (int, float)]
@@ -90,7 +92,9 @@ def has_swept_dtypes(*values: Any) -> bool:
 def _moves_exactly(name: str, args: Sequence[Any], given: list[Tensor], made: Tensor) -> bool:
     if name == "aten.roll.default":
         shifts, dims = args[1], args[2] if len(args) > 2 else ()
-        return bool(dims) and all(type(x) is int for x in shifts) and made.numel() > 0
+        pairs = zip(shifts, dims, strict=False)
+        is_near = all(type(shift) is int and abs(shift) < made.shape[dim] for shift, dim in pairs)
+        return is_near and 0 < len(dims) == len({dim % made.dim() for dim in dims})
     if name == "aten.cat.default" and not all(x.dim() == made.dim() for x in given):
         return False  # Torch passes over an empty vector.
     if name == "aten.constant_pad_nd.default":
