@@ -155,7 +155,7 @@ class Capture:
             call.outcome.refusals[reason], call.failed[allowance] = None, reason
             return plain_this_time()
         if has_code(converted):
-            state.close()
+            state.close(frame.f_globals)
             add_guard(converted, state.holds)
             allowance.spend(time.perf_counter() - start, call.fixed_sizes)
             self._variants += frame.f_code is self._code

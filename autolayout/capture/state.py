@@ -101,9 +101,10 @@ class State:
         self._attributes.append(name)
         self._values.append(value)
 
-    def close(self) -> None:
-        """The trace has ended."""
+    def close(self, variables: dict[str, Any]) -> None:
+        """The trace has ended. These are its first frame's globals, to which Dynamo has added."""
         self._seen.clear()
+        self._spaces = [(x, frozenset(x) if x is variables else keys) for x, keys in self._spaces]
         self._quick = self._glance(
             [copy for _, copy in self._classes], [x for _, x in self._spaces]
         )

@@ -110,7 +110,9 @@ def test_the_masks_of_transformers_mean_the_same(family):
     captured, positions = Captured(function), torch.arange(4).repeat(2, 1)
     masks = [[1, 1, 1, 1], [1, 1, 0, 0], [0, 0, 1, 1], [0, 0, 0, 0]]
     calls = [(torch.tensor([masks[0], mask]), positions) for mask in masks]
-    for call in [*calls, (None, positions), (None, positions % 2)]:
+    if family == "GPT2":  # Positions that start again mark packed sequences.
+        calls += [(None, positions), (None, positions % 2)]
+    for call in calls:
         assert_close(function(ids, *call), captured(ids, *call))
         assert captured.outcome.graphs == 1
 
@@ -216,6 +218,17 @@ def test_the_calls_own_error_is_raised_once_and_costs_no_graph(capsys):
     assert capsys.readouterr().out == "once\n"
     captured(torch.ones(2, 3), torch.ones(3, 2))
     assert captured.outcome.graphs == 1
+
+
+def test_an_interrupt_passes_and_leaves_dynamo_as_it_was():
+    def interrupted(graph, examples):
+        raise KeyboardInterrupt
+
+    x, setter = torch.ones(2), torch.random.set_rng_state
+    with company(), pytest.raises(KeyboardInterrupt):
+        Captured(torch.sin, backend=interrupted)(x)
+    assert torch.random.set_rng_state is setter and random.setstate.__name__ == "setstate"
+    assert torch.equal(torch.compile(lambda x: x + hidden(), backend="eager")(x), x + 1)
 
 
 @contextlib.contextmanager
