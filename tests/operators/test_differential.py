@@ -264,7 +264,7 @@ def test_sums_over_many_channels_do_not_drift():
 
 
 @needs_compiler
-@pytest.mark.parametrize("kind", ["constant", "positive"])
+@pytest.mark.parametrize("kind", ["positive", "offset"])
 def test_the_gradients_over_many_pixels_do_not_drift(kind):
     x, weight = like(torch.empty(1, 16, 300, 300), kind), torch.ones(16, 16, 3, 3)
     computed = compare(gradients(1, [False, True, True]), {kind: [x, x, weight]})
@@ -301,7 +301,7 @@ def own_size(function, *args):
 ON_IMAGES = {
     "max_pool2d_with_indices": (lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), own_size),
     "max_pool3d_with_indices": (
-        lambda x: F.max_pool3d(volume(x), 2, return_indices=True),
+        lambda x: F.max_pool3d(volume(x), 2, 2, 1, return_indices=True),
         own_size,
     ),
     "adaptive_max_pool2d": (lambda x: F.adaptive_max_pool2d(x, 7, True), own_size),
