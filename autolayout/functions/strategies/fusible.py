@@ -97,6 +97,8 @@ def _moves_exactly(name: str, args: Sequence[Any], given: list[Tensor], made: Te
         return is_near and 0 < len(dims) == len({dim % made.dim() for dim in dims})
     if name == "aten.cat.default" and not all(x.dim() == made.dim() for x in given):
         return False  # Torch passes over an empty vector.
+    if name in ("aten.full.default", "aten.scalar_tensor.default"):
+        return _suits(args[-1], made.dtype)
     if name == "aten.constant_pad_nd.default":
         return all(_suits(x, made.dtype) for x in leaves(args[2:]))
     return all(_converts_exactly(tensor.dtype, made.dtype) for tensor in given)
