@@ -23,12 +23,11 @@ from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from autolayout.interrupts import finishing
 from autolayout.torch_private import keeping_distribution_checks
 from autolayout.torch_tracing.generators import without_rewinding
 from autolayout.torch_tracing.guards import guard_value, more_guards
 from autolayout.torch_tracing.handlers import may_catch
-from autolayout.torch_tracing.hooks import Place, before, break_graph, own_value
+from autolayout.torch_tracing.hooks import Place, before, break_graph, with_hooks
 
 T = TypeVar("T")
 Convert = Callable[[], Any]  # Traces a frame. Dynamo runs what it returns.
@@ -165,19 +164,7 @@ def traced(convert: Callable[[], T], listener: Listener, any_size: bool) -> T:
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
-        hooks.append(_sizes(listener))
-        originals = [(holder, name, own_value(holder, name)) for holder, name, _ in hooks]
-
-        def hooked() -> T:
-            _assign(hooks)
-            return convert()
-
-        return finishing(hooked, lambda: _assign(originals))
-
-
-def _assign(places: list[Place]) -> None:
-    for holder, name, value in places:
-        setattr(holder, name, value)
+        return with_hooks([*hooks, _sizes(listener)], convert)
 
 
 def _reports(listener: Listener) -> Iterator[Place]:

@@ -80,7 +80,8 @@ def _absences() -> Iterator[Place]:
             variable.install_dict_contains_guard(tracer, [key])
 
     objects: Any = user_defined.UserDefinedObjectVariable
-    get_attribute = objects.var_getattr
+    getter = "var_getattr" if hasattr(objects, "var_getattr") else "tp_getattro_impl"  # From 2.14.
+    get_attribute = getattr(objects, getter)
 
     def attribute(variable: Any, tracer: Any, name: str) -> Any:
         try:
@@ -96,7 +97,7 @@ def _absences() -> Iterator[Place]:
             install_guard(variable.source.base.make_guard(_same_attributes))
 
     yield before(dicts.ConstDictVariable, "getitem_const_raise_exception_if_absent", missing_key)
-    yield objects, "var_getattr", attribute
+    yield objects, getter, attribute
     if tables := getattr(dicts, "DunderDictVariable", None):  # An object's `__dict__`.
         yield tables, "install_dict_contains_guard", same_keys
         yield tables, "install_dict_keys_match_guard", same_keys
