@@ -131,9 +131,9 @@ def _is_interrupt(error: BaseException) -> bool:
     if len(entries) == 1:  # No handler ran.
         return _was_sent(error, entries[0])
     frames = [entry.tb_frame for entry in entries]
-    handlers = {_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)}
+    handlers = {id(_code_of(signal.getsignal(number))) for number in range(1, signal.NSIG)}
     return _was_sent(error, entries[-1]) or any(
-        frame.f_code in handlers or _was_given(frame, caller)
+        id(frame.f_code) in handlers or is_signal_handler(frame, caller)
         for caller, frame in itertools.pairwise(frames)
     )
 
@@ -152,8 +152,8 @@ def _code_of(handler: object) -> object:
     return getattr(handler, "__code__", None)
 
 
-def _was_given(frame: FrameType, caller: FrameType) -> bool:
-    """A signal handler gets the frame that it interrupts. This finds one that is no longer set."""
+def is_signal_handler(frame: FrameType, caller: FrameType) -> bool:
+    """A signal handler gets the frame that it interrupts. That shows it even if it is not set."""
     code = frame.f_code
     arguments = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
     arguments += [item for value in arguments if type(value) is tuple for item in value]

@@ -113,6 +113,10 @@ def _pass_through(key: str) -> Any:
     """Let operators without a kernel at a key go on, for as long as the result lives."""
     library = torch.library.Library("_", "IMPL")
     library.fallback(torch.library.fallthrough_kernel, key)
+    # Those of higher order, such as `cond`, are dispatched in Python, and heed no fall-back.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_SPARE)
+    for operator in list(torch._ops._higher_order_ops.values()):
+        operator.fallthrough(_SPARE)
     return library
 
 

@@ -265,22 +265,6 @@ def recording_allocations() -> Iterator[list[int]]:
     sizes += [0, *(event.cpu_memory_usage() + event.cuda_memory_usage() for event in events)]
 
 
-@contextlib.contextmanager
-def compiling_for_any_size() -> Iterator[None]:
-    """Keep a dynamic compilation from assuming that sizes which are equal now always are."""
-    from torch.fx.experimental import _config
-
-    with _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-        yield
-
-
-def keeping_backward_repeatable() -> contextlib.AbstractContextManager[Any]:
-    """Keep a compilation from reusing saved tensors, which would break `retain_graph`."""
-    from torch._functorch import config
-
-    return config.patch(donated_buffer=False)
-
-
 def is_compiler_failure(error: BaseException) -> bool:
     """Whether `torch.compile` itself failed, as opposed to the code that it compiled."""
     # The base of `BackendCompilerFailed`, `TritonMissing` and `GPUTooOldForTriton`.
@@ -354,13 +338,6 @@ def saved_by(node: Any) -> list[Tensor]:
 @functools.lru_cache(maxsize=1024)
 def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
-
-
-def compiling_floats_as_constants() -> contextlib.AbstractContextManager[Any]:
-    """Have Dynamo guard each float by its value. A symbolic float can go stale unguarded."""
-    from torch._dynamo import config
-
-    return config.patch(specialize_float=True)
 
 
 def compiler_is_locked() -> bool:

@@ -132,12 +132,6 @@ def test_recording_allocations():
     assert not sizes
 
 
-def test_the_settings_of_a_compilation():
-    with private.compiling_for_any_size(), private.keeping_backward_repeatable():
-        assert not torch.fx.experimental._config.use_duck_shape
-        assert not torch._functorch.config.donated_buffer
-
-
 def test_is_compiler_failure():
     with pytest.raises(Exception) as caught:
         torch.compile(lambda x: x + 1, backend=lambda graph, inputs: 1 / 0)(torch.ones(1))

@@ -9,6 +9,7 @@ from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.functions.effects.facts import facts_of, learn_graph
 from autolayout.functions.effects.footprint import working_bytes
 from autolayout.functions.effects.output_graph import OutputGraph
+from autolayout.functions.effects.watch import PROFILED, is_profiled
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output, Recipe
@@ -55,7 +56,7 @@ class FunctionCall:
         self._just_tuned = False
 
     def timing_obstacle(self) -> str | None:
-        return self._described.backend.timing_obstacle()
+        return PROFILED if is_profiled() else self._described.backend.timing_obstacle()
 
     def default(self) -> Choice:
         return _UNPLANNED
@@ -66,7 +67,8 @@ class FunctionCall:
             _COMPILING_SECONDS if compiles and (effort != "quick" or self._names_compiled) else 0.0
         )
         compiling += _OPERATORS_SECONDS * (call_seconds > 1e-3 and "operators" in self._strategies)
-        return 15 * call_seconds + compiling + (0.1 if is_dynamo_loaded() else _IMPORTING_SECONDS)
+        importing = _IMPORTING_SECONDS * (effort != "quick" and not is_dynamo_loaded())
+        return 15 * call_seconds + compiling + importing + 0.1
 
     def adapted(self, choice: Choice) -> Choice:
         return choice

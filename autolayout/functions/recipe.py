@@ -32,9 +32,9 @@ class Recipe:
     static_for: str | None = None  # The exact layouts that get a compilation of their own.
     peak_bytes: int | None = None  # Working memory under a limit, for arguments of...
     elements: tuple[int, ...] = ()  # ...these numbers of elements.
-    # On copies, it draws and updates buffers like the plain call for Python values of this digest.
+    # A run on copies that cannot be stopped, as one that draws, is for the values of this digest.
     draws_for: str | None = None
-    path: dict[str, str] | None = None  # On copies and without those: the `Path` that was checked.
+    path: dict[str, str] | None = None  # Any other keeps to this `Path`. Plans of 0.1.0 lack it.
 
     def __post_init__(self) -> None:
         orders = list(self.copies.values())

@@ -111,7 +111,11 @@ class Captured:
                 torch.set_grad_enabled(self.graph.grad_after)
         if observers and (observe := observers.get(threading.get_ident())):
             observe(self, binding and binding.found, args)
-        return plain(*args) if binding is None or result is None else result
+        if binding is not None and result is not None:
+            return result
+        if cover and binding and binding.program:  # It declined, and its operators have no plans.
+            return cover_of(cover.is_inner, False, cover.room).run(lambda: plain(*args))
+        return plain(*args)
 
     def _has_its_weights(self, args: tuple[Any, ...]) -> bool:
         """Dynamo does not notice that a weight's `data` was given another shape or dtype."""

@@ -1,13 +1,15 @@
 """A graph that needs gradients keeps its operators and autograd. Only its layouts change."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from autolayout.functions.effects.layout_operators import LONGEST_CONVOLUTION, LONGEST_SUM
 from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.reader import is_torchs, plain_name
-from autolayout.graph.reading.writes import name_of, written_by
+from autolayout.graph.reading.writes import argument, name_of, written_by
 from autolayout.operators.lowerings.windows import channels_last
 from autolayout.spec.containers import tensors_in
 from autolayout.strides import dense_strides, is_dense_in
@@ -55,7 +57,21 @@ def _is_contiguous(example: Tensor) -> bool:
 def _follows(node: fx.Node) -> bool:
     factor = node.kwargs.get("scale_factor", node.args[2] if len(node.args) > 2 else None)
     is_exact = name_of(node) != "interpolate" or factor in (2, 4)
-    return is_torchs(node) and plain_name(node) in (*_FOLLOWERS, *_CONVOLUTIONS) and is_exact
+    is_known = is_torchs(node) and plain_name(node) in (*_FOLLOWERS, *_CONVOLUTIONS)
+    return is_known and is_exact and not _drifts(node)
+
+
+def _drifts(node: fx.Node) -> bool:
+    """Whether torch's kernel would add a long sum one term at a time, with the channels last."""
+    name, shape = name_of(node), [traced_value(n) for n in getattr(example_of(node), "shape", ())]
+    is_long = len(shape) > 1 and math.prod(shape) > LONGEST_SUM * shape[1]
+    if name == "batch_norm":
+        return is_long and bool(argument(node, 5, "training"))
+    if name not in _CONVOLUTIONS:
+        return False
+    weight, bias = (argument(node, at, x) for at, x in ((1, "weight"), (2, "bias")))
+    terms = math.prod(map(traced_value, example_of(weight).shape[1:]))
+    return terms > LONGEST_CONVOLUTION or (is_long and bias and example_of(bias).requires_grad)
 
 
 def with_channels_last(module: fx.GraphModule) -> fx.GraphModule | None:

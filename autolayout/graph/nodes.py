@@ -164,7 +164,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class BatchNorm:
-    """Its inputs are x, the scale and the shift. It is folded, or becomes a chain."""
+    """Its inputs are x, the scale and the shift. A layer absorbs it, or it becomes a chain."""
 
 
 @dataclass(frozen=True)

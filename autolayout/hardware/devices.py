@@ -65,13 +65,6 @@ class Backend:
         free = self.free_bytes()
         return None if free is None else int(free * limit.share)
 
-    def rng_state(self) -> torch.Tensor:
-        """The state of the device's default generator."""
-        return torch.get_rng_state()
-
-    def set_rng_state(self, state: torch.Tensor) -> None:
-        torch.set_rng_state(state)
-
 
 class Accelerator(Backend):
     """Any device that `torch.accelerator` knows."""
@@ -112,12 +105,6 @@ class Accelerator(Backend):
             return free + held - accelerator.memory_allocated(self.device)
         except own(RuntimeError, ValueError):
             return None
-
-    def rng_state(self) -> torch.Tensor:
-        return torch.get_device_module(self.device).get_rng_state(self.device)
-
-    def set_rng_state(self, state: torch.Tensor) -> None:
-        torch.get_device_module(self.device).set_rng_state(state, self.device)
 
 
 class Cuda(Accelerator):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from autolayout.interrupts import suppress
-from autolayout.spec.looking import attributes_of, entries_of, member_of
+from autolayout.spec.looking import attributes_of, entries_of, home_of, is_proxy
 from autolayout.spec.reach import Reach, is_trusted, reach_of
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
@@ -34,8 +34,7 @@ def digest(value: object) -> str:
 def _name(function: Any, attribute: str) -> Any:
     """An object that answers for any attribute, as a lazy proxy does, is not asked."""
     kind = type(function)
-    hooks = [member_of(kind, name) for name in ("__getattr__", "__getattribute__")]
-    if is_trusted(kind) or FunctionType not in map(type, hooks):
+    if not is_proxy(kind) or (is_trusted(kind) and home_of(kind) != "builtins"):
         return getattr(function, attribute, None)
     return attributes_of(function).get(attribute)
 
@@ -52,7 +51,7 @@ def short_name(function: Any) -> str:
 def qualified_name(function: Any) -> str:
     while issubclass(type(function), functools.partial):
         function = function.func
-    module = _name(function, "__module__") or type(function).__module__
+    module = _name(function, "__module__") or home_of(type(function))
     # A spawned worker imports the main script under another name.
     return f"{'__main__' if module == '__mp_main__' else module}.{short_name(function)}"
 

@@ -6,7 +6,7 @@ lazy proxy loads on `isinstance`. So only `type` and the methods of built-in cla
 
 from collections import OrderedDict, UserDict, deque
 from collections.abc import Iterator
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -30,10 +30,19 @@ def member_of(kind: type, name: str) -> Any:
     return next((x[name] for x in map(namespace_of, bases_of(kind)) if name in x), None)
 
 
+def is_proxy(kind: type) -> bool:
+    """Whether objects of a class may answer for attributes that they do not have."""
+    hooks = member_of(kind, "__getattr__"), member_of(kind, "__getattribute__")
+    poses = member_of(kind, "__class__") is not vars(object)["__class__"]
+    return poses or hooks[0] is not None or type(hooks[1]) is FunctionType
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """The object's own `__dict__`, or an empty one."""
     for table in map(namespace_of, bases_of(type(value))):
         if type(getter := table.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
+            if type(getter) is GetSetDescriptorType and "__class__" in table:
+                break  # A proxy written in C would load what it stands for.
             found = getter.__get__(value)
             return found if issubclass(type(found), dict) else {}
     return {}
@@ -95,7 +104,7 @@ def home_of(value: Any) -> str:
         GetSetDescriptorType,
         MemberDescriptorType,
     ):
-        name = slot_value(member, value)
+        name = kind.__name__ if is_proxy(kind) else slot_value(member, value)
     else:
         name = attributes_of(value).get("__module__", member)
     return name if type(name) is str else ""

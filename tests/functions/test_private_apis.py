@@ -33,13 +33,6 @@ def test_share_write_count():
     assert torch_private.write_count(x) == 0
 
 
-def test_compiling_floats_as_constants(graphs):
-    with torch_private.compiling_floats_as_constants():
-        compiled = torch.compile(lambda x, s: x * s, dynamic=True)
-        compiled(torch.ones(2), 0.5), compiled(torch.ones(2), 0.25)
-    assert len(graphs) == 2
-
-
 def test_compiler_is_locked():
     from torch._dynamo.convert_frame import compile_lock
 

@@ -51,3 +51,15 @@ def test_torch_compile_leaves_gradients_to_autograd(net):
     x, plain = torch.randn(4, 3, 12, 12), copy.deepcopy(net)
     compiled = torch.compile(net, backend="autolayout")
     assert_same(steps(net, compiled, x), steps(plain, plain, x), tolerance=2e-4)
+
+
+def test_long_statistics_and_gradients_of_biases_are_as_exact_as_the_plain_calls(net):
+    plain, x = copy.deepcopy(net), torch.randn(8, 3, 48, 48)
+    fast = autolayout.dispatch(net, strategies=["graph"])
+    fast(x)
+    found = []
+    for model, call in ((net, fast), (plain, plain)):
+        torch.manual_seed(3)
+        skip = call(x * 1e-2 + 7)[1]
+        found.append([skip, *torch.autograd.grad(skip.square().sum(), model.norm.weight)])
+    assert_same(*found, tolerance=2e-4)

@@ -305,3 +305,13 @@ def test_running_statistics_are_updated_once_if_a_candidate_fails_late(monkeypat
         found = run()
     assert "native_batch_norm: relayout(0,1,2,3)" in forcing.declined
     torch.testing.assert_close(found, run())
+
+
+@pytest.mark.parametrize("strategy", ["operators", "graph"])
+def test_an_operator_of_higher_order_runs_under_the_cover(strategy):
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x - 1, (x,))
+
+    fast, x = autolayout.dispatch(function, strategies=[strategy]), torch.rand(8, 8)
+    for each in (x, x, -x):
+        torch.testing.assert_close(fast(each), function(each))

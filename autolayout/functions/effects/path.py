@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from autolayout.interrupts import finishing
+from autolayout.interrupts import finishing, is_signal_handler
 from autolayout.spec.identity import code_hash
 from autolayout.spec.reach import TRUSTED
 
@@ -44,7 +44,7 @@ class Path:
 
     @classmethod
     def nowhere(cls) -> "Path":
-        """One that any code of the user's leaves at once."""
+        """One that every run leaves before it starts, until it is extended."""
         return cls({"": "0"})
 
     def stored(self) -> dict[str, str]:
@@ -58,6 +58,7 @@ class Path:
         """Returns whether the other had anything new."""
         before = self._bits
         self._bits = before | {x: before.get(x, 0) | bits for x, bits in other._bits.items()}
+        self._bits.pop("", None)
         return self._bits != before
 
     def has(self, frame: FrameType) -> bool:
@@ -68,41 +69,55 @@ class Path:
         """Do `work`, and raise `Stopped` before the user's code leaves the path."""
         if not self._bits:
             return work()
+        if self._bits.keys() == {""}:
+            raise Stopped
+        stops: list[bool] = []
+
+        def leave(frame: FrameType) -> None:
+            callers = (caller for caller, _ in traceback.walk_stack(frame))
+            ours = itertools.takewhile(lambda x: x.f_code is not tracing.__code__, callers)
+            if not any(is_no_part(x) or is_interjected(x) or _is_finalising(x) for x in ours):
+                stops.append(True)
+                raise Stopped
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
             if package_of_frame(frame) in KNOWN:
                 return None
             if (bits := self._bits.get(code_hash(frame.f_code))) is None:
-                return _stop(frame)
-            if _is_straight(frame.f_code):
+                leave(frame)
+            if bits is None or _is_straight(frame.f_code):
                 return None
 
             def on_step(frame: FrameType, event: str, arg: Any) -> None:
                 if event == "opcode" and not bits >> frame.f_lasti // 2 & 1:
-                    _stop(frame)
+                    leave(frame)
 
             return stepping(frame, on_step)
 
-        return tracing(on_call, work)
+        result = tracing(on_call, work)
+        if stops:  # Something has swallowed it.
+            raise Stopped
+        return result
 
 
 def is_no_part(frame: FrameType) -> bool:
-    """Whether a frame, with all that it calls, is an import, a finaliser or work of our own."""
+    """Whether a frame, with all that it calls, is an import or work of our own."""
     module = frame.f_globals.get("__name__")
     is_ours = type(module) is str and module.startswith(_OUR_WORK)
-    return is_ours or frame.f_code.co_name in ("__del__", "_find_and_load") or _is_finalizing(frame)
+    return is_ours or frame.f_code.co_name == "_find_and_load"
 
 
-def _is_finalizing(frame: FrameType) -> bool:
-    return frame.f_code is weakref.finalize.__call__.__code__
+def is_interjected(frame: FrameType) -> bool:
+    """Whether a frame is a signal handler's, which may start at any instruction."""
+    return frame.f_back is not None and is_signal_handler(frame, frame.f_back)
 
 
-def _stop(frame: FrameType) -> None:
-    callers = (caller for caller, _ in traceback.walk_stack(frame))
-    if not any(
-        map(is_no_part, itertools.takewhile(lambda x: x.f_code is not tracing.__code__, callers))
-    ):
-        raise Stopped
+def _is_finalising(frame: FrameType) -> bool:
+    """The callback of a weak reference gets that reference, which is dead."""
+    code = frame.f_code
+    given = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+    references: list[Any] = [value for value in given if issubclass(type(value), weakref.ref)]
+    return code.co_name == "__del__" or any(weakref.ref.__call__(x) is None for x in references)
 
 
 @functools.lru_cache(maxsize=4096)

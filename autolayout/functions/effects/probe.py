@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import set_multithreading_enabled
 
 from autolayout.functions.effects import draws
+from autolayout.functions.effects.layout_operators import depends_on_layout
 from autolayout.functions.effects.path import Path, Stopped
 from autolayout.functions.effects.safe_operators import is_safe
 from autolayout.functions.effects.sandbox import Sandbox, is_whole
@@ -32,7 +33,6 @@ from autolayout.torch_private import (
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem")
 _READS_STRIDES = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _READS_VALUES = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
-_READS_VALUES_UNSEEN = frozenset({"tolist", "numpy"})
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv", "addmv", "dot")
 _MAX_TERMS = 1 << 20
 
@@ -48,6 +48,9 @@ class Findings:
     layout_matters: str | None = None  # Why its values depend on the layout of its arguments.
     # The layouts that each random operator saw: a number goes to an element by its place in memory.
     draws: list[tuple[str, list[Any]]] = field(default_factory=list)
+    # Those of each operator whose kernels for two layouts differ by more than rounding.
+    delicate: list[tuple[str, list[Any]]] = field(default_factory=list)
+    is_fragile: bool = False  # Stopping a run midway could leave a trace.
     branches: bool = False  # Python code read a tensor's values.
     path: Path = field(default_factory=Path)
     operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
@@ -117,18 +120,15 @@ class Probe:
             if sums != [fingerprint(tensor) for tensor in self.call.tensors]:
                 self.watch.effect = Effect("it writes to an argument")
             self._report(self.watch.effect)
-        names = self.watch.reach.user_names
-        if unseen := _READS_VALUES_UNSEEN & names:
-            findings.branches = True
-            findings.unsafe = findings.unsafe or min(unseen)
+        findings.is_fragile, names = self.watch.is_fragile, self.watch.reach.user_names
+        if self.watch.reads_values:
+            findings.branches, findings.unsafe = True, findings.unsafe or self.watch.reads_values
         if "grad" in names and any(tensor.requires_grad for tensor in self.call.tensors):
             findings.layout_matters = "it may read an argument's .grad, which a copy lacks"
         findings.terms = min(findings.terms, _MAX_TERMS)
         if not with_backward and (findings.effect is None or findings.is_notice):
             self._report((reason := self._unrepeatable(result)) and Effect(reason))
         return result
-
-    rehearse = run
 
     def _report(self, effect: Any) -> None:
         if effect:
@@ -165,6 +165,8 @@ class Probe:
             outputs = tensors_in(result)
             if self._has_drawn:
                 self.findings.draws.append((name, [_live_layout(t) for t in inputs + outputs]))
+            if namespace == "aten" and outputs and depends_on_layout(name, args, outputs[0]):
+                self.findings.delicate.append((name, [_live_layout(t) for t in inputs]))
             self._on_result(operator, name, inputs, outputs)
             if self.findings.unsafe is None and not (
                 namespace == "profiler"

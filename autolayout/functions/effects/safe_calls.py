@@ -26,7 +26,7 @@ _FUNCTIONS = {
     "sys": "_getframe _getframemodulename exc_info exception intern getsizeof getrefcount audit "
     "getrecursionlimit gettrace getprofile is_finalizing",
     "_thread": "get_ident allocate_lock acquire release locked __enter__ __exit__ _is_owned",
-    "posix": "fspath getpid getcwd stat lstat",
+    "posix": "cpu_count sched_getaffinity fspath getpid getcwd stat lstat",
     "time": "sleep time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time",
     "gc": "isenabled",
     "_imp": "acquire_lock release_lock",

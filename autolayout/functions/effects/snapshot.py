@@ -33,6 +33,7 @@ from torch import Tensor, nn
 from autolayout.functions.effects import state
 from autolayout.functions.effects.safe_calls import hides_state, is_safe_call
 from autolayout.functions.effects.state import VALUES, State, Table
+from autolayout.functions.effects.stores import imports_in
 from autolayout.functions.invocation import Invocation
 from autolayout.spec.looking import (
     attributes_of,
@@ -50,7 +51,8 @@ _NAMED, _UNNAMED = sys.maxsize, 3  # Depths, in containers and objects.
 _MAX_UNNAMED_ENTRIES = 1000
 _MAX_OBJECTS = 200_000
 _MAX_ARRAY_BYTES = 1 << 28
-_NOT_STATE = (logging.Logger, logging.LoggerAdapter, torch.device, np.generic, CodeType)
+_LOGGERS_OWN = ("_cache", "manager", "parent", "handlers")
+_NOT_STATE = (torch.device, np.generic, CodeType)
 _SETS_BY_NAME = frozenset({"setattr", "delattr", "vars", "globals"})
 _GETS_BY_NAME = frozenset({"getattr", "__dict__", "attrgetter"})
 _CACHED = type(functools.lru_cache(len))
@@ -73,9 +75,12 @@ class Snapshot:
         self.storages: set[int] = set()
         self.buffers: dict[int, Tensor] = {}  # By storage.
         self.hidden: str | None = None  # Something named whose state cannot be compared.
-        self.arrays: list[State] = []  # Those that are named. No write to one can be stopped.
+        self.exposed: list[
+            State
+        ] = []  # Named arrays and lazy tensors, whose change cannot be stopped.
         self.distributed = False
-        self.cached: set[CodeType] = set()  # Of the functions under `functools.lru_cache`.
+        # Of the functions under `functools.lru_cache`, and others that hand out what they keep.
+        self.cached: set[CodeType] = {threading.current_thread.__code__}
         self._names: set[str] = set()  # All that the code so far mentions.
         self._computes_names = False
         self._entries: dict[Any, _Entry] = {}
@@ -134,14 +139,19 @@ class Snapshot:
         return self._entries[key].state
 
     def _add_globals(self, code: CodeType, variables: dict[str, Any], names: set[str]) -> None:
-        named = global_names(code)
+        named, home = global_names(code), str(variables.get("__package__") or "").split(".")
+        packages = [".".join(home[: at + 1]) for at in range(len(home))] * imports_in(code)
         for name in names.union(variables) if "globals" in named else names:
             if name in named or name in variables:
                 make = functools.partial(state.of_variable, Binding(name, variables, "global"))
                 (value,) = self._note((id(variables), name), name, _NAMED, make).before
                 self._waiting.append((value, name, _NAMED if name in named else _UNNAMED))
-            if name in sys.modules:  # It may be imported, or be taken from `sys.modules`.
-                self._waiting.append((sys.modules[name], name, _NAMED))
+                if type(value) is ModuleType and package_of(value) in sys.stdlib_module_names:
+                    held = [(vars(value).get(x), x, _NAMED) for x in names - {"modules"}]
+                    self._waiting += [x for x in held if type(x[0]) in (list, dict, set)]
+            for whole in (name, *(f"{package}.{name}" for package in packages)):
+                if whole in sys.modules:  # It may be imported, or be taken from `sys.modules`.
+                    self._waiting.append((sys.modules[whole], name, _NAMED))
         if "modules" in names or "globals" in named:
             self._note(id(variables), "the globals", _NAMED, lambda: state.of_attributes(variables))
         if "random" in names:
@@ -189,8 +199,10 @@ class Snapshot:
             return note(lambda: state.of_dict(value), _KEY).before
         if issubclass(kind, list | set | deque):
             return note(lambda: state.of_collection(value)).before
-        if issubclass(kind, np.ndarray | bytearray | memoryview):
+        if issubclass(kind, np.ndarray):
             self._add_array(value, label, depth)
+        elif kind in (bytearray, memoryview):
+            self.exposed += [note(lambda: State(lambda: [bytes(value)]))] * (depth == _NAMED)
         elif kind is contextvars.ContextVar:
             return note(lambda: State(lambda: [value.get(None)])).before
         elif issubclass(kind, np.random.RandomState | np.random.BitGenerator):
@@ -229,6 +241,8 @@ class Snapshot:
             make = functools.partial(state.of_slots, value, slots)
             tables.append(self._note((id(value), "slots"), label, depth, make, form))
         for name, held in [item for each in tables for item in each.items()]:
+            if issubclass(kind, logging.Logger) and name in _LOGGERS_OWN:
+                continue
             its_label = label + form.format(name) if form == _OF_MODULE else label
             self._add_attribute(name, held, its_label, depth, _UNNAMED)
         self._waiting += [(x, label, depth) for x in (kind, table.get("__wrapped__"))]
@@ -265,7 +279,7 @@ class Snapshot:
             self._hide(label, depth)
         elif array.flags.writeable and (depth == _NAMED or array.nbytes <= _MAX_ARRAY_BYTES >> 8):
             noted = self._note(id(value), label, depth, lambda: state.of_array(array))
-            self.arrays += [noted] * (depth == _NAMED)
+            self.exposed += [noted] * (depth == _NAMED)
 
     def _add_module(self, module: nn.Module, depth: int) -> None:
         kind, label = type(module), f"an attribute of {type(module).__name__}"
@@ -282,7 +296,8 @@ class Snapshot:
 
     def _add_tensor(self, tensor: Tensor, label: str, depth: int) -> None:
         if issubclass(type(tensor), nn.UninitializedParameter | nn.UninitializedBuffer):
-            self._note(id(tensor), label, depth, lambda: State(lambda: [type(tensor)]))
+            make = functools.partial(State, lambda: [type(tensor)])
+            self.exposed.append(self._note(id(tensor), label, depth, make))
             return
         self._note(
             id(tensor), f"the autograd state of {label}", depth, lambda: state.of_autograd(tensor)
@@ -300,8 +315,8 @@ def _parts_of(value: Any) -> Iterable[Any] | None:
         return gc.get_referents(value)
     if kind in (BuiltinFunctionType, MethodWrapperType):
         return [value.__self__]
-    if kind is weakref.ref:
-        return [value()]
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(value)]
     if kind is np.random.Generator:
         return [value.bit_generator]
     if kind is _CACHED:  # Filling a cache is no effect, but changing what it holds is.
@@ -311,6 +326,11 @@ def _parts_of(value: Any) -> Iterable[Any] | None:
         is_unseen = type(value.func) is BuiltinFunctionType and not is_safe_call(value.func)
         return None if is_unseen else [value.func, *value.args, *value.keywords.values()]
     is_iterator = type(member_of(kind, "__next__")) not in (type(None), FunctionType)
-    if is_iterator or hides_state(kind) or _SCRIPTED_EFFECTS.search(scripted_code(value)):
+    if (
+        is_iterator
+        or kind in weakref.ProxyTypes
+        or hides_state(kind)
+        or _SCRIPTED_EFFECTS.search(scripted_code(value))
+    ):
         return None
     return ()

@@ -1,7 +1,8 @@
-"""Finds in bytecode where a function writes to an attribute, an entry or an outer variable."""
+"""What bytecode shows of a function: where it writes to objects, and what it catches."""
 
 import dis
 import functools
+import itertools
 from types import CodeType
 
 # How deep in the stack the object lies that each writes to.
@@ -48,3 +49,19 @@ def _root(steps: list[dis.Instruction], depth: int) -> str | None:
         if depth <= 0 and step.opname.startswith(_LOADS):
             return step.argval[-1 if depth else -2] if type(step.argval) is tuple else step.argval
     return None
+
+
+@functools.lru_cache(maxsize=4096)
+def catches_everything(code: CodeType) -> bool:
+    """Whether the code has a bare `except`, or names `BaseException`."""
+    steps = list(dis.get_instructions(code))
+    handlers = {step.argval for step in steps if step.opname == "SETUP_FINALLY"}  # Python 3.10
+    return "BaseException" in code.co_names or any(
+        step.opname == "POP_TOP" and (before.opname == "PUSH_EXC_INFO" or step.offset in handlers)
+        for before, step in itertools.pairwise(steps)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def imports_in(code: CodeType) -> bool:
+    return any(step.opname == "IMPORT_NAME" for step in dis.get_instructions(code))

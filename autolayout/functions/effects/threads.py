@@ -6,7 +6,7 @@ import traceback
 from types import FrameType
 
 from autolayout.functions.effects.path import package_of_frame
-from autolayout.spec.reach import TRUSTED, is_installed
+from autolayout.spec.reach import is_installed
 
 
 class Solitude:
@@ -16,7 +16,7 @@ class Solitude:
         self._others = _others()
         workers = {thread.ident for thread in threading.enumerate() if not thread.daemon}
         self._is_given = not any(
-            ident in workers or _runs_users_code(frame)
+            ident in workers or not _is_a_librarys(frame)
             for ident, (frame, _) in self._others.items()
         )
 
@@ -30,6 +30,8 @@ def _others() -> dict[int, tuple[FrameType, int]]:
     return {ident: (frame, frame.f_lasti) for ident, frame in frames.items()}
 
 
-def _runs_users_code(frame: FrameType) -> bool:
+def _is_a_librarys(frame: FrameType) -> bool:
+    """One that is only in the standard library, as a timer is, may be about to run anything."""
     packages = {package_of_frame(each) for each, _ in traceback.walk_stack(frame)}
-    return not all(map(is_installed, packages - TRUSTED))
+    packages -= sys.stdlib_module_names
+    return bool(packages) and all(map(is_installed, packages))

@@ -6,7 +6,9 @@ sees each instruction of the user's code. Our own code, imports, and what those 
 
 import contextlib
 import contextvars
+import cProfile
 import gc
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -21,6 +23,7 @@ from autolayout.functions.effects.path import (
     KNOWN,
     Path,
     Stopped,
+    is_interjected,
     is_no_part,
     package_of_frame,
     stepping,
@@ -28,7 +31,7 @@ from autolayout.functions.effects.path import (
 )
 from autolayout.functions.effects.safe_calls import READERS, is_safe_call
 from autolayout.functions.effects.snapshot import Snapshot
-from autolayout.functions.effects.stores import stores_in
+from autolayout.functions.effects.stores import catches_everything, stores_in
 from autolayout.functions.effects.threads import Solitude
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
@@ -54,6 +57,15 @@ _NOTICES = {
 _UNSAFE_MODULES = ("torch.serialization", "torch.hub", "torch.utils.tensorboard")
 
 
+PROFILED = "a profiler of Python's stack is running, so its effects cannot be watched"
+
+
+def is_profiled() -> bool:
+    """Whether a profiler written in C, which cannot be put back, has this thread's hook."""
+    hook = sys.getprofile()
+    return not (hook is None or callable(hook) or isinstance(hook, cProfile.Profile))
+
+
 @dataclass(frozen=True)
 class Effect:
     reason: str
@@ -77,6 +89,11 @@ class Watch:
     ) -> None:
         self.effect: Effect | None = None  # The gravest so far.
         self.stopped = False
+        self.reads_values: str | None = None  # By a method of tensors that is no operator.
+        # A run that is stopped might keep a lock, leave a passing change, or catch the stop.
+        self.is_fragile = False
+        self._others_hook: Any = None  # The profile function of someone else, which goes on.
+        self._was_signalled = False
         self.path = Path()
         self._on_memory: OnMemory | None = None
         self._solitude = Solitude()  # First, since a thread may write to something and end.
@@ -100,20 +117,26 @@ class Watch:
 
     def run(self, work: Callable[[], T], on_memory: OnMemory | None = None) -> T | None:
         """None if `work` was stopped. Torch's code counts too, if `Invocation.apply` calls it."""
-        before, collects = sys.getprofile(), gc.isenabled()
+        before, collects, can_watch = sys.getprofile(), gc.isenabled(), not is_profiled()
+        is_ours = isinstance(getattr(before, "__self__", None), Watch)
+        self._others_hook = before if callable(before) and not is_ours else None
 
         def start() -> T | None:
             self._on_memory = on_memory
-            gc.disable()  # A finaliser's effects are not the function's.
-            sys.setprofile(self._on_event)
+            gc.disable()  # What an old object does as it is freed is not the function's effect.
             with contextlib.suppress(Stopped):
+                if not can_watch:
+                    self.note(Effect(PROFILED, may_be_set_up=True))
+                    return work()
+                sys.setprofile(self._on_event)
                 result = tracing(self._on_call, work)
                 return None if self.stopped else result  # A bare `except` lets nothing by.
             return None
 
         def end() -> None:
-            sys.setprofile(before if callable(before) else None)
-            if before is not None and not callable(before):  # It is cProfile's.
+            if can_watch:
+                sys.setprofile(before if callable(before) else None)
+            if isinstance(before, cProfile.Profile):
                 before.enable()
             if collects:
                 gc.enable()
@@ -127,17 +150,21 @@ class Watch:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For work of ours that may be timed."""
-        hooks = sys.getprofile(), sys.gettrace()
+        is_on, trace = sys.getprofile() == self._on_event, sys.gettrace()
         try:
-            sys.setprofile(None), sys.settrace(None)  # type: ignore[func-returns-value]
+            if is_on:
+                sys.settrace(None)
+                sys.setprofile(self._others_hook)
             yield
         finally:
-            sys.setprofile(hooks[0]), sys.settrace(hooks[1])  # type: ignore[func-returns-value]
+            if is_on:
+                sys.setprofile(self._on_event)
+                sys.settrace(trace)
 
     def _conclude(self) -> None:
         for code, offsets in self._steps.items():
             self.path.add(code, offsets)
-        is_alone = self._solitude.holds()
+        is_alone = self._solitude.holds() and not self._was_signalled
         if changed := self.snapshot.change(is_alone):
             if self.effect is None or self.effect.is_notice:
                 self.effect = Effect(f"it changes Python state ({changed})", may_be_set_up=True)
@@ -145,13 +172,15 @@ class Watch:
                 self.snapshot.restore()
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._others_hook is not None:
+            self._others_hook(frame, event, arg)
         if self._muted is not None:
             if event == "return" and frame is self._muted:
                 self._muted = None
         elif event == "call":
             self._on_frame(frame)
         elif event == "c_call" and (caller := _users_frame(frame)) is not None:
-            self._on_c_call(arg, caller)
+            self._on_c_call(arg, caller, is_direct=frame is caller)
         elif event == "return" and frame.f_code in self.snapshot.cached:
             self._on_return(frame, arg)
 
@@ -165,6 +194,8 @@ class Watch:
         code, package = frame.f_code, package_of_frame(frame)
         if is_no_part(frame):
             self._muted = frame
+        elif package not in KNOWN and is_interjected(frame):
+            self._muted, self._was_signalled = frame, True
         elif reason := _NOTICES.get((package, code.co_name)):
             if _users_frame(frame):
                 self.note(Effect(reason, may_be_set_up=True, is_notice=True))
@@ -173,20 +204,39 @@ class Watch:
             self._entered[key] = code
             if package == "torch" and frame.f_globals["__name__"].startswith(_UNSAFE_MODULES):
                 self.note(Effect(f"it calls {frame.f_globals['__name__']}", may_be_set_up=True))
+            if package not in KNOWN and catches_everything(code):
+                self._on_fragile("it catches every exception")
+            is_managed = (
+                code.co_flags & inspect.CO_GENERATOR
+                and package_of_frame(frame.f_back or frame) == "contextlib"
+            )
+            self.is_fragile |= package not in KNOWN and bool(
+                is_managed or code.co_name == "__exit__"
+            )
             self.snapshot.enter(code, None if package in KNOWN else frame.f_globals)
             if self.snapshot.hidden is not None:
                 reason = f"it names something whose state cannot be seen ({self.snapshot.hidden})"
                 self.snapshot.hidden = None
                 self.note(Effect(reason))
-            if self._is_first and not all(self.may_undo and x.write for x in self.snapshot.arrays):
-                self.note(Effect("it may write to an array"))
+            exposed = self.snapshot.exposed if self._is_first else ()
+            if not all(self.may_undo and state.write for state in exposed):
+                self.note(Effect("it may write to an array, or set up a lazy module"))
 
-    def _on_c_call(self, function: Any, caller: FrameType) -> None:
+    def _on_fragile(self, reason: str) -> None:
+        self.is_fragile = True
+        if self._is_first:
+            self.note(Effect(reason))
+
+    def _on_c_call(self, function: Any, caller: FrameType, is_direct: bool) -> None:
         if not issubclass(type(function), BuiltinFunctionType):
             return
         owner, name = function.__self__, function.__name__
-        if issubclass(type(owner), Tensor) and name == "numpy" and self._on_memory:
-            self._on_memory(owner, self._is_rehearsal and not self._harmless.has(caller))
+        if issubclass(type(owner), Tensor) and name in ("numpy", "tolist"):
+            self.reads_values = name
+            if name == "numpy" and self._on_memory:
+                self._on_memory(owner, self._is_rehearsal and not self._harmless.has(caller))
+        elif name == "acquire" and is_direct and is_safe_call(function):
+            self._on_fragile("it takes a lock")
         elif function in (setattr, delattr):
             self._on_store(caller)
         elif issubclass(type(owner), (dict, *COLLECTIONS)):
@@ -206,7 +256,7 @@ class Watch:
         if self._muted is not None or package_of_frame(frame) in KNOWN:
             return None
         steps = self._steps[frame.f_code]
-        stores = stores_in(frame.f_code) if self._is_rehearsal and not self.may_undo else {}
+        stores = stores_in(frame.f_code)
 
         def on_step(frame: FrameType, event: str, arg: Any) -> None:
             steps.add(at := max(frame.f_lasti, 0))
@@ -224,6 +274,7 @@ class Watch:
         return self.snapshot.holds(value) and not issubclass(type(value), Tensor)
 
     def _on_store(self, frame: FrameType) -> None:
+        self.is_fragile = True
         if self._is_rehearsal and not self.may_undo and not self._harmless.has(frame):
             self.note(Effect("it changes Python state", may_be_set_up=True))
 

@@ -45,7 +45,7 @@ class Route:
     function: Function
     steps: tuple[CopyStep, ...] = ()
     obstacle: Obstacle | None = None
-    # On copies: where it has no effect. There is none if it draws or updates buffers.
+    # On copies: where it has no effect. There is none if a run cannot be stopped.
     path: Path | None = None
     any_order: bool = False  # Compiled code may choose other strides at other sizes.
     outputs: tuple[Output, ...] = ()
@@ -191,6 +191,8 @@ class GuardedRun:
                 "it draws random numbers or updates buffers for some inputs" * findings.has_state
             )
             fault = findings.effect or moves or findings.layout_matters
+            if findings.is_fragile or findings.delicate:
+                fault = fault or "it takes a path that is not known to suit copies"
             fault = fault or other_form(tensors_in(result), route.outputs)
             if fault is None and route.path is not None and route.path.extend(findings.path):
                 return result

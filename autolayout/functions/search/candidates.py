@@ -88,8 +88,10 @@ class Candidates:
                     self.checker.step(draft.route.function)
             elif strategy.is_own:
                 fault = self._own_effect(draft.route.function)
-            elif draft.recipe.draws_for:
-                status, fault = "skipped", self._other_draws(draft.route)
+            elif draft.recipe.draws_for or (
+                strategy.copies and self.checker.probe.findings.delicate
+            ):
+                status, fault = "skipped", self._other_layouts(draft.route)
         except own(Exception) as error:
             fault = self.race.failure(error)
             if strategy.compiles and is_compiler_failure(error):
@@ -110,15 +112,20 @@ class Candidates:
             return "it updates a buffer, and the plain call does not"
         return rehearsal.findings.effect if rehearsal.watch.stopped else None
 
-    def _other_draws(self, route: Route) -> str | None:
-        """None if its random operators see the plain call's layouts, as after a `flatten`."""
+    def _other_layouts(self, route: Route) -> str | None:
+        """None if each operator that minds sees the plain call's layouts, as after a `flatten`."""
         rehearsal = self.checker.rehearsal(Copies(self.checker.call, route.steps).call)
         rehearsal.run(route.function)
         if effect := rehearsal.findings.effect:
             return f"on copies, {effect}"
-        if rehearsal.findings.draws == self.checker.probe.findings.draws:
-            return None
-        return "it draws random numbers, which would fall on other elements in this layout"
+        ours, theirs = rehearsal.findings, self.checker.probe.findings
+        if ours.draws != theirs.draws:
+            return "it draws random numbers, which would fall on other elements in this layout"
+        if others := [
+            name for name, layouts in ours.delicate if (name, layouts) not in theirs.delicate
+        ]:
+            return f"in this layout, torch's {others[0]} differs by more than rounding on some data"
+        return None
 
     def _warm_up(self, draft: Draft, first: Function) -> tuple[Candidate[Draft], StepResult | None]:
         """Enter the race with `first` as the warm-up run, and return that run's result too."""

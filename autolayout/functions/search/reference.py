@@ -236,6 +236,8 @@ class Checker:
     @lazy
     def on_noise(self) -> Reference | None:
         """The plain call with noise for its constant arguments, on which any code may agree."""
+        if self.probe.findings.is_fragile and self.probe.findings.branches:
+            return None
         constant = [tensor for tensor in self.call.tensors if _is_constant(tensor)]
         floats = [t for t in constant if t.is_floating_point() or t.is_complex()]
         # Integers that are constant beside real data are masks, which mean what they say.

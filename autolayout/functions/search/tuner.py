@@ -136,10 +136,13 @@ class Tuner:
             return Decision(ON_COPIES, "the plain call fails on these strides")
         if findings.effect or findings.has_state:
             call.made.append(result)
-        if findings.effect and not findings.is_notice:
+        if findings.effect and (findings.is_fragile or not findings.is_notice):
             return self._after_effect(findings)
-        if findings.buffers and findings.branches:
-            findings.layout_matters = "it updates buffers, and values steer it"
+        if findings.has_state and findings.branches:
+            reason = "values steer it, and each trial would have other random numbers or buffers"
+            return self._left_alone(reason, findings.has_long_operators)
+        if findings.is_fragile and findings.branches:
+            findings.layout_matters = "values steer it, and a run could not be stopped midway"
         # A float, such as a dropout rate, can steer the function as a tensor's value can.
         findings.branches |= described.arguments.has_varying_numbers
         if findings.draws and findings.branches:

@@ -150,7 +150,7 @@ def _unsafe(described: CallSpec) -> str | None:
     facts, function = facts_of(described), described.target.function
     if not facts.probed:
         probe = Probe(function, described.call, described.backend, rehearsal=True)
-        probe.rehearse(function)
+        probe.run(function)
         facts.unsafe, facts.probed = _may_drop_errors(probe.findings), True
     return facts.unsafe
 

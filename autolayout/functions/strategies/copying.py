@@ -41,8 +41,8 @@ def copying(
             for big in filter(lambda x: _inflates(tensors[x]), reversed(copies)):
                 refusal = f"a copy would inflate {big} to {format_bytes(tensors[big].nbytes)}"
         recipe = Recipe(copies, branches=evidence.findings.branches)
-        if evidence.findings.has_state:
-            recipe = replace(recipe, draws_for=values_digest(described))
+        if evidence.findings.has_state or evidence.findings.is_fragile:
+            recipe = replace(recipe, draws_for=values_digest(described), path={})
         else:
             recipe = replace(recipe, path=evidence.findings.path.stored())
         return Proposal(f"{name}({', '.join(parts)})", recipe, refusal)
@@ -76,28 +76,31 @@ def _bind(described: CallSpec, recipe: Recipe) -> Route:
             if (tensor.__dict__ or HAS_NAMES) and (extras := extras_of(tensor)):
                 return f"an argument has {extras}"
         if recipe.draws_for and recipe.draws_for != facts.values.digest(target.in_order(call)):
-            return "a Python value has changed, and it draws random numbers or updates buffers"
+            return "a Python value has changed, and a run on another path could not be stopped"
         copied = [call.tensors[step.position] for step in steps]
         if facts.graph is not None and any(tensor.is_inference() for tensor in copied):
             return "backward could save the copy of an inference tensor, but not the tensor"
         return facts.introspection.obstacle(call, copied, bindings, recipe.branches)
 
     if (key := repr(recipe)) not in facts.paths:
-        facts.paths[key] = None if recipe.draws_for else _path(described, recipe)
+        facts.paths[key] = _path(described, recipe)
     return Route(target.function, steps, obstacle, facts.paths[key])
 
 
 def _path(described: CallSpec, recipe: Recipe) -> Path | None:
-    """A plan of 0.1.0 has none, and a rehearsal finds it. None if the function updates buffers."""
+    """A plan of 0.1.0 has none, and a rehearsal finds it. None if a run cannot be stopped."""
     if recipe.path is not None:
-        return Path(recipe.path)
+        return None if recipe.draws_for else Path(recipe.path)
     function = described.target.function
     probe = Probe(function, described.call, described.backend, rehearsal=True)
     with suppress(Exception):
         outputs, findings = tensors_in(probe.run(function)), probe.findings
-        is_safe = not (findings.effect or findings.layout_matters or findings.draws)
+        draws_anew = findings.draws and not recipe.draws_for
+        is_safe = not (
+            findings.effect or findings.layout_matters or findings.delicate or draws_anew
+        )
         if is_safe and not other_form(outputs, recipe.outputs or ()):
-            return None if findings.buffers else findings.path
+            return None if findings.has_state or findings.is_fragile else findings.path
     return Path.nowhere()
 
 

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import contextvars
 import ctypes
 import functools
@@ -11,6 +12,7 @@ import logging
 import os
 import queue
 import random
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -18,6 +20,7 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -279,6 +282,43 @@ def pointer(folder):
     return lambda: ctypes.memset(marks.data_ptr() + int(marks.sum()), 1, 1), lambda: marks.sum()
 
 
+@effect
+def logger_subclass(folder):
+    class Metrics(logging.Logger):
+        def record(self):
+            self.rows.append(1)
+
+    metrics = Metrics("metrics")
+    metrics.rows = []
+    return metrics.record, lambda: len(metrics.rows)
+
+
+@effect
+def weak_registry(folder):
+    holder, registry = nn.Identity(), weakref.WeakValueDictionary()
+    holder.n, registry["a"] = 0, holder
+
+    def count():
+        registry["a"].n += 1
+
+    return count, lambda: holder.n
+
+
+@effect
+def relative_import(folder):
+    sys.modules["counting.stats"] = module = types.ModuleType("counting.stats")
+    sys.modules["counting"], module.ROWS = types.ModuleType("counting"), []
+    namespace = {"__name__": "counting.model", "__package__": "counting"}
+    exec("def count():\n from .stats import ROWS\n ROWS.append(1)", namespace)
+    return namespace["count"], lambda: len(module.ROWS)
+
+
+@effect
+def growing_bytes(folder):
+    data = bytearray()
+    return lambda: data.extend(b"x"), lambda: len(data)
+
+
 def _draws_so_far(draw, seeded):
     wanted = draw()
     return next(n for n in range(999) if seeded() == wanted)
@@ -463,3 +503,95 @@ def test_a_write_through_numpy_that_starts_later_reaches_the_argument(layout_str
     fast(image())
     fast(x)
     assert not x.any()
+
+
+@pytest.mark.parametrize("trap", ["bare except", "lock", "passing change", "context manager"])
+def test_a_run_that_would_notice_a_stop_is_never_stopped(trap, layout_strategy, image):
+    lock, state = threading.Lock(), types.SimpleNamespace(depth=0, errors=0)
+
+    def inner(x):
+        return x * 3 if x[0, 0, 0, 0] > 50 else x * 2
+
+    def catching(x):
+        try:
+            return inner(x)
+        except:  # noqa: E722
+            state.errors += 1
+            return x * 0
+
+    def locking(x):
+        assert lock.acquire(blocking=False)
+        y = inner(x)
+        lock.release()
+        return y
+
+    def counting(x):
+        state.depth += 1
+        y = inner(x)
+        state.depth -= 1
+        return y
+
+    class Noting(contextlib.AbstractContextManager):
+        def __exit__(self, kind, *_):
+            if kind:
+                state.errors += 1
+
+    def managed(x):
+        with Noting():
+            return inner(x)
+
+    traps = {"bare except": catching, "lock": locking, "passing change": counting}
+    fast, x = dispatch(traps.get(trap, managed), strategies=[layout_strategy]), image().fill_(100)
+    fast(image())
+    assert_close(fast(x), x * 3, check_stride=True)
+    assert (lock.locked(), state.depth, state.errors) == (False, 0, 0)
+
+
+@pytest.mark.parametrize("kind", ["signal", "weak reference"])
+def test_what_interjects_in_a_tuned_call_runs(kind, image, monkeypatch):
+    ran, tanh = [], torch.tanh
+    fast, x = dispatch(lambda x: torch.tanh(x), strategies=["channels_last"]), image()
+    fast(x)
+    held = [nn.Identity()]
+    reference = weakref.ref(held[0], lambda _: ran.append(1))
+    act = functools.partial(signal.raise_signal, signal.SIGUSR1) if kind == "signal" else held.clear
+    with_act = eval(
+        "lambda x: (act(), tanh(x))[1]", {"__name__": "torch", "act": act, "tanh": tanh}
+    )
+    monkeypatch.setattr(torch, "tanh", with_act)
+    before = signal.signal(signal.SIGUSR1, lambda *_: ran.append(1))
+    try:
+        assert_close(fast(x), tanh(x))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert ran == [1] and (reference() is None) == (kind != "signal")
+
+
+@pytest.mark.parametrize("steer", ["buffer", "generator"])
+def test_a_branch_that_only_a_trial_would_take_is_not_taken(steer, forced, image):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step, self.log = nn.Buffer(torch.zeros(())), []
+
+        def forward(self, x):
+            if self.step.add_(1) % 3 == 0 if steer == "buffer" else torch.rand(()) > 0.7:
+                self.log.append(1)
+            return x * 2
+
+    model, x = Model(), image()
+    torch.manual_seed(0)
+    assert "values steer it" in explain(forced(model), x).reason and not model.log
+
+
+def test_nothing_is_tuned_under_a_profiler_of_the_stack(image):
+    fast, x = dispatch(lambda x: x * 2, strategies=["reordered"]), image()
+    with torch.profiler.profile(with_stack=True):
+        assert_close(fast(x), x * 2)
+    assert explain(fast, x).winner == "reordered"
+
+
+@pytest.mark.filterwarnings("ignore:the memory of")
+def test_a_lazy_module_is_set_up_by_its_real_call_alone(image):
+    model, x = nn.Sequential(nn.LazyConv2d(3, 1)), image()
+    assert_close(dispatch(model, memory_limit="1GiB")(x), model(x))

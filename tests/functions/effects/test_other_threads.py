@@ -59,7 +59,10 @@ def test_its_batches_all_count(meanwhile, strategy, forced, image):
 @pytest.mark.parametrize("is_alone", [True, False])
 def test_a_model_in_a_closure_is_tuned_only_by_a_thread_that_is_alone(is_alone, image):
     model, done = nn.BatchNorm2d(4), threading.Event()
-    thread, x = threading.Thread(target=(lambda: None) if is_alone else done.wait), image()
+    thread, x = (
+        threading.Thread(target=(lambda: None) if is_alone else done.wait, daemon=True),
+        image(),
+    )
     thread.start(), is_alone and thread.join()
     fast = dispatch(lambda x: model(x) * model.num_batches_tracked, strategies=["channels_last"])
     result = fast(x)

@@ -142,3 +142,18 @@ def test_a_lead_must_show_again(heats, final, winner, monkeypatch, image):
     report = explain(dispatch(plain, strategies=["native", timed]), image())
     assert report.winner == winner
     assert [row["candidate"] for row in report.rows() if row["status"] == "won"] == [winner]
+
+
+DELICATE = {
+    "batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "group_norm": lambda x: F.group_norm(x, 4),
+    "max_pool3d": lambda x: F.max_pool3d(x.unflatten(2, (2, -1)), 2, return_indices=True),
+    "upsample_nearest": lambda x: F.interpolate(x, scale_factor=1.7),
+}
+
+
+@pytest.mark.parametrize("name", DELICATE)
+def test_copies_stay_away_from_kernels_that_differ_by_more_than_rounding(name):
+    fast, x = dispatch(DELICATE[name], strategies=["channels_last"]), torch.randn(8, 16, 32, 32)
+    assert name in row(explain(fast, x), "channels_last")["reason"]
+    assert_close(fast(x + 100), DELICATE[name](x + 100), rtol=0, atol=0)

@@ -80,8 +80,6 @@ def test_its_tuned_code_runs(call, name):
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_its_results_are_those_of_the_plain_call(call, name, kind):
-    if (name, kind) == ("decoder", "masked") and "no plan is stored" in str(call["faults"][kind]):
-        pytest.xfail("a graph that declines a call needs plans for its operators as captured")
     assert call["faults"][kind] is None
 
 
