@@ -53,7 +53,7 @@ def start_on_copies(described: CallSpec) -> Decision | None:
         if stray := rehearsal.findings.effect:
             return Decision(ON_COPIES, f"without the copies, {stray}") if for_real else None
         fault = finishing(
-            lambda: checker.recheck(function, checker.plain_reference(), roomy),
+            lambda: checker.recheck(function, checker.plain_reference(copies.call), roomy),
             checker.sandbox.give_back,
         )
     except own(Exception) as error:
