@@ -29,6 +29,7 @@ from autolayout.torch_tracing.frames import (
     is_never_traced,
     plain_this_time,
     traced,
+    tracing_lock,
 )
 from autolayout.torch_tracing.guards import add_guard
 
@@ -61,11 +62,20 @@ class _Call:
     terms: Terms
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    variants: int  # That the capture had when the call began.
     outcome: Outcome = field(default_factory=Outcome)
     trace: Trace | None = None
     fixed_sizes: dict[str, int] = field(default_factory=dict)
     waiting: set[Allowance] = field(default_factory=set)
     failed: dict[Allowance, str] = field(default_factory=dict)
+
+    def sizes(self) -> set[int]:
+        tensors = tensors_in((self.args, self.kwargs))
+        return {size for x in tensors if not x.is_nested for size in x.shape}
+
+
+class _OvertakenError(Exception):
+    """Another thread has made a capture that may fit. Nothing of this call has run."""
 
 
 class Capture:
@@ -106,8 +116,8 @@ class Capture:
             raise failure
         if self._variants >= _MAX_VARIANTS:
             self._start_afresh()
-        call, outer, start = _Call(terms, args, kwargs), _running(), time.perf_counter()
-        function = self._compiled
+        call, outer = _Call(terms, args, kwargs, self._variants), _running()
+        function, start = self._compiled, time.perf_counter()
         # Dynamo does not guard those hooks.
         if reason := lost_in_fork() or (global_module_hooks() and "a global module hook is set"):
             if terms.insists:
@@ -116,7 +126,11 @@ class Capture:
 
         def run() -> Any:
             _thread.running = self, call
-            return function(*args, **kwargs)
+            while True:
+                try:
+                    return function(*args, **kwargs)
+                except _OvertakenError:
+                    call.variants = self._variants
 
         result = finishing(run, lambda: setattr(_thread, "running", outer))
         for allowance in call.waiting:
@@ -134,10 +148,21 @@ class Capture:
         if allowances is None:
             allowances = self._allowances.remember(key, Allowances())
         allowance = allowances.of(frame.f_code)
-        if not call.terms.insists and (reason := allowances.refusal or allowance.refusal(frame)):
+        captures, insists = allowance.captures, call.terms.insists
+        if not insists and (reason := allowances.refusal or allowance.refusal(frame, call.sizes())):
             call.waiting.add(allowance)
             call.outcome.refusals[reason] = None
             return plain_this_time()
+        with tracing_lock():  # A server's first requests come together, and need one capture.
+            if frame.f_code is self._code and call.variants != self._variants:
+                raise _OvertakenError
+            if not insists and allowance.captures != captures:
+                call.outcome.refusals["another thread was capturing it"] = None
+                return plain_this_time()
+            return self._capture(call, frame, convert, allowances)
+
+    def _capture(self, call: _Call, frame: Any, convert: Convert, allowances: Allowances) -> Any:
+        allowance = allowances.of(frame.f_code)
         if call.trace is None:
             opened = tensors_in((call.args, call.kwargs)) if self._dynamic is None else []
             call.trace = Trace(call.terms.limit, opened)
@@ -146,7 +171,7 @@ class Capture:
         try:
             converted = traced(convert, trace, any_size=self._dynamic is True)
         except own(Exception) as error:
-            allowance.spend(time.perf_counter() - start, {})
+            allowance.spend(time.perf_counter() - start, {}, set())
             allowances.refusal = trace.refusal
             if not trace.refusal and self._reports(error, call.terms, frame.f_code is self._code):
                 raise
@@ -157,7 +182,7 @@ class Capture:
         if has_code(converted):
             state.close(frame.f_globals)
             add_guard(converted, state.holds)
-            allowance.spend(time.perf_counter() - start, call.fixed_sizes)
+            allowance.spend(time.perf_counter() - start, call.fixed_sizes, call.sizes())
             self._variants += frame.f_code is self._code
         return converted
 

@@ -30,9 +30,13 @@ _INDIFFERENT = {
     # It registers a class with torch's pytree, which no result depends on.
     ("transformers.utils.generic", "_register_model_output_pytree_node"),
 }
-# It keeps a value in a global instead of a context variable, until its caller takes it back. No
-# other thread can see that if the caller is in the same trace.
-_INDIFFERENT_IF_INLINED = {("transformers.utils.output_capturing", "set")}
+# They keep a value in a global instead of a context variable, until a function of their module
+# takes it back. No other thread can see that if this function is in the same trace.
+_INDIFFERENT_WITHIN = {
+    ("transformers.utils.output_capturing", "set"): "wrapper",
+    ("kernels._internals.layer.layer", "set"): "new_forward",
+    ("kernels._internals.layer.layer", "get"): "new_forward",
+}
 # Their functions with a cache tell what is installed, or depend on their arguments alone.
 _CONSTANT_MODULES = ("torch.", "transformers.utils.import_utils.", "einops.")
 # Models call these on sizes, and torch's imitations mean the same.
@@ -94,8 +98,8 @@ class Trace:
         return range(tensor.dim() if tensor.dim() < 4 else 1)
 
     def is_compiling(self, callers: list[Caller]) -> bool:
-        asker = next((caller for caller in callers if caller not in _MESSENGERS), None)
-        if asker in _INDIFFERENT or (asker in _INDIFFERENT_IF_INLINED and asker != callers[-1]):
+        asker = next((caller for caller in callers if caller not in _MESSENGERS), callers[0])
+        if asker in _INDIFFERENT or (asker.module, _INDIFFERENT_WITHIN.get(asker)) in callers:
             return True
         if self._has_compiled_part:
             self._refuse("it asks whether it is being compiled, and a part of it is")

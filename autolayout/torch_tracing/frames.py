@@ -39,6 +39,7 @@ _SETTINGS = {
     "skip_guards_on_constant_func_defaults": False,
     "assume_dunder_attributes_remain_unchanged": False,
     "use_recursive_dict_tags_for_guards": False,
+    "rewrite_assert_with_torch_assert": False,  # Or an `assert` would raise `RuntimeError`.
     "replay_side_effects": True,
     "suppress_errors": False,
     "recompile_limit": sys.maxsize,
@@ -153,12 +154,17 @@ def unpatched(value: Any) -> Any:
     return vars(value).get("__wrapped__", value) if is_patch else value
 
 
+def tracing_lock() -> contextlib.AbstractContextManager[Any]:
+    """No other thread traces while this is held. It is reentrant."""
+    return convert_frame.compile_lock
+
+
 def traced(convert: Callable[[], T], listener: Listener, any_size: bool) -> T:
     """Trace a frame. With `any_size`, sizes that are equal now are not taken to be so always."""
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     shapes = {"use_duck_shape": False} if any_size else {}
     with (
-        convert_frame.compile_lock,
+        tracing_lock(),
         config.patch(settings),
         shape_config.patch(shapes),  # type: ignore[attr-defined]
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
@@ -240,7 +246,7 @@ def _breaks(listener: Listener) -> Iterator[Place]:
         if isinstance(variable.wrapper_obj, torch.jit.ScriptFunction):
             break_graph("A function of TorchScript's")
         has_cache = isinstance(variable.wrapper_obj, functools._lru_cache_wrapper)
-        if has_cache and not listener.may_skip(variable.get_function()):
+        if has_cache and not listener.may_skip(variable.wrapper_obj):
             break_graph("A function with a cache")
 
     def constant(tracer: Any, function: Any, *_: Any) -> None:

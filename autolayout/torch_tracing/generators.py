@@ -1,7 +1,8 @@
 """Keeps Dynamo and Inductor from putting back the process's generators after a trace.
 
 They save torch's generators and `random`'s, work for seconds, and restore them. Whatever other
-threads drew in the meantime would be drawn again.
+threads drew in the meantime would be drawn again. Dynamo does the same to the default dtype, which
+another thread may have set only while it loads a model, and to the switch for determinism.
 """
 
 import random
@@ -18,10 +19,11 @@ T = TypeVar("T")
 
 
 class _Setter:
-    """A function that sets a generator's state. It has a stand-in while any thread ignores it."""
+    """A function that sets the process's state. It has a stand-in while any thread ignores it."""
 
-    def __init__(self, holder: Any, name: str) -> None:
-        self._holder, self._name = holder, name
+    def __init__(self, holder: Any, name: str, caller: str | None = None) -> None:
+        """With `caller`, only the calls from the module of that name are ignored."""
+        self._holder, self._name, self._caller = holder, name, caller
         self._original = getattr(holder, name)
         self._threads: dict[int, bool] = {}  # Whether it is ignored only once more.
         self._lock = threading.RLock()
@@ -42,7 +44,8 @@ class _Setter:
 
     def _stand_in(self, *args: Any, **kwargs: Any) -> None:
         once = self._threads.get(threading.get_ident())
-        if once is None:
+        caller = sys._getframe(1).f_globals.get("__name__") if self._caller else None
+        if once is None or caller != self._caller:
             self._original(*args, **kwargs)
         elif once:
             self.heed()
@@ -50,6 +53,10 @@ class _Setter:
 
 _PYTHONS = _Setter(random, "setstate")
 _TORCHS = [_Setter(home, "set_rng_state") for home in (torch.random, torch.cuda, torch.xpu)]
+_TORCHS += [
+    _Setter(torch, name, "torch._dynamo.convert_frame")
+    for name in ("set_default_dtype", "use_deterministic_algorithms")
+]
 
 
 def without_rewinding(callback: Callable[[], T]) -> T:

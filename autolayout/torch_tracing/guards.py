@@ -2,15 +2,17 @@
 
 import functools
 import importlib
-import math
+import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from torch import nn
 from torch._dynamo import exc, symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import DictGetItemSource, GlobalSource, is_constant_source
+from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource, is_constant_source
 from torch._dynamo.variables import builder, dicts, user_defined
 
 from autolayout.torch_tracing.hooks import Place, before, break_graph
@@ -28,17 +30,26 @@ def _add(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
     manager.add_lambda_guard(holds, [description], *[None] * takes_stack)
 
 
-def _same_sign(guards: Any, guard: Any) -> None:
-    """For a zero, which Dynamo compares with `==`."""
-    sign = math.copysign(1, guards.get(guard.originating_source))
-    manager = guards.get_guard_manager(guard)
-    _add(manager, lambda x: type(x) is float and math.copysign(1, x) == sign, f"{guard.name}: sign")
+def _same(aspect: Callable[[Any], Any]) -> Callable[[Any, Any], None]:
+    """What makes a guard that this function gives for a value what it gives now."""
+
+    def create(guards: Any, guard: Any) -> None:
+        now = aspect(guards.get(guard.originating_source))
+        _add(guards.get_guard_manager(guard), lambda x: aspect(x) == now, f"{guard.name} is alike")
+
+    return create
 
 
-def _same_attributes(guards: Any, guard: Any) -> None:
-    names = tuple(vars(guards.get(guard.originating_source)))
-    manager = guards.get_guard_manager(guard)
-    _add(manager, lambda x: tuple(getattr(x, "__dict__", ())) == names, f"{guard.name}: names")
+def _zeros_in(value: Any) -> list[str]:
+    """With their signs, which Dynamo's `==` misses. It takes a tuple of numbers as a whole."""
+    if type(value) is tuple:
+        return [zero for item in value for zero in _zeros_in(item)]
+    return [repr(value)] if type(value) is float and value == 0 else []
+
+
+_same_zeros = _same(_zeros_in)
+_same_attributes = _same(lambda x: tuple(getattr(x, "__dict__", ())))
+_same_truth = _same(lambda x: type(x) is defaultdict and bool(x))
 
 
 def more_guards() -> Iterator[Place]:
@@ -50,8 +61,12 @@ def guard_value(building: Any, value: Any) -> None:
     """For each value that the trace reads from a source."""
     if is_constant_source(building.source):
         return
-    if type(value) is float and value == 0:
-        building.install_guards(_same_sign)
+    if _zeros_in(value):
+        building.install_guards(_same_zeros)
+    elif type(value) is defaultdict:
+        building.install_guards(_same_truth)
+    elif type(value) is object:  # A sentinel, which code compares with `is`.
+        building.install_guards(GuardBuilder.ID_MATCH)
     read = _identity(value)
 
     def create(guards: Any, guard: Any) -> None:
@@ -80,16 +95,22 @@ def _absences() -> Iterator[Place]:
             variable.install_dict_contains_guard(tracer, [key])
 
     objects: Any = user_defined.UserDefinedObjectVariable
+    tables = getattr(dicts, "DunderDictVariable", None)  # An object's `__dict__`. Not in 2.11.
     getter = "var_getattr" if hasattr(objects, "var_getattr") else "tp_getattro_impl"  # From 2.14.
     get_attribute = getattr(objects, getter)
 
     def attribute(variable: Any, tracer: Any, name: str) -> Any:
+        if (source := variable.source) is None:
+            return get_attribute(variable, tracer, name)
+        if name == "__dict__" and not tables:
+            install_guard(source.make_guard(_same_attributes))
+        elif _is_delegated(variable.value, name):
+            lacks = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+            install_guard(source.make_guard(lacks))
         try:
             return get_attribute(variable, tracer, name)
         except exc.ObservedAttributeError:
-            if variable.source is not None:
-                has = functools.partial(GuardBuilder.HASATTR, attr=name)
-                install_guard(variable.source.make_guard(has))
+            install_guard(_has_attribute(source, name))
             raise
 
     def same_keys(variable: Any, *_: Any) -> None:
@@ -98,9 +119,23 @@ def _absences() -> Iterator[Place]:
 
     yield before(dicts.ConstDictVariable, "getitem_const_raise_exception_if_absent", missing_key)
     yield objects, getter, attribute
-    if tables := getattr(dicts, "DunderDictVariable", None):  # An object's `__dict__`.
+    if tables:
         yield tables, "install_dict_contains_guard", same_keys
         yield tables, "install_dict_keys_match_guard", same_keys
+
+
+def _has_attribute(source: Any, name: str) -> Any:
+    if "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
+        return source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name))
+    return AttrSource(source, name).make_guard(GuardBuilder.HASATTR)  # In 2.11.
+
+
+def _is_delegated(value: Any, name: str) -> bool:
+    """Whether a `__getattr__` of the program's answers, until the object gets this attribute."""
+    fallback = inspect.getattr_static(type(value), "__getattr__", None)
+    if fallback is None or fallback is nn.Module.__getattr__ or not type(value).__dictoffset__:
+        return False
+    return inspect.getattr_static(value, name, fallback) is fallback
 
 
 def _globals() -> Iterator[Place]:

@@ -1,5 +1,8 @@
 """Captures do not run out unnoticed, and their work is bounded."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -117,6 +120,38 @@ def test_a_fixed_size_gets_one_more_try_once_that_is_repaid(function, captures, 
         x = torch.arange(float(length))
         assert torch.equal(captured(x), function(x)) and captured.outcome.graphs == graphs
     assert len(captured.graphs) == 2
+
+
+def test_a_block_is_captured_for_the_width_of_each_stage(monkeypatch):
+    monkeypatch.setattr(allowance, "_REPAYMENT", 1e9)
+    stages = [nn.Linear(width, width + 2) for width in (4, 6, 8, 10)]
+
+    def block(stage, x):
+        return stage(x).tanh()
+
+    def function(x):
+        for stage in stages:
+            torch._dynamo.graph_break()
+            x = block(stage, x)
+        return x
+
+    captured, x = Captured(function), torch.randn(3, 4)
+    assert_close(captured(x), function(x))
+    assert captured.outcome.graphs == len(stages) and not captured.outcome.refusals
+
+
+def test_calls_that_arrive_together_share_a_capture():
+    together, effects, x = threading.Barrier(6), torch.zeros(6), torch.ones(2)
+    captured = Captured(lambda x, count: x.sin() * count.add_(1))
+
+    def serve(at):
+        together.wait()
+        return captured(x, effects[at])
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(torch.equal(result, x.sin()) for result in pool.map(serve, range(6)))
+    # A thread may look again just before Dynamo has filed the first capture.
+    assert len(captured.graphs) <= 3 and effects.tolist() == [1] * 6
 
 
 def test_explain_tells_of_a_global_hook(force, strategy):

@@ -1,7 +1,9 @@
 """A capture is the plain call's program, and its effects happen once."""
 
 import contextlib
+import inspect
 import random
+import textwrap
 import threading
 
 import numpy as np
@@ -39,6 +41,10 @@ def test_code_that_asks_gets_the_plain_answer(question):
     assert torch.equal(captured(x), x * 2) and captured.outcome.graphs == 1
 
 
+@pytest.mark.skipif(
+    "isolate_recompiles" not in inspect.signature(torch.compile).parameters,
+    reason="this Dynamo gives up on a piece of code for all compilations at once",
+)
 def test_the_users_own_compilation_is_left_alone():
     def function(x):
         for _ in range(2):  # A break in a loop makes Dynamo give up on the code.
@@ -115,6 +121,30 @@ def test_the_masks_of_transformers_mean_the_same(family):
     for call in calls:
         assert_close(function(ids, *call), captured(ids, *call))
         assert captured.outcome.graphs == 1
+
+
+def test_a_llama_is_one_graph():
+    """With the package `kernels`, each of its layers sets a context variable."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.LlamaConfig(num_hidden_layers=1, use_cache=False, **sizes)
+    model, ids = transformers.LlamaModel(config).eval(), torch.randint(9, (2, 4))
+    captured = Captured(model)
+    assert_close(model(ids)[0], captured(ids)[0])
+    assert captured.outcome.graphs == 1 and not captured.outcome.refusals
+
+
+def test_an_assertion_on_values_raises_its_own_error():
+    def function(x):
+        assert x.min() > 0, "not positive"
+        return x.log()
+
+    # Pytest rewrites the assertions of a test's module.
+    exec(textwrap.dedent(inspect.getsource(function)), variables := {})
+    captured = Captured(variables["function"])
+    assert torch.equal(captured(torch.ones(2)), torch.zeros(2))
+    with pytest.raises(AssertionError, match="not positive"):
+        captured(torch.zeros(2))
 
 
 def test_the_caches_of_einops_break_no_graph():
@@ -257,6 +287,27 @@ def test_a_capture_undoes_no_other_threads_draws():
         Captured(torch.sin, backend=backend)(torch.ones(2))
     assert len({*drawn, *draws()}) == 4
     assert (random.setstate, torch.random.set_rng_state) == functions
+
+
+@pytest.mark.parametrize(
+    ("setter", "getter", "value"),
+    [
+        ("set_default_dtype", torch.get_default_dtype, torch.float64),
+        ("use_deterministic_algorithms", torch.are_deterministic_algorithms_enabled, True),
+    ],
+)
+def test_a_capture_undoes_no_other_threads_setting(setter, getter, value, request):
+    earlier, x = getter(), torch.ones(2)
+    request.addfinalizer(lambda: getattr(torch, setter)(earlier))
+
+    def backend(graph, examples):
+        thread = threading.Thread(target=getattr(torch, setter), args=[value])
+        thread.start(), thread.join()
+        return graph
+
+    with company():
+        assert torch.equal(Captured(torch.sin, backend=backend)(x), x.sin())
+    assert getter() == value
 
 
 @pytest.mark.parametrize("surroundings", [contextlib.nullcontext, company])
