@@ -27,6 +27,7 @@ from autolayout.torch_tracing.frames import (
     fixed_sizes,
     has_code,
     is_never_traced,
+    overriding_setting,
     plain_this_time,
     traced,
     tracing_lock,
@@ -118,8 +119,7 @@ class Capture:
             self._start_afresh()
         call, outer = _Call(terms, args, kwargs, self._variants), _running()
         function, start = self._compiled, time.perf_counter()
-        # Dynamo does not guard those hooks.
-        if reason := lost_in_fork() or (global_module_hooks() and "a global module hook is set"):
+        if reason := _obstacle():
             if terms.insists:
                 raise UnfitPlanError(reason)
             call.outcome.refusals[reason], function = None, self._function
@@ -194,6 +194,13 @@ class Capture:
             return True
         self._failure = error.with_traceback(None) if is_compiler_failure(error) else None
         return False
+
+
+def _obstacle() -> str | None:
+    """Why no capture can be made or run now."""
+    if global_module_hooks():  # Dynamo does not guard them.
+        return "a global module hook is set"
+    return lost_in_fork() or overriding_setting()
 
 
 def _is_module(value: Any) -> bool:

@@ -42,6 +42,7 @@ _SETTINGS = {
     "rewrite_assert_with_torch_assert": False,  # Or an `assert` would raise `RuntimeError`.
     "replay_side_effects": True,
     "suppress_errors": False,
+    "error_on_recompile": False,
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
 }
@@ -105,6 +106,15 @@ def compiled_by(
     vars(callback).update(_torchdynamo_orig_backend=convert)
     context.callback = callback
     return context(entry)
+
+
+def overriding_setting() -> str | None:
+    """Why Dynamo would not call our callback now. It would raise, or capture in its own way."""
+    stance = torch._dynamo.eval_frame._stance
+    is_usual = stance.backend is None and not stance.skip_guard_eval_unsafe
+    if not is_usual or stance.stance not in ("default", "eager_on_recompile"):
+        return "torch.compiler.set_stance is in effect"
+    return "Dynamo is switched off" if config.disable else None
 
 
 def plain_this_time() -> Any:

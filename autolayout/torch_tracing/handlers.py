@@ -1,10 +1,14 @@
-"""Whether traced code is inside a `try` that may catch an operator's error.
+"""Whether traced code is inside a `try` or a `with` that may catch an operator's error.
 
 A graph has no handlers, so the error would go past them.
 """
 
 import contextlib
+import dis
+import functools
+import itertools
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -25,9 +29,33 @@ def may_catch(tracer: Any) -> bool:
     """For the present instruction of one function that is being traced."""
     if tracer.f_code is nn.Module._call_impl.__code__:  # It raises each error again.
         return False
-    managers = (getattr(x, "cm_obj", None) for x in tracer.active_generic_context_managers)
-    if any(type(manager) is contextlib.suppress for manager in managers):
-        return True
+    managers = tracer.active_generic_context_managers
+    return _is_in_try(tracer) or any(_may_swallow(tracer, manager) for manager in managers)
+
+
+def _may_swallow(tracer: Any, manager: Any) -> bool:
+    """Whether a context manager that is written in Python may end an error."""
+    kind = type(manager.cm_obj)
+    if kind is contextlib._GeneratorContextManager:
+        generator = tracer.output.side_effects.load_attr(manager, "gen")
+        return _is_in_try(generator.inline_tracer)  # It stands at its `yield`.
+    code = getattr(kind.__exit__, "__code__", None)
+    return code is None or not _returns_false(code)
+
+
+@functools.lru_cache(256)
+def _returns_false(code: CodeType) -> bool:
+    """Whether each `return` of this code gives a constant that is false, such as None."""
+    for last, present in itertools.pairwise(dis.get_instructions(code)):
+        if present.opname == "RETURN_CONST" and present.argval:
+            return False
+        is_false = last.opname == "LOAD_CONST" and not last.argval and not present.is_jump_target
+        if present.opname == "RETURN_VALUE" and not is_false:
+            return False
+    return True
+
+
+def _is_in_try(tracer: Any) -> bool:
     return any(_catches(tracer, handler) for handler in _handlers(tracer))
 
 

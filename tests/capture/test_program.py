@@ -66,6 +66,24 @@ def test_torchscript_keeps_the_values_that_it_was_made_with():
     assert torch.equal(Captured(lambda x: script(x) + 1)(x), x * 3)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: torch.compiler.set_stance("fail_on_recompile"),
+        lambda: torch.compiler.set_stance("eager_then_compile"),
+        lambda: torch.compiler.set_stance(force_backend="eager"),
+        lambda: torch._dynamo.config.patch(disable=True),
+    ],
+    ids=["fail", "delay", "backend", "off"],
+)
+def test_settings_for_the_users_compilations_only_pause_ours(setting):
+    captured, x = Captured(lambda x: x + hidden()), torch.ones(3)
+    with setting():
+        for _ in range(2):
+            assert torch.equal(captured(x), x) and captured.outcome.refusals
+    assert torch.equal(captured(x), x) and captured.outcome.graphs == 1
+
+
 def test_other_threads_are_not_told_of_a_capture():
     seen = []
 
@@ -180,7 +198,54 @@ def suppressed(x):
     return x * 0
 
 
-@pytest.mark.parametrize("function", [factor, bare, suppressed])
+class Manager:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, trace):
+        return False
+
+
+class Swallowing(Manager):
+    def __exit__(self, kind, error, trace):
+        return kind is not None
+
+
+@contextlib.contextmanager
+def swallowing():
+    try:  # noqa: SIM105
+        yield
+    except RuntimeError:
+        pass
+
+
+@contextlib.contextmanager
+def tidying():
+    try:
+        yield
+    finally:
+        Manager()
+
+
+def within(manager):
+    def function(x):
+        with manager():
+            return torch.linalg.cholesky(x)
+        return x * 0
+
+    return function
+
+
+@pytest.mark.parametrize("manager", [Manager, tidying])
+def test_a_manager_that_lets_errors_pass_breaks_no_graph(manager):
+    captured = Captured(within(manager))
+    captured(torch.eye(2))
+    assert ["cholesky" in graph.code for graph in captured.graphs] == [True]
+
+
+@pytest.mark.parametrize(
+    "function", [factor, bare, suppressed, within(Swallowing), within(swallowing)]
+)
 def test_the_code_catches_an_operators_error(function):
     captured = Captured(lambda x: function(x * 4) + 1)
     assert torch.equal(captured(torch.eye(2)), torch.eye(2) * 2 + 1)
