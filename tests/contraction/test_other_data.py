@@ -221,6 +221,26 @@ def test_an_intermediate_of_another_path_may_leave_the_range(dtype, scales):
     assert_same_elements(bound.entry()(tensors), expected)
 
 
+@pytest.mark.parametrize("rows", [20, 12_000], ids=["by the result", "by the operands"])
+@pytest.mark.parametrize("scales", [(1e-25, 1e-25, 1e30), (1e25, 1e25, 1e-30)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_an_intermediate_may_leave_the_range_in_one_batch_item(rows, scales, dtype):
+    equation, shapes = "bij,bjk,bkl->bil", [(3, rows, 3), (3, 3, 20), (3, 20, 2)]
+    tensors = [(torch.rand(shape) + 1).to(dtype) for shape in shapes]
+    for tensor, scale in zip(tensors, scales, strict=True):
+        tensor[1] *= scale
+    binder, expected = binder_of(equation, tensors), torch.einsum(equation, *tensors)
+    bound = bound_to(binder, default_recipe(binder.problem, OTHER_PATH))
+    assert not torch.allclose(bound.run(tensors), expected, rtol=1e-4, atol=0)
+    assert_same_elements(bound.entry()(tensors), expected)
+
+
+def test_a_large_result_of_moderate_operands_is_not_looked_at():
+    operands, spoilt = [torch.randn(200), torch.randn(200)], torch.full((200, 200), torch.nan)
+    assert not overflow.is_suspect(spoilt, operands)
+    assert overflow.is_suspect(spoilt, [x * 1e16 for x in operands])
+
+
 def test_double_precision_stands_in_for_a_path_that_is_out_of_reach(monkeypatch):
     monkeypatch.setattr(overflow, "affordable_seconds", lambda *_: 0.0)
     tensors = chain((1e25, 1e25, 1e-30))
@@ -249,6 +269,10 @@ def test_ordinary_results_are_made_once(monkeypatch):
     monkeypatch.setattr(Bound, "_safer", lambda _: pytest.fail("it was made again"))
     for scales in [(1, 1, 1), (0, 1e9, 1e9), (1e-6, 1e-6, 1e-6), (1e10, 1e10, 1e10)]:
         tensors = chain(scales)
+        assert_right_on(along_the_other_path(tensors).entry(), CHAIN, tensors, scales)
+    for scales in [(1, 1, 1), (1e6, 1e6, 1e6), (1e-6, 1e-6, 1e-6)]:
+        tensors = chain(scales)
+        tensors[0][:5] = 0
         assert_right_on(along_the_other_path(tensors).entry(), CHAIN, tensors, scales)
 
 

@@ -2,7 +2,8 @@
 
 With a = b = 1e30 and c = 1e-30 in float32, a(bc) is 1e30 and (ab)c is infinite. With an infinite
 a, a(b + c) may be infinite where ab + ac is NaN. Both leave a result that is not finite, which one
-pass over it shows. An intermediate that underflows leaves a result that is tiny.
+pass over it shows. An intermediate that underflows leaves elements that are tiny or zero. Neither
+happens with operands of moderate size, so where those are smaller, they are looked at instead.
 """
 
 import math
@@ -18,14 +19,16 @@ from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
 from autolayout.contraction.runtime.stored import Stored, slabs
-from autolayout.strides import memory_order, span
+from autolayout.strides import memory_order
 
 _SLAB_BYTES = 1 << 18
 _AFFORDABLE_SECONDS = 2.0
 _AFFORDABLE_FACTOR = 50
 _MANY_OPERANDS = 8  # The results of larger networks are tiny as a rule.
-_LEAST_SQUARES = {
-    dtype: torch.finfo(dtype).tiny ** 0.5
+_SMALL_RESULT_BYTES = 1 << 16  # One look at it is quicker than one at each operand.
+# Within these sizes, numbers are ordinary: 3e-10 to 3e9 in float32.
+_ORDINARY = {
+    dtype: torch.finfo(dtype).tiny ** 0.25
     for dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
 }
 
@@ -61,29 +64,86 @@ def affordable_seconds(problem: Problem, path: Path) -> float:
 
 
 def is_suspect(result: Any, operands: Sequence[Any]) -> bool:
-    """Whether the result is not finite, or small enough for an underflow to have mattered."""
-    if _is_plainly_ordinary(result):
+    """Whether the result is not finite, or has elements that an underflow may have changed."""
+    may_underflow = 2 < len(operands) <= _MANY_OPERANDS
+    nbytes = result.nbytes
+    most = 3 * nbytes if may_underflow else nbytes  # Finding tiny elements takes two more passes.
+    looks_at_operands = nbytes > _SMALL_RESULT_BYTES and sum([x.nbytes for x in operands]) <= most
+    if looks_at_operands and _are_moderate(operands, result.dtype):
         return False
+    if _norm(result) < math.inf:
+        if not may_underflow or _smallest(result) > _ORDINARY[result.dtype]:
+            return False
+        if not looks_at_operands and _are_moderate(operands, result.dtype):
+            return False
     largest = _largest(result)
-    if not largest < math.inf:
-        return True
+    return not largest < math.inf or (may_underflow and _is_too_small(result, largest, operands))
+
+
+def _are_moderate(operands: Sequence[Any], dtype: torch.dtype) -> bool:
+    """Whether no step can overflow, or magnify an underflow. Products of norms bound all steps."""
+    norms = [_norm(x) if x.dtype == dtype else math.nan for x in operands]
+    if not sum(norms) < math.inf:
+        return False
+    small = _ORDINARY[dtype]
+    typical = [n / math.sqrt(x.numel() or 1) for n, x in zip(norms, operands, strict=True)]
+    return (
+        math.prod([max(x, 1.0) for x in norms]) < small**-3
+        and _magnification(norms) < 1 / small
+        and math.prod([min(x, 1.0) for x in typical]) > small**2
+    )
+
+
+def _is_too_small(result: Any, largest: float, operands: Sequence[Any]) -> bool:
+    """Files are read again, and 16 bits are doubted, only if all of the result is tiny."""
     tiny = torch.finfo(result.dtype).tiny
-    if largest > tiny**0.25 or not 2 < len(operands) <= _MANY_OPERANDS:
+    small = tiny**0.25
+    by_element = result.dtype in _ORDINARY and all(map(_is_in_memory, [result, *operands]))
+    if largest > small and not by_element:
         return False
-    # An intermediate stands for two operands or more, and the others multiply its error.
-    smallest, _, *others = sorted(map(_largest, operands))
-    return smallest > 0 and largest < tiny * math.prod([max(x, 1.0) for x in others])
+    sizes = [_largest(x) for x in operands]
+    factor = _magnification(sizes)
+    size = _smallest(result) if by_element and factor > 1 / small else largest
+    return min(sizes) > 0 and size < tiny * factor
 
 
-def _is_plainly_ordinary(x: Tensor | Stored) -> bool:
-    """Told by the sum of its squares, which takes a third of the time of finding its extremes."""
-    least = _LEAST_SQUARES.get(x.dtype)
-    if least is None or not isinstance(x, Tensor) or (memmaps.in_use and is_mapped(x)):
-        return False
-    if not x.is_contiguous() and span(x) != x.numel():
-        return False
-    flat = (x.detach() if x.requires_grad else x).as_strided((count := x.numel(),), (1,))
-    return least * count < flat.vdot(flat).item().real < math.inf
+def _magnification(sizes: Sequence[float]) -> float:
+    """An intermediate stands for two operands or more, and the others multiply its error."""
+    return math.prod([max(x, 1.0) for x in sorted(sizes)[2:]])
+
+
+def _is_in_memory(x: Tensor | Stored) -> bool:
+    return isinstance(x, Tensor) and x.is_cpu and not (memmaps.in_use and is_mapped(x))
+
+
+def _flat(x: Tensor) -> Tensor | None:
+    """The elements of a tensor that has no gaps or overlaps, as they lie in memory."""
+    if x.is_contiguous() or x.permute(memory_order(x)).is_contiguous():
+        return (x.detach() if x.requires_grad else x).as_strided((x.numel(),), (1,))
+    return None
+
+
+def _norm(x: Any) -> float:
+    """The root of its squares, which BLAS sums far sooner than extremes are found. Else NaN."""
+    if x.dtype not in _ORDINARY or not _is_in_memory(x) or (flat := _flat(x)) is None:
+        return math.nan
+    return math.sqrt(flat.vdot(flat).item().real)
+
+
+def _smallest(x: Tensor) -> float:
+    """The smallest magnitude of any real or imaginary part."""
+    x = _as_real(x)
+    if x.nbytes <= _SLAB_BYTES:
+        return x.abs().min().item()
+    flat, count = _flat(x), _SLAB_BYTES // x.itemsize
+    parts = [slab for (slab,) in slabs([x], _SLAB_BYTES)] if flat is None else flat.split(count)
+    return min([part.abs().amin().item() for part in parts])
+
+
+def _as_real(x: Tensor) -> Tensor:
+    if x.requires_grad:
+        x = x.detach()
+    return torch.view_as_real(x.conj() if x.is_conj() else x) if x.is_complex() else x
 
 
 def _largest(x: Tensor | Stored) -> float:
@@ -99,10 +159,7 @@ def _largest(x: Tensor | Stored) -> float:
 
 
 def _largest_in_memory(x: Tensor) -> float:
-    if x.requires_grad:
-        x = x.detach()
-    if x.is_complex():
-        x = torch.view_as_real(x.conj() if x.is_conj() else x)
+    x = _as_real(x)
     if not x.is_contiguous():
         x = x.permute(memory_order(x))
     # `aminmax` makes one pass, but copies a tensor that has gaps.
