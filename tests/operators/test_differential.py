@@ -233,6 +233,14 @@ def test_the_gradient_of_weights(padding, threads):
 
 
 @needs_compiler
+def test_the_gradient_of_weights_is_left_to_torch_where_most_sums_would_be_plain():
+    x, weight = torch.empty(8, 128, 14, 14), torch.ones(128, 128, 3, 3)
+    cases = {kind: [like(x, kind), like(x, kind, 1), weight] for kind in ("rectified", "sparse")}
+    computed = compare(gradients(1, [False, True, False]), cases)
+    assert computed["convolution_backward: winograd"] == {"rectified"}
+
+
+@needs_compiler
 @pytest.mark.parametrize("stride", [1, 2])
 def test_the_gradient_of_the_input(stride):
     x, weight = torch.empty(1, 16, 13, 12), torch.empty(32, 16, 3, 3)

@@ -79,13 +79,15 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* b
   const Index all_tiles = count_tiles(p), width = p.block_columns;
   const Index channel_blocks = blocks(p.channels, p.block_channels), column_blocks = blocks(p.columns, width);
   const Index patch_step = p.block_tiles * p.row_step + 16, y_step = p.block_tiles * width + 16, sum_step = p.row_step * width + 16;
-  // The routine declines once its plain sums have taken about as long as torch would. It also does if a value is
-  // not finite, since the transforms would spread that.
-  Index budget = most(64 * all_tiles * p.channels * p.columns / W, 1 << 20);
-  auto spend = [&](Index work) { __atomic_sub_fetch(&budget, work, __ATOMIC_RELAXED); };
+  // The routine declines once its plain sums have taken about as long as torch would. A task that finishes its
+  // filters has only their share of that, so it declines early. So does a value that is not finite, which the
+  // transforms would spread.
+  const Index filters = p.channels * p.columns, allowed = most(6 * all_tiles * filters / W, 1 << 20);
+  Index budget = allowed;
   auto goes_on = [&] { return __atomic_load_n(&budget, __ATOMIC_RELAXED) >= 0; };
   auto decline = [&] { __atomic_store_n(&budget, -1, __ATOMIC_RELAXED); };
   share(p, p.parts * channel_blocks * column_blocks, [&](Index thread, Index task, Index& held) {
+    if (!goes_on()) return;
     float *patches = scratch + thread * p.scratch_step, *ys = patches + N * N * patch_step;
     float *sums = ys + N * N * y_step, *x_peaks = sums + N * N * sum_step, *y_peaks = x_peaks + p.row_step, *zeros = y_peaks + width;
     for (float* at = x_peaks; at < zeros; at += W) L::store(at, V{});
@@ -134,10 +136,8 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* b
         const Sample own = {sample.count, sample.x + c - channel, sample.y + start - column};
         work += confirm(p, x + c, y + start, own, wanted, registers, out + row * 9 * p.columns + start);
       }
-      if (!is_finite(zero)) decline();
-      if (work > 1 << 14) spend(work), work = 0;
+      if (!is_finite(zero) || work > double(allowed) / filters * channels * columns) decline();
     }
-    spend(work);
   });
   auto sum_of_parts = [&](const float* first, Index step) {
     V sum = {};
@@ -146,13 +146,13 @@ static bool run(const P& p, const float* x, const float* y, float* out, float* b
   };
   if (p.parts > 1)
     share(p, p.channels, [&](Index, Index c, Index&) {
-      const Index size = p.channels * p.columns, row = c * 9 * p.columns;
-      for (Index i = row; i < row + 9 * p.columns; i += W) L::store(total + i, sum_of_parts(out + i, 9 * size));
+      const Index row = c * 9 * p.columns;
+      for (Index i = row; i < row + 9 * p.columns; i += W) L::store(total + i, sum_of_parts(out + i, 9 * filters));
       for (Index start = 0; start < p.columns && goes_on(); start += ROW * W) {
         const Index registers = least(ROW, (p.columns - start) / W);
         V wanted[ROW];
-        for (Index r = 0; r < registers; r++) wanted[r] = sum_of_parts(bounds + c * p.columns + start + r * W, size);
-        spend(confirm(p, x + c, y + start, {}, wanted, registers, total + row + start));
+        for (Index r = 0; r < registers; r++) wanted[r] = sum_of_parts(bounds + c * p.columns + start + r * W, filters);
+        __atomic_sub_fetch(&budget, confirm(p, x + c, y + start, {}, wanted, registers, total + row + start), __ATOMIC_RELAXED);
       }
     });
   return goes_on();
