@@ -122,7 +122,8 @@ class Differentiable:
         if self._copied is None:
             self._copied = to_copy(self._binder, [x.requires_grad for x in operands])
         copied = self._copied if self._copied and self._has_room_for(self._copied) else []
-        return _Contraction.apply(self, copied, *operands, *[copy_of(operands[i]) for i in copied])
+        copies = [copy_of(operands[i], recycle=not self._binder.limited) for i in copied]
+        return _Contraction.apply(self, copied, *operands, *copies)
 
     def _has_room_for(self, copied: list[int]) -> bool:
         """Copies that are saved stay beside the working memory of both passes."""

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.planning.paths import PathStep, walk
-from autolayout.contraction.planning.problem import Home, Problem
+from autolayout.contraction.planning.problem import Home, Operand, Problem
 from autolayout.contraction.runtime.binding import Binder
+from autolayout.contraction.runtime.kept_memory import new_result
 from autolayout.hardware.allocation import empty_strided
 from autolayout.strides import span
 
@@ -71,27 +72,27 @@ def _is_used_in_place(problem: Problem, step: PathStep, number: int) -> bool:
     )
 
 
-def copy_of(operand: Tensor) -> Tensor:
+def copy_of(operand: Tensor, recycle: bool = False) -> Tensor:
     """A differentiable copy that has the operand's spec, so that the same plans serve both."""
-    return _Copy.apply(operand) if operand.requires_grad else _copied(operand)
+    return _Copy.apply(operand, recycle) if operand.requires_grad else _copied(operand, recycle)
 
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operand: Tensor) -> Tensor:
+    def forward(ctx: Any, operand: Tensor, recycle: bool) -> Tensor:
         ctx.set_materialize_grads(False)  # Only a gradient of a gradient comes this way.
-        return _copied(operand).detach()
+        return _copied(operand, recycle).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
-        return gradient
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
 
 
-def _copied(x: Tensor) -> Tensor:
+def _copied(x: Tensor, recycle: bool) -> Tensor:
     if x.is_conj():
-        return _copied(x.conj()).conj()
+        return _copied(x.conj(), recycle).conj()
     if (reach := span(x)) <= x.numel():
-        memory = empty_strided((reach,), (1,), x.dtype, x.device)
+        memory = new_result(Operand("a", (reach,), (1,), x.dtype, x.device), recycle)
         return memory.copy_(x.as_strided((reach,), (1,))).as_strided(x.shape, x.stride())
     strides = _with_narrow_gaps(x)
     compact = x[tuple([slice(None if step else 1) for step in strides])]

@@ -82,3 +82,15 @@ def test_a_copy_has_the_values_and_the_spec_of_its_operand():
         assert torch.equal(copy, x) and copy.data_ptr() != x.data_ptr()
         assert layout_in_spec(shape, copy.stride()) == layout_in_spec(shape, x.stride())
         assert copy.is_conj() == x.is_conj()
+
+
+def test_the_memory_of_a_copy_is_used_again_only_after_its_backward_pass():
+    q = torch.ones(2, 1, 2, 128, requires_grad=True)
+    keys = [torch.full((2, 512, 2, 128), x) for x in (1.0, 2.0, 3.0)]
+    first, second = (ours("bqhd,bkhd->bhqk", q, k).sum() for k in keys[:2])
+    assert (grad(second, q)[0] == 1024).all()
+    third = ours("bqhd,bkhd->bhqk", q, keys[2]).sum()
+    assert (grad(first, q)[0] == 512).all() and (grad(third, q)[0] == 1536).all()
+    address = saved.copy_of(keys[0], recycle=True).data_ptr()
+    other = torch.empty_like(keys[0])
+    assert saved.copy_of(keys[1], recycle=True).data_ptr() == address != other.data_ptr()
