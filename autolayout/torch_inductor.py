@@ -120,7 +120,10 @@ def _rolled(x: Any, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
     )
 
 
-_rolled._inductor_lowering_function = True  # type: ignore[attr-defined]
+# From torch 2.14, Inductor asks the second for the form of the result.
+vars(_rolled).update(
+    _inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=torch.roll
+)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autolayout.functions.effects.layout_operators import LONGEST_CONVOLUTION, LONGEST_SUM
 from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.reader import is_torchs, plain_name
 from autolayout.graph.reading.writes import argument, name_of, written_by
@@ -14,6 +13,7 @@ from autolayout.operators.lowerings.windows import channels_last
 from autolayout.spec.containers import tensors_in
 from autolayout.strides import dense_strides, is_dense_in
 from autolayout.torch_dynamo import example_of, traced_value
+from autolayout.torch_layouts import LONGEST_CONVOLUTION, LONGEST_SUM
 
 _CONVOLUTIONS = ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
 # They give the same values in either layout, and keep the one that they get.

@@ -7,6 +7,7 @@ Dynamo traces under one lock. The hooks are set and removed while we hold it, so
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
@@ -180,7 +181,7 @@ def traced(convert: Callable[[], T], listener: Listener, any_size: bool) -> T:
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
-        return with_hooks([*hooks, _sizes(listener)], convert)
+        return with_hooks([*hooks, _sizes(listener), _lookups()], convert)
 
 
 def _reports(listener: Listener) -> Iterator[Place]:
@@ -217,6 +218,18 @@ def _sizes(listener: Listener) -> Place:
         return context
 
     return builder, "_automatic_dynamic", context_of
+
+
+def _lookups() -> Place:
+    """Dynamo drops a `table[index]` that nothing reads, and with it the error for a bad index."""
+    usual = output_graph.OutputGraph.remove_node
+
+    def remove(graph: Any, node: Any) -> None:
+        inputs = [x.meta.get("example_value") for x in node.all_input_nodes]
+        if node.target is not operator.getitem or sum(map(torch.is_tensor, inputs)) < 2:
+            usual(graph, node)
+
+    return output_graph.OutputGraph, "remove_node", remove
 
 
 def _answers(listener: Listener) -> Iterator[Place]:
@@ -267,7 +280,7 @@ def _breaks(listener: Listener) -> Iterator[Place]:
         if not listener.may_translate(variable.value):
             break_graph("A function of NumPy's")
 
-    def operator(graph: Any, kind: str, *_: Any, **__: Any) -> None:
+    def call(graph: Any, kind: str, *_: Any, **__: Any) -> None:
         if kind.startswith("call") and any(map(may_catch, _up(graph.output_graph.current_tx))):
             break_graph("An operator whose errors the code catches")
 
@@ -275,7 +288,7 @@ def _breaks(listener: Listener) -> Iterator[Place]:
     random = functools.partial(break_graph, "Random numbers of Python's")
     yield before(functions.WrapperUserFunctionVariable, "call_function", wrapped)
     yield before(functions, "invoke_and_store_as_constant", constant)
-    yield before(output_graph.SubgraphTracer, "create_proxy", operator)
+    yield before(output_graph.SubgraphTracer, "create_proxy", call)
     yield before(misc.NumpyVariable, "call_function", numpy)
     yield before(user_defined, "call_random_fn", random)
     yield before(misc.RandomVariable, "call_method", random)

@@ -252,6 +252,17 @@ def test_the_code_catches_an_operators_error(function):
     assert torch.equal(captured(-torch.eye(2)), torch.ones(2, 2))
 
 
+def test_a_lookup_that_nothing_reads_still_raises():
+    def function(table, index):
+        table[index]
+        return table + 1
+
+    captured, table = Captured(function), torch.zeros(3)
+    assert torch.equal(captured(table, torch.tensor([2])), torch.ones(3))
+    with pytest.raises(IndexError):
+        captured(table, torch.tensor([3]))
+
+
 class OwnError(RuntimeError):
     pass
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd import set_multithreading_enabled
 
 from autolayout.functions.effects import draws
-from autolayout.functions.effects.layout_operators import depends_on_layout
 from autolayout.functions.effects.path import Path, Stopped
 from autolayout.functions.effects.safe_operators import is_safe
 from autolayout.functions.effects.sandbox import Sandbox, is_whole
@@ -22,6 +21,7 @@ from autolayout.hardware.devices import Backend, backend_for, with_index
 from autolayout.operators.cover import Cover
 from autolayout.spec.arguments import extras_of, is_plain_value
 from autolayout.spec.containers import leaves, tensors_in
+from autolayout.torch_layouts import depends_on_layout
 from autolayout.torch_private import (
     in_backward,
     operator_name,

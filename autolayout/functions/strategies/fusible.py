@@ -108,6 +108,8 @@ def _converts_exactly(source: torch.dtype, target: torch.dtype) -> bool:
     """C++ leaves it open what integer a NaN becomes, and a detour through float32 rounds twice."""
     if source == target or torch.bool in (source, target):
         return True
+    if target in HALVES and torch.__version__ < "2.13":
+        return False  # Its Inductor leaves out the rounding if the result is widened again.
     if source in HALVES or target in HALVES:
         return torch.float32 in (source, target)
     return target in WIDE or (target == torch.int64 and not source.is_floating_point)

@@ -16,13 +16,14 @@ from autolayout.operators.lowerings.windows import (
     viewed,
     with_ones,
 )
+from autolayout.torch_layouts import LONGEST_CONVOLUTION
 
 CHANNELS_LAST = channels_last(5)
 # As in activations.h.
 ACTIVATIONS = ("clamp", "leaky_relu", "gelu", "gelu_tanh", "silu", "hardswish", "sigmoid")
 _LARGEST_FOR_GELU = 1e38
 
-_ONEDNN_BLOCK, _MAX_TERMS_IN_A_ROW = 16, 8192
+_ONEDNN_BLOCK = 16
 
 Sizes = tuple[int, ...]
 
@@ -132,7 +133,7 @@ class Part(NamedTuple):
 def drifts_with_channels_last(layer: Layer) -> bool:
     """There oneDNN adds all of a result's terms in a row, and elsewhere in blocks of channels."""
     channels = layer.x.shape[1] // layer.groups
-    return channels > _ONEDNN_BLOCK and channels * math.prod(layer.taps) > _MAX_TERMS_IN_A_ROW
+    return channels > _ONEDNN_BLOCK and channels * math.prod(layer.taps) > LONGEST_CONVOLUTION
 
 
 def has_parts(layer: Layer) -> bool:
