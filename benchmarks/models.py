@@ -34,6 +34,8 @@ def error_over_eagers(model, x, result):
 
 def measure(name, options):
     model, x = models.load(name)
+    if options.photographs and x.dim() == 4:
+        x = models.photographs(x)
     calls = {"eager": functools.partial(copy.deepcopy(model), x)}
     onnx = runtimes.exported(model, x) if set(options.peers) - {"inductor"} else None
     calls |= {peer: runtimes.PEERS[peer](copy.deepcopy(model), x, onnx) for peer in options.peers}
@@ -67,6 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these models")
     parser.add_argument("--others", action="store_true", help="the other families")
+    parser.add_argument("--photographs", action="store_true", help="images are not noise")
     parser.add_argument("--peers", nargs="*", choices=runtimes.PEERS, default=list(runtimes.PEERS))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
@@ -74,7 +77,7 @@ def main():
     with harness.empty_cache():
         rows = {name: measure(name, options) for name in names}
     judge(rows, options)
-    if not options.names and options.peers:
+    if not (options.names or options.photographs) and options.peers:
         print(f"saved {harness.save('other_models' if options.others else 'models', rows)}")
     return harness.exit_code()
 

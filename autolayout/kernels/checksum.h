@@ -14,7 +14,8 @@ constexpr Index LANES = 2;
 typedef Word Words __attribute__((vector_size(8 * LANES)));
 
 constexpr Index TASK_BYTES = 1 << 17;  // As in checksum.py.
-constexpr Index AHEAD_BYTES = 2048;
+// A core reads a third faster from several pages at once than from one.
+constexpr Index STREAMS = 8, AHEAD_BYTES = 512;
 constexpr Word STEP = 0x9e3779b97f4a7c15;  // From one word's key to the next.
 
 struct Stretch { Index address, nbytes, tasks; };  // `tasks` counts those of earlier stretches too.
@@ -34,19 +35,26 @@ static inline Words product_of_halves(Words x) {
 static void add_part(const char* start, Index first, Index end, Word* sums) {
   Words key, products = {}, plain = {};
   for (Index i = 0; i < LANES; i++) key[i] = (first / 8 + i + 1) * STEP;
-  auto add = [&](Words words) {
-    products += product_of_halves(words ^ key), plain += words, key += LANES * STEP;
-  };
+  auto add = [&](Words words, Words keys) { products += product_of_halves(words ^ keys), plain += words; };
   Words words;
-  for (; first + 8 * LANES <= end; first += 8 * LANES) {
-    __builtin_prefetch(start + first + AHEAD_BYTES, 0, 2);
+  const Index apart = (end - first) / (STREAMS * 64) * 64;
+  for (const Index last = first + apart; first < last; first += 8 * LANES, key += LANES * STEP) {
+    Words keys = key;
+    for (Index stream = 0; stream < STREAMS; stream++, keys += apart / 8 * STEP) {
+      __builtin_prefetch(start + first + stream * apart + AHEAD_BYTES);
+      __builtin_memcpy(&words, start + first + stream * apart, sizeof words);
+      add(words, keys);
+    }
+  }
+  first += (STREAMS - 1) * apart, key += (STREAMS - 1) * apart / 8 * STEP;
+  for (; first + 8 * LANES <= end; first += 8 * LANES, key += LANES * STEP) {
     __builtin_memcpy(&words, start + first, sizeof words);
-    add(words);
+    add(words, key);
   }
   if (first < end) {
     words = Words{};
     for (Index i = 0; first + i < end; i++) words[i / 8] |= Word((unsigned char)start[first + i]) << i % 8 * 8;
-    add(words);
+    add(words, key);
   }
   Word totals[2] = {};
   for (Index i = 0; i < LANES; i++) totals[0] += products[i], totals[1] += plain[i];

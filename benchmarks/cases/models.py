@@ -1,5 +1,7 @@
 """Well-known models. Those built from a configuration have seeded random weights."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -61,6 +63,16 @@ def vit_base():
 
 def images(batch, side=224):
     return torch.randn(batch, 3, side, side)
+
+
+def photographs(like):
+    """Those of scikit-image, with values from 0 to 1. Some have black or saturated regions."""
+    from skimage import data
+
+    names = itertools.cycle(("astronaut", "coffee", "rocket", "chelsea"))
+    pixels = (torch.from_numpy(getattr(data, next(names))()).permute(2, 0, 1) for _ in like)
+    resized = [F.interpolate(x[None] / 255, like.shape[2:], mode="area") for x in pixels]
+    return torch.cat(resized).contiguous()
 
 
 def tokens(batch, length):

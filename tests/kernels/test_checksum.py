@@ -40,6 +40,7 @@ def test_moved_and_negated_values_count(make):
     x = np.float32(np.triu(np.ones((512, 512))) if make is np.ones else make(size=(512, 512)))
     read = reader(x)
     changes = [x.T, -x, x[::-1], x[:, ::-1], np.roll(x, 64, 0), np.roll(x, 16, 1), np.roll(x, 2, 1)]
+    changes.append(np.roll(x.reshape(8, 64, 512), 8, 1).reshape(x.shape))  # Among a task's streams.
     seen = {read()}
     for changed in [each.copy() for each in changes]:
         x[:] = changed
