@@ -1,11 +1,15 @@
 """The Python state that a trace has read and that Dynamo's guards do not cover."""
 
+import abc
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+import torch
+from torch import distributed
 
 from autolayout.torch_tracing.frames import unpatched
 
@@ -16,6 +20,26 @@ _ABSENT = object()
 _flags_of = type.__dict__["__flags__"].__get__
 _bases_of = type.__dict__["__mro__"].__get__
 _table_of = type.__dict__["__dict__"].__get__
+
+
+def _autocast_dtypes() -> Any:
+    return torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
+
+
+def _place_among_ranks() -> Any:
+    return distributed.is_initialized() and (distributed.get_rank(), distributed.get_world_size())
+
+
+# By their `id`: the functions whose results Dynamo takes as constants, and what those follow from.
+_QUESTIONS: dict[int, Callable[[], Any]] = {
+    id(torch.get_autocast_dtype): _autocast_dtypes,
+    id(torch.get_autocast_gpu_dtype): _autocast_dtypes,
+    id(sys.getrecursionlimit): sys.getrecursionlimit,
+} | {
+    id(getattr(distributed, name)): _place_among_ranks
+    for name in ("is_initialized", "get_rank", "get_world_size")
+    if distributed.is_available()
+}
 
 
 class State:
@@ -34,6 +58,7 @@ class State:
         self._spaces: list[tuple[dict[str, Any], frozenset[str]]] = []  # A table, and its keys.
         self._containers: list[tuple[Any, list[Any]]] = []
         self._modules: dict[str, Any] = {}
+        self._answers: dict[Callable[[], Any], Any] = {}
         self._holders: list[Any] = []
         self._attributes: list[str] = []
         self._values: list[Any] = []
@@ -56,10 +81,14 @@ class State:
     def meet(self, value: Any, is_guarded: bool) -> None:
         kind = type(value)
         self._note_class(kind)
+        if question := _QUESTIONS.get(id(value)):
+            self._answers[question] = None
         if kind is str:
             self._names.add(value)
         elif issubclass(kind, type):
             self._note_class(value)
+            if kind is abc.ABCMeta and value.__module__ not in ("collections.abc", "numbers"):
+                self._answers[abc.get_cache_token] = None  # Imports keep adding to those two.
         elif kind is ModuleType:
             self._note_space(vars(value))
             if sys.modules.get(name := vars(value).get("__name__", "")) is value:
@@ -104,6 +133,7 @@ class State:
     def close(self, variables: dict[str, Any]) -> None:
         """The trace has ended. These are its first frame's globals, to which Dynamo has added."""
         self._seen.clear()
+        self._answers = {question: question() for question in self._answers}
         self._spaces = [(x, frozenset(x) if x is variables else keys) for x, keys in self._spaces]
         self._quick = self._glance(
             [copy for _, copy in self._classes], [x for _, x in self._spaces]
@@ -118,6 +148,8 @@ class State:
         except ValueError:  # A cell was emptied.
             return False
         if not all(map(is_, map(sys.modules.get, self._modules), self._modules.values())):
+            return False
+        if any(question() != answer for question, answer in self._answers.items()):
             return False
         views, entries, tables, sizes = self._quick
         if list(map(len, tables)) == sizes and all(

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 from torch._dynamo import exc, symbolic_convert
+from torch._dynamo import variables as kinds
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource, is_constant_source
 from torch._dynamo.variables import builder, dicts, user_defined
@@ -55,6 +56,7 @@ _same_truth = _same(lambda x: type(x) is defaultdict and bool(x))
 def more_guards() -> Iterator[Place]:
     yield from _absences()
     yield from _globals()
+    yield from _wholes()
 
 
 def guard_value(building: Any, value: Any) -> None:
@@ -65,6 +67,8 @@ def guard_value(building: Any, value: Any) -> None:
         building.install_guards(_same_zeros)
     elif type(value) is defaultdict:
         building.install_guards(_same_truth)
+    elif type(value) is FunctionType and value.__closure__:
+        building.install_guards(_same_attributes)
     elif type(value) is object:  # A sentinel, which code compares with `is`.
         building.install_guards(GuardBuilder.ID_MATCH)
     read = _identity(value)
@@ -122,6 +126,20 @@ def _absences() -> Iterator[Place]:
     if tables:
         yield tables, "install_dict_contains_guard", same_keys
         yield tables, "install_dict_keys_match_guard", same_keys
+
+
+def _wholes() -> Iterator[Place]:
+    """Code may read all of a table, as a format does, or ask which methods a class has."""
+    for name in ("as_python_constant", "repr_impl"):
+        if hasattr(dicts.ConstDictVariable, name):
+            yield before(dicts.ConstDictVariable, name, _guard_keys)
+    protocols = getattr(kinds, "object_protocol", None)  # Not in 2.11.
+    if cached := getattr(protocols, "_get_cached_slots", None):
+        yield protocols, "_get_cached_slots", cached.__wrapped__
+
+
+def _guard_keys(table: Any, *_: Any) -> None:
+    table.install_dict_keys_match_guard()
 
 
 def _has_attribute(source: Any, name: str) -> Any:

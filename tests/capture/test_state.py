@@ -10,7 +10,7 @@ import torch
 from tests.capture.running import Captured
 
 PRELUDE = """
-import collections, contextvars, dataclasses, enum, functools, math, os, sys, threading, types
+import abc, collections, contextvars, dataclasses, enum, functools, math, os, sys, threading, types
 import numpy as np, torch
 from torch import nn
 
@@ -33,6 +33,7 @@ class Helper(Base):
     def of_class(cls): return cls.rate
 class Other:
     def inherited(self): return 3.0
+class Abstract(abc.ABC): pass
 class Layer(nn.Module):
     def forward(self): return self.part()
     def part(self): return 2.0
@@ -87,6 +88,7 @@ local.a = 2.0
 scalar, array, tensor = np.float32(2), np.array([2.0], np.float32), torch.tensor(2.0)
 zero, detached = 0.0, eval("lambda: zero", {"__name__": __name__, "zero": 2.0})
 delegate, layer.zeros = Delegate(), (0.0,)
+other = Other()
 mode = FAST = object()
 partial, bound = functools.partial(plain, by=2.0), helper.method
 """
@@ -125,6 +127,11 @@ CASES = {
     "function's new attribute": ("getattr(plain, 'late', 2.0)", "plain.late = 3.0"),
     "function has": ("2 + hasattr(plain, 'late')", "plain.late = 3.0"),
     "closure": ("closed()", "reopen(3.0)"),
+    "closure's new attribute": ("getattr(closed, 'late', 2.0)", "closed.late = 3.0"),
+    "new truth": ("2 + (not other)", "Other.__bool__ = lambda self: False"),
+    "registered class": ("2 + isinstance(helper, Abstract)", "Abstract.register(Helper)"),
+    "formatted table": ("len(f'{table}')", "table['b'] = 3.0"),
+    "table as text": ("len(str(table))", "table['b'] = 3.0"),
     "partial": ("partial()", "partial.keywords['by'] = 3.0"),
     "new attribute": ("getattr(helper, 'late', 2.0)", "helper.late = 3.0"),
     "caught attribute": ("attribute(helper)", "helper.late = 3.0"),
@@ -215,6 +222,25 @@ def test_a_change_shows_in_the_next_call(case, monkeypatch):
     exec(change, vars(module))
     got, want = captured(x), module.function(x)
     assert torch.equal(got, want) and not torch.equal(want, before)
+
+
+def test_settings_of_the_process_are_followed(request, tmp_path):
+    def function(x):
+        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 0
+        is_half = torch.get_autocast_dtype("cpu") == torch.float16
+        return x + ranks + 2 * is_half + 4 * (sys.getrecursionlimit() - limit)
+
+    captured, x, limit = Captured(function), torch.zeros(()), sys.getrecursionlimit()
+    assert captured(x) == 0
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    assert captured(x) == 1
+    request.addfinalizer(lambda: torch.set_autocast_dtype("cpu", torch.bfloat16))
+    torch.set_autocast_dtype("cpu", torch.float16)
+    assert captured(x) == 3
+    request.addfinalizer(lambda: sys.setrecursionlimit(limit))
+    sys.setrecursionlimit(limit + 1)
+    assert captured(x) == 7 and captured.outcome.graphs
 
 
 def test_what_was_not_read_may_change(monkeypatch):
