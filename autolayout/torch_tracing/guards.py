@@ -19,6 +19,12 @@ from torch._dynamo.variables import builder, dicts, user_defined
 from autolayout.torch_tracing.hooks import Place, before, break_graph
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
+# They keep a class's special methods for the whole process. Not each torch has them all.
+_CACHES_OF_SLOTS = (
+    ("object_protocol", "_get_cached_slots"),
+    ("base", "_tp_type"),
+    ("base", "_compute_slotdefs"),
+)
 
 
 def add_guard(converted: Any, holds: Callable[[], bool]) -> None:
@@ -130,12 +136,12 @@ def _absences() -> Iterator[Place]:
 
 def _wholes() -> Iterator[Place]:
     """Code may read all of a table, as a format does, or ask which methods a class has."""
-    for name in ("as_python_constant", "repr_impl"):
+    for name in ("as_python_constant", "repr_impl", "tp_repr_impl"):
         if hasattr(dicts.ConstDictVariable, name):
             yield before(dicts.ConstDictVariable, name, _guard_keys)
-    protocols = getattr(kinds, "object_protocol", None)  # Not in 2.11.
-    if cached := getattr(protocols, "_get_cached_slots", None):
-        yield protocols, "_get_cached_slots", cached.__wrapped__
+    for home, name in _CACHES_OF_SLOTS:
+        if cached := getattr(module := getattr(kinds, home, None), name, None):
+            yield module, name, functools.cache(cached.__wrapped__)
 
 
 def _guard_keys(table: Any, *_: Any) -> None:

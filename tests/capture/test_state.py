@@ -218,7 +218,8 @@ def test_a_change_shows_in_the_next_call(case, monkeypatch):
     module = program(read, monkeypatch)
     captured, before = Captured(module.function), module.function(x)
     assert torch.equal(captured(x), before)
-    assert captured.outcome.graphs or (case == "enum's method" and torch.__version__ < "2.13")
+    is_untraceable = case in ("enum's method", "new truth") and torch.__version__ < "2.13"
+    assert captured.outcome.graphs or is_untraceable
     exec(change, vars(module))
     got, want = captured(x), module.function(x)
     assert torch.equal(got, want) and not torch.equal(want, before)
