@@ -6,6 +6,7 @@ import torch
 import autolayout
 from autolayout import errors, settings
 from autolayout.contraction.search import allowance
+from autolayout.functions.effects import threads
 from autolayout.hardware import load
 from autolayout.statistics import ledger
 
@@ -27,6 +28,15 @@ def cache_dir(tmp_path, monkeypatch):
     autolayout.configure()
     torch.manual_seed(0)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_threads(monkeypatch):
+    """Idle threads that other tests have left must not change what a probe may do."""
+    others, earlier = threads._others, set(threads._others())
+    monkeypatch.setattr(
+        threads, "_others", lambda: {at: x for at, x in others().items() if at not in earlier}
+    )
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 """The mode `lazy`, on a clock that only the calls move."""
 
 import json
-import logging
 
 import pytest
 import torch
 
 import autolayout
+from autolayout.functions.runtime import required_copies
 from autolayout.settings import current
 from autolayout.store import usage
 from autolayout.store.access import open_store
@@ -94,18 +94,15 @@ def test_a_process_saves_its_counts_as_it_ends(cache_dir):
     assert row[0] > 0 and row[1] == 1
 
 
-def test_a_function_that_needs_copies_fails_on_its_strides_only_once():
-    x, runs = torch.randn(4, 6).T, []
+def test_a_function_that_needs_copies_fails_on_its_strides_only_once(monkeypatch):
+    x, failures, rest_of = torch.randn(4, 6).T, [], required_copies.rest_of
 
     def flatten(x):
-        logging.getLogger("runs").warning("run")
         return x.view(-1)
 
-    handler = logging.Handler()
-    handler.emit = runs.append
-    logging.getLogger("runs").addHandler(handler)
+    monkeypatch.setattr(required_copies, "rest_of", lambda *a: failures.append(a) or rest_of(*a))
     fast = autolayout.dispatch(flatten)
     for _ in range(5):
         assert torch.equal(fast(x), x.flatten())
         forget_bindings()
-    assert len(runs) == 6
+    assert len(failures) == 1

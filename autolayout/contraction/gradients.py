@@ -148,7 +148,7 @@ class Differentiable:
                 self._keeps = False
             else:
                 kept = [terms[len(operands) + i].tensor for i in range(len(steps) - 1)]
-                if not (made.is_cpu and overflow.is_suspect(made, operands)):
+                if not (made.is_cpu and overflow.is_suspect(made, operands, self._binder.limited)):
                     return made.as_strided(result.shape, result.strides), kept
         return self.forward(operands), []
 
@@ -213,7 +213,9 @@ class Differentiable:
         if not self._checks_sweep or interception():
             return False
         return any(
-            overflow.is_suspect(term.tensor, [gradient, *saved[:i], *saved[i + 1 :]])
+            overflow.is_suspect(
+                term.tensor, [gradient, *saved[:i], *saved[i + 1 :]], self._binder.limited
+            )
             for i, term in found.items()
         )
 

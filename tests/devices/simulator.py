@@ -309,6 +309,7 @@ def install():
         def is_pinned(self, tensor):
             return machine.is_pinned(tensor)
 
+    globals()["__name__"] = "torch.sim"  # A driver is no part of a function's Python code.
     machine.reset()
     _setup_privateuseone_for_python_backend("sim", backend_module=_module())
     torch.autograd.set_multithreading_enabled(False)  # Else the process may abort at exit.

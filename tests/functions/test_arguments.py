@@ -31,7 +31,7 @@ def assert_same(actual, expected):
         lambda x: x * 2 + 1,
         lambda x: x.sum(1, keepdim=True),
         lambda x: F.max_pool2d(x, 2),
-        lambda x: F.group_norm(x, 2),
+        lambda x: F.softmax(x, 1),
         lambda x: (x + 1).permute(3, 1, 0, 2),
         lambda x: x.reshape(2, -1) * 2,
         lambda x: x.mT.contiguous().mT + 0,

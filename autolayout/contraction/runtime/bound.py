@@ -37,7 +37,8 @@ class Bound:
 
         def checked(operands: Sequence[Tensor], *out: Tensor) -> Tensor:
             result = run(operands, *out)
-            if overflow.is_suspect(result, operands) and (again := self._safer()):
+            is_suspect = overflow.is_suspect(result, operands, self.binder.limited)
+            if is_suspect and (again := self._safer()):
                 again(operands, result)
             return result
 

@@ -63,8 +63,11 @@ def affordable_seconds(problem: Problem, path: Path) -> float:
     return max(_AFFORDABLE_SECONDS, _AFFORDABLE_FACTOR * path_seconds(problem, path))
 
 
-def is_suspect(result: Any, operands: Sequence[Any]) -> bool:
-    """Whether the result is not finite, or has elements that an underflow may have changed."""
+def is_suspect(result: Any, operands: Sequence[Any], frugal: bool = False) -> bool:
+    """Whether the result is not finite, or has elements that an underflow may have changed.
+
+    With `frugal`, as under a memory limit, it takes longer and allocates nothing for tensors.
+    """
     may_underflow = 2 < len(operands) <= _MANY_OPERANDS
     nbytes = result.nbytes
     most = 3 * nbytes if may_underflow else nbytes  # Finding tiny elements takes two more passes.
@@ -72,12 +75,14 @@ def is_suspect(result: Any, operands: Sequence[Any]) -> bool:
     if looks_at_operands and _are_moderate(operands, result.dtype):
         return False
     if _norm(result) < math.inf:
-        if not may_underflow or _smallest(result) > _ORDINARY[result.dtype]:
+        if not may_underflow or _smallest(result, frugal) > _ORDINARY[result.dtype]:
             return False
         if not looks_at_operands and _are_moderate(operands, result.dtype):
             return False
     largest = _largest(result)
-    return not largest < math.inf or (may_underflow and _is_too_small(result, largest, operands))
+    if not largest < math.inf:
+        return True
+    return may_underflow and _is_too_small(result, largest, operands, frugal)
 
 
 def _are_moderate(operands: Sequence[Any], dtype: torch.dtype) -> bool:
@@ -94,7 +99,7 @@ def _are_moderate(operands: Sequence[Any], dtype: torch.dtype) -> bool:
     )
 
 
-def _is_too_small(result: Any, largest: float, operands: Sequence[Any]) -> bool:
+def _is_too_small(result: Any, largest: float, operands: Sequence[Any], frugal: bool) -> bool:
     """Files are read again, and 16 bits are doubted, only if all of the result is tiny."""
     tiny = torch.finfo(result.dtype).tiny
     small = tiny**0.25
@@ -103,7 +108,7 @@ def _is_too_small(result: Any, largest: float, operands: Sequence[Any]) -> bool:
         return False
     sizes = [_largest(x) for x in operands]
     factor = _magnification(sizes)
-    size = _smallest(result) if by_element and factor > 1 / small else largest
+    size = _smallest(result, frugal) if by_element and factor > 1 / small else largest
     return min(sizes) > 0 and size < tiny * factor
 
 
@@ -130,9 +135,11 @@ def _norm(x: Any) -> float:
     return math.sqrt(flat.vdot(flat).item().real)
 
 
-def _smallest(x: Tensor) -> float:
+def _smallest(x: Tensor, frugal: bool) -> float:
     """The smallest magnitude of any real or imaginary part."""
     x = _as_real(x)
+    if frugal:
+        return torch.linalg.vector_norm(x, -math.inf).item()
     if x.nbytes <= _SLAB_BYTES:
         return x.abs().min().item()
     flat, count = _flat(x), _SLAB_BYTES // x.itemsize

@@ -228,7 +228,7 @@ class Candidates:
             scale = _work(self.binder, recipe) / _work(trial.binder, recipe)
         run = functools.partial(runner.shortcut or runner, trial.tensors)
         if self.binder.checks_result(recipe):
-            run = functools.partial(_with_its_check, run, trial.tensors)
+            run = functools.partial(_with_its_check, run, trial.tensors, self.binder.limited)
         kind, sizes = (
             (strategy == "native", strategy == "compiled"),
             (whole.peak_bytes, whole.copied_bytes),
@@ -236,9 +236,9 @@ class Candidates:
         return Candidate(name, strategy, recipe, run, *kind, *sizes, scale)
 
 
-def _with_its_check(run: Callable[[], Tensor], operands: Sequence[Tensor]) -> Tensor:
+def _with_its_check(run: Callable[[], Tensor], operands: Sequence[Tensor], frugal: bool) -> Tensor:
     """The look at the result is part of a candidate's time."""
-    overflow.is_suspect(result := run(), operands)
+    overflow.is_suspect(result := run(), operands, frugal)
     return result
 
 

@@ -21,7 +21,7 @@ def stores_in(code: CodeType) -> dict[int, str | None]:
     >>> def step(self, x):
     ...     self.counts["steps"] += 1
     ...     x[0] = 0
-    >>> list(stores_in(step.__code__).values())
+    >>> sorted(set(stores_in(step.__code__).values()))
     ['self', 'x']
     """
     steps = list(dis.get_instructions(code))

@@ -130,7 +130,12 @@ def test_running_out_of_memory_leads_to_smaller_chunks_for_that_call(monkeypatch
     assert_right(autolayout.einsum(OUTER, *tensors), OUTER, tensors)
     assert tried[0] > LIMIT // 2 >= tried[-1]
     largest, tried[:] = tried[0], []
-    monkeypatch.setattr(chunks.Chunked, "_run", lambda self, *_: tried.append(self.peak_bytes))
+
+    def ample(self, *arguments):
+        tried.append(self.peak_bytes)
+        run(self, *arguments)
+
+    monkeypatch.setattr(chunks.Chunked, "_run", ample)
     autolayout.einsum(OUTER, *tensors)
     assert tried == [largest]
 

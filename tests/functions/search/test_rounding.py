@@ -64,12 +64,16 @@ def unet():
     return UNet(width=16).train(), torch.randn(2, 3, 96, 96)
 
 
-def test_a_deep_network_may_train_in_channels_last(unet, monkeypatch):
+def test_gradients_of_a_deep_network_may_differ_by_its_own_noise(unet, monkeypatch):
     model, x = unet
-    assert explain(dispatch(model, strategies=["channels_last"]), x).winner == "channels_last"
+
+    def other(x):
+        return model(x.contiguous(memory_format=torch.channels_last)).contiguous()
+
+    assert explain(dispatch(lambda x: model(x), strategies=[other]), x).winner == "other"
     monkeypatch.setattr(reference.Checker, "_noise", lambda *_: {})
-    report = explain(dispatch(model, strategies=["channels_last", "contiguous"]), x)
-    assert "in a gradient" in reason(report, "channels_last")  # The bound alone refuses it.
+    report = explain(dispatch(lambda y: model(y), strategies=[other]), x)
+    assert "in a gradient" in reason(report, "other")  # The bound alone refuses it.
 
 
 def test_gradients_of_a_deep_network_that_are_one_percent_off_are_rejected(unet):
