@@ -17,7 +17,9 @@ LONGEST_CONVOLUTION = 8192
 def depends_on_layout(name: str, args: tuple[Any, ...], result: Tensor) -> bool:
     """For one of ATen's operators, and the first of its results."""
     x = args[0] if args else None
-    if not (isinstance(x, Tensor) and x.is_cpu and x.dim() > 1 and result.numel()):
+    if not isinstance(x, Tensor) or x.is_nested or result.is_nested:
+        return False
+    if not (x.is_cpu and x.dim() > 1 and result.numel()):
         return False
     if "group_norm" in name or "max_pool3d" in name:
         return True

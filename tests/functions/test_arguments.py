@@ -263,3 +263,21 @@ def test_bad_targets_are_named():
         dispatch(["native"])
     with pytest.raises(TypeError, match="dispatched callable"):
         explain(torch.sin, torch.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda x: torch.nested.as_nested_tensor([x, x[:2]]).relu().to_padded_tensor(0.0),
+        lambda x: torch.nested.as_nested_tensor([x, x[:2]], layout=torch.jagged).relu().values(),
+        lambda x: (x.to_sparse() * 2).to_dense(),
+        lambda x: x.contiguous().to_sparse_csr() @ x.T,
+        lambda x: x.contiguous().to_mkldnn().relu().to_dense(),
+        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).dequantize(),
+    ],
+)
+def test_intermediates_may_be_tensors_of_any_kind(through):
+    x, fast = torch.randn(6, 4).T, dispatch(through, strategies=["contiguous"])
+    for _ in range(3):
+        assert_same(fast(x), through(x))
