@@ -22,6 +22,7 @@ from autolayout.contraction.runtime.stored import Stored, slabs
 from autolayout.strides import memory_order
 
 _SLAB_BYTES = 1 << 18
+_MAGNITUDES_BYTES = 1 << 20  # So many are made at a time, and stay in the cache.
 _AFFORDABLE_SECONDS = 2.0
 _AFFORDABLE_FACTOR = 50
 _MANY_OPERANDS = 8  # The results of larger networks are tiny as a rule.
@@ -130,8 +131,10 @@ def _flat(x: Tensor) -> Tensor | None:
 
 def _norm(x: Any) -> float:
     """The root of its squares, which BLAS sums far sooner than extremes are found. Else NaN."""
-    if x.dtype not in _ORDINARY or not _is_in_memory(x) or (flat := _flat(x)) is None:
+    if x.dtype not in _ORDINARY or not _is_in_memory(x):
         return math.nan
+    if (flat := _flat(x)) is None:  # Gaps make it slow.
+        return torch.linalg.vector_norm(x.detach()).item() if x.nbytes <= _SLAB_BYTES else math.nan
     return math.sqrt(flat.vdot(flat).item().real)
 
 
@@ -140,10 +143,10 @@ def _smallest(x: Tensor, frugal: bool) -> float:
     x = _as_real(x)
     if frugal:
         return torch.linalg.vector_norm(x, -math.inf).item()
-    if x.nbytes <= _SLAB_BYTES:
+    if x.nbytes <= (most := _MAGNITUDES_BYTES):
         return x.abs().min().item()
-    flat, count = _flat(x), _SLAB_BYTES // x.itemsize
-    parts = [slab for (slab,) in slabs([x], _SLAB_BYTES)] if flat is None else flat.split(count)
+    flat, count = _flat(x), most // x.itemsize
+    parts = [slab for (slab,) in slabs([x], most)] if flat is None else flat.split(count)
     return min([part.abs().amin().item() for part in parts])
 
 
