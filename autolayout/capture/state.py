@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from autolayout.spec.looking import bases_of, namespace_of
 from autolayout.torch_tracing.frames import unpatched
 
 _MUTABLE_CLASS, _IMMUTABLE_CLASS = 1 << 9, 1 << 8  # Among a class's flags.
@@ -18,8 +19,6 @@ _PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 _ABSENT = object()
 
 _flags_of = type.__dict__["__flags__"].__get__
-_bases_of = type.__dict__["__mro__"].__get__
-_table_of = type.__dict__["__dict__"].__get__
 
 
 def _autocast_dtypes() -> Any:
@@ -107,8 +106,8 @@ class State:
     def _note_class(self, kind: type) -> None:
         is_mutable = _flags_of(kind) & (_MUTABLE_CLASS | _IMMUTABLE_CLASS) == _MUTABLE_CLASS
         if is_mutable and self._is_new(kind):
-            self._classes.append((table := _table_of(kind), dict(table)))
-            for base in _bases_of(kind):
+            self._classes.append((table := namespace_of(kind), dict(table)))
+            for base in bases_of(kind):
                 self._note_class(base)
             if type(kind) is type:
                 self._note_attribute(kind, "__mro__")
