@@ -26,7 +26,7 @@ sweep-inductor: .venv/.dev
 
 # The kernels with each compiler, and with AVX2 on a CPU that has more. Arm needs qemu-user.
 KERNEL_TESTS := tests/contraction/lowerings tests/contraction/test_kernel_calls.py \
-  tests/operators/lowerings tests/operators/table tests/graph/reading
+  tests/targets/cpu/test_widths.py tests/operators/table tests/graph/reading
 kernel-check: .venv/.dev
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[compiler]"
 	for compiler in g++ clang++ "$(BIN)/python -m ziglang cc -mcpu=baseline -g0"; do \
@@ -36,7 +36,7 @@ kernel-check: .venv/.dev
 	      $(BIN)/python -m pytest -q $(KERNEL_TESTS) $(ARGS) || exit; \
 	  done; \
 	done
-	$(BIN)/python -m pytest -q tests/kernels/test_arm.py
+	$(BIN)/python -m pytest -q tests/targets/cpu/kernels/test_arm.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -11,12 +11,12 @@ if _TYPE_CHECKING:
     from autolayout import numpy as numpy  # `import *` must not hide the real one.
     from autolayout.contraction.api import einsum
     from autolayout.contraction.backend import tensordot, transpose
+    from autolayout.engine.statistics import stats
+    from autolayout.engine.store.sharing import export_plans, import_plans
     from autolayout.explaining import explain
     from autolayout.functions.api import dispatch
     from autolayout.patching import patch
     from autolayout.settings import configure
-    from autolayout.statistics import stats
-    from autolayout.store.sharing import export_plans, import_plans
 
 __all__ = [
     "AutolayoutWarning",
@@ -41,10 +41,10 @@ _HOMES = {
     "dispatch": "functions.api",
     "einsum": "contraction.api",
     "explain": "explaining",
-    "export_plans": "store.sharing",
-    "import_plans": "store.sharing",
+    "export_plans": "engine.store.sharing",
+    "import_plans": "engine.store.sharing",
     "patch": "patching",
-    "stats": "statistics",
+    "stats": "engine.statistics",
     "tensordot": "contraction.backend",
     "transpose": "contraction.backend",
 }

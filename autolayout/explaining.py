@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autolayout.report import Report
+from autolayout.engine.report import Report
 
 
 def explain(target: Any, /, *args: Any, **kwargs: Any) -> Report:

@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import PlanMissError
-from autolayout.operators.cover import cover_of, everywhere
-from autolayout.profiling import logger
-from autolayout.torch_private import saved_tensor_hooks_active, script_as
-
-numpy_einsum = np.einsum
+from autolayout.torch_api.cover import cover_of, everywhere
+from autolayout.torch_api.private import saved_tensor_hooks_active, script_as
+from autolayout.torch_api.profiling import logger
 
 _REAL = torch.functional.einsum
 _LABELS = 52
@@ -89,7 +87,7 @@ class _Einsum(_StandIn):
 
 
 _stand_ins = _Einsum(torch, may_miss=False), _Einsum(torch.functional, may_miss=True)
-_for_numpy = _StandIn(np, numpy_einsum)
+_for_numpy = _StandIn(np, np.einsum)
 _lock = threading.Lock()
 _holders: set["_Patch"] = set()
 

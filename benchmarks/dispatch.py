@@ -15,7 +15,7 @@ import timeit
 import torch
 
 import autolayout
-from autolayout.spec.containers import map_tensors
+from autolayout.engine.spec.containers import map_tensors
 from benchmarks import harness
 from benchmarks.cases.functions import CASES, REPORTED
 

@@ -13,8 +13,8 @@ import torch
 import autolayout
 from autolayout.cli.workload.case import read_workload
 from autolayout.cli.workload.running import make_operands
-from autolayout.statistics import ledger
-from autolayout.tuning.budget import Budget
+from autolayout.engine.statistics import ledger
+from autolayout.engine.tuning.budget import Budget
 from autolayout.units import format_seconds
 from benchmarks.harness import CASES, empty_cache, exit_code, interleaved, once, save, target
 from benchmarks.peers import numpy_peer, torch_peers

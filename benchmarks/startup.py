@@ -18,9 +18,9 @@ import autolayout
 from autolayout import settings
 from autolayout.cli.workload.case import read_workload
 from autolayout.cli.workload.running import make_operands
-from autolayout.store.access import open_store
-from autolayout.store.bundles.format import bundle_bytes
-from autolayout.store.records import entry_of
+from autolayout.engine.store.access import open_store
+from autolayout.engine.store.bundles.format import bundle_bytes
+from autolayout.engine.store.records import entry_of
 from benchmarks import harness
 from benchmarks.cases import functions
 

@@ -6,9 +6,10 @@ import torch
 import autolayout
 from autolayout import errors, settings
 from autolayout.contraction.search import allowance
+from autolayout.engine.statistics import ledger
+from autolayout.engine.tuning.timing import Timing
 from autolayout.functions.effects import threads
 from autolayout.hardware import load
-from autolayout.statistics import ledger
 
 
 @pytest.fixture(autouse=True)
@@ -53,3 +54,21 @@ def quiet_children(tmp_path, monkeypatch):
         "from autolayout.hardware import load\nload._THREADS = 'no threads'\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.fixture
+def prefer(monkeypatch):
+    """Makes a strategy win every race that it enters and whose check it passes."""
+
+    def choose(strategy):
+        real = Timing.run_seconds.fget
+
+        def seconds(timing):
+            return real(timing) * (1e-3 if timing.candidate.strategy == strategy else 1)
+
+        monkeypatch.setattr(Timing, "run_seconds", property(seconds))
+        monkeypatch.setattr(Timing, "beats", lambda a, b, _: a.seconds < b.seconds)
+        monkeypatch.setattr(Timing, "fastest", Timing.seconds)
+        monkeypatch.setattr(Timing, "typical", Timing.seconds)
+
+    return choose

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autolayout.kernels import toolchain
+from autolayout.targets.cpu.kernels import toolchain
 
 needs_compiler = pytest.mark.skipif(not toolchain.works(), reason="needs a C++ compiler")
 

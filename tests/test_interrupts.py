@@ -18,12 +18,13 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import autolayout
-from autolayout import dispatcher, settings
-from autolayout.interrupts import finishing, own, suppress
-from autolayout.store.access import open_store
-from autolayout.tables import forget_bindings
-from autolayout.torch_private import interception
-from autolayout.tuning import race, turn
+from autolayout import settings
+from autolayout.engine import dispatcher
+from autolayout.engine.store.access import open_store
+from autolayout.engine.tuning import race, turn
+from autolayout.support.interrupts import finishing, own, suppress
+from autolayout.support.tables import forget_bindings
+from autolayout.torch_api.private import interception
 from tests.contraction.like_torch import run_script
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR1")

@@ -3,8 +3,8 @@
 from types import CodeType
 from typing import Any
 
-from autolayout.interrupts import own
-from autolayout.torch_tracing.frames import value_in
+from autolayout.support.interrupts import own
+from autolayout.torch_api.tracing.frames import value_in
 
 FREE_CAPTURES = 8
 _REPAYMENT = 20  # Each further one waits until calls without it have taken so many times its cost.

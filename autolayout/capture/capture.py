@@ -14,14 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autolayout.capture.allowance import Allowance, Allowances
 from autolayout.capture.outcome import Outcome, lost_in_fork, observers
 from autolayout.capture.trace import Trace
+from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError, summary
-from autolayout.interrupts import finishing, own
-from autolayout.spec.containers import tensors_in
-from autolayout.tables import BoundedTable
-from autolayout.torch_dynamo import is_autocast_switch, is_grad_switch
-from autolayout.torch_private import global_module_hooks, is_compiler_failure
-from autolayout.torch_state import keeper_of_state
-from autolayout.torch_tracing.frames import (
+from autolayout.support.interrupts import finishing, own
+from autolayout.support.tables import BoundedTable
+from autolayout.torch_api.dynamo import is_autocast_switch, is_grad_switch
+from autolayout.torch_api.private import global_module_hooks, is_compiler_failure
+from autolayout.torch_api.state import keeper_of_state
+from autolayout.torch_api.tracing.frames import (
     Convert,
     compiled_by,
     fixed_sizes,
@@ -32,7 +32,7 @@ from autolayout.torch_tracing.frames import (
     traced,
     tracing_lock,
 )
-from autolayout.torch_tracing.guards import add_guard
+from autolayout.torch_api.tracing.guards import add_guard
 
 Function = Callable[..., Any]
 Backend = Callable[[fx.GraphModule, list[Any]], Function]

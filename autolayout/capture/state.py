@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from autolayout.spec.looking import bases_of, namespace_of
-from autolayout.torch_tracing.frames import unpatched
+from autolayout.engine.spec.looking import bases_of, namespace_of
+from autolayout.torch_api.tracing.frames import unpatched
 
 _MUTABLE_CLASS, _IMMUTABLE_CLASS = 1 << 9, 1 << 8  # Among a class's flags.
 _PARTS = ("__code__", "__defaults__", "__kwdefaults__")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from autolayout.capture.outcome import too_long
 from autolayout.capture.state import State
-from autolayout.torch_tracing.frames import Caller, is_compiled_by_user
+from autolayout.torch_api.tracing.frames import Caller, is_compiled_by_user
 
 # These only hand on the question whether code is being compiled.
 _MESSENGERS = {

@@ -8,12 +8,12 @@ import click
 
 from autolayout import settings
 from autolayout.cli import kernels, options, output, plans
-from autolayout.report import Report
+from autolayout.engine.report import Report
 from autolayout.units import format_bytes, parse_limit
 
 if TYPE_CHECKING:
-    from autolayout.store.access import Store
-    from autolayout.store.records import Entry
+    from autolayout.engine.store.access import Store
+    from autolayout.engine.store.records import Entry
 
 _MAX_LISTED_REFUSALS = 20
 
@@ -90,7 +90,7 @@ def export(destination: str, as_json: bool) -> None:
 @options.standard
 def import_bundles(sources: tuple[str, ...], strict: bool, as_json: bool) -> None:
     """Merge bundles into the store: files, folders or URLs."""
-    from autolayout.store.sharing import read_plans, take_plans
+    from autolayout.engine.store.sharing import read_plans, take_plans
 
     parts = [read_plans(source) for source in sources]
     entries = [entry for found, _ in parts for entry in found]
@@ -156,7 +156,7 @@ def prune(
 
     With --kernels, remove damaged kernels, and those last used that long ago or beyond that size.
     """
-    from autolayout.store import maintenance
+    from autolayout.engine.store import maintenance
 
     selection = plans.Selection(pattern, older_than, other_torch, other_machines, _size(max_size))
     if not of_kernels:
@@ -179,7 +179,7 @@ def prune(
 @options.standard
 def clear(of_kernels: bool, as_json: bool) -> None:
     """Delete the store's own files, and nothing else in the cache folder."""
-    from autolayout.store import maintenance
+    from autolayout.engine.store import maintenance
 
     freed = kernels.clear() if of_kernels else maintenance.clear(_store())
     if as_json:
@@ -195,8 +195,8 @@ def clear(of_kernels: bool, as_json: bool) -> None:
 @options.standard
 def path(of_kernels: bool, as_json: bool) -> None:
     """Print the cache folder. With --json, also where the database is."""
-    from autolayout.files.folders import locate
-    from autolayout.store.local import database
+    from autolayout.engine.store.local import database
+    from autolayout.support.files.folders import locate
 
     folders = locate(settings.current().cache_dir)
     if as_json:
@@ -213,7 +213,7 @@ def path(of_kernels: bool, as_json: bool) -> None:
 
 
 def _store() -> "Store":
-    from autolayout.store.access import open_store
+    from autolayout.engine.store.access import open_store
 
     return open_store(settings.current())
 
@@ -230,7 +230,7 @@ def _readable_store() -> "Store":
 def _entries(bundle: str | None) -> "list[Entry]":
     if bundle is None:
         return _readable_store().entries()
-    from autolayout.store.sharing import read_plans
+    from autolayout.engine.store.sharing import read_plans
 
     entries, refused = read_plans(bundle)
     for refusal in refused[:_MAX_LISTED_REFUSALS]:

@@ -7,8 +7,8 @@ import click
 
 from autolayout import settings
 from autolayout.cli import options, output
+from autolayout.engine.report import Report, show_detail
 from autolayout.errors import PlanMissError, printable, summary
-from autolayout.report import Report, show_detail
 
 if TYPE_CHECKING:
     from autolayout.cli.workload.case import Case
@@ -47,7 +47,7 @@ def explain(
     from pydantic import ValidationError
 
     from autolayout.cli.workload.case import Case
-    from autolayout.files.faults import first_fault
+    from autolayout.support.files.faults import first_fault
 
     fields["strides"] = [None if each == "-" else each for each in strides] or None
     try:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from autolayout import settings
+from autolayout.engine.spec.argument_spec import GRAPH, OPERATOR
 from autolayout.errors import UnfitPlanError
-from autolayout.kernels.folder import KernelFolder, kernel_folder, last_use
-from autolayout.spec.argument_spec import GRAPH, OPERATOR
+from autolayout.targets.cpu.kernels.folder import KernelFolder, kernel_folder, last_use
 
 if TYPE_CHECKING:
-    from autolayout.store.records import Entry
+    from autolayout.engine.store.records import Entry
 
 
 @dataclass
@@ -34,10 +34,10 @@ def build(entries: "list[Entry]") -> Built:
     import torch
 
     from autolayout.contraction.plan_kernels import kernels_of
+    from autolayout.engine.spec.context import this_machine
     from autolayout.graph import recipe as graph_recipe
-    from autolayout.kernels import toolchain
     from autolayout.operators import plan_kernels
-    from autolayout.spec.context import this_machine
+    from autolayout.targets.cpu.kernels import toolchain
 
     here, report, wanted = this_machine(torch.device("cpu")), Built(), set[toolchain.Kernel]()
     for entry in entries:

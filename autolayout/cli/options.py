@@ -89,8 +89,8 @@ def check_destination(destination: str | None) -> str | None:
     """Find out before hours of tuning that an export would be refused."""
     if destination is None:
         return None
-    from autolayout.files import locations
-    from autolayout.store.bundles import merging
+    from autolayout.engine.store.bundles import merging
+    from autolayout.support.files import locations
 
     location = merging.bundle_location(locations.absolute(destination))
     merging.existing_bundle(location)
@@ -99,7 +99,7 @@ def check_destination(destination: str | None) -> str | None:
 
 def export_to(location: str) -> Any:
     """Export, with the exit code of failed work rather than that of a wrong argument."""
-    from autolayout.store.sharing import export_plans
+    from autolayout.engine.store.sharing import export_plans
 
     try:
         return export_plans(location)
@@ -109,7 +109,7 @@ def export_to(location: str) -> Any:
 
 def require_saved() -> None:
     """Fail if plans would end with this process."""
-    from autolayout.store.access import open_store
+    from autolayout.engine.store.access import open_store
 
     store = open_store(settings.current())
     store.local.save_the_rest()

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
+from autolayout.engine.report import COLUMNS, Report, aligned, candidate_cells
 from autolayout.errors import printable
-from autolayout.progress import ProgressBar, on_terminal
-from autolayout.report import COLUMNS, Report, aligned, candidate_cells
+from autolayout.support.progress import ProgressBar, on_terminal
 from autolayout.units import format_seconds
 
 Item = TypeVar("Item")

@@ -8,10 +8,10 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from autolayout.cli import output
-from autolayout.report import Report
+from autolayout.engine.report import Report
 
 if TYPE_CHECKING:
-    from autolayout.store.records import Entry
+    from autolayout.engine.store.records import Entry
 
 _ID_LENGTH = 10
 _MIN_ID_LENGTH = 6  # A shorter pattern, such as "ab", is part of an equation.
@@ -115,7 +115,7 @@ class Selection:
         if self.other_machines:
             import torch
 
-            from autolayout.store.sharing import machines_here
+            from autolayout.engine.store.sharing import machines_here
 
             hardware = {
                 e.key: replace(e.spec.machine, torch=version, threads=torch.get_num_threads())

@@ -38,8 +38,8 @@ def profile(
     plan is kept. Options go before SCRIPT. The exit code is the script's.
     """
     from autolayout.operators import entry, interception
-    from autolayout.operators.cover import Cover
     from autolayout.operators.profile import Profile
+    from autolayout.torch_api.cover import Cover
 
     with options.plain_errors():
         settings.configure(mode="tune", effort=effort, cache_dir=cache_dir)

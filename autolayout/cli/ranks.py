@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from autolayout import settings
-from autolayout.store.access import open_store
-from autolayout.store.records import entry_from_text
+from autolayout.engine.store.access import open_store
+from autolayout.engine.store.records import entry_from_text
 
 T = TypeVar("T")
 

@@ -32,12 +32,11 @@ from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
 from autolayout.contraction.runtime.stored import Stored
 from autolayout.contraction.templates import Key, templates_for
+from autolayout.engine.spec.context import context_signature
 from autolayout.errors import one_of
-from autolayout.profiling import named_range
 from autolayout.settings import LAYOUTS, current
-from autolayout.spec.context import context_signature
-from autolayout.tables import BindingTable, BoundedTable, expiring
-from autolayout.torch_private import (
+from autolayout.support.tables import BindingTable, BoundedTable, expiring
+from autolayout.torch_api.private import (
     any_autocast_enabled,
     einsum_path_search,
     interception,
@@ -45,6 +44,7 @@ from autolayout.torch_private import (
     script_as,
     tensor_guard,
 )
+from autolayout.torch_api.profiling import named_range
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ONLY_LAYOUT = {layout: Options(layout) for layout in LAYOUTS}

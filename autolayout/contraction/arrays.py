@@ -17,11 +17,12 @@ from autolayout.contraction.planning.equation import LETTERS, Equation, Equation
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.aliasing import may_overlap
 from autolayout.contraction.runtime.stored import Converted
-from autolayout.interrupts import own
-from autolayout.patching import numpy_einsum
 from autolayout.settings import current
-from autolayout.strides import order_of
-from autolayout.tables import BoundedTable
+from autolayout.support.interrupts import own
+from autolayout.support.strides import order_of
+from autolayout.support.tables import BoundedTable
+
+numpy_einsum = np.einsum  # A patch replaces it only after it has imported this module.
 
 TUNED_FROM_PRODUCTS = 1 << 16  # NumPy's own loop makes fewer in the time of converting operands.
 

@@ -16,12 +16,16 @@ from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import shared_among
 from autolayout.contraction.planning.stages import stages
-from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.binding import DEFAULT_LIMIT, Binder, Runner
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.staged import Staged
 from autolayout.contraction.search.nearby import guiding, recipes_like
 from autolayout.contraction.search.staging import staged
+from autolayout.engine.neighbours import FROM_NEIGHBOUR, Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
+from autolayout.engine.provisional import OUT_OF_MEMORY, has_room, short_of_memory
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.tensors import layout_in_spec
 from autolayout.errors import (
     CompilerError,
     MemoryLimitError,
@@ -31,17 +35,13 @@ from autolayout.errors import (
 )
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import own
-from autolayout.kernels import toolchain
-from autolayout.lazy import lazy
-from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
-from autolayout.plan import NATIVE, Choice, Condition, Decision
-from autolayout.progress import ProgressBar
-from autolayout.provisional import OUT_OF_MEMORY, has_room, short_of_memory
 from autolayout.settings import EINSUM_STRATEGIES, Settings
-from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.spec.tensors import layout_in_spec
-from autolayout.tables import BoundedTable
+from autolayout.support.interrupts import own
+from autolayout.support.lazy import lazy
+from autolayout.support.progress import ProgressBar
+from autolayout.support.tables import BoundedTable
+from autolayout.targets import kept_memory
+from autolayout.targets.cpu.kernels import toolchain
 from autolayout.units import MemoryLimit, format_bytes
 
 SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.

@@ -17,12 +17,12 @@ from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Proble
 from autolayout.contraction.runtime.binding import DEFAULT_LIMIT, Binder
 from autolayout.contraction.runtime.memmaps import is_mapped
 from autolayout.contraction.runtime.stored import Converted, Stored
-from autolayout.interrupts import own
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.context import autocast_dtype, context_fields, this_machine
+from autolayout.engine.spec.tensors import tensor_fields
 from autolayout.settings import current
-from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.spec.context import autocast_dtype, context_fields, this_machine
-from autolayout.spec.tensors import tensor_fields
-from autolayout.strides import dense_strides
+from autolayout.support.interrupts import own
+from autolayout.support.strides import dense_strides
 from autolayout.units import MemoryLimit
 
 CPU = torch.device("cpu")

@@ -20,16 +20,16 @@ from autolayout.contraction.describe import CPU
 from autolayout.contraction.out import can_write_directly
 from autolayout.contraction.planning.problem import Home, Operand, Problem
 from autolayout.contraction.prepare import Unplanned, prepare
-from autolayout.contraction.runtime import kept_memory
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.staged import Staged
+from autolayout.engine.plan import NATIVE, Decision
+from autolayout.engine.report import Report
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.context import this_machine
 from autolayout.hardware import devices
-from autolayout.plan import NATIVE, Decision
-from autolayout.report import Report
-from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.spec.context import this_machine
-from autolayout.torch_private import interception
+from autolayout.targets import kept_memory
+from autolayout.torch_api.private import interception
 from autolayout.units import format_bytes
 
 _LISTED_STEPS = 40

@@ -32,10 +32,10 @@ from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.saved import copy_of, to_copy
 from autolayout.errors import PlanMissError
 from autolayout.hardware.devices import backend_for
-from autolayout.lazy import lazy
 from autolayout.settings import Settings
-from autolayout.strides import order_of
-from autolayout.torch_private import (
+from autolayout.support.lazy import lazy
+from autolayout.support.strides import order_of
+from autolayout.torch_api.private import (
     einsum_along,
     interception,
     is_batched_gradient,

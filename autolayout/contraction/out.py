@@ -15,8 +15,8 @@ from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
 from autolayout.contraction.runtime.staged import in_scratch_file
 from autolayout.contraction.runtime.stored import Stored, slabs
 from autolayout.hardware.devices import backend_for
-from autolayout.interrupts import own
 from autolayout.settings import current
+from autolayout.support.interrupts import own
 from autolayout.units import MemoryLimit
 
 _SLAB_BYTES = 1 << 18

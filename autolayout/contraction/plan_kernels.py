@@ -11,8 +11,6 @@ import torch
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.describe import CPU, make_binder
 from autolayout.contraction.lowerings import has_kernels
-from autolayout.contraction.lowerings.builder import Builder, Step
-from autolayout.contraction.lowerings.cpp import indexed, loops
 from autolayout.contraction.lowerings.lower import Bucket, cheapest, lower, try_variant
 from autolayout.contraction.planning.equation import EquationError, parse
 from autolayout.contraction.planning.paths import NETWORK_STEPS
@@ -20,12 +18,14 @@ from autolayout.contraction.planning.problem import Operand, Problem
 from autolayout.contraction.planning.recipe import Recipe, Variant, read_recipe
 from autolayout.contraction.planning.splitting import effective
 from autolayout.contraction.runtime.binding import Binder
+from autolayout.engine.plan import Choice
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.tensors import bucket, strides_like
 from autolayout.errors import UnfitPlanError, summary
-from autolayout.interrupts import own
-from autolayout.kernels.toolchain import Kernel
-from autolayout.plan import Choice
-from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.spec.tensors import bucket, strides_like
+from autolayout.layers.steps.builder import Builder, Step
+from autolayout.support.interrupts import own
+from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.targets.cpu.steps import indexed, loops
 
 
 def tuned_on(problem: Problem, recipe: Recipe) -> Recipe:

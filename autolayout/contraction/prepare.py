@@ -18,13 +18,13 @@ from autolayout.contraction.planning.equation import LETTERS, Equation, Equation
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
-from autolayout.dispatcher import Resolution, history_of, resolve
+from autolayout.engine.dispatcher import Resolution, history_of, resolve
 from autolayout.errors import MemoryLimitError
 from autolayout.hardware.memory import DeviceMemoryError
-from autolayout.interrupts import own
 from autolayout.settings import Settings, current
-from autolayout.tables import BoundedTable
-from autolayout.torch_private import (
+from autolayout.support.interrupts import own
+from autolayout.support.tables import BoundedTable
+from autolayout.torch_api.private import (
     any_autocast_enabled,
     einsum_along,
 )

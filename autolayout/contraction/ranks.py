@@ -27,17 +27,17 @@ from autolayout.contraction.planning.splitting import Split, shared_among
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.memmaps import file_range, is_mapped, release_pages
-from autolayout.contraction.runtime.transfers import pieces
-from autolayout.dispatcher import Resolution, resolve
+from autolayout.engine.dispatcher import Resolution, resolve
+from autolayout.engine.spec.context import context_fields
 from autolayout.errors import UnfitPlanError, summary
 from autolayout.hardware.allocation import empty_strided
 from autolayout.hardware.devices import with_index
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import own
 from autolayout.settings import current
-from autolayout.spec.context import context_fields
-from autolayout.strides import memory_order
-from autolayout.torch_private import interception
+from autolayout.support.interrupts import own
+from autolayout.support.strides import memory_order
+from autolayout.targets.transfers import pieces
+from autolayout.torch_api.private import interception
 
 Value = TypeVar("Value")
 

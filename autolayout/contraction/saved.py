@@ -15,9 +15,9 @@ from torch import Tensor
 from autolayout.contraction.planning.paths import PathStep, walk
 from autolayout.contraction.planning.problem import Home, Operand, Problem
 from autolayout.contraction.runtime.binding import Binder
-from autolayout.contraction.runtime.kept_memory import new_result
 from autolayout.hardware.allocation import empty_strided
-from autolayout.strides import span
+from autolayout.support.strides import span
+from autolayout.targets.kept_memory import new_result
 
 _ALIGNED_GAPS_FROM = 256
 _ALIGNED_GAP = 16

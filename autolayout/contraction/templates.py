@@ -14,16 +14,16 @@ from typing import Any
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.call import SURELY_FREE_BYTES
 from autolayout.contraction.describe import make_binder
-from autolayout.contraction.lowerings.operations import Program
 from autolayout.contraction.planning.recipe import Recipe
-from autolayout.contraction.planning.symbolic import trace
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.program import BoundProgram
-from autolayout.dispatcher import Resolution
-from autolayout.kernels import toolchain
-from autolayout.spec.tensors import layout_in_spec
-from autolayout.tables import BindingTable, BoundedTable
+from autolayout.engine.dispatcher import Resolution
+from autolayout.engine.spec.tensors import layout_in_spec
+from autolayout.program.operations import Program
+from autolayout.program.symbolic import trace
+from autolayout.support.tables import BindingTable, BoundedTable
+from autolayout.targets.cpu.kernels import toolchain
 
 # A tuple of what concerns the whole call, then one for each tensor that starts with shape, strides.
 Key = tuple[Any, ...]

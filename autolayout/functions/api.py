@@ -7,15 +7,15 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
+from autolayout.engine.report import Report
 from autolayout.errors import one_of
 from autolayout.functions.modules import BoundForward, dispatch_module, origin_of, with_forward
 from autolayout.functions.options import Options
 from autolayout.functions.portable import portable
 from autolayout.functions.strategies import STRATEGIES
 from autolayout.functions.wrapper import dispatched_behind, wrap
-from autolayout.report import Report
 from autolayout.settings import LAYOUTS, strategy_list
-from autolayout.torch_private import module_parts
+from autolayout.torch_api.private import module_parts
 from autolayout.units import parse_limit
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -103,9 +103,9 @@ def _dispatch(fn: Any, options: Options) -> Any:
     inner = dispatched_behind(fn.__func__ if isinstance(fn, MethodType) else fn)
     if inner is None:
         return portable(wrap(fn, options), fn, options, _dispatch)
-    if plain or options == inner.target.options:
+    if plain or options == inner.callee.options:
         return fn
-    wrapper = wrap(inner.target.function, options, inner.target.name)
+    wrapper = wrap(inner.callee.function, options, inner.callee.name)
     if isinstance(fn, MethodType):
         return MethodType(wrapper, fn.__self__)
     return portable(wrapper, fn, options, _dispatch)

@@ -5,7 +5,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import Choice, Condition, Decision, Trial
+from autolayout.engine.provisional import has_room, short_of_memory
+from autolayout.engine.recipes import parse_recipe
 from autolayout.errors import UnfitPlanError, UnknownNameError
+from autolayout.functions.callee import Callee, CallSpec
 from autolayout.functions.effects.facts import facts_of, learn_graph
 from autolayout.functions.effects.footprint import working_bytes
 from autolayout.functions.effects.output_graph import OutputGraph
@@ -22,13 +27,8 @@ from autolayout.functions.strategies import (
     untried,
 )
 from autolayout.functions.strategies.strategy import Strategy
-from autolayout.functions.target import CallSpec, Target
-from autolayout.neighbours import Nearby
-from autolayout.plan import Choice, Condition, Decision, Trial
-from autolayout.provisional import has_room, short_of_memory
-from autolayout.recipes import parse_recipe
 from autolayout.settings import Settings
-from autolayout.torch_private import is_dynamo_loaded
+from autolayout.torch_api.private import is_dynamo_loaded
 from autolayout.units import format_bytes
 
 _COMPILING_SECONDS = 15.0
@@ -43,11 +43,11 @@ class FunctionCall:
     is_inner = False
 
     def __init__(self, described: CallSpec, settings: Settings, drop: Drop) -> None:
-        target = self._target = described.target
+        callee = self._callee = described.callee
         self.spec = described.spec
-        self._strategies = strategies_of(target)
+        self._strategies = strategies_of(callee)
         self._names_compiled = any(
-            each.compiles and target.options.names(name) for name, each in self._strategies.items()
+            each.compiles and callee.options.names(name) for name, each in self._strategies.items()
         )
         self.may_compile = settings.effort != "quick" or self._names_compiled
         self._described = described
@@ -77,10 +77,10 @@ class FunctionCall:
         from autolayout.functions.search.tuner import Tuner  # A run from stored plans needs none.
 
         tuner, allowed = Tuner(self._described, effort, hints, nearby), self._described.allowed
-        decision = _with_all_strategies(self._target, tuner.decide())
+        decision = _with_all_strategies(self._callee, tuner.decide())
         self._just_tuned = True
         # Only a number of bytes among the options is part of the spec.
-        own = self._target.options.memory_limit
+        own = self._callee.options.memory_limit
         if allowed is None or (own is not None and own.share is None):
             return decision
         return decision.under(*short_of_memory(tuner.room.wanted_bytes, allowed))
@@ -102,14 +102,14 @@ class FunctionCall:
         return parse_recipe(Recipe, choice)
 
     def bind(self, choice: Choice) -> Function:
-        described, target = self._described, self._target
+        described, callee = self._described, self._callee
         if choice is _UNPLANNED:
             if not described.plain_fits():
                 raise described.too_large("it has no plan")
-            return target.function if self._off else self._unplanned()
+            return callee.function if self._off else self._unplanned()
         recipe = self.read(choice)
         if recipe.required and choice.strategy == "contiguous":
-            return required_copies.on_copies(target)
+            return required_copies.on_copies(callee)
         if (strategy := self._strategies.get(choice.strategy)) is None:
             raise UnfitPlanError(f"its strategy {choice.strategy!r} is not one of this call's")
         route = strategy.bind(described, recipe)
@@ -121,14 +121,14 @@ class FunctionCall:
             raise UnfitPlanError("it does not describe the result")
         route = replace(route, outputs=recipe.outputs, graph=self._graph(recipe.outputs))
         guards = self._drop, described.backend, functools.partial(strategy.may_repeat, recipe)
-        fits = [functools.partial(_require_fit, target)] * (described.allowed is not None)
-        return GuardedRun(route, target.function, *guards, *fits)
+        fits = [functools.partial(_require_fit, callee)] * (described.allowed is not None)
+        return GuardedRun(route, callee.function, *guards, *fits)
 
     def _unplanned(self) -> Function:
         """One for all the bindings of these layouts, so that a failed run is made only once."""
         layouts = tuple((x.shape, x.stride()) for x in self._described.arguments.tensors.values())
-        known, key = self._target.unplanned, (self.spec, layouts)
-        return known.get(key) or known.remember(key, required_copies.Unplanned(self._target))
+        known, key = self._callee.unplanned, (self.spec, layouts)
+        return known.get(key) or known.remember(key, required_copies.Unplanned(self._callee))
 
     def _graph(self, outputs: tuple[Output, ...]) -> OutputGraph | None:
         """No recipe holds the plain call's graph, so that its guard covers plans of any release."""
@@ -153,16 +153,16 @@ class FunctionCall:
                 return
         if not strategy.compiles or need is None:
             # Compiled code needs no more than the plain call, which stands in for it here.
-            eager = self._target.function if strategy.compiles else route.function
+            eager = self._callee.function if strategy.compiles else route.function
             if (predicted := working_bytes(eager, self._described.call)) is not None:
                 need = predicted + sum(tensors[step.name].nbytes for step in route.steps)
         if need is not None and need > allowed:
             raise UnfitPlanError(f"it does not fit the memory limit of {format_bytes(allowed)}")
 
 
-def _with_all_strategies(target: Target, decision: Decision) -> Decision:
+def _with_all_strategies(callee: Callee, decision: Decision) -> Decision:
     """A plan lists the strategies that it knew of, so that `explain` can tell an older one."""
-    if not (names := untried(target, decision)):
+    if not (names := untried(callee, decision)):
         return decision
     winner = decision.choice.strategy
     trials = decision.trials or (Trial(winner, winner, "won", reason=decision.reason),)
@@ -170,7 +170,7 @@ def _with_all_strategies(target: Target, decision: Decision) -> Decision:
     return replace(decision, trials=(*trials, *skipped))
 
 
-def _require_fit(target: Target, call: Invocation) -> None:
+def _require_fit(callee: Callee, call: Invocation) -> None:
     """A plan may fall back on the plain call, but never beyond the limit."""
-    if not (described := target.describe(call)).plain_fits():
+    if not (described := callee.describe(call)).plain_fits():
         raise described.too_large("its plan failed for these inputs")

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from torch import nn
 
-from autolayout.dispatcher import Resolution
+from autolayout.engine.dispatcher import Resolution
+from autolayout.engine.plan import LEFT_ALONE, NATIVE, Choice, Decision
+from autolayout.engine.report import Report
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.guard import GuardedRun, after_drop
 from autolayout.functions.strategies import graph, operators, untried
-from autolayout.functions.target import CallSpec
 from autolayout.graph.log import GraphLog
 from autolayout.operators.log import OperatorLog, line_of, weight_details
-from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Decision
-from autolayout.report import Report
 
 _CAPTURING = (graph.NAME, "compiled")
 
@@ -46,7 +46,7 @@ def report_of(
     if "layers" in report.details or "operators" in report.details:
         report.details.update(weight_details(list(weights.values()), _parameter_names(described)))
     was_dropped = any(condition.kind == "guard" for condition in found.decision.conditions)
-    newer = untried(described.target, found.decision)
+    newer = untried(described.callee, found.decision)
     if found.source == "cache" and newer and not was_dropped:
         names = " and ".join(f'"{name}"' for name in newer)
         report.details["older plan"] = f'it predates {names}; the mode "retune" tries them all'

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from autolayout.engine.spec.containers import distinct_tensors, leaves, swap_tensors
 from autolayout.functions.options import Function
-from autolayout.lazy import lazy
-from autolayout.spec.containers import distinct_tensors, leaves, swap_tensors
+from autolayout.support.lazy import lazy
 
 
 @dataclass(frozen=True)

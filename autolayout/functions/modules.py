@@ -79,7 +79,7 @@ def _remember(twin: nn.Module, plain: nn.Module) -> None:
 @functools.lru_cache(maxsize=256)
 def _shared_subclass(base: type[nn.Module], options: Options) -> type[nn.Module]:
     inner = dispatched_behind(base.forward)
-    forward = base.forward if inner is None else inner.target.function
+    forward = base.forward if inner is None else inner.callee.function
     return _subclass(base, options, wrap(forward, options, f"{base.__name__}.forward"))
 
 

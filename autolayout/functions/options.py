@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from autolayout.spec.identity import short_name
+from autolayout.engine.spec.identity import short_name
 from autolayout.units import MemoryLimit
 
 # A callable of such a name is known by its position too. Stored keys have that, so the list is

@@ -13,10 +13,10 @@ from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any
 
+from autolayout.engine.spec.identity import FunctionLike
 from autolayout.functions.options import Function, Options
-from autolayout.profiling import logger
-from autolayout.spec.identity import FunctionLike
-from autolayout.torch_private import TRACED_INSTEAD
+from autolayout.torch_api.private import TRACED_INSTEAD
+from autolayout.torch_api.profiling import logger
 
 Redispatch = Callable[[Any, Options], Any]
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from autolayout.plan import Choice
-from autolayout.recipes import write_choice
-from autolayout.strides import Order
+from autolayout.engine.plan import Choice
+from autolayout.engine.recipes import write_choice
+from autolayout.support.strides import Order
 
 
 @dataclass(frozen=True)

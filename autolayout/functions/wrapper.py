@@ -7,25 +7,24 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from autolayout.dispatcher import Resolution, replace_plan, resolve
+from autolayout.engine.dispatcher import Resolution, replace_plan, resolve
+from autolayout.engine.plan import LEFT_ALONE, NATIVE, Decision
+from autolayout.engine.report import Report
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.arguments import extras_of
+from autolayout.engine.spec.containers import map_tensors
+from autolayout.engine.spec.signature import Signature
+from autolayout.engine.statistics import ledger
 from autolayout.functions.call import FunctionCall
+from autolayout.functions.callee import Callee, CallSpec
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
 from autolayout.functions.runtime import required_copies
 from autolayout.functions.runtime.guard import after_drop
 from autolayout.functions.runtime.outputs import make_contiguous
-from autolayout.functions.target import CallSpec, Target
-from autolayout.plan import LEFT_ALONE, NATIVE, Decision
-from autolayout.profiling import named_range
-from autolayout.report import Report
 from autolayout.settings import Settings, current
-from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.spec.arguments import extras_of
-from autolayout.spec.containers import map_tensors
-from autolayout.spec.signature import Signature
-from autolayout.statistics import ledger
-from autolayout.tables import BindingTable, expiring
-from autolayout.torch_private import (
+from autolayout.support.tables import BindingTable, expiring
+from autolayout.torch_api.private import (
     in_backward,
     interception,
     is_compiler_failure,
@@ -36,6 +35,7 @@ from autolayout.torch_private import (
     saved_tensor_hooks_active,
     tensor_guard,
 )
+from autolayout.torch_api.profiling import named_range
 
 _MAX_KEYS = 2048
 _MAX_GUARDS = 32
@@ -63,21 +63,21 @@ class Dispatched:
     """Makes the signature of each call, and runs what is bound to it."""
 
     def __init__(self, function: Function, options: Options, name: str | None) -> None:
-        self.target = Target(function, options, name)
+        self.callee = Callee(function, options, name)
         self._plain = function
         self.bindings = _Bindings(_MAX_KEYS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle copies a wrapper with its closure. What this process has bound stays here."""
-        return Dispatched, (self._plain, self.target.options, self.target.name)
+        return Dispatched, (self._plain, self.callee.options, self.callee.name)
 
     def call(self, args: Args, kwargs: Keywords) -> Any:
         if interception():
             return self._without_plan(args, kwargs)
-        walked = self.target.last_walk(args, kwargs)
+        walked = self.callee.last_walk(args, kwargs)
         run = None if walked is None else self._find(walked)
         if run is None:
-            run = self._find(signature := self.target.signature(args, kwargs))
+            run = self._find(signature := self.callee.signature(args, kwargs))
         # The plain call suits a recomputation too, so only other plans need to ask.
         if run is not self._plain and _recomputation():
             return self._without_plan(args, kwargs)
@@ -85,7 +85,7 @@ class Dispatched:
             return run(*args, **kwargs)
         call = Invocation(args, kwargs)
         if run is None:
-            run = self._resolve(signature, self.target.describe(call))[1]
+            run = self._resolve(signature, self.callee.describe(call))[1]
         return self._run(run, call)
 
     def call_for_contiguous(self, args: Args, kwargs: Keywords) -> Any:
@@ -98,14 +98,14 @@ class Dispatched:
         from autolayout.graph.log import GraphLog
         from autolayout.operators.log import OperatorLog
 
-        described, log = self.target.describe(Invocation(args, kwargs)), OperatorLog()
+        described, log = self.callee.describe(Invocation(args, kwargs)), OperatorLog()
         graphs = GraphLog()
         if reason := interception() or _recomputation():
             report = Report.of(described.spec, "untuned", Decision(NATIVE, reason))
             return report, self._without_plan(args, kwargs)
 
         def call() -> tuple[Resolution[Function], Any]:
-            found, _ = self._resolve(self.target.signature(args, kwargs), described)
+            found, _ = self._resolve(self.callee.signature(args, kwargs), described)
             is_meta = described.device.type == "meta"
             return found, None if is_meta else self._run(found.bound, described.call)
 
@@ -124,7 +124,7 @@ class Dispatched:
     def _without_plan(self, args: Args, kwargs: Keywords) -> Any:
         if current().mode == "off" or (interception() and not operators_are_watched()):
             return self._plain(*args, **kwargs)
-        return required_copies.Unplanned(self.target)(*args, **kwargs)
+        return required_copies.Unplanned(self.callee)(*args, **kwargs)
 
     def _resolve(
         self, signature: Signature, described: CallSpec
@@ -137,7 +137,7 @@ class Dispatched:
             return Resolution(self._plain, spec, "untuned", decision), self._plain
         call = FunctionCall(described, settings, functools.partial(self._drop, spec, settings))
         # Required copies are made for any tensor, so that plan must still be found.
-        plain = None if self.target.options.contiguous_only else _for_extras(call, described)
+        plain = None if self.callee.options.contiguous_only else _for_extras(call, described)
         found = plain or resolve(call, settings)
         forget = functools.partial(self.bindings.pop, key, None)
         run = found.counted(found.bound, forget)
@@ -153,14 +153,14 @@ class Dispatched:
     def _run(self, run: Function, call: Invocation) -> Any:
         if call.made:
             return call.made.pop()
-        with named_range(f"call {self.target.name}"):
+        with named_range(f"call {self.callee.name}"):
             return call.apply(run)
 
     def _drop(
         self, spec: ArgumentSpec, settings: Settings, reason: str, error: Exception | None
     ) -> None:
-        if error is not None and self.target.compiled and is_compiler_failure(error):
-            self.target.compile_failure = reason  # The plan may be sound on other machines.
+        if error is not None and self.callee.compiled and is_compiler_failure(error):
+            self.callee.compile_failure = reason  # The plan may be sound on other machines.
         else:
             replace_plan(spec, settings, after_drop(reason))
         self.bindings.clear()
@@ -192,7 +192,7 @@ class _Handle:
 
     def __call__(self) -> Function | None:
         """The function that TorchScript compiles in the wrapper's place."""
-        return None if self.dispatched is None else self.dispatched.target.function
+        return None if self.dispatched is None else self.dispatched.callee.function
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A `partial` that took over a wrapper's attributes must still pickle."""
@@ -218,7 +218,7 @@ def wrap(function: Function, options: Options, name: str | None = None) -> Funct
     is_routine = hasattr(function, "__name__")
     functools.update_wrapper(wrapper, function, updated=())
     if not is_routine:
-        wrapper.__name__ = wrapper.__qualname__ = dispatched.target.name
+        wrapper.__name__ = wrapper.__qualname__ = dispatched.callee.name
     attributes = getattr(function, "__dict__", {}) if isinstance(function, FunctionType) else {}
     # Dynamo's marks on a compiled function would let it skip this wrapper.
     vars(wrapper).update({k: v for k, v in attributes.items() if not is_dynamo_mark(k)})

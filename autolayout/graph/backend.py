@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from autolayout.dispatcher import Resolution, resolve
+from autolayout.engine.dispatcher import Resolution, resolve
+from autolayout.engine.spec.context import context_signature
 from autolayout.errors import DeclinedError, PlanMissError
 from autolayout.graph import gradients, nodes, once
 from autolayout.graph.call import GraphCall, hash_of
@@ -17,15 +18,14 @@ from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.reading.fusion import fuse
 from autolayout.graph.reading.reader import Reader
 from autolayout.graph.runtime.program import Program
-from autolayout.operators.cover import Cover, active, cover_of
 from autolayout.operators.interception import covered
-from autolayout.operators.runtime.weights import Policy, may_copy
 from autolayout.settings import Settings, current
-from autolayout.spec.context import context_signature
-from autolayout.tables import BindingTable
-from autolayout.torch_dispatcher import onednn_enabled
-from autolayout.torch_dynamo import break_of, is_module_state
-from autolayout.torch_private import any_autocast_enabled, interception, tensor_guard
+from autolayout.support.tables import BindingTable
+from autolayout.targets.weights import Policy, may_copy
+from autolayout.torch_api.cover import Cover, active, cover_of
+from autolayout.torch_api.dispatcher import onednn_enabled
+from autolayout.torch_api.dynamo import break_of, is_module_state
+from autolayout.torch_api.private import any_autocast_enabled, interception, tensor_guard
 
 _MAX_SHAPES = 512
 

@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
+from autolayout.engine.provisional import has_room
+from autolayout.engine.recipes import parse_recipe
+from autolayout.engine.spec.argument_spec import GRAPH, ArgumentSpec
+from autolayout.engine.spec.context import context_fields, convolution_fields, this_machine
+from autolayout.engine.spec.identity import digest
+from autolayout.engine.spec.tensors import tensor_fields
 from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe, kernels_of
 from autolayout.graph.runtime.program import Program
-from autolayout.kernels import toolchain
-from autolayout.neighbours import Nearby
-from autolayout.operators.cover import Cover
-from autolayout.operators.lowerings.methods import METHODS
-from autolayout.operators.runtime.weights import Keeper, Policy
-from autolayout.plan import NATIVE, Choice, Condition, Decision
-from autolayout.provisional import has_room
-from autolayout.recipes import parse_recipe
 from autolayout.settings import Settings
-from autolayout.spec.argument_spec import GRAPH, ArgumentSpec
-from autolayout.spec.context import context_fields, convolution_fields, this_machine
-from autolayout.spec.identity import digest
-from autolayout.spec.tensors import tensor_fields
-from autolayout.tables import BoundedTable
+from autolayout.support.tables import BoundedTable
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.methods import METHODS
+from autolayout.targets.weights import Keeper, Policy
+from autolayout.torch_api.cover import Cover
 
 _CPU = torch.device("cpu")
 _recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(256)  # By the `id` of the choice.

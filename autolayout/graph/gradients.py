@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autolayout.engine.spec.containers import tensors_in
 from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.reader import is_torchs, plain_name
 from autolayout.graph.reading.writes import argument, name_of, written_by
-from autolayout.operators.lowerings.windows import channels_last
-from autolayout.spec.containers import tensors_in
-from autolayout.strides import dense_strides, is_dense_in
-from autolayout.torch_dynamo import example_of, traced_value
-from autolayout.torch_layouts import LONGEST_CONVOLUTION, LONGEST_SUM
+from autolayout.program.windows import channels_last
+from autolayout.support.strides import dense_strides, is_dense_in
+from autolayout.torch_api.dynamo import example_of, traced_value
+from autolayout.torch_api.layouts import LONGEST_CONVOLUTION, LONGEST_SUM
 
 _CONVOLUTIONS = ("conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d")
 # They give the same values in either layout, and keep the one that they get.

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from autolayout.capture import outcome
+from autolayout.engine.recipes import parse_recipe
 from autolayout.graph import backend, nodes
 from autolayout.graph.backend import Captured
 from autolayout.graph.recipe import AS_CAPTURED, Recipe
-from autolayout.observing import observed
-from autolayout.recipes import parse_recipe
-from autolayout.torch_private import storage_id
+from autolayout.support.observing import observed
+from autolayout.torch_api.private import storage_id
 from autolayout.units import format_seconds
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from autolayout.graph.sizes import Form, Open, Sizes
-from autolayout.lazy import lazy
-from autolayout.operators.lowerings.cpp.chain import Step
-from autolayout.operators.lowerings.layer import IDENTITY, Activation
+from autolayout.layers.convolution import IDENTITY, Activation
+from autolayout.support.lazy import lazy
+from autolayout.targets.cpu.routines.chain import Step
 
 
 class UnsupportedError(Exception):

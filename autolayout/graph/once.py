@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
+from autolayout.engine.spec.containers import map_tensors, tensors_in
 from autolayout.graph.nodes import Graph, Opaque
 from autolayout.graph.reading.aliases import written_by
 from autolayout.graph.reading.reader import is_torchs
 from autolayout.graph.reading.writes import name_of
-from autolayout.interrupts import finishing
-from autolayout.spec.containers import map_tensors, tensors_in
-from autolayout.torch_dynamo import is_seedless_operator, is_usage_log
+from autolayout.support.interrupts import finishing
+from autolayout.torch_api.dynamo import is_seedless_operator, is_usage_log
 
 T = TypeVar("T")
 

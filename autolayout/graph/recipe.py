@@ -6,13 +6,14 @@ from typing import Literal
 
 import torch
 
-from autolayout.contraction.lowerings.cpp.tiles_source import TILES
+from autolayout.engine.plan import Choice
+from autolayout.engine.recipes import parse_recipe, write_choice
 from autolayout.errors import UnknownNameError
 from autolayout.graph import nodes
-from autolayout.kernels.checksum import ChecksumKernel
-from autolayout.kernels.sequence import Sequencer
-from autolayout.kernels.toolchain import Kernel, registers
-from autolayout.operators.lowerings.cpp import (
+from autolayout.targets.cpu.kernels.checksum import ChecksumKernel
+from autolayout.targets.cpu.kernels.sequence import Sequencer
+from autolayout.targets.cpu.kernels.toolchain import Kernel, registers
+from autolayout.targets.cpu.routines import (
     attention,
     bilinear,
     chain,
@@ -23,9 +24,8 @@ from autolayout.operators.lowerings.cpp import (
     pool,
     winograd,
 )
-from autolayout.operators.lowerings.cpp.routine import Routine, lanes, routine, tiled
-from autolayout.plan import Choice
-from autolayout.recipes import parse_recipe, write_choice
+from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, tiled
+from autolayout.targets.cpu.steps.tiles_source import TILES
 
 NAME = "graph"
 # Beside the methods of layers: torch's own operator, with the channels last or as it was captured.

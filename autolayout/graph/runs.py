@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from autolayout.graph.nodes import Graph, Node
 from autolayout.graph.sizes import Sizes
-from autolayout.operators.lowerings.bands import band_floats
-from autolayout.operators.lowerings.cpp.geometry import cached_floats
+from autolayout.targets.cpu.bands import band_floats
+from autolayout.targets.cpu.routines.geometry import cached_floats
 
 
 def runs_of(graph: Graph, sizes: Sizes, able: Collection[Node]) -> dict[Node, list[Node]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autolayout.torch_dynamo import expression_of
+from autolayout.torch_api.dynamo import expression_of
 
 _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from autolayout.interrupts import own, suppress
-from autolayout.lazy import lazy
+from autolayout.support.interrupts import own, suppress
+from autolayout.support.lazy import lazy
 
 DISTURBED_FROM = 0.15  # The share of a run's time that its threads spent waiting.
 

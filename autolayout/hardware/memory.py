@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from autolayout.errors import MemoryLimitError
-from autolayout.interrupts import own
+from autolayout.support.interrupts import own
 
 _ALWAYS_SPARE_BYTES = 16 << 20  # Asking the system takes as long as touching this much.
 _SPARE_FACTOR = 8

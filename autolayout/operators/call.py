@@ -7,16 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from autolayout.contraction.call import DEFAULT_LIMIT, SURELY_FREE_BYTES
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
+from autolayout.engine.provisional import has_room
+from autolayout.engine.recipes import parse_recipe
+from autolayout.engine.spec.argument_spec import OPERATOR, ArgumentSpec, Fields
+from autolayout.engine.spec.context import context_fields, convolution_fields, this_machine
+from autolayout.engine.spec.tensors import bucket, tensor_fields
 from autolayout.errors import BadCallError, UnknownNameError, UnsuitedError
 from autolayout.hardware.devices import backend_for
-from autolayout.interrupts import own
-from autolayout.kernels import toolchain
-from autolayout.lazy import lazy
-from autolayout.neighbours import Nearby
-from autolayout.operators.cover import Cover
 from autolayout.operators.plan_kernels import kernels_at
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.runtime.weights import Keeper, Policy
 from autolayout.operators.site import (
     Made,
     Operator,
@@ -26,15 +27,14 @@ from autolayout.operators.site import (
     tensors_of,
     with_tensors,
 )
-from autolayout.plan import NATIVE, Choice, Condition, Decision
-from autolayout.provisional import has_room
-from autolayout.recipes import parse_recipe
 from autolayout.settings import Settings
-from autolayout.spec.argument_spec import OPERATOR, ArgumentSpec, Fields
-from autolayout.spec.context import context_fields, convolution_fields, this_machine
-from autolayout.spec.tensors import bucket, tensor_fields
-from autolayout.strides import memory_order
-from autolayout.torch_dispatcher import onednn_enabled
+from autolayout.support.interrupts import own
+from autolayout.support.lazy import lazy
+from autolayout.support.strides import memory_order
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.weights import Keeper, Policy
+from autolayout.torch_api.cover import Cover
+from autolayout.torch_api.dispatcher import onednn_enabled
 
 
 class OperatorCall:

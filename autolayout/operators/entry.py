@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autolayout.dispatcher import Resolution, resolve
+from autolayout.engine.dispatcher import Resolution, resolve
+from autolayout.engine.spec.context import context_signature
 from autolayout.errors import BadCallError, PlanMissError, UnsuitedError, summary
-from autolayout.interrupts import own
 from autolayout.operators.call import OperatorCall
-from autolayout.operators.cover import Cover, pausing
-from autolayout.operators.runtime.weights import Policy, is_steady
 from autolayout.operators.site import Made, Operator
-from autolayout.profiling import logger
 from autolayout.settings import Settings, current
-from autolayout.spec.context import context_signature
-from autolayout.tables import BindingTable, expiring
-from autolayout.torch_dispatcher import onednn_enabled, without_autocast
-from autolayout.torch_private import any_autocast_enabled, interception
+from autolayout.support.interrupts import own
+from autolayout.support.tables import BindingTable, expiring
+from autolayout.targets.weights import Policy, is_steady
+from autolayout.torch_api.cover import Cover, pausing
+from autolayout.torch_api.dispatcher import onednn_enabled, without_autocast
+from autolayout.torch_api.private import any_autocast_enabled, interception
+from autolayout.torch_api.profiling import logger
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
+from autolayout.engine.spec.containers import tensors_in
 from autolayout.operators import entry
-from autolayout.operators.cover import Cover, active, everywhere
 from autolayout.operators.site import Operator
 from autolayout.operators.table import TABLE
-from autolayout.spec.containers import tensors_in
-from autolayout.torch_dispatcher import (
+from autolayout.torch_api.cover import Cover, active, everywhere
+from autolayout.torch_api.dispatcher import (
     ALL_THREADS,
     ONE_THREAD,
     Kernel,
@@ -21,7 +21,7 @@ from autolayout.torch_dispatcher import (
     redispatcher,
     register_kernels,
 )
-from autolayout.torch_private import next_node_number, node_number
+from autolayout.torch_api.private import next_node_number, node_number
 
 # The autograd nodes whose backward may call an operator of the table.
 _NODES = re.compile(

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from autolayout.dispatcher import Resolution
-from autolayout.observing import observed
+from autolayout.engine.dispatcher import Resolution
+from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.operators.entry import Binding, Call, Observer, observers
-from autolayout.operators.runtime import weights
-from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.torch_private import storage_id
+from autolayout.support.observing import observed
+from autolayout.targets import weights
+from autolayout.torch_api.private import storage_id
 from autolayout.units import format_seconds
 
 T = TypeVar("T")

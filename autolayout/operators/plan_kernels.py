@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
+from autolayout.engine.plan import Choice
+from autolayout.engine.recipes import parse_recipe
+from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.errors import UnfitPlanError, summary
-from autolayout.interrupts import own
-from autolayout.kernels.checksum import ChecksumKernel
-from autolayout.kernels.sequence import Sequencer
-from autolayout.kernels.toolchain import Kernel
-from autolayout.operators.lowerings.cpp import copy
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.site import Site, stand_in, with_tensors
 from autolayout.operators.table import TABLE
-from autolayout.plan import Choice
-from autolayout.recipes import parse_recipe
-from autolayout.spec.argument_spec import ArgumentSpec
+from autolayout.support.interrupts import own
+from autolayout.targets.cpu.kernels.checksum import ChecksumKernel
+from autolayout.targets.cpu.kernels.sequence import Sequencer
+from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.targets.cpu.routines import copy
 
 
 def kernels_at(site: Site) -> frozenset[Kernel]:

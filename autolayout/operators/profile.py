@@ -11,10 +11,10 @@ from torch import Tensor
 
 from autolayout.hardware.devices import backend_for
 from autolayout.operators.entry import Binding, Call
-from autolayout.operators.lowerings.windows import channels_last
 from autolayout.operators.site import tensors_of
-from autolayout.strides import follows, is_dense_in, is_inflated, memory_order
-from autolayout.torch_private import running_node
+from autolayout.program.windows import channels_last
+from autolayout.support.strides import follows, is_dense_in, is_inflated, memory_order
+from autolayout.torch_api.private import running_node
 
 _TOOLS = ("autolayout", "torch", "contextlib", "runpy")
 _WORDED_FROM = 1 << 10  # Elements. The layout of a smaller argument hardly matters.

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autolayout.plan import Choice
-from autolayout.recipes import write_choice
-from autolayout.strides import Order
+from autolayout.engine.plan import Choice
+from autolayout.engine.recipes import write_choice
+from autolayout.support.strides import Order
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autolayout.kernels.toolchain import Kernel
-from autolayout.lazy import lazy
-from autolayout.operators.lowerings.schedule import Keep
+from autolayout.engine.spec.argument_spec import Fields
 from autolayout.operators.recipe import Recipe
-from autolayout.spec.argument_spec import Fields
-from autolayout.torch_dispatcher import overload, parameters_of
+from autolayout.program.builder import Keep
+from autolayout.support.lazy import lazy
+from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.torch_api.dispatcher import overload, parameters_of
 
 Values = dict[str, Any]  # The arguments of a call, by the names in the operator's schema.
 

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import torch
 
 import autolayout
-from autolayout.tuning.noise import noise_like
+from autolayout.engine.tuning.noise import noise_like
 from autolayout.units import format_seconds
 from benchmarks import harness
 from benchmarks.gpu.bench import require_close

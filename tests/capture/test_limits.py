@@ -11,10 +11,10 @@ from torch.testing import assert_close
 import autolayout
 from autolayout import dispatch, explain, settings
 from autolayout.capture import allowance, capture
-from autolayout.dispatcher import replace_plan
+from autolayout.engine.dispatcher import replace_plan
+from autolayout.engine.plan import Decision
 from autolayout.functions.recipe import Output, Recipe
 from autolayout.functions.strategies import compiled, graph
-from autolayout.plan import Decision
 from tests.capture.running import Captured
 from tests.graph.forcing import forced
 

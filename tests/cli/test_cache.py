@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autolayout.plan import Condition, Plan
-from autolayout.spec.context import this_machine
-from autolayout.store.local import database
-from tests.store.samples import database_path, plan, spec, sql, store, write_bundle
+from autolayout.engine.plan import Condition, Plan
+from autolayout.engine.spec.context import this_machine
+from autolayout.engine.store.local import database
+from tests.engine.store.samples import database_path, plan, spec, sql, store, write_bundle
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x1b[31m\u202e"
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.store.samples import python, store
+from tests.engine.store.samples import python, store
 
 SCRIPT = """
 import sys, torch, autolayout

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import autolayout
-from autolayout.kernels import toolchain
+from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.like_torch import run_script
-from tests.kernels.calls import launches
 from tests.marks import needs_compiler
+from tests.targets.cpu.kernels.calls import launches
 
 pytestmark = needs_compiler
 
@@ -22,7 +22,7 @@ def test_a_folder_built_from_a_bundle_serves_without_a_compiler(cli, tmp_path):
     }
     run_script("from autolayout.cli import main; main(['cache', 'build'])", **stage)
     script = """
-        from tests.kernels.calls import launches
+        from tests.targets.cpu.kernels.calls import launches
         torch.set_num_threads(1)
         assert launches() and launches(5, 8, 300) and launches(8, 5, 512)
     """

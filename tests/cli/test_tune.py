@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import autolayout
-from autolayout import dispatcher
 from autolayout.cli.workload import running
-from tests.store.samples import python, restart, store
+from autolayout.engine import dispatcher
+from tests.engine.store.samples import python, restart, store
 
 PRODUCT = {"name": "product", "equation": "ij,jk->ik", "shapes": [[128, 128], [128, 128]]}
 DOTS = {"equation": "b i, b i -> b", "shapes": [[512, 64], [512, 64]], "strides": [[1, 512], None]}
@@ -136,7 +136,7 @@ def test_stray_rank_variables_start_no_collective(cli_json, workload, monkeypatc
 
 OWN_CACHE_PER_RANK = """
 import os
-from autolayout import dispatcher
+from autolayout.engine import dispatcher
 from autolayout.cli import main
 os.environ["AUTOLAYOUT_CACHE_DIR"] += os.environ["RANK"]
 main()

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction.runtime import launches as binding
+from autolayout.targets.cpu import launches as binding
 from tests.contraction.random_calls import assert_right, live_strides
 
 # In mode "frozen" each of these runs without timing. Kernels run only after a tuning.

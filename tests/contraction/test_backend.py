@@ -8,7 +8,7 @@ import torch
 
 import autolayout
 from autolayout.contraction import api
-from autolayout.tables import forget_bindings
+from autolayout.support.tables import forget_bindings
 from tests.contraction.networks import assert_close, network, reference
 
 pytestmark = pytest.mark.usefixtures("frozen")

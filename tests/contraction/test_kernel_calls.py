@@ -8,10 +8,10 @@ import torch
 
 import autolayout
 from autolayout.contraction.planning.recipe import Recipe, Variant
-from autolayout.dispatcher import replace_plan
-from autolayout.plan import Decision
+from autolayout.engine.dispatcher import replace_plan
+from autolayout.engine.plan import Decision
 from autolayout.settings import current
-from autolayout.tables import forget_bindings
+from autolayout.support.tables import forget_bindings
 from tests.contraction.like_torch import assert_like_torch, counting_launches
 from tests.contraction.random_calls import assert_right
 from tests.marks import needs_compiler

@@ -19,7 +19,7 @@ from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.bound import Bound
-from autolayout.kernels import toolchain
+from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.random_calls import binder_of, random_call, strided
 from tests.data_kinds import (
     FINITE_KINDS,

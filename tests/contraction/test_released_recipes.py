@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autolayout.contraction.planning.recipe import read_recipe
-from autolayout.plan import Choice
+from autolayout.engine.plan import Choice
 from tests.contraction.random_calls import assert_right, binder_of
 from tests.marks import needs_compiler
 

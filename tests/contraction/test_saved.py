@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout.contraction import saved
-from autolayout.spec.tensors import layout_in_spec
+from autolayout.engine.spec.tensors import layout_in_spec
 from tests.contraction.random_calls import binder_of, random_call, strided
 
 pytestmark = pytest.mark.usefixtures("frozen")

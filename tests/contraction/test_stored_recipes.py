@@ -11,9 +11,9 @@ import autolayout
 from autolayout import errors, settings
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import default_recipe
-from autolayout.dispatcher import replace_plan
-from autolayout.plan import Choice, Decision
-from autolayout.tables import forget_bindings
+from autolayout.engine.dispatcher import replace_plan
+from autolayout.engine.plan import Choice, Decision
+from autolayout.support.tables import forget_bindings
 from tests.contraction.like_torch import assert_like_torch, counting_launches
 from tests.contraction.random_calls import binder_of, random_call
 from tests.marks import needs_compiler

@@ -11,7 +11,7 @@ from autolayout.contraction import api, templates
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.lowerings.lower import lower, ranked_variants
 from autolayout.contraction.planning.recipe import Recipe
-from autolayout.contraction.planning.symbolic import trace
+from autolayout.program.symbolic import trace
 from tests.contraction.like_torch import assert_like_torch
 from tests.contraction.random_calls import binder_of, random_call
 from tests.marks import needs_compiler

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.spec import context
-from autolayout.tables import forget_bindings
+from autolayout.engine.spec import context
+from autolayout.support.tables import forget_bindings
 from tests.devices import simulator
 
 SIMULATED = os.environ.get("SIMULATED_DEVICE") == "1"

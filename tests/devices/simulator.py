@@ -23,8 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import autolayout
-from autolayout.contraction.runtime import transfers
 from autolayout.hardware import devices
+from autolayout.targets import transfers
 
 aten = torch.ops.aten
 

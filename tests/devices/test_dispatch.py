@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.spec import context
+from autolayout.engine.spec import context
 from tests.contraction.like_torch import run_script
 
 

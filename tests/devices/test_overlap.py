@@ -5,9 +5,9 @@ import torch
 
 import autolayout
 from autolayout.contraction.planning import overlap
-from autolayout.contraction.runtime import transfers
-from autolayout.contraction.runtime.transfers import CudaTransfer
 from autolayout.contraction.search import candidates
+from autolayout.targets import transfers
+from autolayout.targets.transfers import CudaTransfer
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
 from tests.devices import simulator

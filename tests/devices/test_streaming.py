@@ -8,8 +8,8 @@ import torch
 
 import autolayout
 from autolayout import compat
-from autolayout.contraction.runtime import transfers
 from autolayout.hardware.devices import backend_for
+from autolayout.targets import transfers
 from tests.contraction.random_calls import assert_right, live_strides, random_call
 from tests.contraction.splits import in_random_chunks
 

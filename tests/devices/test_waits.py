@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction.runtime import streaming, transfers
-from autolayout.contraction.runtime.transfers import CudaTransfer
+from autolayout.contraction.runtime import streaming
+from autolayout.targets import transfers
+from autolayout.targets.transfers import CudaTransfer
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
 

@@ -12,7 +12,7 @@ from autolayout.functions.strategies import STRATEGIES
 @pytest.fixture(autouse=True)
 def short_races(monkeypatch):
     """Which candidate is faster does not matter here, so one round of timing will do."""
-    from autolayout.tuning.race import Race
+    from autolayout.engine.tuning.race import Race
 
     run = Race.run
     monkeypatch.setattr(Race, "run", lambda self, seconds=1e9, rounds=1: run(self, seconds, 1))

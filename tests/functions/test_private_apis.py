@@ -5,7 +5,7 @@ import threading
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from autolayout import torch_private
+from autolayout.torch_api import private as torch_private
 
 
 def test_view_base():

@@ -15,9 +15,9 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout import AutolayoutWarning, dispatch, explain, settings
-from autolayout.dispatcher import replace_plan
+from autolayout.engine.dispatcher import replace_plan
+from autolayout.engine.plan import Choice, Decision
 from autolayout.functions.call import FunctionCall
-from autolayout.plan import Choice, Decision
 
 
 def function(x):

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 import autolayout
+from autolayout.engine.plan import Decision
 from autolayout.graph.call import GraphCall
 from autolayout.graph.log import GraphLog
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice, Recipe
 from autolayout.graph.runtime.program import Program
-from autolayout.kernels import toolchain
-from autolayout.plan import Decision
+from autolayout.targets.cpu.kernels import toolchain
 from tests.operators.forcing import assert_same
 
 UNCOMPILED = [(method, 0, False) for method in (AS_CAPTURED, BY_TORCH, "onednn", "mkl")]

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import autolayout
+from autolayout.engine.tuning import race
 from autolayout.errors import UnfitPlanError
 from autolayout.graph.recipe import KernelName, Recipe, kernels_of
-from autolayout.tuning import race
 from tests.graph.forcing import Net, batch_norm, forced
 from tests.marks import needs_compiler
 from tests.operators.forcing import assert_same

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autolayout.hardware.allocation import copy_strided, empty_strided
-from autolayout.strides import dense_strides, order_of
+from autolayout.support.strides import dense_strides, order_of
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

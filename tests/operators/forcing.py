@@ -6,15 +6,15 @@ from unittest import mock
 
 import torch
 
+from autolayout.engine.plan import NATIVE
+from autolayout.engine.tuning.race import Race
 from autolayout.errors import DeclinedError, UnfitPlanError
 from autolayout.operators import entry, interception
 from autolayout.operators.call import OperatorCall
-from autolayout.operators.cover import Cover, pausing
 from autolayout.operators.search.inputs import Inputs, orders_of
 from autolayout.operators.table import TABLE
-from autolayout.plan import NATIVE
-from autolayout.tables import forget_bindings
-from autolayout.tuning.race import Race
+from autolayout.support.tables import forget_bindings
+from autolayout.torch_api.cover import Cover, pausing
 
 
 class Forced:

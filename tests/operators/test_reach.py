@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import autolayout
-from autolayout import dispatcher
+from autolayout.engine import dispatcher
 from autolayout.errors import DeclinedError
-from autolayout.kernels import compiler
 from autolayout.operators.log import OperatorLog
 from autolayout.operators.rules import relayout
-from autolayout.tables import forget_bindings
+from autolayout.support.tables import forget_bindings
+from autolayout.targets.cpu.kernels import compiler
 from tests.marks import has_torchscript
 from tests.operators.forcing import forced
 
@@ -183,7 +183,7 @@ def test_a_bundle_serves_a_bucket_with_the_same_bits_and_no_compiler(prefer, tmp
 
 def test_without_a_compiler_the_libraries_pack_and_the_plan_is_provisional(prefer, monkeypatch):
     prefer("onednn")
-    monkeypatch.setattr("autolayout.kernels.toolchain.functions", {})
+    monkeypatch.setattr("autolayout.targets.cpu.kernels.toolchain.functions", {})
     monkeypatch.setenv("CXX", "no-such-compiler")
     layer, x, log = nn.Linear(310, 330).requires_grad_(False), torch.randn(30, 310), OperatorLog()
     with autolayout.patch(operators=True), autolayout.configure(kernels="/nonexistent/kernels"):

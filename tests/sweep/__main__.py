@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
+from autolayout.engine.tuning.race import Race
 from autolayout.functions.strategies import inductor as inductor_strategy
-from autolayout.tuning.race import Race
 from tests.sweep.cases import entries
 from tests.sweep.checking import Tally, check, check_operators
 

@@ -16,10 +16,10 @@ from pydantic import (
 )
 
 from autolayout.contraction.planning.equation import EquationError, parse
-from autolayout.files.faults import DTYPES, dtype_name, first_fault
-from autolayout.files.json_text import FileError, parse_json, quoted
-from autolayout.files.locations import display_name, read_bytes
 from autolayout.settings import EinsumStrategy, Layout
+from autolayout.support.files.faults import DTYPES, dtype_name, first_fault
+from autolayout.support.files.json_text import FileError, parse_json, quoted
+from autolayout.support.files.locations import display_name, read_bytes
 from autolayout.units import parse_limit
 
 MAX_BYTES = 16 * 2**20

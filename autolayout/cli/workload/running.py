@@ -12,12 +12,12 @@ from torch import Tensor
 import autolayout
 from autolayout.cli.plans import timings
 from autolayout.cli.workload.case import Case
-from autolayout.dispatcher import BUSY, forget_tuning_counts
+from autolayout.engine.dispatcher import BUSY, forget_tuning_counts
+from autolayout.engine.report import Report
+from autolayout.engine.tuning.noise import noise_like
 from autolayout.errors import summary
 from autolayout.hardware.devices import backend_for
-from autolayout.report import Report
-from autolayout.strides import span
-from autolayout.tuning.noise import noise_like
+from autolayout.support.strides import span
 from autolayout.units import format_bytes
 
 _BUSY_SECONDS = 600.0

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from autolayout.contraction.lowerings import gemm, multiply, reduce, unrolled
-from autolayout.contraction.lowerings.builder import Builder, Step, View
-from autolayout.contraction.lowerings.cpp import indexed, loops, tiles
 from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.layers.steps import gemm, multiply, reduce, unrolled
+from autolayout.layers.steps.builder import Builder, Step, View
+from autolayout.targets.cpu.steps import indexed, loops, tiles
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.lowerings.builder import Builder, Step, View
-from autolayout.contraction.lowerings.cpp import indexed
-from autolayout.contraction.lowerings.operation_costs import program_seconds
-from autolayout.contraction.lowerings.operations import Dim, Pieces, Program
 from autolayout.contraction.planning.costs import has_fast_half
 from autolayout.contraction.planning.paths import Path, walk
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem, widened
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.planning.splitting import Split, chunk_count, effective
 from autolayout.errors import UnfitPlanError
-from autolayout.kernels.toolchain import Kernel
+from autolayout.layers.steps.builder import Builder, Step, View
+from autolayout.program.costs import program_seconds
+from autolayout.program.operations import Dim, Pieces, Program
+from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.targets.cpu.steps import indexed
 
 Chooser = Callable[[int, Builder, Step], Variant]
 

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from autolayout.contraction.lowerings.operations import Program, TorchEinsum
 from autolayout.contraction.planning.paths import Path, PathStep, walk
 from autolayout.contraction.planning.problem import HALF_DTYPES, Problem
+from autolayout.program.operations import Program, TorchEinsum
 
 
 def plain_program(problem: Problem, path: Path, returns_result: bool) -> Program:

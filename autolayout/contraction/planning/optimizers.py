@@ -8,7 +8,7 @@ import opt_einsum
 
 from autolayout.contraction.planning.equation import Equation
 from autolayout.contraction.planning.paths import Path, left_to_right, pairwise, walk
-from autolayout.interrupts import own
+from autolayout.support.interrupts import own
 
 _FORMS = "a path such as [(1, 2), (0, 1)], the name of a search, or an optimiser"
 

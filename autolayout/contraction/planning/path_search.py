@@ -23,7 +23,7 @@ from autolayout.contraction.planning.paths import (
     walk,
 )
 from autolayout.contraction.planning.problem import Problem
-from autolayout.tables import BoundedTable
+from autolayout.support.tables import BoundedTable
 
 _EXHAUSTIVE_UP_TO = 9
 _FEW_TRIALS = 8

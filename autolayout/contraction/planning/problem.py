@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.planning.equation import Equation
-from autolayout.strides import dense_strides, order_of
+from autolayout.support.strides import dense_strides, order_of
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 

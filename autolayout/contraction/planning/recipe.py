@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from autolayout.contraction.planning.paths import Path
-from autolayout.plan import Choice
-from autolayout.recipes import parse_recipe, write_choice
+from autolayout.engine.plan import Choice
+from autolayout.engine.recipes import parse_recipe, write_choice
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from autolayout.contraction.planning.equation import parse
 from autolayout.contraction.planning.paths import Path, left_to_right, walk
 from autolayout.contraction.planning.problem import Operand, Problem
-from autolayout.strides import dense_strides
+from autolayout.support.strides import dense_strides
 
 
 class Stage(NamedTuple):

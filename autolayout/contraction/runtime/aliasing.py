@@ -14,8 +14,8 @@ from torch import Tensor
 
 from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.stored import Converted, Stored
-from autolayout.interrupts import own
-from autolayout.strides import span
+from autolayout.support.interrupts import own
+from autolayout.support.strides import span
 
 _TRACED_FROM_BYTES = 1 << 18  # A smaller result is copied sooner than its memory is traced.
 _ZARR_FOLDERS = {"LocalStore": "root", "DirectoryStore": "path"}

@@ -6,7 +6,6 @@ import torch
 
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import Bucket, build, default_recipe
-from autolayout.contraction.lowerings.operations import Program
 from autolayout.contraction.lowerings.plain import plain_program
 from autolayout.contraction.planning.overlap import overlapping
 from autolayout.contraction.planning.paths import Path, is_valid
@@ -23,6 +22,7 @@ from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
+from autolayout.program.operations import Program
 from autolayout.units import MemoryLimit, format_bytes
 
 Runner = BoundProgram | Chunked

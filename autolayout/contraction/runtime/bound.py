@@ -11,13 +11,14 @@ from torch import Tensor
 from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count
-from autolayout.contraction.runtime import kept_memory, overflow
+from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.binding import Binder, Runner
-from autolayout.contraction.runtime.kept_memory import new_result
 from autolayout.errors import MemoryLimitError
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import DeviceMemoryError, is_out_of_memory
-from autolayout.interrupts import own
+from autolayout.support.interrupts import own
+from autolayout.targets import kept_memory
+from autolayout.targets.kept_memory import new_result
 
 _MAX_FURTHER_CHUNKS = 4096  # With finer ones, the caller is better served by the error.
 

@@ -9,16 +9,17 @@ from torch import Tensor
 from autolayout.contraction.planning.overlap import streamed_seconds
 from autolayout.contraction.planning.problem import Home, Operand, Problem, widened
 from autolayout.contraction.planning.splitting import Split, chunk_count, loop_order
-from autolayout.contraction.runtime import kept_memory, streaming
-from autolayout.contraction.runtime.kept_memory import Workspace, new_result
+from autolayout.contraction.runtime import streaming
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.runtime.streaming import Chunk, Traffic
-from autolayout.contraction.runtime.transfers import Transfer, transfer_for
 from autolayout.hardware.allocation import copy_into, empty_strided
-from autolayout.interrupts import finishing
-from autolayout.kernels import toolchain
-from autolayout.kernels.toolchain import Kernel
-from autolayout.progress import ProgressBar
+from autolayout.support.interrupts import finishing
+from autolayout.support.progress import ProgressBar
+from autolayout.targets import kept_memory
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.targets.kept_memory import Workspace, new_result
+from autolayout.targets.transfers import Transfer, transfer_for
 
 _FAN = 32  # No running sum of chunks gets more terms.
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autolayout.hardware.allocation import advise
-from autolayout.strides import span
+from autolayout.support.strides import span
 
 _SHARED_MODES = ("r", "r+", "w+")
 _MAPS = "/proc/self/maps"

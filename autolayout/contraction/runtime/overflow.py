@@ -19,7 +19,7 @@ from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
 from autolayout.contraction.runtime.stored import Stored, slabs
-from autolayout.strides import memory_order
+from autolayout.support.strides import memory_order
 
 _SLAB_BYTES = 1 << 18
 _MAGNITUDES_BYTES = 1 << 20  # So many are made at a time, and stay in the cache.

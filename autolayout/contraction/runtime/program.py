@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operation_costs import program_seconds
-from autolayout.contraction.lowerings.operations import Program
-from autolayout.contraction.runtime import calls, kept_memory
-from autolayout.contraction.runtime.kept_memory import Workspace
-from autolayout.kernels import toolchain
-from autolayout.kernels.toolchain import Kernel
-from autolayout.lazy import lazy
+from autolayout.program.costs import program_seconds
+from autolayout.program.operations import Program
+from autolayout.support.lazy import lazy
+from autolayout.targets import calls, kept_memory
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.targets.kept_memory import Workspace
 
 
 class BoundProgram:

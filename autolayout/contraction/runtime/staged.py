@@ -12,11 +12,11 @@ from torch import Tensor
 
 from autolayout.contraction.planning.problem import Operand
 from autolayout.contraction.planning.stages import Stage
-from autolayout.contraction.runtime.kept_memory import new_result
 from autolayout.contraction.runtime.memmaps import mark_mapped, mark_private
 from autolayout.contraction.runtime.stored import Stored
 from autolayout.errors import summary, warn_once
-from autolayout.interrupts import own
+from autolayout.support.interrupts import own
+from autolayout.targets.kept_memory import new_result
 from autolayout.units import format_bytes
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autolayout.contraction.runtime import memmaps
 from autolayout.hardware.allocation import empty_strided
-from autolayout.strides import Order, dense_strides, order_of
+from autolayout.support.strides import Order, dense_strides, order_of
 
 _LIBRARIES = ("h5py", "zarr")
 

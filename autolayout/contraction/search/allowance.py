@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from autolayout.statistics import ledger
+from autolayout.engine.statistics import ledger
 
 SHORT_SECONDS = 1e-3
 

@@ -13,17 +13,18 @@ from autolayout.contraction.planning.overlap import overlapping
 from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import chunk_count, shared_among
-from autolayout.contraction.runtime import kept_memory, overflow
+from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.search.inputs import TrialInputs, trial_inputs
+from autolayout.engine.plan import Choice, Condition, Decision
+from autolayout.engine.tuning.budget import Budget
+from autolayout.engine.tuning.race import Race, Stopwatch
+from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import CompilerError, MemoryLimitError, UnfitPlanError, summary
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import backend_for
-from autolayout.plan import Choice, Condition, Decision
-from autolayout.progress import ProgressBar
-from autolayout.tuning.budget import Budget
-from autolayout.tuning.race import Race, Stopwatch
-from autolayout.tuning.timing import Candidate
+from autolayout.support.progress import ProgressBar
+from autolayout.targets import kept_memory
 from autolayout.units import format_bytes
 
 _WHOLE_UP_TO_SECONDS = 0.03  # A call that the cost model puts above this is first timed on a slice.

@@ -14,11 +14,11 @@ from autolayout.contraction.planning.splitting import CONVERTED_BLOCK_BYTES, sli
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import release_pages
 from autolayout.contraction.runtime.stored import Stored
-from autolayout.lazy import lazy
-from autolayout.spec.context import float32_precision
-from autolayout.strides import span
-from autolayout.tuning.check import mismatch
-from autolayout.tuning.noise import noise_like
+from autolayout.engine.spec.context import float32_precision
+from autolayout.engine.tuning.check import mismatch
+from autolayout.engine.tuning.noise import noise_like
+from autolayout.support.lazy import lazy
+from autolayout.support.strides import span
 
 _SAMPLE_ELEMENTS = 256
 _FEW_ELEMENTS = 16

@@ -11,8 +11,8 @@ from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.paths import path_seconds
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime.binding import Binder
-from autolayout.kernels import toolchain
-from autolayout.neighbours import Neighbour
+from autolayout.engine.neighbours import Neighbour
+from autolayout.targets.cpu.kernels import toolchain
 
 _NEAR_EACH, _NEAR_ALL = 2, 4  # Buckets, along one label and over all.
 _SHORT_SECONDS = 3e-4

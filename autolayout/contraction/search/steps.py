@@ -9,25 +9,26 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from autolayout.contraction.lowerings.builder import Builder, Step
-from autolayout.contraction.lowerings.cpp import indexed
 from autolayout.contraction.lowerings.lower import Draft, lower, ranked_variants, try_variant
-from autolayout.contraction.lowerings.operations import Launch
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe, Variant
-from autolayout.contraction.runtime import kept_memory, streaming
+from autolayout.contraction.runtime import streaming
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.search.inputs import TrialInputs
+from autolayout.engine.tuning.budget import Budget
+from autolayout.engine.tuning.race import Race, Stopwatch
+from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import UnfitPlanError
 from autolayout.hardware.allocation import empty_strided
-from autolayout.kernels import toolchain
-from autolayout.kernels.sequence import Sequencer
-from autolayout.kernels.toolchain import Kernel
-from autolayout.tuning.budget import Budget
-from autolayout.tuning.race import Race, Stopwatch
-from autolayout.tuning.timing import Candidate
+from autolayout.layers.steps.builder import Builder, Step
+from autolayout.program.operations import Launch
+from autolayout.targets import kept_memory
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.kernels.sequence import Sequencer
+from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.targets.cpu.steps import indexed
 
 _HOPELESS = 5.0  # The cost model is not wrong by this factor.
 _LONG_SECONDS = 0.001  # From here on it is right to within half of that, and trials are dear.

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from autolayout.contraction.lowerings import has_kernels
-from autolayout.contraction.lowerings.builder import Builder, Step
 from autolayout.contraction.lowerings.lower import Draft, cheapest, lower
 from autolayout.contraction.planning.costs import CACHE_BYTES, rates_of
 from autolayout.contraction.planning.overlap import finer_splits, overlapping
@@ -28,9 +27,10 @@ from autolayout.contraction.search.steps import (
     compile_drafts,
     shortlist,
 )
+from autolayout.engine.plan import Decision
 from autolayout.errors import MemoryLimitError, UnfitPlanError
-from autolayout.kernels import compiler
-from autolayout.plan import Decision
+from autolayout.layers.steps.builder import Builder, Step
+from autolayout.targets.cpu.kernels import compiler
 from autolayout.units import format_seconds
 
 

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Generator, Tensor
 
-from autolayout.interrupts import finishing
-from autolayout.observing import observed
-from autolayout.torch_dispatcher import (
+from autolayout.support.interrupts import finishing
+from autolayout.support.observing import observed
+from autolayout.torch_api.dispatcher import (
     ONE_THREAD,
     Kernel,
     keys_below,

@@ -3,17 +3,17 @@
 import functools
 from dataclasses import dataclass, field
 
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.engine.spec.reach import Reach, reach_of
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.introspection import Introspection
 from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.path import Path
 from autolayout.functions.effects.probe import Probe
 from autolayout.functions.effects.python_values import PythonValues
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.target import CallSpec
-from autolayout.interrupts import finishing, suppress
-from autolayout.spec.containers import tensors_in
-from autolayout.spec.reach import Reach, reach_of
-from autolayout.torch_private import next_node_number
+from autolayout.support.interrupts import finishing, suppress
+from autolayout.torch_api.private import next_node_number
 
 
 @dataclass
@@ -30,25 +30,25 @@ class SpecFacts:
 
 
 def facts_of(described: CallSpec) -> SpecFacts:
-    target = described.target
+    callee = described.callee
     # The graph goes by position, which depends on the order of the keywords.
     key = described.spec, *described.call.kwargs
-    facts = target.spec_facts.get(key)
+    facts = callee.spec_facts.get(key)
     if facts is None:
         reach = _reach(described)
-        values = PythonValues.of(reach, target.code_facts.bindings)
-        facts = target.spec_facts.remember(key, SpecFacts(Introspection.of(reach), values))
+        values = PythonValues.of(reach, callee.code_facts.bindings)
+        facts = callee.spec_facts.remember(key, SpecFacts(Introspection.of(reach), values))
     return facts
 
 
 def values_digest(described: CallSpec) -> str:
     """Equal for calls that read equal Python values."""
-    return facts_of(described).values.digest(described.target.in_order(described.call))
+    return facts_of(described).values.digest(described.callee.in_order(described.call))
 
 
 def _reach(described: CallSpec) -> Reach:
-    in_order = Invocation(tuple(described.target.in_order(described.call)), {})
-    return reach_of(described.target.function, *in_order.others)
+    in_order = Invocation(tuple(described.callee.in_order(described.call)), {})
+    return reach_of(described.callee.function, *in_order.others)
 
 
 def learn_graph(described: CallSpec) -> None:
@@ -56,7 +56,7 @@ def learn_graph(described: CallSpec) -> None:
 
     Under the probe itself, some of torch's operators save other tensors.
     """
-    call, function = described.call, described.target.function
+    call, function = described.call, described.callee.function
     probe = Probe(function, call, described.backend, rehearsal=True)
     with suppress(Exception):  # The real call will raise it.
         probe.run(function)

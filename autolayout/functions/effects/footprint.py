@@ -1,27 +1,21 @@
 """Predicting the working memory of a call without making it."""
 
-import itertools
 import weakref
 from typing import Any
 
 import torch
 
+from autolayout.engine.spec.containers import map_tensors, tensors_in
 from autolayout.functions.effects.watch import Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
-from autolayout.interrupts import own
-from autolayout.spec.containers import map_tensors, tensors_in
-from autolayout.torch_private import (
+from autolayout.support.interrupts import own
+from autolayout.torch_api.private import (
     faking_tensors,
     storage_id,
     watching_operators,
     written_arguments,
 )
-
-
-def result_bytes(result: Any) -> int:
-    strided = [t for t in tensors_in(result) if t.layout is torch.strided]
-    return sum({storage_id(t): t.untyped_storage().nbytes() for t in strided}.values())
 
 
 class _Meter:
@@ -85,8 +79,3 @@ def measured_bytes(function: Function, call: Invocation) -> int:
     meter = _Meter()
     with watching_operators(meter):
         return meter.peak_beside(call.apply(function))
-
-
-def peak_beside(sizes: list[int], result: Any) -> int | None:
-    """The working memory of a run, from what `recording_allocations` saw of it."""
-    return max(max(itertools.accumulate(sizes)) - result_bytes(result), 0) if sizes else None

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autolayout.engine.spec.identity import short_name
+from autolayout.engine.spec.looking import entries_of, items_of
+from autolayout.engine.spec.reach import Binding, Reach, is_installed, nested_code, package_of
 from autolayout.functions.effects.snapshot import Snapshot
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.runtime.copies import is_pinned
-from autolayout.spec.identity import short_name
-from autolayout.spec.looking import entries_of, items_of
-from autolayout.spec.reach import Binding, Reach, is_installed, nested_code, package_of
-from autolayout.strides import is_dense_in, memory_order
-from autolayout.torch_private import storage_id, view_base
+from autolayout.support.strides import is_dense_in, memory_order
+from autolayout.torch_api.private import storage_id, view_base
 
 
 @dataclass(frozen=True)

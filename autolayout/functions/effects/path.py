@@ -14,16 +14,16 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from autolayout.interrupts import finishing, is_signal_handler
-from autolayout.spec.identity import code_hash
-from autolayout.spec.reach import TRUSTED
+from autolayout.engine.spec.identity import code_hash
+from autolayout.engine.spec.reach import TRUSTED
+from autolayout.support.interrupts import finishing, is_signal_handler
 
 T = TypeVar("T")
 
 KNOWN = TRUSTED | {"opt_einsum"}  # Packages whose own code is not the user's. Torch calls the last.
 _OUR_WORK = tuple(
     f"autolayout.{name}"
-    for name in ("dispatcher", "contraction", "operators.entry", "functions.target")
+    for name in ("engine.dispatcher", "contraction", "operators.entry", "functions.callee")
 )
 
 

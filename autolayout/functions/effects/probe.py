@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import set_multithreading_enabled
 
+from autolayout.engine.spec.arguments import extras_of, is_plain_value
+from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.functions.effects import draws
 from autolayout.functions.effects.path import Path, Stopped
 from autolayout.functions.effects.safe_operators import is_safe
@@ -18,11 +20,9 @@ from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import fingerprint
 from autolayout.hardware.devices import Backend, backend_for, with_index
-from autolayout.operators.cover import Cover
-from autolayout.spec.arguments import extras_of, is_plain_value
-from autolayout.spec.containers import leaves, tensors_in
-from autolayout.torch_layouts import depends_on_layout
-from autolayout.torch_private import (
+from autolayout.torch_api.cover import Cover
+from autolayout.torch_api.layouts import depends_on_layout
+from autolayout.torch_api.private import (
     in_backward,
     operator_name,
     storage_id,

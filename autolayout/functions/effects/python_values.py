@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from autolayout.spec.containers import children, is_container
-from autolayout.spec.identity import digest
-from autolayout.spec.looking import (
+from autolayout.engine.spec.containers import children, is_container
+from autolayout.engine.spec.identity import digest
+from autolayout.engine.spec.looking import (
     attributes_of,
     bases_of,
     entries_of,
@@ -23,8 +23,8 @@ from autolayout.spec.looking import (
     slot_value,
     slots_of,
 )
-from autolayout.spec.reach import Binding, Reach, is_trusted, nested_code
-from autolayout.torch_private import module_parts
+from autolayout.engine.spec.reach import Binding, Reach, is_trusted, nested_code
+from autolayout.torch_api.private import module_parts
 
 _DEPTH = 4  # Containers and objects below a variable, an argument or a module.
 _MAX_ENTRIES = 1000

@@ -8,7 +8,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from autolayout.spec.looking import bases_of, home_of, namespace_of
+from autolayout.engine.spec.looking import bases_of, home_of, namespace_of
 
 # Modules and packages in which everything is safe, apart from `_EXCEPTIONS`.
 _HOMES = frozenset(

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Generator, Tensor, nn
 
+from autolayout.engine.spec.looking import modules_in
 from autolayout.functions.effects import draws
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.runtime.copies import memory_of, overwrite
-from autolayout.spec.looking import modules_in
-from autolayout.strides import is_dense_in, memory_order
-from autolayout.torch_private import (
+from autolayout.support.strides import is_dense_in, memory_order
+from autolayout.torch_api.private import (
     module_parts,
     module_with_parts,
     set_write_count,

@@ -12,8 +12,8 @@ from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import copy_in_order
 from autolayout.hardware.devices import Backend
-from autolayout.interrupts import suppress
-from autolayout.strides import memory_order
+from autolayout.support.interrupts import suppress
+from autolayout.support.strides import memory_order
 
 _KEPT_SIZE = 16  # Smaller dimensions, such as kernels and coordinates, mean something as they are.
 

@@ -30,12 +30,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autolayout.functions.effects import state
-from autolayout.functions.effects.safe_calls import hides_state, is_safe_call
-from autolayout.functions.effects.state import VALUES, State, Table
-from autolayout.functions.effects.stores import imports_in
-from autolayout.functions.invocation import Invocation
-from autolayout.spec.looking import (
+from autolayout.engine.spec.looking import (
     attributes_of,
     bases_of,
     entries_of,
@@ -44,8 +39,13 @@ from autolayout.spec.looking import (
     namespace_of,
     slots_of,
 )
-from autolayout.spec.reach import Binding, global_names, is_trusted, package_of
-from autolayout.torch_private import module_parts, scripted_code, storage_id
+from autolayout.engine.spec.reach import Binding, global_names, is_trusted, package_of
+from autolayout.functions.effects import state
+from autolayout.functions.effects.safe_calls import hides_state, is_safe_call
+from autolayout.functions.effects.state import VALUES, State, Table
+from autolayout.functions.effects.stores import imports_in
+from autolayout.functions.invocation import Invocation
+from autolayout.torch_api.private import module_parts, scripted_code, storage_id
 
 _NAMED, _UNNAMED = sys.maxsize, 3  # Depths, in containers and objects.
 _MAX_UNNAMED_ENTRIES = 1000

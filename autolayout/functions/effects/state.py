@@ -11,10 +11,15 @@ import torch
 import xxhash
 from torch import Tensor
 
-from autolayout.interrupts import own
-from autolayout.spec.looking import entries_of, items_of, namespace_of, slot_value
-from autolayout.spec.reach import Binding
-from autolayout.torch_private import gradient_hooks, is_dynamo_mark, storage_id, without_subclasses
+from autolayout.engine.spec.looking import entries_of, items_of, namespace_of, slot_value
+from autolayout.engine.spec.reach import Binding
+from autolayout.support.interrupts import own
+from autolayout.torch_api.private import (
+    gradient_hooks,
+    is_dynamo_mark,
+    storage_id,
+    without_subclasses,
+)
 
 VALUES = frozenset({bool, int, float, complex, str, bytes, type(None), torch.Size, torch.dtype})
 

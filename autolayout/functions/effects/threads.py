@@ -5,8 +5,8 @@ import threading
 import traceback
 from types import FrameType
 
+from autolayout.engine.spec.reach import is_installed
 from autolayout.functions.effects.path import package_of_frame
-from autolayout.spec.reach import is_installed
 
 
 class Solitude:

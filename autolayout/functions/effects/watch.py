@@ -19,6 +19,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.engine.spec.identity import short_name
+from autolayout.engine.spec.looking import COLLECTIONS
+from autolayout.engine.spec.reach import reach_of
 from autolayout.functions.effects.path import (
     KNOWN,
     Path,
@@ -35,12 +39,8 @@ from autolayout.functions.effects.stores import catches_everything, stores_in
 from autolayout.functions.effects.threads import Solitude
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
-from autolayout.interrupts import finishing
-from autolayout.spec.containers import tensors_in
-from autolayout.spec.identity import short_name
-from autolayout.spec.looking import COLLECTIONS
-from autolayout.spec.reach import reach_of
-from autolayout.torch_private import global_module_hooks
+from autolayout.support.interrupts import finishing
+from autolayout.torch_api.private import global_module_hooks
 
 T = TypeVar("T")
 # Is told of a tensor that goes to NumPy, and whether a rehearsal does not know what for.

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.spec.arguments import extras_of
+from autolayout.engine.spec.containers import swap_tensors
 from autolayout.functions.effects import output_graph
 from autolayout.functions.invocation import Invocation
 from autolayout.hardware.allocation import copy_strided
-from autolayout.profiling import logger, named_range
-from autolayout.spec.arguments import extras_of
-from autolayout.spec.containers import swap_tensors
-from autolayout.strides import Order, dense_strides, is_inflated, span
-from autolayout.torch_private import negative_view, write_count
+from autolayout.support.strides import Order, dense_strides, is_inflated, span
+from autolayout.torch_api.private import negative_view, write_count
+from autolayout.torch_api.profiling import logger, named_range
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

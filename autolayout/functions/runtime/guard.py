@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from autolayout.engine.plan import LEFT_ALONE, NATIVE, Decision
+from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError, summary
 from autolayout.functions.effects import draws
 from autolayout.functions.effects.output_graph import OutputGraph
@@ -27,10 +29,8 @@ from autolayout.functions.runtime.outputs import (
 )
 from autolayout.hardware.devices import Backend
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import own
-from autolayout.plan import LEFT_ALONE, NATIVE, Decision
-from autolayout.spec.containers import tensors_in
-from autolayout.torch_private import next_node_number, write_count
+from autolayout.support.interrupts import own
+from autolayout.torch_api.private import next_node_number, write_count
 
 _MAX_VAIN_LOOKS = 3  # The first calls of a process may differ by a one-time set-up.
 

@@ -7,14 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.spec.arguments import extras_of
+from autolayout.engine.spec.containers import distinct_tensors, swap_tensors
 from autolayout.errors import UnfitPlanError, warn_once
 from autolayout.functions.effects import output_graph
 from autolayout.functions.recipe import Output
 from autolayout.functions.runtime.copies import copy_in_order, is_pinned
-from autolayout.spec.arguments import extras_of
-from autolayout.spec.containers import distinct_tensors, swap_tensors
-from autolayout.strides import Order, dense_strides, follows, is_dense_in, is_inflated, memory_order
-from autolayout.torch_private import next_node_number, node_number, storage_id, view_base
+from autolayout.support.strides import (
+    Order,
+    dense_strides,
+    follows,
+    is_dense_in,
+    is_inflated,
+    memory_order,
+)
+from autolayout.torch_api.private import next_node_number, node_number, storage_id, view_base
 
 _IN_ARGUMENT = -1
 _IN_COPY = -2

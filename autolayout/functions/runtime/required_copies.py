@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.functions.callee import Callee
 from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.probe import Probe
 from autolayout.functions.effects.sandbox import Sandbox
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import Copies, CopyStep, overwrite
-from autolayout.functions.target import Target
 from autolayout.hardware.devices import backend_for
-from autolayout.interrupts import own, suppress
-from autolayout.spec.containers import tensors_in
-from autolayout.strides import is_inflated
-from autolayout.torch_private import next_node_number
+from autolayout.support.interrupts import own, suppress
+from autolayout.support.strides import is_inflated
+from autolayout.torch_api.private import next_node_number
 
 _TORCHS_WORDS = (
     "view size is not compatible with input tensor's size and stride",
@@ -94,49 +94,49 @@ def _copy_back_quietly(copies: Copies, known: list[int]) -> None:
             overwrite(original, copy)
 
 
-def on_copies(target: Target) -> OnCopies:
+def on_copies(callee: Callee) -> OnCopies:
     # A kernel that ignores strides does run plain, and its backward then checks the argument.
-    checks_saved = target.options.contiguous_only
-    return OnCopies(target.function, target.code_facts.may_need_contiguous, checks_saved)
+    checks_saved = callee.options.contiguous_only
+    return OnCopies(callee.function, callee.code_facts.may_need_contiguous, checks_saved)
 
 
 class Unplanned:
     """The plain call, for calls that were never probed. Its first run learns if it needs copies."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, callee: Callee) -> None:
+        self._callee = callee
         self._known: Function | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._known is not None:
             return self._known(*args, **kwargs)
-        target, call = self._target, Invocation(args, kwargs)
+        callee, call = self._callee, Invocation(args, kwargs)
         steps = contiguous_steps(call)
         if not steps:
-            self._known = target.function
-        elif target.options.contiguous_only and target.code_facts.may_need_contiguous:
-            self._known = on_copies(target)
+            self._known = callee.function
+        elif callee.options.contiguous_only and callee.code_facts.may_need_contiguous:
+            self._known = on_copies(callee)
         else:
             try:
-                result = call.apply(target.function)
+                result = call.apply(callee.function)
             except own(RuntimeError) as error:
-                if not is_stride_error(error) or (rest := rest_of(target, call)) is None:
+                if not is_stride_error(error) or (rest := rest_of(callee, call)) is None:
                     raise
-                self._known, call = on_copies(target), rest
+                self._known, call = on_copies(callee), rest
             else:
-                self._known = target.function
+                self._known = callee.function
                 return result
         return call.apply(self._known)
 
 
-def rest_of(target: Target, call: Invocation) -> Invocation | None:
+def rest_of(callee: Callee, call: Invocation) -> Invocation | None:
     """After a stride error: the call to make on copies, or None if the failed run had an effect.
 
     A rehearsal shows what that run did. The buffers that it has updated are not updated again.
     """
-    probe = Probe(target.function, call, backend_for(call.tensors[0].device), rehearsal=True)
+    probe = Probe(callee.function, call, backend_for(call.tensors[0].device), rehearsal=True)
     with suppress(RuntimeError):
-        probe.run(target.function)
+        probe.run(callee.function)
     sandbox = Sandbox(call, probe.findings.buffers)
     has_all = probe.findings.buffers == set(sandbox.origins.values())
     return sandbox.inside(call) if has_all and not probe.findings.effect else None

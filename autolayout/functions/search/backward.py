@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.spec.containers import distinct_tensors
+from autolayout.engine.tuning.noise import noise_like
+from autolayout.engine.tuning.turn import shared_with_backward
 from autolayout.functions.invocation import Invocation
-from autolayout.spec.containers import distinct_tensors
-from autolayout.strides import dense_strides, memory_order
-from autolayout.torch_private import gradient_hooks, node_number
-from autolayout.tuning.noise import noise_like
-from autolayout.tuning.turn import shared_with_backward
+from autolayout.support.strides import dense_strides, memory_order
+from autolayout.torch_api.private import gradient_hooks, node_number
 
 
 def detached(call: Invocation) -> Invocation:

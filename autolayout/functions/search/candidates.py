@@ -4,9 +4,15 @@ import functools
 import re
 from dataclasses import replace
 
-from autolayout.contraction.runtime import kept_memory
+from autolayout.engine.plan import Condition
+from autolayout.engine.provisional import CHANGING_INPUTS
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.engine.tuning.budget import Budget
+from autolayout.engine.tuning.peaks import peak_beside, result_bytes
+from autolayout.engine.tuning.race import Race, Verdict
+from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import UnfitPlanError
-from autolayout.functions.effects.footprint import peak_beside, result_bytes
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import Copies
@@ -15,17 +21,11 @@ from autolayout.functions.runtime.outputs import make_contiguous
 from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.reference import Checker, StepResult
 from autolayout.functions.strategies import NATIVE_STRATEGY
-from autolayout.functions.target import CallSpec
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import stopwatch_for
-from autolayout.interrupts import own, suppress
-from autolayout.plan import Condition
-from autolayout.provisional import CHANGING_INPUTS
-from autolayout.spec.containers import tensors_in
-from autolayout.torch_private import is_compiler_failure, recording_allocations
-from autolayout.tuning.budget import Budget
-from autolayout.tuning.race import Race, Verdict
-from autolayout.tuning.timing import Candidate
+from autolayout.support.interrupts import own, suppress
+from autolayout.targets import kept_memory
+from autolayout.torch_api.private import is_compiler_failure, recording_allocations
 
 # A larger result takes longer to compare than to make, so only a leader's is checked.
 _CHECKED_AT_ONCE_BYTES = 1 << 20
@@ -35,16 +35,16 @@ class Candidates:
     """Starts with the plain call, whose first run is the reference."""
 
     def __init__(self, described: CallSpec, checker: Checker, budget: Budget) -> None:
-        backends, target = checker.probe.backends, described.target
-        may_win = target.options.allows("native")
+        backends, callee = checker.probe.backends, described.callee
+        may_win = callee.options.allows("native")
         self.race: Race[Draft] = Race(stopwatch_for(backends), budget, len(backends) == 1, may_win)
         self.checker = checker
         self.budget = budget
         self._described = described
-        self._layout = target.options.layout
+        self._layout = callee.options.layout
         checker.sandbox.rewind()
-        plain = Draft("native", NATIVE_STRATEGY, Recipe(), Route(target.function), is_checked=True)
-        self.plain, made = self._warm_up(plain, target.function)
+        plain = Draft("native", NATIVE_STRATEGY, Recipe(), Route(callee.function), is_checked=True)
+        self.plain, made = self._warm_up(plain, callee.function)
         self.reference = None if made is None else checker.reference(made)
 
     def enter(self, draft: Draft) -> Candidate[Draft] | None:
@@ -97,7 +97,7 @@ class Candidates:
             if strategy.compiles and is_compiler_failure(error):
                 self.race.conditions.add(Condition("compiler", "compiling failed"))
                 if re.search("compiler|triton", str(error), re.I):
-                    self._described.target.compile_failure = fault
+                    self._described.callee.compile_failure = fault
         if fault is not None:
             self.race.exclude(draft.name, strategy.name, fault, status)
         return fault is None
@@ -190,7 +190,7 @@ def as_planned(described: CallSpec, draft: Draft) -> Function:
     if not draft.strategy.needs_guard(draft.route.outputs):
         return draft.route.function
     may_repeat = functools.partial(draft.strategy.may_repeat, draft.recipe)
-    function = described.target.function
+    function = described.callee.function
     return GuardedRun(draft.route, function, _refuse, described.backend, may_repeat)
 
 

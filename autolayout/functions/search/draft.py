@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.path import Stopped
@@ -15,8 +16,7 @@ from autolayout.functions.runtime.copies import Copies
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.runtime.outputs import describe_outputs, misfit_of, sharing
 from autolayout.functions.strategies.strategy import Strategy
-from autolayout.spec.containers import tensors_in
-from autolayout.torch_private import next_node_number
+from autolayout.torch_api.private import next_node_number
 
 
 @dataclass(eq=False)

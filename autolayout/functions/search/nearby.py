@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from autolayout.engine.neighbours import NEAR, Neighbour
+from autolayout.engine.plan import Choice
+from autolayout.engine.recipes import parse_recipe
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.recipe import Recipe, needs_reordering
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, NOTHING_TO_COPY, Strategy
-from autolayout.neighbours import NEAR, Neighbour
-from autolayout.plan import Choice
-from autolayout.recipes import parse_recipe
 
 KEEPS_LOSING = "it has gained nothing in other buckets of this call"
 

@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.spec.containers import leaves, outline, tensors_in
+from autolayout.engine.tuning.check import Distance, mismatch, tolerance
+from autolayout.engine.tuning.noise import noise_like
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.probe import Findings, Probe, is_strided
 from autolayout.functions.effects.sandbox import Sandbox
@@ -16,14 +20,10 @@ from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import memory_of
 from autolayout.functions.search.backward import Backward, detached
 from autolayout.functions.search.rounding import other_rounding
-from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import own
-from autolayout.lazy import lazy
-from autolayout.spec.containers import leaves, outline, tensors_in
-from autolayout.torch_private import next_node_number
-from autolayout.tuning.check import Distance, mismatch, tolerance
-from autolayout.tuning.noise import noise_like
+from autolayout.support.interrupts import own
+from autolayout.support.lazy import lazy
+from autolayout.torch_api.private import next_node_number
 
 _SAMPLE = 64
 # One ReLU that falls the other way changes a gradient a hundred times more than all rounding, and
@@ -60,7 +60,7 @@ class Checker:
         self.sandbox = probe.sandbox or Sandbox(probe.given, probe.findings.buffers)
         self.probe = probe
         self.backward = backward
-        self._plain = described.target.function
+        self._plain = described.callee.function
         self._backend = described.backend
 
     def step(self, function: Function, call: Invocation | None = None) -> StepResult:

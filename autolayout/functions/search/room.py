@@ -8,17 +8,18 @@ from dataclasses import replace
 
 import torch
 
-from autolayout.functions.effects.footprint import peak_beside, working_bytes
+from autolayout.engine.spec.context import autocast_dtype
+from autolayout.engine.tuning.peaks import peak_beside
+from autolayout.engine.tuning.timing import Candidate
+from autolayout.functions.callee import CallSpec
+from autolayout.functions.effects.footprint import working_bytes
 from autolayout.functions.effects.shrinking import Shrinking
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.search.candidates import as_planned
 from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.reference import Checker
 from autolayout.functions.strategies import compiled
-from autolayout.functions.target import CallSpec
-from autolayout.spec.context import autocast_dtype
-from autolayout.torch_private import recording_allocations
-from autolayout.tuning.timing import Candidate
+from autolayout.torch_api.private import recording_allocations
 from autolayout.units import format_bytes
 
 _SPARE_ROOM = 8

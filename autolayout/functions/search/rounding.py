@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.spec.containers import map_tensors, tensors_in
+from autolayout.engine.spec.context import float32_precision
+from autolayout.engine.tuning.noise import noise_like
 from autolayout.functions.effects.probe import is_strided, reduction_length
-from autolayout.spec.containers import map_tensors, tensors_in
-from autolayout.spec.context import float32_precision
-from autolayout.torch_private import operator_name, watching_operators, written_arguments
-from autolayout.tuning.noise import noise_like
+from autolayout.torch_api.private import operator_name, watching_operators, written_arguments
 
 # Each with the setting that may let it multiply float32 in a lower precision.
 _SUMS = {

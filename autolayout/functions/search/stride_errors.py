@@ -3,24 +3,24 @@
 import torch
 from torch import Tensor
 
+from autolayout.engine.plan import Decision
 from autolayout.errors import summary
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.probe import Probe
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import Copies
 from autolayout.functions.runtime.required_copies import contiguous_steps
 from autolayout.functions.search.reference import Checker
-from autolayout.functions.target import CallSpec
-from autolayout.interrupts import finishing, own
-from autolayout.plan import Decision
-from autolayout.strides import span
+from autolayout.support.interrupts import finishing, own
+from autolayout.support.strides import span
 
 ON_COPIES = Recipe(required=True).choice("contiguous")
 
 
 def start_on_copies(described: CallSpec) -> Decision | None:
     """Make the first run on copies. Returns None if the plain call can take over from it."""
-    call, function = described.call, described.target.function
-    code_facts = described.target.code_facts
+    call, function = described.call, described.callee.function
+    code_facts = described.callee.code_facts
     copies = Copies(call, contiguous_steps(call))
     # Code that may need its copies gets them for good; other code can be rehearsed.
     for_real = code_facts.may_need_contiguous

@@ -10,9 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.neighbours import FROM_NEIGHBOUR, Neighbour
+from autolayout.engine.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Trial
+from autolayout.engine.provisional import OUT_OF_MEMORY
+from autolayout.engine.recipes import parse_recipe
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.engine.tuning.budget import Budget
+from autolayout.engine.tuning.peaks import result_bytes
+from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import UnfitPlanError, summary, warn_once
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.facts import facts_of
-from autolayout.functions.effects.footprint import result_bytes
 from autolayout.functions.effects.output_graph import OutputGraph
 from autolayout.functions.effects.probe import Findings, Probe
 from autolayout.functions.effects.shrinking import shrinkings
@@ -39,20 +48,11 @@ from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
 from autolayout.functions.strategies import NATIVE_STRATEGY, graph, operators, strategies_of
 from autolayout.functions.strategies.copying import Orders
 from autolayout.functions.strategies.strategy import BUDGET_SPENT, Evidence, Proposal, Strategy
-from autolayout.functions.target import CallSpec
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import finishing, own
-from autolayout.neighbours import FROM_NEIGHBOUR, Neighbour
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
-from autolayout.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Trial
-from autolayout.provisional import OUT_OF_MEMORY
-from autolayout.recipes import parse_recipe
-from autolayout.spec.argument_spec import ArgumentSpec
-from autolayout.spec.containers import tensors_in
-from autolayout.torch_private import next_node_number
-from autolayout.tuning.budget import Budget
-from autolayout.tuning.timing import Candidate
+from autolayout.support.interrupts import finishing, own
+from autolayout.torch_api.private import next_node_number
 from autolayout.units import format_bytes
 
 _OPERATORS = Choice(operators.NAME)
@@ -76,12 +76,12 @@ class Tuner:
     ) -> None:
         self.room = Room(described)
         self._described = described
-        self._target = described.target
-        self._strategies = strategies_of(described.target)
-        self._has_operators = described.target.options.allows(operators.NAME)
+        self._callee = described.callee
+        self._strategies = strategies_of(described.callee)
+        self._has_operators = described.callee.options.allows(operators.NAME)
         self._effort = effort
         # Where the plain call may not win, the user wants the others tried.
-        known = list(nearby) if not hints and described.target.options.allows("native") else []
+        known = list(nearby) if not hints and described.callee.options.allows("native") else []
         self._likely = likely_winners(known)
         self._adopted = tuning_winner(nearby if not hints else ())
         # A size of 1 changes the strides that torch's kernels give, and not its fake ones.
@@ -104,12 +104,12 @@ class Tuner:
         self._tried: list[Orders] = []
 
     def decide(self) -> Decision:
-        described, target, call = self._described, self._target, self._described.call
+        described, callee, call = self._described, self._callee, self._described.call
         if described.opaque:
             reason = f"it takes a {described.opaque}, which a spec cannot see into"
             return self._left_alone(reason, True)
         if described.allowed is not None and described.plain_need is None:
-            message = f"the memory of {target.name} cannot be predicted, so it is not limited"
+            message = f"the memory of {callee.name} cannot be predicted, so it is not limited"
             warn_once(("unpredictable", described.spec.target), message)
         if not described.plain_fits():
             return self._decide_on_shrunken_inputs()
@@ -119,9 +119,9 @@ class Tuner:
         if self._losing and (decision := self._without_a_race()):
             return decision
         strided = bool(contiguous_steps(call))
-        if target.options.contiguous_only and strided and (decision := start_on_copies(described)):
+        if callee.options.contiguous_only and strided and (decision := start_on_copies(described)):
             return decision
-        probe = Probe(target.function, call, described.backend)
+        probe = Probe(callee.function, call, described.backend)
         if obstacle := probe.obstacle():
             return self._left_alone(obstacle, True)
         first_node, findings = next_node_number(), probe.findings
@@ -129,10 +129,10 @@ class Tuner:
             result = self._probed(probe)
         except own(RuntimeError) as error:
             may_go_on = strided and is_stride_error(error) and not findings.effect
-            if not may_go_on or (rest := rest_of(target, call)) is None:
+            if not may_go_on or (rest := rest_of(callee, call)) is None:
                 raise
             if findings.buffers:
-                call.made.append(rest.apply(on_copies(target)))
+                call.made.append(rest.apply(on_copies(callee)))
             return Decision(ON_COPIES, "the plain call fails on these strides")
         if findings.effect or findings.has_state:
             call.made.append(result)
@@ -162,7 +162,7 @@ class Tuner:
 
     def _probed(self, probe: Probe) -> Any:
         """The real call. If it must not be repeated, it has to be what later calls will be."""
-        function = self._target.function
+        function = self._callee.function
         if not self._has_operators:
             return probe.run(function)
         interception.install()
@@ -254,7 +254,7 @@ class Tuner:
         )
 
     def _decide_on_shrunken_inputs(self) -> Decision:
-        described, function = self._described, self._target.function
+        described, function = self._described, self._callee.function
         why = "its arguments cannot be shrunk for a trial"
         for shrinking in shrinkings(function, described.call, described.allowed or 0):
             small, first_node = shrinking.apply(described.call), next_node_number()
@@ -339,7 +339,7 @@ class Tuner:
             reason = draft.route.obstacle and draft.route.obstacle(self._described.call)
             reason = reason or self.room.refusal(draft)
             reason = reason or (self._hopeless(recipe) if recipe.copies and not is_hinted else None)
-        is_named = self._target.options.names(strategy.name) or strategy.is_own
+        is_named = self._callee.options.names(strategy.name) or strategy.is_own
         if self._has_graph and not (reason or is_named):
             reason = "the graph has chosen the layouts and kernels already"
         if reason:
@@ -361,7 +361,7 @@ class Tuner:
 
         log, race = GraphLog(), self.candidates.race
         candidate = log.record(lambda: self.candidates.enter(draft))
-        if candidate and not self._target.options.names(graph.NAME):
+        if candidate and not self._callee.options.names(graph.NAME):
             if not any(captured.has_work for captured in log.plans):
                 race.reject(candidate, log.why_idle())
                 return None
@@ -375,7 +375,7 @@ class Tuner:
     def _hopeless(self, recipe: Recipe) -> str | None:
         """Where the plain call may not win, one candidate must enter, and need not beat it."""
         race, budget = self.candidates.race, self.candidates.budget
-        is_forced = not self._target.options.allows("native")
+        is_forced = not self._callee.options.allows("native")
         if is_forced and len(race.standings()) < 2:
             return None
         if budget.spent() > budget.seconds * _ENTRY_SHARE:

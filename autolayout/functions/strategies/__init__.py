@@ -1,5 +1,7 @@
 """The strategies of `dispatch`."""
 
+from autolayout.engine.plan import Decision
+from autolayout.functions.callee import Callee
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import (
     channels_last,
@@ -12,13 +14,11 @@ from autolayout.functions.strategies import (
 )
 from autolayout.functions.strategies.copying import copying
 from autolayout.functions.strategies.strategy import Strategy
-from autolayout.functions.target import Target
-from autolayout.plan import Decision
 
 _LATER = (operators.NAME, graph.NAME)
 
 NATIVE_STRATEGY = Strategy(
-    "native", lambda described, _: (), lambda described, _: Route(described.target.function)
+    "native", lambda described, _: (), lambda described, _: Route(described.callee.function)
 )
 
 # The likeliest to win come first, since the budget may not last for all.
@@ -36,16 +36,16 @@ STRATEGIES = {
 }
 
 
-def strategies_of(target: Target) -> dict[str, Strategy]:
+def strategies_of(callee: Callee) -> dict[str, Strategy]:
     """Those that may make a function's calls: the user's own, then ours that the options allow."""
-    found = {name: own.strategy(name, code) for name, code in target.implementations.items()}
+    found = {name: own.strategy(name, code) for name, code in callee.implementations.items()}
     for name, strategy in STRATEGIES.items():
-        if target.options.allows(name) or strategy is NATIVE_STRATEGY:
+        if callee.options.allows(name) or strategy is NATIVE_STRATEGY:
             found.setdefault(name, strategy)
     return found
 
 
-def untried(target: Target, decision: Decision) -> list[str]:
+def untried(callee: Callee, decision: Decision) -> list[str]:
     """The strategies that came after the first release, and of which a decision says nothing."""
     known = {decision.choice.strategy, *(trial.strategy for trial in decision.trials)}
-    return [name for name in _LATER if target.options.allows(name) and name not in known]
+    return [name for name in _LATER if callee.options.allows(name) and name not in known]

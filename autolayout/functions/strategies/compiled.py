@@ -15,7 +15,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autolayout.capture.outcome import lost_in_fork, too_long
+from autolayout.engine.plan import Condition
+from autolayout.engine.spec.identity import digest
+from autolayout.engine.spec.modules import own_forward
+from autolayout.engine.statistics import ledger
 from autolayout.errors import UnfitPlanError
+from autolayout.functions.callee import Callee, CallSpec
 from autolayout.functions.effects.facts import SpecFacts, facts_of, values_digest
 from autolayout.functions.effects.probe import Findings, Probe
 from autolayout.functions.invocation import Invocation
@@ -23,15 +28,10 @@ from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
-from autolayout.functions.target import CallSpec, Target
-from autolayout.interrupts import import_whole
-from autolayout.kernels import toolchain
-from autolayout.plan import Condition
-from autolayout.spec.identity import digest
-from autolayout.spec.modules import own_forward
-from autolayout.statistics import ledger
-from autolayout.tables import BoundedTable
-from autolayout.torch_private import module_parts
+from autolayout.support.interrupts import import_whole
+from autolayout.support.tables import BoundedTable
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.torch_api.private import module_parts
 
 if TYPE_CHECKING:
     from autolayout.capture.capture import Terms
@@ -59,7 +59,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def _unavailable(described: CallSpec) -> str | None:
-    return described.target.compile_failure or lost_in_fork() or missing_compiler(described.device)
+    return described.callee.compile_failure or lost_in_fork() or missing_compiler(described.device)
 
 
 def works(described: CallSpec) -> bool:
@@ -68,7 +68,7 @@ def works(described: CallSpec) -> bool:
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
-    if not described.target.options.names(_NAME) and (reason := _unwanted(described, evidence)):
+    if not described.callee.options.names(_NAME) and (reason := _unwanted(described, evidence)):
         return [Proposal(_NAME, refusal=reason)]
     if reason := _unavailable(described):
         return [Proposal(_NAME, refusal=reason, condition=Condition("compiler", reason))]
@@ -88,7 +88,7 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
         return reason
     if evidence.findings.operator_calls > _MAX_OPERATORS:
         return too_long(_MAX_OPERATORS)
-    sources = [entry.source for entry in list(described.target.compiled.values())]
+    sources = [entry.source for entry in list(described.callee.compiled.values())]
     if sources.count(source_of(described)) >= _MAX_UNASKED_COMPILES:
         return f"the function was compiled {_MAX_UNASKED_COMPILES} times already"
     if evidence.hint is not None or not described.plain_fits():
@@ -116,21 +116,21 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
     """Plans of 0.1.0 do not say which Python values they were checked on, and get more guards."""
     if reason := _unavailable(described):
         raise UnfitPlanError(reason)
-    target, facts = described.target, facts_of(described)
+    callee, facts = described.callee, facts_of(described)
     layouts, _, checked = (recipe.static_for or "").partition(_VALUES_FOLLOW)
     # Only a trial has no outputs yet, and what has trials may run twice.
     terms = _terms(described, is_trial=recipe.outputs is None)
     variant = _variant(described, layouts, checked)
     if not (checked or described.plain_fits()):
-        return Route(_for_any_values(target, facts, variant, terms), any_order=True)
-    unsafe = None if checked or target.options.names(_NAME) else _unsafe(described)
+        return Route(_for_any_values(callee, facts, variant, terms), any_order=True)
+    unsafe = None if checked or callee.options.names(_NAME) else _unsafe(described)
 
     def obstacle(call: Invocation) -> str | None:
         if reason := unsafe or lost_in_fork():
             return reason
         if any(tensor.is_conj() or tensor.is_neg() for tensor in call.tensors):
             return "an argument has its conjugate or negative bit set"
-        values = facts.values.digest(target.in_order(call))
+        values = facts.values.digest(callee.in_order(call))
         # Where the plan names no values, the first that this process meets take their place.
         variant.values = variant.values or checked or values
         if values != variant.values:
@@ -147,7 +147,7 @@ def for_other_sizes(described: CallSpec, recipe: Recipe) -> Function:
 
 def _unsafe(described: CallSpec) -> str | None:
     """Why the function would not be compiled unasked today. It is rehearsed to find out."""
-    facts, function = facts_of(described), described.target.function
+    facts, function = facts_of(described), described.callee.function
     if not facts.probed:
         probe = Probe(function, described.call, described.backend, rehearsal=True)
         probe.run(function)
@@ -157,28 +157,28 @@ def _unsafe(described: CallSpec) -> str | None:
 
 def _variant(described: CallSpec, layouts: str, values: str) -> "Compiled":
     """The compiled function for a call. It compiles when it is first run."""
-    target, static = described.target, layouts == exact_layouts(described)
+    callee, static = described.callee, layouts == exact_layouts(described)
     # Dynamo does not notice a hook or a `forward` that is added or exchanged later.
     modules = [module for root in described.arguments.modules for module in root.modules()]
     parts = [part for m in modules for part in (module_parts(m)[3], own_forward(m))]
     key = described.spec, static and layouts, values, *(x for x in parts if x not in (None, ()))
-    return target.compiled.get(key) or target.compiled.remember(
-        key, Compiled(target.function, source_of(described), dynamic=not static)
+    return callee.compiled.get(key) or callee.compiled.remember(
+        key, Compiled(callee.function, source_of(described), dynamic=not static)
     )
 
 
 def _for_any_values(
-    target: Target, facts: SpecFacts, first: "Compiled", terms: "Terms"
+    callee: Callee, facts: SpecFacts, first: "Compiled", terms: "Terms"
 ) -> Function:
     """Compiles again for other Python values, for a call whose plain form does not fit."""
     variants: BoundedTable[Compiled] = BoundedTable(_MAX_UNASKED_COMPILES)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        values = facts.values.digest(target.in_order(Invocation(args, kwargs)))
+        values = facts.values.digest(callee.in_order(Invocation(args, kwargs)))
         first.values = first.values or values
         found = first if values == first.values else variants.get(values)
         if found is None:
-            found = Compiled(target.function, first.source, first.dynamic)
+            found = Compiled(callee.function, first.source, first.dynamic)
             variants.remember(values, found)
         return found.capture.call(terms, args, kwargs)
 
@@ -194,7 +194,7 @@ def _terms(described: CallSpec, is_trial: bool) -> "Terms":
     from autolayout.capture.capture import Terms
 
     insists = not described.plain_fits()
-    limit = None if insists or described.target.options.names(_NAME) else _MAX_OPERATORS
+    limit = None if insists or described.callee.options.names(_NAME) else _MAX_OPERATORS
     return Terms(described.spec, limit, "always" if is_trial else "safely", insists)
 
 

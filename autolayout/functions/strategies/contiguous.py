@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from autolayout.functions.strategies.copying import all_then_each
-from autolayout.strides import Order
+from autolayout.support.strides import Order
 
 
 def orders(tensors: dict[str, Tensor]) -> Iterator[dict[str, Order]]:

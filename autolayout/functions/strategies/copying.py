@@ -5,7 +5,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from autolayout.engine.spec.arguments import HAS_NAMES, extras_of
+from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.facts import facts_of, values_digest
 from autolayout.functions.effects.path import Path
 from autolayout.functions.effects.probe import Probe
@@ -15,11 +18,8 @@ from autolayout.functions.runtime.copies import CopyStep
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.runtime.outputs import other_form
 from autolayout.functions.strategies.strategy import NOTHING_TO_COPY, Evidence, Proposal, Strategy
-from autolayout.functions.target import CallSpec
-from autolayout.interrupts import suppress
-from autolayout.spec.arguments import HAS_NAMES, extras_of
-from autolayout.spec.containers import tensors_in
-from autolayout.strides import Order, is_dense_in, span
+from autolayout.support.interrupts import suppress
+from autolayout.support.strides import Order, is_dense_in, span
 from autolayout.units import format_bytes
 
 Orders = dict[str, Order]  # By the argument's name in the spec.
@@ -37,7 +37,7 @@ def copying(
     def proposal(described: CallSpec, evidence: Evidence, copies: Orders) -> Proposal:
         tensors, refusal = described.arguments.tensors, None
         parts = [f"{x}:{','.join(map(str, copies[x]))}" if shows_orders else x for x in copies]
-        if evidence.hint is None and described.target.options.allows("native"):
+        if evidence.hint is None and described.callee.options.allows("native"):
             for big in filter(lambda x: _inflates(tensors[x]), reversed(copies)):
                 refusal = f"a copy would inflate {big} to {format_bytes(tensors[big].nbytes)}"
         recipe = Recipe(copies, branches=evidence.findings.branches)
@@ -63,19 +63,19 @@ def _inflates(tensor: Tensor) -> bool:
 
 
 def _bind(described: CallSpec, recipe: Recipe) -> Route:
-    target, named, facts = described.target, described.arguments.tensors, facts_of(described)
+    callee, named, facts = described.callee, described.arguments.tensors, facts_of(described)
     if any(x not in named or named[x].dim() != len(order) for x, order in recipe.copies.items()):
         raise UnfitPlanError("it copies an argument that this call does not have")
     positions = {id(tensor): index for index, tensor in enumerate(described.call.tensors)}
     steps = tuple(CopyStep(x, positions[id(named[x])], order) for x, order in recipe.copies.items())
-    bindings = target.code_facts.bindings
+    bindings = callee.code_facts.bindings
 
     def obstacle(call: Invocation) -> str | None:
         """How the function could tell the copies from the arguments."""
         for tensor in call.tensors:
             if (tensor.__dict__ or HAS_NAMES) and (extras := extras_of(tensor)):
                 return f"an argument has {extras}"
-        if recipe.draws_for and recipe.draws_for != facts.values.digest(target.in_order(call)):
+        if recipe.draws_for and recipe.draws_for != facts.values.digest(callee.in_order(call)):
             return "a Python value has changed, and a run on another path could not be stopped"
         copied = [call.tensors[step.position] for step in steps]
         if facts.graph is not None and any(tensor.is_inference() for tensor in copied):
@@ -84,14 +84,14 @@ def _bind(described: CallSpec, recipe: Recipe) -> Route:
 
     if (key := repr(recipe)) not in facts.paths:
         facts.paths[key] = _path(described, recipe)
-    return Route(target.function, steps, obstacle, facts.paths[key])
+    return Route(callee.function, steps, obstacle, facts.paths[key])
 
 
 def _path(described: CallSpec, recipe: Recipe) -> Path | None:
     """A plan of 0.1.0 has none, and a rehearsal finds it. None if a run cannot be stopped."""
     if recipe.path is not None:
         return None if recipe.draws_for else Path(recipe.path)
-    function = described.target.function
+    function = described.callee.function
     probe = Probe(function, described.call, described.backend, rehearsal=True)
     with suppress(Exception):
         outputs, findings = tensors_in(probe.run(function)), probe.findings

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from autolayout.functions.strategies.fusible import HALVES, WIDE, has_swept_dtypes, names
-from autolayout.kernels import toolchain
-from autolayout.torch_inductor import Decompositions, inductors_decompositions
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.torch_api.inductor import Decompositions, inductors_decompositions
 
 # For these, Inductor's own decompositions pass the sweep.
 _INDUCTORS = names(

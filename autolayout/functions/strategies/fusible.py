@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.spec.containers import leaves, tensors_in
+from autolayout.engine.spec.containers import leaves, tensors_in
 
 WIDE = torch.float32, torch.float64
 HALVES = torch.bfloat16, torch.float16

@@ -6,15 +6,15 @@ import torch
 
 from autolayout.capture.outcome import lost_in_fork, too_long
 from autolayout.errors import UnfitPlanError
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
-from autolayout.functions.target import CallSpec
-from autolayout.interrupts import import_whole
-from autolayout.torch_dynamo import drop_hook_guards
-from autolayout.torch_private import any_autocast_enabled, module_parts
+from autolayout.support.interrupts import import_whole
+from autolayout.torch_api.dynamo import drop_hook_guards
+from autolayout.torch_api.private import any_autocast_enabled, module_parts
 
 if TYPE_CHECKING:
     from autolayout.capture.capture import Backend
@@ -31,7 +31,7 @@ _MAX_OPERATORS = 4000
 
 def may_apply(described: CallSpec, effort: str) -> bool:
     """What can be told without running the function."""
-    options = described.target.options
+    options = described.callee.options
     is_wanted = options.names(NAME) or (options.allows(NAME) and effort != "quick")
     return is_wanted and described.device.type == "cpu"
 
@@ -39,7 +39,7 @@ def may_apply(described: CallSpec, effort: str) -> bool:
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
     if not described.plain_fits():
         return [Proposal(NAME, refusal="it needs no less memory than the plain call")]
-    is_named = described.target.options.names(NAME)
+    is_named = described.callee.options.names(NAME)
     return [Proposal(NAME, refusal=None if is_named else _unwanted(described, evidence))]
 
 
@@ -54,7 +54,7 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
         or torch.float32 not in found.dtypes
     ):
         return "its kernels are for float32 on the CPU"
-    has_weights = described.arguments.modules or described.target.code_facts.has_parameters
+    has_weights = described.arguments.modules or described.callee.code_facts.has_parameters
     layers = _CONVOLUTIONS if evidence.needs_grad else _CONVOLUTIONS | _PRODUCTS
     if not (has_weights and found.operators & layers) or len(found.operators) < 2:
         return "it has no layers to fuse"
@@ -75,11 +75,11 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
 
     modules = [module for root in described.arguments.modules for module in root.modules()]
     has_hooks = any(module_parts(module)[3] for module in modules)
-    target, key = described.target, (NAME, compiled.source_of(described), has_hooks)
-    capture = target.captures.get(key)
+    callee, key = described.callee, (NAME, compiled.source_of(described), has_hooks)
+    capture = callee.captures.get(key)
     if capture is None:
-        capture = target.captures.remember(key, Capture(target.function, _backend(has_hooks)))
-    is_asked_for = target.options.names(NAME)
+        capture = callee.captures.remember(key, Capture(callee.function, _backend(has_hooks)))
+    is_asked_for = callee.options.names(NAME)
     terms = Terms(described.spec, None if is_asked_for else _MAX_OPERATORS)
     run = covered(capture.bound(terms), operators.cover_for(described, is_asked_for))
     return Route(run, any_order=True)

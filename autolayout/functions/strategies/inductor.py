@@ -14,15 +14,15 @@ import torch
 from torch import fx
 from torch.fx.node import map_arg
 
-from autolayout import torch_inductor
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.engine.spec.identity import digest
 from autolayout.errors import CompilerError
 from autolayout.functions.strategies import decompositions
 from autolayout.functions.strategies.fusible import is_fusible
-from autolayout.kernels import toolchain
-from autolayout.spec.containers import tensors_in
-from autolayout.spec.identity import digest
-from autolayout.torch_dynamo import example_of
-from autolayout.torch_inductor import value_of
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.torch_api import inductor as torch_inductor
+from autolayout.torch_api.dynamo import example_of
+from autolayout.torch_api.inductor import value_of
 
 _FLAGS = "-fno-fast-math", "-ffp-contract=off", "-fwrapv"
 _TRIAL_FLAGS = "-shared", "-fPIC", "-O3", *_FLAGS

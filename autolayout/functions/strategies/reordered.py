@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from autolayout.functions.strategies.copying import all_then_each, largest_first
-from autolayout.strides import Order, is_dense_in
+from autolayout.support.strides import Order, is_dense_in
 
 
 def orders(tensors: dict[str, Tensor]) -> Iterator[dict[str, Order]]:

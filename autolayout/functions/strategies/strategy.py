@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from autolayout.engine.plan import Condition
+from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.probe import Findings
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output, Recipe, needs_reordering
 from autolayout.functions.runtime.guard import Route
-from autolayout.functions.target import CallSpec
-from autolayout.plan import Condition
-from autolayout.torch_private import is_compiler_failure
+from autolayout.torch_api.private import is_compiler_failure
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.spec.identity import digest
 from autolayout.graph.nodes import Constant, Folded, Formula, Graph, Literal, Node, Opaque, Template
 from autolayout.graph.sizes import Form
-from autolayout.spec.identity import digest
 
 _OF_WEIGHTS = (
     *("add", "sub", "mul", "div", "truediv", "neg", "exp", "pow", "sqrt", "rsqrt", "tanh"),

@@ -14,9 +14,9 @@ from autolayout.graph.nodes import Chain, Graph, Layer, Node
 from autolayout.graph.reading.attention import join_attention
 from autolayout.graph.reading.constants import combined
 from autolayout.graph.sizes import Form
-from autolayout.operators.lowerings.cpp.chain import MAX_INPUTS, MAX_STEPS, Step
-from autolayout.operators.lowerings.layer import ACTIVATIONS, IDENTITY, Activation
-from autolayout.strides import dense_strides
+from autolayout.layers.convolution import ACTIVATIONS, IDENTITY, Activation
+from autolayout.support.strides import dense_strides
+from autolayout.targets.cpu.routines.chain import MAX_INPUTS, MAX_STEPS, Step
 
 
 def fuse(graph: Graph) -> None:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
+from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, Node, Opaque, Place, Template, UnsupportedError
 from autolayout.graph.reading import constants
@@ -23,9 +24,8 @@ from autolayout.graph.reading.writes import (
     written_by,
 )
 from autolayout.graph.sizes import Form, Open, is_number, number_of
-from autolayout.interrupts import own
-from autolayout.spec.containers import leaves, tensors_in
-from autolayout.torch_dynamo import (
+from autolayout.support.interrupts import own
+from autolayout.torch_api.dynamo import (
     example_of,
     is_autocast_switch,
     is_grad_switch,
@@ -33,7 +33,7 @@ from autolayout.torch_dynamo import (
     is_padding,
     is_registered_operator,
 )
-from autolayout.torch_schemas import changes_view
+from autolayout.torch_api.schemas import changes_view
 
 _TRANSPOSES = ("numpy_T", "mT", "matrix_H", "mH")  # How torch 2.16 captures `.T` and its like.
 _RESHAPES = (

@@ -14,7 +14,7 @@ from autolayout.graph import nodes
 from autolayout.graph.nodes import Node
 from autolayout.graph.reading.constants import combined
 from autolayout.graph.sizes import Form
-from autolayout.operators.lowerings.cpp.chain import BINARY, MAX_INPUTS, UNARY, Step
+from autolayout.targets.cpu.routines.chain import BINARY, MAX_INPUTS, UNARY, Step
 
 Found = tuple[Any, list[Any]] | None
 

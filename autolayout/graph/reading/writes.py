@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
-from autolayout.interrupts import own
-from autolayout.spec.containers import tensors_in
-from autolayout.torch_dynamo import example_of, is_registered_operator
-from autolayout.torch_schemas import aten_operator, signatures
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.support.interrupts import own
+from autolayout.torch_api.dynamo import example_of, is_registered_operator
+from autolayout.torch_api.schemas import aten_operator, signatures
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _ASSIGNING = {"setitem", *(f"i{name}" for name in _BINARY.split())}

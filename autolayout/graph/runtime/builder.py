@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operations import Window
 from autolayout.errors import DeclinedError
 from autolayout.graph.nodes import Node
 from autolayout.graph.sizes import Sizes
 from autolayout.hardware.allocation import copy_into
-from autolayout.operators.lowerings.cpp.copy import copy
-from autolayout.operators.lowerings.schedule import Schedule
-from autolayout.operators.lowerings.windows import is_dense, reshaped, sliced, viewed
-from autolayout.strides import Order, dense_strides, order_of
-from autolayout.torch_private import storage_id
+from autolayout.program.builder import Schedule
+from autolayout.program.operations import Window
+from autolayout.program.windows import is_dense, reshaped, sliced, viewed
+from autolayout.support.strides import Order, dense_strides, order_of
+from autolayout.targets.cpu.routines.copy import copy
+from autolayout.torch_api.private import storage_id
 
 
 class Builder:

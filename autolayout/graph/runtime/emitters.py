@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operations import Window
+from autolayout.engine.spec.containers import map_tensors
 from autolayout.graph import nodes
 from autolayout.graph.affine import Affine
 from autolayout.graph.nodes import Node
 from autolayout.graph.runtime.builder import Builder, conforming, dense_like
-from autolayout.interrupts import own
-from autolayout.operators.lowerings.cpp import attention, bilinear, chain, norm, pool
-from autolayout.operators.lowerings.cpp.copy import copy
-from autolayout.operators.lowerings.cpp.routine import lanes
-from autolayout.operators.lowerings.schedule import Folding, nbytes_of
-from autolayout.operators.lowerings.windows import permuted, sliced, viewed, with_ones
 from autolayout.operators.site import stand_in
-from autolayout.spec.containers import map_tensors
-from autolayout.strides import Order, order_of
-from autolayout.torch_private import storage_id
+from autolayout.program.builder import Folding, nbytes_of
+from autolayout.program.operations import Window
+from autolayout.program.windows import permuted, sliced, viewed, with_ones
+from autolayout.support.interrupts import own
+from autolayout.support.strides import Order, order_of
+from autolayout.targets.cpu.routines import attention, bilinear, chain, norm, pool
+from autolayout.targets.cpu.routines.copy import copy
+from autolayout.targets.cpu.routines.routine import lanes
+from autolayout.torch_api.private import storage_id
 
 # A literal is kept up to this size: one for all calls, or one for each exact shape.
 _FIXED_BYTES, _OPEN_BYTES = 1 << 20, 1 << 14

@@ -8,26 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operations import Window
 from autolayout.graph.affine import vectors_of
 from autolayout.graph.nodes import Node
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.builder import Builder, dense_like
-from autolayout.operators.lowerings import bands
-from autolayout.operators.lowerings.finite import require_finite
-from autolayout.operators.lowerings.layer import Layer, drifts_with_channels_last, product_layer
-from autolayout.operators.lowerings.libraries import finished
-from autolayout.operators.lowerings.methods import METHODS, suits
-from autolayout.operators.lowerings.windows import (
+from autolayout.layers.convolution import Layer, drifts_with_channels_last, product_layer
+from autolayout.layers.finite import require_finite
+from autolayout.operators.recipe import Recipe
+from autolayout.operators.table.convolution import SETTINGS, layer_of
+from autolayout.program.operations import Window
+from autolayout.program.windows import (
     broadcast,
     channels_last,
     permuted,
     with_ones,
     without_ones,
 )
-from autolayout.operators.recipe import Recipe
-from autolayout.operators.table.convolution import SETTINGS, layer_of
-from autolayout.strides import order_of
+from autolayout.support.strides import order_of
+from autolayout.targets.cpu import bands
+from autolayout.targets.cpu.libraries import finished
+from autolayout.targets.cpu.methods import METHODS, suits
 
 
 def emit_run(builder: Builder, run: list[Node], choices: list[LayerChoice]) -> dict[Node, str]:

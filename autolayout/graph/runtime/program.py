@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operations import Window
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, Node
 from autolayout.graph.recipe import Recipe
@@ -15,12 +14,13 @@ from autolayout.graph.runtime import layers
 from autolayout.graph.runtime.builder import Builder
 from autolayout.graph.runtime.emitters import EMITTERS
 from autolayout.graph.sizes import Sizes
-from autolayout.operators.lowerings import bands
-from autolayout.operators.lowerings.cpp.copy import copy
-from autolayout.operators.lowerings.schedule import Keep
-from autolayout.operators.lowerings.windows import is_dense, viewed
-from autolayout.operators.runtime.runner import Runner
-from autolayout.strides import order_of
+from autolayout.program.builder import Keep
+from autolayout.program.operations import Window
+from autolayout.program.windows import is_dense, viewed
+from autolayout.support.strides import order_of
+from autolayout.targets.cpu import bands
+from autolayout.targets.cpu.routines.copy import copy
+from autolayout.targets.runner import Runner
 
 
 def sizes_of(graph: Graph, args: Sequence[Any]) -> Sizes:

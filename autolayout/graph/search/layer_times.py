@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.dispatcher import resolve
+from autolayout.engine.dispatcher import resolve
+from autolayout.engine.plan import Condition, Decision
+from autolayout.engine.tuning.noise import noise_like
 from autolayout.errors import BadCallError, UnsuitedError
 from autolayout.graph.call import GraphCall
 from autolayout.graph.nodes import Node
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.program import sizes_of
 from autolayout.hardware.devices import backend_for
-from autolayout.lazy import lazy
+from autolayout.layers.convolution import IDENTITY
 from autolayout.operators.call import OperatorCall
-from autolayout.operators.cover import cover_of
-from autolayout.operators.lowerings.layer import IDENTITY
-from autolayout.operators.lowerings.methods import METHODS
-from autolayout.operators.lowerings.windows import channels_last
 from autolayout.operators.site import stand_in
 from autolayout.operators.table import TABLE
 from autolayout.operators.table.convolution import SETTINGS
-from autolayout.plan import Condition, Decision
-from autolayout.strides import dense_strides, order_of
-from autolayout.tuning.noise import noise_like
+from autolayout.program.windows import channels_last
+from autolayout.support.lazy import lazy
+from autolayout.support.strides import dense_strides, order_of
+from autolayout.targets.cpu.methods import METHODS
+from autolayout.torch_api.cover import cover_of
 
 _CPU = torch.device("cpu")
 _PYTHON_SECONDS = 4e-5  # For leaving a run of kernels, with cold caches.

@@ -6,6 +6,13 @@ from typing import Any
 
 import torch
 
+from autolayout.engine.neighbours import FROM_NEIGHBOUR, Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Trial
+from autolayout.engine.spec.containers import tensors_in
+from autolayout.engine.tuning.budget import Budget
+from autolayout.engine.tuning.check import Distance
+from autolayout.engine.tuning.race import MARGIN, Race
+from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import DeclinedError, UnfitPlanError, summary
 from autolayout.graph import nodes
 from autolayout.graph.call import GraphCall
@@ -16,19 +23,12 @@ from autolayout.graph.search.layer_times import LayerTimes, Option
 from autolayout.graph.search.layouts import on_captured_side
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import backend_for
-from autolayout.kernels import toolchain
-from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
-from autolayout.operators.lowerings import bands
-from autolayout.operators.lowerings.cpp import attention
-from autolayout.operators.lowerings.cpp.routine import routine, tiled
-from autolayout.operators.lowerings.windows import channels_last
-from autolayout.plan import NATIVE, Choice, Condition, Decision, Trial
-from autolayout.spec.containers import tensors_in
-from autolayout.strides import follows, memory_order
-from autolayout.tuning.budget import Budget
-from autolayout.tuning.check import Distance
-from autolayout.tuning.race import MARGIN, Race
-from autolayout.tuning.timing import Candidate
+from autolayout.program.windows import channels_last
+from autolayout.support.strides import follows, memory_order
+from autolayout.targets.cpu import bands
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.routines import attention
+from autolayout.targets.cpu.routines.routine import routine, tiled
 
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
 _IN_BANDS = 0.55  # What remains of a time that was measured with data in memory.

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from autolayout.operators.lowerings.cpp import across as kernel
-from autolayout.operators.lowerings.windows import without_ones
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.rules import scheduled
+from autolayout.operators.rules.layouts import copy_kernels
 from autolayout.operators.rules.moved_axis import axis_of
 from autolayout.operators.rules.relayout import require_proposed
-from autolayout.operators.runtime.layouts import copy_kernels
 from autolayout.operators.site import Made, Site, Strategy
+from autolayout.program.windows import without_ones
+from autolayout.targets.cpu.routines import across as kernel
 
 
 def across(task: kernel.Task) -> Strategy:

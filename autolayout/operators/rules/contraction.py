@@ -11,13 +11,13 @@ from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.plan_kernels import kernels_of
 from autolayout.contraction.planning.equation import parse
 from autolayout.contraction.prepare import describe_call
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import Choice
 from autolayout.errors import UnsuitedError
-from autolayout.lazy import lazy
-from autolayout.neighbours import Nearby
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.runtime.layouts import restorer
+from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.site import Made, Site, Strategy
-from autolayout.plan import Choice
+from autolayout.support.lazy import lazy
 
 # Given the product and the call's tensors, it completes the result in place.
 Epilogue = Callable[[Tensor, Sequence[Tensor]], Tensor]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from autolayout.errors import DeclinedError, UnsuitedError
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.runtime.layouts import restorer
+from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.site import Made, Site, Strategy
-from autolayout.strides import is_dense_in, memory_order
-from autolayout.torch_private import storage_id
+from autolayout.support.strides import is_dense_in, memory_order
+from autolayout.torch_api.private import storage_id
 
 
 class Along(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.operators.cover import resuming
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.rules.relayout import require_proposed
 from autolayout.operators.site import Made, Site, Strategy
+from autolayout.torch_api.cover import resuming
 
 _DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from autolayout.contraction.lowerings.operations import Window
 from autolayout.errors import UnsuitedError
-from autolayout.operators.lowerings.layer import Layer
-from autolayout.operators.lowerings.methods import METHODS, Method, suits
+from autolayout.layers.convolution import Layer
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.rules import scheduled
 from autolayout.operators.site import Made, Site, Strategy
+from autolayout.program.operations import Window
+from autolayout.targets.cpu.methods import METHODS, Method, suits
 
 
 class Form(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from autolayout.operators.recipe import Recipe
+from autolayout.operators.rules.layouts import arranger, copy_kernels, restorer
 from autolayout.operators.rules.relayout import require_proposed, with_and_without_kernels
-from autolayout.operators.runtime.layouts import arranger, copy_kernels, restorer
 from autolayout.operators.site import Made, Site, Strategy
-from autolayout.strides import Order, is_dense_in, is_inflated
+from autolayout.support.strides import Order, is_dense_in, is_inflated
 
 
 def axis_of(site: Site, name: str = "self") -> int | None:

@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from autolayout.errors import DeclinedError, UnsuitedError
-from autolayout.interrupts import own
-from autolayout.operators.lowerings.cpp.copy import routine_for
-from autolayout.operators.lowerings.windows import channels_last
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.runtime.layouts import arranger, copy_kernels, restorer
+from autolayout.operators.rules.layouts import arranger, copy_kernels, restorer
 from autolayout.operators.site import Made, Site, Strategy
-from autolayout.strides import Order, is_dense_in, is_inflated
-from autolayout.torch_private import storage_id
+from autolayout.program.windows import channels_last
+from autolayout.support.interrupts import own
+from autolayout.support.strides import Order, is_dense_in, is_inflated
+from autolayout.targets.cpu.routines.copy import routine_for
+from autolayout.torch_api.private import storage_id
 
 Orders = Callable[[Site, int], Iterable[Order]]  # Given the rank of the first argument.
 # Given the call's tensors and the result, it raises `DeclinedError` where layouts may disagree.

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operations import Window
 from autolayout.errors import UnsuitedError
-from autolayout.operators.lowerings.cpp.copy import laid_out
-from autolayout.operators.lowerings.schedule import Schedule
-from autolayout.operators.runtime.runner import Runner
 from autolayout.operators.site import Made, Site
-from autolayout.strides import Order
+from autolayout.program.builder import Schedule
+from autolayout.program.operations import Window
+from autolayout.support.strides import Order
+from autolayout.targets.cpu.routines.copy import laid_out
+from autolayout.targets.runner import Runner
 
 
 def start(site: Site, compiles: bool) -> tuple[Schedule, dict[str, Window]]:

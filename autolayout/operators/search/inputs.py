@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.engine.tuning.check import mismatch
+from autolayout.engine.tuning.noise import noise_like
 from autolayout.operators.site import Site
-from autolayout.strides import Order, memory_order, span
-from autolayout.tuning.check import mismatch
-from autolayout.tuning.noise import noise_like
+from autolayout.support.strides import Order, memory_order, span
 
 Outcome = list[Tensor | None]  # The results, and then the arguments that were written to.
 

@@ -9,26 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.contraction.runtime import kept_memory
+from autolayout.engine.neighbours import FROM_NEIGHBOUR, Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
+from autolayout.engine.provisional import CHANGING_INPUTS, OUT_OF_MEMORY, short_of_memory
+from autolayout.engine.tuning.budget import Budget
+from autolayout.engine.tuning.peaks import peak_beside, result_bytes
+from autolayout.engine.tuning.race import MARGIN, Race
+from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import UnfitPlanError, UnsuitedError, summary
-from autolayout.functions.effects.footprint import peak_beside, result_bytes
 from autolayout.hardware.allocation import empty_strided, trim_heap
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.interrupts import own, suppress
-from autolayout.kernels import toolchain
-from autolayout.neighbours import FROM_NEIGHBOUR, Nearby
 from autolayout.operators.plan_kernels import kernels_at, note_of
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.runtime.weights import Policy, kept_for_trials
 from autolayout.operators.search.inputs import Inputs, orders_of
 from autolayout.operators.site import Made, Site, Strategy
-from autolayout.plan import NATIVE, Choice, Condition, Decision
-from autolayout.provisional import CHANGING_INPUTS, OUT_OF_MEMORY, short_of_memory
-from autolayout.torch_private import recording_allocations
-from autolayout.tuning.budget import Budget
-from autolayout.tuning.race import MARGIN, Race
-from autolayout.tuning.timing import Candidate
+from autolayout.support.interrupts import own, suppress
+from autolayout.targets import kept_memory
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.weights import Policy, kept_for_trials
+from autolayout.torch_api.private import recording_allocations
 from autolayout.units import format_bytes
 
 # By effort, a race may cost so many plain calls, and so many seconds more.

@@ -6,10 +6,10 @@ import torch
 
 from autolayout.errors import UnsuitedError
 from autolayout.operators.recipe import Recipe
+from autolayout.operators.rules.layouts import copier, copy_kernels
 from autolayout.operators.rules.relayout import with_and_without_kernels
-from autolayout.operators.runtime.layouts import copier, copy_kernels
 from autolayout.operators.site import Made, Operator, Site, Strategy, larger_than
-from autolayout.strides import is_dense_in, memory_order
+from autolayout.support.strides import is_dense_in, memory_order
 
 
 def _propose(site: Site) -> Iterator[Recipe]:

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operations import Window
-from autolayout.operators.cover import resuming
-from autolayout.operators.lowerings.finite import require_finite
-from autolayout.operators.lowerings.layer import Layer, drifts_with_channels_last
-from autolayout.operators.lowerings.windows import with_ones, without_ones
+from autolayout.engine.spec.argument_spec import Fields
+from autolayout.layers.convolution import Layer, drifts_with_channels_last
+from autolayout.layers.finite import require_finite
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.rules import scheduled
 from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_cpu
+from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.rules.relayout import contiguous, image_orders, relayout, require_proposed
-from autolayout.operators.runtime.layouts import restorer
 from autolayout.operators.site import Made, Operator, Site, Strategy, Values
-from autolayout.spec.argument_spec import Fields
-from autolayout.strides import Order
-from autolayout.torch_dispatcher import convolution_route
+from autolayout.program.operations import Window
+from autolayout.program.windows import with_ones, without_ones
+from autolayout.support.strides import Order
+from autolayout.torch_api.cover import resuming
+from autolayout.torch_api.dispatcher import convolution_route
 
 SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import UnsuitedError
-from autolayout.operators.cover import resuming
-from autolayout.operators.lowerings.cpp import winograd
-from autolayout.operators.lowerings.finite import require_finite
-from autolayout.operators.lowerings.windows import with_ones, without_ones
+from autolayout.layers.finite import require_finite
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.rules import scheduled
 from autolayout.operators.rules.layers import is_float32_on_cpu
+from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.rules.relayout import image_orders, relayout, require_proposed
-from autolayout.operators.runtime.layouts import restorer
 from autolayout.operators.site import Made, Operator, Site, Strategy
 from autolayout.operators.table import convolution
 from autolayout.operators.table.convolution import per_axis
+from autolayout.program.windows import with_ones, without_ones
+from autolayout.targets.cpu.routines import winograd
+from autolayout.torch_api.cover import resuming
 
 
 def _is_valid(site: Site) -> bool:

@@ -2,7 +2,7 @@
 
 from autolayout.operators.rules.relayout import image_orders, relayout
 from autolayout.operators.site import Operator, Site, larger_than
-from autolayout.strides import Order
+from autolayout.support.strides import Order
 
 
 def _orders(site: Site, rank: int) -> list[Order]:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
-from autolayout.operators.lowerings.finite import require_finite
+from autolayout.layers.finite import require_finite
 from autolayout.operators.rules.relayout import image_orders, relayout
 from autolayout.operators.site import Operator, Site, larger_than
-from autolayout.strides import Order
+from autolayout.support.strides import Order
 
 _IS_LONG = larger_than(1 << 15)
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from autolayout.contraction.lowerings.operations import Window
-from autolayout.operators.lowerings.layer import IDENTITY, RELU, Activation, Layer, product_layer
-from autolayout.operators.lowerings.windows import broadcast, permuted
+from autolayout.layers.convolution import IDENTITY, RELU, Activation, Layer, product_layer
 from autolayout.operators.rules.contraction import Epilogue, contraction
 from autolayout.operators.rules.integers import IN_FLOAT64
 from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_cpu
 from autolayout.operators.rules.relayout import relayout
 from autolayout.operators.site import Operator, Site
-from autolayout.strides import Order
+from autolayout.program.operations import Window
+from autolayout.program.windows import broadcast, permuted
+from autolayout.support.strides import Order
 
 _LONG_FROM = 1 << 21  # Multiplications, where reading or writing an element counts as eight.
 _SMALL = 1 << 10

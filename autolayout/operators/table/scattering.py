@@ -9,7 +9,7 @@ from autolayout.operators.rules.moved_axis import axis_of, moved_axis
 from autolayout.operators.rules.relayout import relayout
 from autolayout.operators.site import Operator, Site, Strategy
 from autolayout.operators.table.gathering import LONG_FROM
-from autolayout.strides import Order, memory_order
+from autolayout.support.strides import Order, memory_order
 
 
 def _has_large_source(x: Tensor, dim: int, index: Tensor, source: Tensor, *_: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from autolayout.cli.workload import case as limits
 from autolayout.cli.workload.case import Case, read_workload
 from autolayout.cli.workload.running import make_operands
-from tests.store.samples import ROOT
+from tests.engine.store.samples import ROOT
 
 CASE = {"name": "größe", "equation": "ij,jk->ik", "shapes": [[4, 8], [8, 2]], "dtype": "float32"}
 TEXT = json.dumps([CASE], indent=1, ensure_ascii=False)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.lowerings.cpp import launch, tiles
 from autolayout.contraction.lowerings.lower import cheapest, lower, try_variant
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Variant
 from autolayout.contraction.runtime.program import BoundProgram
-from autolayout.kernels import toolchain
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.steps import launch, tiles
 from tests.contraction.random_calls import assert_right, binder_of, live_strides, random_call
 from tests.marks import needs_compiler
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from autolayout.contraction.lowerings.lower import build, lower, ranked_variants
-from autolayout.contraction.lowerings.operations import Pieces
 from autolayout.contraction.planning.recipe import Recipe, Variant
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.search.inputs import trial_inputs
 from autolayout.contraction.search.steps import StepTuner
+from autolayout.engine.tuning.budget import Budget
 from autolayout.errors import UnfitPlanError
 from autolayout.hardware.devices import backend_for
-from autolayout.tuning.budget import Budget
+from autolayout.program.operations import Pieces
 from tests.contraction.lowerings.test_lowerings import check_all
 from tests.contraction.random_calls import binder_of, random_call
 from tests.marks import needs_compiler

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import autolayout
-from autolayout import progress
 from autolayout.contraction.runtime import chunks
+from autolayout.support import progress
 from tests.contraction.random_calls import assert_right
 
 OUTER = "ij,ik,il->jkl"

@@ -13,9 +13,9 @@ import torch
 
 import autolayout
 from autolayout.contraction.lowerings import LOWERINGS
-from autolayout.contraction.lowerings.operations import Copy
-from autolayout.contraction.runtime import calls
-from autolayout.statistics import Ledger, ledger
+from autolayout.engine.statistics import Ledger, ledger
+from autolayout.program.operations import Copy
+from autolayout.targets import calls
 from tests.contraction.like_torch import (
     assert_like_torch,
     every_strategy,

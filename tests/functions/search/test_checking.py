@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout import dispatch, explain
-from autolayout.tuning.race import Race
+from autolayout.engine.tuning.race import Race
 
 
 def plain(x):

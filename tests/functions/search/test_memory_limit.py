@@ -96,8 +96,8 @@ def test_a_function_with_effects_that_does_not_fit_changes_nothing():
 def test_memory_is_checked_again_for_a_larger_call_of_the_bucket():
     fast = dispatch(similarity, strategies=["native", by_rows], memory_limit="16MiB")
     spec = explain(fast, *inputs(130)).spec
-    plain = autolayout.plan.Decision(autolayout.plan.NATIVE, "it won")
-    autolayout.dispatcher.replace_plan(spec, autolayout.settings.current(), plain)
+    plain = autolayout.engine.plan.Decision(autolayout.engine.plan.NATIVE, "it won")
+    autolayout.engine.dispatcher.replace_plan(spec, autolayout.settings.current(), plain)
     with pytest.warns(AutolayoutWarning, match="does not fit"):
         assert explain(fast, *inputs(250)).winner == "by_rows"
 

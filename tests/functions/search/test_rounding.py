@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import autolayout
 from autolayout import dispatch, explain
+from autolayout.engine.tuning.check import Distance
 from autolayout.functions.search import reference, rounding
-from autolayout.tuning.check import Distance
 from benchmarks.cases.models import UNet
 
 

@@ -198,9 +198,9 @@ def test_naming_compiled_still_opts_in():
 )
 def test_a_plan_of_the_first_release_is_vetted(function, winner):
     from autolayout import settings
-    from autolayout.dispatcher import replace_plan
+    from autolayout.engine.dispatcher import replace_plan
+    from autolayout.engine.plan import Decision
     from autolayout.functions.recipe import Output, Recipe
-    from autolayout.plan import Decision
 
     p = torch.rand(8)
     order = tuple(range(function(p).dim()))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autolayout.graph import runs
-from autolayout.operators.lowerings import bands
+from autolayout.targets.cpu import bands
 from tests.graph.forcing import COMPILED, FEW, UNCOMPILED, Net, batch_norm, check, forced
 from tests.marks import needs_compiler
 

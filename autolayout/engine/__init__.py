@@ -1,0 +1,1 @@
+"""From a call's spec to its plan: the dispatcher, the race and the store."""

@@ -1,0 +1,488 @@
+"""The way of a call whose signature is new: spec, store, tuner, bind. All front ends share it."""
+
+import contextlib
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Protocol, TypeVar
+
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
+from autolayout.engine.provisional import BUSY_MACHINE, History, inheriting, pass_on
+from autolayout.engine.report import Report
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.statistics import Miss, ledger
+from autolayout.engine.store.access import Store, open_store
+from autolayout.engine.store.usage import Usage, usage_in
+from autolayout.engine.tuning.turn import in_turn
+from autolayout.errors import PlanMissError, UnfitPlanError, UnknownNameError, warn_once
+from autolayout.hardware import devices, load
+from autolayout.hardware.forks import guard_forks
+from autolayout.settings import EFFORTS, Settings
+from autolayout.support.interrupts import unwind
+from autolayout.support.lazy import lazy
+from autolayout.support.tables import BoundedTable, forget_bindings
+from autolayout.torch_api.cover import pausing
+from autolayout.torch_api.private import deterministic_mode
+from autolayout.torch_api.profiling import logger, named_range
+from autolayout.torch_api.state import keeper_of_state
+
+Bound = TypeVar("Bound")
+Bound_co = TypeVar("Bound_co", covariant=True)
+
+BUSY = "another tuning is under way"
+
+_LOCK_WAIT_SECONDS = 2.0
+_FIRST_LOOK_SECONDS = 0.03  # In the mode "lazy": no tuning is cheaper than this.
+_NOT_DUE = 'the mode is "lazy", and its calls have not yet cost what tuning would'
+_spec_table: Callable[[], BoundedTable[Any]] = functools.partial(BoundedTable, 20_000)
+
+
+class Call(Protocol[Bound_co]):
+    """What a front end tells the dispatcher about one call."""
+
+    spec: ArgumentSpec
+    max_tunings: int  # Per function and process.
+    is_inner: bool  # It is part of a dispatched call, and only that one is counted.
+    may_compile: bool  # The effort is above "quick", or `strategies` asks for it.
+
+    def timing_obstacle(self) -> str | None:
+        """Why this call cannot be timed now, if so."""
+
+    def default(self) -> Choice:
+        """The choice for a call without a plan. It must bind."""
+
+    def bind(self, choice: Choice) -> Bound_co:
+        """Make a choice runnable for this exact call, or raise `UnfitPlanError`."""
+
+    def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
+        """Race the candidates or, given hints, those and the plain call only."""
+
+    def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
+        """About how long `tune` would take."""
+
+    def adapted(self, choice: Choice) -> Choice:
+        """The choice of a CPU with other vector instructions, made to suit this one."""
+
+    def compiles(self, choice: Choice) -> bool:
+        """Whether it needs a compiler, and so has the plan's fall-back in reserve."""
+
+    def read(self, choice: Choice) -> object:
+        """Its recipe. Raises `UnknownNameError` if a later release wrote it."""
+
+    def is_gone(self, condition: Condition) -> bool:
+        """Whether a condition of a provisional plan has passed. One that is unknown has not."""
+
+
+@dataclass(frozen=True)
+class Resolution(Generic[Bound]):
+    """How to make a call, and why."""
+
+    bound: Bound
+    spec: ArgumentSpec
+    source: str
+    decision: Decision
+    uses: int | None = None  # After this many calls the signature must resolve again.
+    count: Callable[[float], bool] | None = None  # Is told each call's time. True ends the binding.
+
+    def counted(self, run: Callable[..., Any], forget: Callable[[], object]) -> Callable[..., Any]:
+        """`run`, with its time counted if the mode `lazy` is waiting for that."""
+        if (count := self.count) is None:
+            return run
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = devices.clock()
+            result = run(*args, **kwargs)
+            if count(devices.clock() - start):
+                forget()
+            return result
+
+        return timed
+
+    def report(self) -> Report:
+        return Report.of(self.spec, self.source, self.decision)
+
+
+@dataclass
+class _Memory:
+    """What this process knows of one store."""
+
+    plans: BoundedTable[Plan] = field(default_factory=_spec_table)
+    tuned: dict[Hashable, list[ArgumentSpec]] = field(default_factory=lambda: defaultdict(list))
+    retuned: set[ArgumentSpec] = field(default_factory=set)
+    foreign: set[ArgumentSpec] = field(default_factory=set)  # Their stored plans must stay.
+    # For `frozen` and `strict`: plans of a close machine, by the spec that they stand in for.
+    borrowed: BoundedTable[Plan] = field(default_factory=_spec_table)
+    neighbours: BoundedTable[Plan | None] = field(default_factory=_spec_table)  # By a spec's key.
+    waited_for: BoundedTable[bool] = field(default_factory=_spec_table)
+    histories: BoundedTable[History] = field(default_factory=_spec_table)
+
+
+_memories: dict[Hashable, _Memory] = defaultdict(_Memory)
+# The function hashes met in this process: a plan for one of them is not a stale one.
+_sources_met: BoundedTable[bool] = _spec_table()
+
+
+def resolve(call: Call[Bound], settings: Settings) -> Resolution[Bound]:
+    """Find, load or tune the plan of a call, as the mode says, and bind it."""
+    guard_forks()
+    if settings.mode == "off":
+        decision = Decision(call.default(), 'the mode is "off"')
+        return Resolution(call.bind(decision.choice), call.spec, "untuned", decision)
+    try:
+        return _Lookup(call, settings).resolve()
+    except BaseException as error:
+        unwind(error)
+        raise
+
+
+def history_of(spec: ArgumentSpec, settings: Settings) -> History:
+    """What this process has done about a provisional plan or binding."""
+    histories = _memories[settings.cache_dir, settings.plans].histories
+    return histories.get(spec) or histories.remember(spec, History())
+
+
+def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> None:
+    """Put `decision` in place of a plan that proved wrong as it ran."""
+    memory = _memories[settings.cache_dir, settings.plans]
+    effort = known.effort if (known := memory.plans.get(spec)) else settings.effort
+    plan = Plan(spec, effort, decision.under(Condition("guard", "a guard dropped its plan")))
+    memory.plans.remember(spec, plan)
+    memory.neighbours.pop(spec.key, None)
+    ledger.note(spec, decision)
+    if settings.stores and spec not in memory.foreign:
+        open_store(settings).put(plan)
+    logger.info("%s: plan replaced by %s: %s", spec.name, decision.choice.strategy, decision.reason)
+
+
+def forget_tuning_counts() -> None:
+    """Start the caps on tunings afresh, for a caller that lists its specs on purpose."""
+    for memory in list(_memories.values()):
+        memory.tuned.clear()
+
+
+class _Lookup(Generic[Bound]):
+    def __init__(self, call: Call[Bound], settings: Settings) -> None:
+        self.call = call
+        self.spec = call.spec
+        self.settings = settings
+        self.memory = _memories[settings.cache_dir, settings.plans]
+        self.may_tune = settings.stores
+        self.effort = settings.effort
+        self._reconsidered: str | None = None  # The reason of a provisional plan that is due.
+
+    @property
+    def store(self) -> Store:
+        return open_store(self.settings)
+
+    @property
+    def history(self) -> History:
+        return history_of(self.spec, self.settings)
+
+    @property
+    def tuned_here(self) -> list[ArgumentSpec]:
+        spec = self.spec
+        return self.memory.tuned[spec.kind, spec.target, dict(spec.fields).get("source")]
+
+    def resolve(self) -> Resolution[Bound]:
+        _sources_met.remember(dict(self.spec.fields).get("source"), True)
+        if found := self._planned():
+            return found
+        if not self.may_tune:
+            return self._frozen()
+        deterministic = "deterministic mode is on" if deterministic_mode() else None
+        if obstacle := deterministic or self.call.timing_obstacle():
+            return self._without_tuning(obstacle, lasting=bool(deterministic))
+        if len(self.tuned_here) >= self.call.max_tunings and self.spec not in self.tuned_here:
+            return self._without_tuning(self._capped())
+        if self.settings.mode == "lazy" and not self._is_due():
+            return self._counting(self._without_tuning(_NOT_DUE))
+        # One wait per spec: a long tuning elsewhere must not slow down every call here.
+        wait = 0.0 if self.spec in self.memory.waited_for else _LOCK_WAIT_SECONDS
+
+        def tune() -> Resolution[Bound] | None:
+            return self.store.while_locked(self.spec, wait, lambda: self._planned() or self._tune())
+
+        if found := in_turn(self.spec, wait, tune):
+            return found
+        self.memory.waited_for.remember(self.spec, True)
+        pass_on([BUSY_MACHINE])
+        return self._planned() or self._without_tuning(BUSY, lasting=False)
+
+    @property
+    def usage(self) -> Usage:
+        return usage_in(self.store.folders.database if self.store.folders else None)
+
+    def _is_due(self) -> bool:
+        """Whether to tune now. If compiling is far dearer than the rest, that goes first alone."""
+        account = self.usage.account(self.spec.key)
+        if account.seconds < _FIRST_LOOK_SECONDS:
+            return False
+        each = account.seconds / max(account.calls, 1)
+        whole = self.call.tuning_seconds(self.effort, each, self._neighbours())
+        if self.usage.covers(self.spec.key, whole):
+            return True
+        quick = self.call.tuning_seconds("quick", each, self._neighbours())
+        if 5 * quick > whole or self._planned(any_effort=True):
+            return False
+        self.effort = "quick"
+        return self.usage.covers(self.spec.key, quick)
+
+    def _counting(self, found: Resolution[Bound]) -> Resolution[Bound]:
+        """Look again when the spec's time has grown by a quarter."""
+        usage, key = self.usage, self.spec.key
+        look_at = max(1.25 * usage.account(key).seconds, _FIRST_LOOK_SECONDS)
+        return replace(found, count=lambda seconds: usage.count(key, seconds) > look_at)
+
+    def _neighbours(self) -> Nearby:
+        """Those who ask to tune again, or at full effort, get a whole search."""
+
+        def plan_of(spec: ArgumentSpec) -> Plan | None:
+            known = self.memory.neighbours
+            plan = known.get(spec.key) or known.remember(spec.key, self.store.get(spec))
+            if plan is None or EFFORTS.index(plan.effort) < EFFORTS.index(self.effort):
+                return None
+            conditions = plan.decision.conditions
+            if conditions and not (all(c.kind == "busy" for c in conditions) and load.is_busy()):
+                return None  # A search would do better.
+            pass_on(conditions)
+            return plan
+
+        is_thorough = self.settings.mode == "retune" or self.effort == "full" or self._reconsidered
+        return Nearby(self.spec, [] if is_thorough else self._specs_like, plan_of)
+
+    @lazy
+    def _specs_like(self) -> list[ArgumentSpec]:
+        return self.store.specs_like(self.spec)
+
+    def _planned(self, any_effort: bool = False) -> Resolution[Bound] | None:
+        """The plan of this spec, from memory or else from the store."""
+        known = self.memory.plans.get(self.spec)
+        if known is not None and (any_effort or self._suffices(known)):
+            return self._bind(known)
+        for stored in self.store.of_this_machine(self.spec):
+            if (any_effort or self._suffices(stored)) and (found := self._load(stored)):
+                return found
+        return None
+
+    def _suffices(self, plan: Plan) -> bool:
+        if not self.may_tune:
+            return True
+        if self.settings.mode == "retune" and self.spec not in self.memory.retuned:
+            return False
+        if EFFORTS.index(plan.effort) < EFFORTS.index(self.settings.effort):
+            return False
+        decision = plan.decision
+        if decision.conditions and self.history.is_due(plan, self.call.is_gone):
+            self._reconsidered = decision.reason
+            return False
+        return True
+
+    def _resolution(self, bound: Bound, source: str, decision: Decision) -> Resolution[Bound]:
+        ledger.note(self.spec, decision)
+        pass_on(decision.conditions)
+        uses = self.history.uses() if decision.conditions and self.may_tune else None
+        return Resolution(bound, self.spec, source, decision, uses=uses)
+
+    def _load(self, plan: Plan) -> Resolution[Bound] | None:
+        found = self._bind(plan)
+        if found is not None:
+            own = plan.spec == self.spec
+            (self.memory.plans if own else self.memory.borrowed).remember(self.spec, plan)
+            ledger.planned(self.spec, "cache", self.call.is_inner)
+            logger.info("%s: %s, from the cache", self.spec.name, found.decision.choice.strategy)
+        return found
+
+    def _bind(self, plan: Plan) -> Resolution[Bound] | None:
+        decision = plan.decision
+        if self.call.compiles(decision.choice) and not self.call.may_compile:
+            decision = self._uncompiled(decision, 'the effort is "quick"')
+        while True:
+            try:
+                return self._resolution(self.call.bind(decision.choice), "cache", decision)
+            except UnfitPlanError as error:
+                message = f"the stored plan of {self.spec.name} cannot be used: {error}"
+                if not self._understands(plan):
+                    self.memory.foreign.add(self.spec)
+                    message += ". It is kept for the release that wrote it"
+                has_fallback = self.call.compiles(decision.choice)
+                if has_fallback:
+                    decision = self._uncompiled(decision, str(error))
+                    pass_on([Condition("compiler", "a compiled plan could not be used")])
+                    message += f". Its fall-back, {decision.choice.strategy}, runs instead"
+                warn_once(("unfit", self.spec.target, str(error)), message)
+                if not has_fallback:
+                    return None
+
+    def _uncompiled(self, decision: Decision, why: str) -> Decision:
+        fallback = decision.fallback
+        choice = NATIVE if fallback is None or self.call.compiles(fallback) else fallback
+        reason = f"the best uncompiled candidate, since {why}"
+        return replace(decision, choice=choice, reason=reason)
+
+    def _frozen(self) -> Resolution[Bound]:
+        if (borrowed := self.memory.borrowed.get(self.spec)) and (found := self._bind(borrowed)):
+            return found
+        plans = self.store.from_other_machines(self.spec)
+        if (released := self.spec.as_first_released()) != self.spec:
+            plans += self.store.of_this_machine(released) + self.store.from_other_machines(released)
+        for plan in plans:
+            is_close = plan.spec.machine.is_close_to(self.spec.machine)
+            if is_close and (found := self._load(self._adapted(plan))):
+                return found
+        reason = f'no plan is stored, and the mode is "{self.settings.mode}"'
+        if self.settings.mode == "strict":
+            miss = self._miss(reason)
+            ledger.missed(miss, self.call.is_inner)
+            raise PlanMissError(_describe(miss))
+        if ledger.is_new_miss(self.spec):
+            self._warn_if_stale("runs untuned")
+        return self._untuned(reason, lasting=True)
+
+    def _adapted(self, plan: Plan) -> Plan:
+        if plan.spec.machine.capability != self.spec.machine.capability:
+            with contextlib.suppress(UnfitPlanError):  # Binding it says what is wrong.
+                choice = self.call.adapted(plan.decision.choice)
+                return replace(plan, decision=replace(plan.decision, choice=choice))
+        return plan
+
+    def _without_tuning(self, reason: str, lasting: bool = True) -> Resolution[Bound]:
+        return self._planned(any_effort=True) or self._untuned(reason, lasting)
+
+    def _untuned(self, reason: str, lasting: bool) -> Resolution[Bound]:
+        decision = Decision(self.call.default(), reason)
+        if ledger.is_new_miss(self.spec):
+            ledger.missed(self._miss(reason), self.call.is_inner)
+            logger.info("%s: %s, untuned: %s", self.spec.name, decision.choice.strategy, reason)
+        uses = None if lasting else 1
+        return Resolution(self.call.bind(decision.choice), self.spec, "untuned", decision, uses)
+
+    def _miss(self, reason: str) -> Miss:
+        differences = map(self.spec.differences, [] if reason == _NOT_DUE else self._specs_like)
+        return Miss(self.spec.name, reason, min(differences, key=len, default={}), self.spec)
+
+    def _warn_if_stale(self, outcome: str) -> None:
+        """Say why a call that once had a plan has none: a new torch, or an edit."""
+        if self.spec in self.memory.plans or self.settings.mode == "retune":
+            return
+        now = self.spec.machine.torch, dict(self.spec.fields).get("source")
+        if all((x.machine.torch, dict(x.fields).get("source")) == now for x in self._specs_like):
+            return
+        nearby = [self.spec.differences(stored) for stored in self._specs_like]
+        if {} in nearby:
+            return
+        start, place = f"the stored plan of {self.spec.name}", self.settings.cache_dir
+        for changed in nearby:
+            if changed.keys() == {"machine.torch"}:
+                ours, theirs = changed["machine.torch"]
+                cause = f"is for torch {theirs}, and this is torch {ours}"
+                warn_once(("stale", place), f"{start} {cause}; the call {outcome}")
+                return
+        # Lambdas share a name, as do torch's own modules: there another source is no edit.
+        if "<lambda>" in self.spec.target or self.spec.target.startswith("torch."):
+            return
+        older = [changed["source"][1] for changed in nearby if changed.keys() == {"source"}]
+        is_new = all("source" in changed for changed in nearby)
+        if older and is_new and not any(source in _sources_met for source in older):
+            cause = "is for another version of its source, its helpers or its closure"
+            warn_once(("stale", place, self.spec.target), f"{start} {cause}; the call {outcome}")
+
+    def _capped(self) -> str:
+        values = Counter(
+            name
+            for name, _ in {pair for spec in self.tuned_here for pair in spec.as_dict().items()}
+        )
+        reason = (
+            f"it was tuned {self.call.max_tunings} times, "
+            f"and {values.most_common(1)[0][0]} keeps changing"
+        )
+        message = f"new specs of {self.spec.name} run untuned: {reason}"
+        warn_once(("capped", self.settings.cache_dir, self.spec.target), message)
+        return reason
+
+    def _hints(self) -> list[Choice]:
+        """Another machine's winner and its fall-back."""
+        if self.settings.mode == "retune":
+            return []
+        for plan in self.store.from_other_machines(self.spec):
+            decision = plan.decision
+            if not decision.conditions and self._understands(plan) and self._suffices(plan):
+                hints = list(filter(None, (decision.choice, decision.fallback)))
+                return hints if self.call.may_compile else hints[-1:]
+        return []
+
+    def _understands(self, plan: Plan) -> bool:
+        for choice in filter(None, (plan.decision.choice, plan.decision.fallback)):
+            try:
+                self.call.read(choice)
+            except UnfitPlanError as error:
+                if isinstance(error, UnknownNameError):
+                    return False
+        return True
+
+    def _tune(self) -> Resolution[Bound]:
+        self._warn_if_stale("is tuned again")
+        start = devices.clock()
+        decision = self._decide()
+        is_repeat = self.memory.histories.get(self.spec, History()).decisions > 0
+        if decision.conditions:
+            decision = self.history.record(decision)
+        bound = self.call.bind(decision.choice)
+        # Watching a function change its state once more only confirms its plan.
+        confirms = decision.reason.startswith(LEFT_ALONE) and self._reconsidered == decision.reason
+        source = "cache" if confirms else "tuned"
+        is_planned = self.spec in self.memory.plans or self.spec in self.memory.borrowed
+        if is_planned or not ledger.is_new_miss(self.spec):
+            forget_bindings()  # Other signatures may be bound to what this plan replaces.
+        if not is_repeat:
+            ledger.planned(self.spec, source, self.call.is_inner)
+        self._keep(Plan(self.spec, self.effort, decision))
+        logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
+        found, is_final = (
+            self._resolution(bound, source, decision),
+            self.effort == self.settings.effort,
+        )
+        if self.settings.mode == "lazy":
+            self.usage.settle(self.spec.key, devices.clock() - start, decision.gain(), is_final)
+        return found if is_final else self._counting(found)
+
+    def _decide(self) -> Decision:
+        hints = self._hints()
+        start, restore_state = devices.clock(), keeper_of_state()
+        before = ledger.tuning_seconds  # Nested tunings add their time too.
+        try:
+            with named_range("tune"):
+                return inheriting(
+                    lambda: pausing(self.call.tune, self.effort, hints, self._neighbours())
+                )
+        except BaseException as error:
+            unwind(error)
+            restore_state()
+            raise
+        finally:
+            ledger.tuning_seconds = before + devices.clock() - start
+
+    def _keep(self, plan: Plan) -> None:
+        """Store first: an interrupt in between then costs a look-up, and not the plan."""
+        if all(map(self._understands, self.store.replaced_by_put(self.spec))):
+            self.store.put(plan)
+        else:
+            self.memory.foreign.add(self.spec)
+        if self.spec not in self.tuned_here:
+            self.tuned_here.append(self.spec)
+        if self.settings.mode == "retune":
+            self.memory.retuned.add(self.spec)
+        self.memory.neighbours.remember(self.spec.key, plan)
+        self.memory.plans.remember(self.spec, plan)
+
+
+def _describe(miss: Miss) -> str:
+    text = f"{miss.function}: {miss.reason}. "
+    if not miss.differences:
+        return text + "No usable plan is stored for it with any other spec either."
+    fields = (
+        f"{name} is {ours} here and {theirs} there"
+        for name, (ours, theirs) in miss.differences.items()
+    )
+    return text + f"The nearest stored spec differs: {'; '.join(fields)}."

@@ -1,0 +1,82 @@
+"""The plans of the same call in other buckets. They say what is worth trying in a new one."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autolayout.engine.plan import Plan
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+
+FROM_NEIGHBOUR = ", in a short race after a neighbouring bucket"  # How such a plan's reason ends.
+
+NEAR = 2  # Buckets. One says little about tensors over four times as large.
+
+_MAX_NEIGHBOURS = 24
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    plan: Plan
+    # For each dimension of each tensor: by how many buckets ours is larger.
+    steps: list[list[int]]
+
+    @property
+    def was_searched(self) -> bool:
+        """Only such a plan is passed on, so that a choice does not drift from size to size."""
+        return not self.plan.decision.reason.endswith(FROM_NEIGHBOUR)
+
+    @property
+    def is_near(self) -> bool:
+        return max(sum(map(abs, steps)) for steps in self.steps) <= NEAR
+
+
+@dataclass(frozen=True)
+class Nearby:
+    """Iterates over the plans whose specs differ from `spec` only in sizes, the nearest first."""
+
+    spec: ArgumentSpec
+    others: Sequence[ArgumentSpec]  # All that are stored for its function or equation.
+    plan_of: Callable[[ArgumentSpec], Plan | None]
+
+    def __iter__(self) -> Iterator[Neighbour]:
+        rest, sizes, strides = _parts(self.spec)
+        found = []
+        for other in self.others:
+            their_rest, their_sizes, their_strides = _parts(other)
+            if their_rest == rest and their_sizes != sizes and other.machine == self.spec.machine:
+                steps = [
+                    list(map(operator.sub, *pair)) for pair in zip(sizes, their_sizes, strict=True)
+                ]
+                found.append(
+                    (sum(abs(n) for each in steps for n in each), steps, their_strides, other)
+                )
+        found.sort(key=lambda entry: entry[:2])
+        alike = (x for x in found if all(map(_lie_alike, strides, x[2])))
+        for _, steps, _, other in itertools.islice(alike, _MAX_NEIGHBOURS):
+            if (plan := self.plan_of(other)) is not None:
+                yield Neighbour(plan, steps)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parts(spec: ArgumentSpec) -> tuple[dict[str, Any], list[list[int]], list[str]]:
+    """The other fields with each tensor's rank; the numbers of its buckets; and its strides."""
+    fields: dict[str, Any] = dict(sorted(spec.fields))
+    sizes, strides = [], []
+    for name in [name for name in fields if name.endswith(".sizes")]:
+        sizes.append(
+            [int(n).bit_length() for n in fields[name].split("x") if n.isdecimal() and len(n) < 20]
+        )
+        strides.append(fields.pop(name.removesuffix("sizes") + "strides", ""))
+        fields[name] = len(sizes[-1])
+    return fields, sizes, strides
+
+
+def _lie_alike(ours: str, theirs: str) -> bool:
+    """A spec leaves out the strides of dimensions of size 1, so only the others are compared."""
+    first, second = ({x.partition(":")[0]: x for x in text.split()} for text in (ours, theirs))
+    return [x for d, x in first.items() if d in second] == [
+        x for d, x in second.items() if d in first
+    ]

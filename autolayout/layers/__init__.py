@@ -1,0 +1,1 @@
+"""What to compute, for no device in particular."""

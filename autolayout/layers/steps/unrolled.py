@@ -1,0 +1,45 @@
+"""Adds the few terms of a short sum one by one, with `addcmul_`."""
+
+from collections.abc import Iterator
+
+from autolayout.contraction.planning.problem import HALF_DTYPES
+from autolayout.contraction.planning.recipe import Variant
+from autolayout.errors import UnfitPlanError
+from autolayout.layers.steps.builder import Builder, Step, View
+from autolayout.layers.steps.pairs import (
+    following,
+    in_working_dtype,
+    shared_sum,
+    two_inputs,
+)
+from autolayout.program.operations import Multiply
+
+_MAX_TERMS = 8
+
+
+def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+    if 1 < builder.count(shared_sum(step)) <= _MAX_TERMS:
+        yield Variant("unrolled")
+        if len(step.output) > 1:
+            yield Variant("unrolled", pack=3, buffered=True)
+
+
+def emit(builder: Builder, step: Step, variant: Variant) -> View:
+    summed = sorted(shared_sum(step))
+    if builder.count(summed) > _MAX_TERMS or builder.dtype in HALF_DTYPES:
+        raise UnfitPlanError("the sum is too long, or would accumulate in half precision")
+    inputs = list(two_inputs(builder, step))
+    order = [label for label in following(builder, inputs) if label in step.output]
+    if variant.pack:  # With the longest label innermost, every operator runs on whole vectors.
+        order.sort(key=builder.usual_count)
+    for i, view in enumerate(inputs):
+        if variant.pack >> i & 1:
+            packed = builder.new([label for label in summed + order if label in view.strides])
+            inputs[i] = builder.copy(view, packed)
+        else:
+            inputs[i] = in_working_dtype(builder, view)
+    out = (None if variant.buffered else step.target) or builder.new(order)
+    x, y, z = builder.windows(out.order(order), (*inputs, out))
+    builder.emit(Multiply(x, y, z, tuple(builder.dims(summed, inputs))))
+    builder.free(*inputs)
+    return out

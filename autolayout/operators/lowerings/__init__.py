@@ -1,1 +1,0 @@
-"""Layers as schedules of kernels and library calls."""

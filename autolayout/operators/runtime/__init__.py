@@ -1,1 +1,0 @@
-"""What runs on every call of a tuned operator."""

@@ -1,0 +1,74 @@
+"""Views of windows, as torch has them of tensors. A stride may be negative, for kernels."""
+
+from collections.abc import Sequence
+
+from autolayout.program.operations import Window
+from autolayout.support.strides import Order, dense_strides
+
+
+def viewed(window: Window, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Window:
+    return Window(window.slot, window.dtype, window.offset + shift, tuple(shape), tuple(strides))
+
+
+def permuted(window: Window, dims: Sequence[int]) -> Window:
+    return viewed(window, [window.shape[d] for d in dims], [window.strides[d] for d in dims])
+
+
+def sliced(window: Window, dim: int, start: int, count: int, step: int = 1) -> Window:
+    shape, strides = list(window.shape), list(window.strides)
+    shape[dim], strides[dim] = count, strides[dim] * step
+    return viewed(window, shape, strides, start * window.strides[dim])
+
+
+def split(window: Window, dim: int, outer: int, inner: int) -> Window:
+    """The first `outer * inner` indices of a dimension, as two dimensions."""
+    shape, strides = list(window.shape), list(window.strides)
+    shape[dim : dim + 1] = outer, inner
+    strides.insert(dim, strides[dim] * inner)
+    return viewed(window, shape, strides)
+
+
+def with_ones(window: Window, dim: int, count: int) -> Window:
+    """With further dimensions of size 1, from `dim` on."""
+    shape, strides = window.shape, window.strides
+    return viewed(
+        window,
+        shape[:dim] + (1,) * count + shape[dim:],
+        strides[:dim] + (0,) * count + strides[dim:],
+    )
+
+
+def without_ones(window: Window, dim: int, count: int) -> Window:
+    return permuted(window, [*range(dim), *range(dim + count, len(window.shape))])
+
+
+def is_dense(window: Window, order: Order) -> bool:
+    """Whether it has no gaps, and lies in `order`. Dimensions of size 1 have no say."""
+    pairs = zip(window.shape, window.strides, dense_strides(window.shape, order), strict=True)
+    return all(size == 1 or has == wants for size, has, wants in pairs)
+
+
+def channels_last(rank: int) -> Order:
+    return 0, *range(2, rank), 1
+
+
+def broadcast(window: Window, shape: Sequence[int]) -> Window:
+    window = with_ones(window, 0, len(shape) - len(window.shape))
+    strides = [step * (size > 1) for size, step in zip(window.shape, window.strides, strict=True)]
+    return viewed(window, shape, strides)
+
+
+def reshaped(window: Window, shape: Sequence[int]) -> Window | None:
+    """The same elements in another shape, if that needs no copy."""
+    old = [pair for pair in zip(window.shape, window.strides, strict=True) if pair[0] > 1]
+    strides, left, step = [], 1, 1  # What remains of the run of dimensions that is being used up.
+    for size in reversed(shape):
+        if size > 1 and left == 1:
+            left, step = old.pop()
+        while left % size:
+            if old[-1][1] != left * step:
+                return None
+            left *= old.pop()[0]
+        strides.append(step)
+        left, step = left // size, step * size
+    return viewed(window, shape, strides[::-1])

@@ -1,0 +1,71 @@
+"""A run of convolutions, band by band, so that what passes between them stays in the cache.
+
+A band is a few images, or a few lines of one. Lines that two bands need are computed twice, and
+each pixel is the same sum as without bands.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from autolayout.layers.convolution import CHANNELS_LAST, Layer
+from autolayout.program.builder import Schedule
+from autolayout.program.operations import Window
+from autolayout.program.windows import sliced
+from autolayout.targets.cpu.routines import depthwise, panels
+from autolayout.targets.cpu.routines.geometry import cached_floats, even_blocks
+
+METHODS = ("packed", "depthwise")
+
+_FEWEST_LINES = 6  # With fewer, too many are computed twice.
+
+
+def band_floats() -> int:
+    """What the threads' caches hold of a band."""
+    return 2 * cached_floats() * torch.get_num_threads()
+
+
+def emit(schedule: Schedule, layers: Sequence[Layer]) -> Window:
+    """Each layer reads the result of the one before, of which its `x` has only the shape."""
+    out = schedule.new(layers[-1].shape, CHANNELS_LAST)
+    for images, lines in _bands(layers):
+        spans = [lines]
+        for layer in reversed(layers):
+            spans.insert(0, _lines_read(layer, spans[0]))
+        x = _part(layers[0].x, images, spans[0])
+        for layer, read, made in zip(layers, spans, spans[1:], strict=False):
+            above = read.start - (made.start * layer.stride[1] - layer.padding[1])
+            band = layer._replace(
+                x=x,
+                sizes=(layer.sizes[0], len(made), layer.sizes[2]),
+                padding=(layer.padding[0], above, layer.padding[2]),
+                residual=layer.residual and _part(layer.residual, images, made),
+            )
+            target = _part(out, images, made) if layer is layers[-1] else None
+            x = (depthwise if depthwise.suits(band) else panels).emit(schedule, band, target)
+    return out
+
+
+def _bands(layers: Sequence[Layer]) -> Iterator[tuple[range, range]]:
+    """The images and the lines of the last result."""
+    count, _, _, height, _ = layers[-1].shape
+    floats = sum(math.prod(layer.shape[1:]) for layer in layers[:-1])
+    images = even_blocks(count, band_floats() // floats)
+    lines = even_blocks(height, max(band_floats() * height // floats, _FEWEST_LINES))
+    for first in range(0, count, images):
+        for top in range(0, height, lines):
+            yield range(first, min(first + images, count)), range(top, min(top + lines, height))
+
+
+def _lines_read(layer: Layer, made: range) -> range:
+    """At least one, even for a band that lies in the padding."""
+    first = made.start * layer.stride[1] - layer.padding[1]
+    last = first + (len(made) - 1) * layer.stride[1] + (layer.taps[1] - 1) * layer.dilation[1]
+    height = layer.x.shape[3]
+    start = min(max(first, 0), height - 1)
+    return range(start, min(max(last, start) + 1, height))
+
+
+def _part(window: Window, images: range, lines: range) -> Window:
+    return sliced(sliced(window, 0, images.start, len(images)), 3, lines.start, len(lines))

@@ -1,0 +1,49 @@
+"""The kernels that run other kernels, and the table that they read."""
+
+import ctypes
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.kernels.toolchain import Kernel, header
+
+# A loaded kernel, its parameters, and each pointer as the index of a base and an offset in bytes.
+Entry = tuple[Kernel, bytes, Sequence[tuple[int, int]]]
+
+
+class Sequencer(NamedTuple):
+    """Takes a `table`, and the addresses of the bases."""
+
+    name: str = "sequence"
+
+    def headers(self) -> tuple[str, ...]:
+        return (header(__package__, f"{self.name}.h"),)
+
+    def text(self, name: str) -> str:
+        return f'extern "C" bool {name}(const Index* p, char** at) {{ return run_in_turn(p, at); }}'
+
+
+class PiecesKernel(NamedTuple):
+    """Runs a table many times on all threads, with its bases shifted."""
+
+    name: str = "pieces"
+
+    def headers(self) -> tuple[str, ...]:
+        return (header(__package__, "sequence.h"),)
+
+    def text(self, name: str) -> str:
+        return header(__package__, f"{self.name}.h")
+
+
+def table(entries: Iterable[Entry]) -> bytes:
+    parts: list[bytes] = []
+    for kernel, parameters, pointers in entries:
+        address = ctypes.cast(toolchain.functions[kernel], ctypes.c_void_p).value  # type: ignore[arg-type]
+        head = [address or 0, len(pointers), len(parameters) // 8]
+        parts += packed(head + [number for pointer in pointers for number in pointer]), parameters
+    return b"".join([*parts, bytes(8)])
+
+
+def packed(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)

@@ -1,0 +1,82 @@
+"""The parameters that the routines of convolutions share, and the layouts that they need."""
+
+from typing import Any, NamedTuple
+
+from autolayout.layers.convolution import (
+    ACTIVATIONS,
+    CHANNELS_LAST,
+    IDENTITY,
+    Activation,
+    Layer,
+    Part,
+)
+from autolayout.program.builder import Schedule
+from autolayout.program.operations import Window
+from autolayout.targets.cpu.kernels.toolchain import registers
+from autolayout.targets.cpu.routines.copy import laid_out
+from autolayout.targets.cpu.routines.routine import Quadruple, Triple
+
+
+class Geometry(NamedTuple):
+    pixels: Quadruple  # Of the result: images, planes, lines and columns.
+    x_sizes: Triple
+    taps: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    x_strides: Quadruple
+    out_strides: Quadruple
+    residual_strides: Quadruple
+
+
+class Finish(NamedTuple):
+    activation: int
+    clamps: int
+    low: float
+    high: float
+
+
+def geometry(layer: Layer, part: Part) -> Geometry:
+    x, out = layer.x, part.out
+    sizes: Any = _of_pixels(out.shape), x.shape[2:], part.weight.shape[3:]
+    steps: Any = part.stride, part.padding, layer.dilation
+    strides = [_of_pixels(window.strides) for window in (x, out, part.residual or out)]
+    return Geometry(*sizes, *steps, *strides)
+
+
+def finish(activation: Activation) -> Finish:
+    clamps = activation.name == "clamp" and activation != IDENTITY
+    return Finish(ACTIVATIONS.index(activation.name), clamps, activation.low, activation.high)
+
+
+def _of_pixels(numbers: tuple[int, ...]) -> Any:
+    return numbers[0], *numbers[2:]
+
+
+def with_channels_inside(schedule: Schedule, window: Window) -> Window:
+    if window.shape[1] == 1 or window.strides[1] == 1:
+        return window
+    return laid_out(schedule, window, CHANNELS_LAST)
+
+
+def readable(schedule: Schedule, layer: Layer) -> Layer:
+    """The layer with its channels innermost, as routines read them."""
+    bias, scale, shift = (x and laid_out(schedule, x, (0,)) for x in layer.affine)
+    return layer._replace(
+        x=with_channels_inside(schedule, layer.x),
+        bias=bias,
+        scale=scale,
+        shift=shift,
+        residual=layer.residual and with_channels_inside(schedule, layer.residual),
+    )
+
+
+def cached_floats() -> int:
+    """About a quarter of the second-level cache, which CPUs with wider registers have more of."""
+    return 1024 * max(registers()[1], 32)
+
+
+def even_blocks(size: int, largest: int, unit: int = 1) -> int:
+    """The size of the fewest equal blocks of about `largest` at most, as a multiple of `unit`."""
+    each = -(-size // -(-size // max(largest, 1)))
+    return -(-each // unit) * unit

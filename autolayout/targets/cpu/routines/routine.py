@@ -1,0 +1,120 @@
+"""A routine: a kernel that takes a struct of parameters and some pointers, and may decline.
+
+Its header defines `bool run(const P& p, pointers...)`. The struct `P` is generated from a named
+tuple, so the two cannot drift apart.
+"""
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple, get_args, get_type_hints
+
+import torch
+
+from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, registers
+from autolayout.targets.cpu.steps.tiles_source import TILES, Tile, padded
+from autolayout.torch_api.private import thread_pool
+
+Triple = tuple[int, int, int]
+Quadruple = tuple[int, int, int, int]
+
+_MAX_THREADS = 256  # As in tasks.h.
+_PARALLEL_FROM_CYCLES = 30_000
+_SHARED = "autolayout.targets.cpu.steps"
+_POINTER = "struct Pointer { char* at; template <class U> operator U*() const { return (U*)at; } };"
+
+
+class Source(NamedTuple):
+    name: str  # Of its header.
+    parameters: Any  # The named tuple's class.
+    pointers: int
+    needs: tuple[str, ...] = ()  # Other headers of this folder.
+
+
+class Routine(NamedTuple):
+    """One compilation of a source."""
+
+    source: Source
+    dtype: torch.dtype
+    width: int  # W
+    tile: Tile = Tile(1, 1, 1.0)  # MR and NV
+    size: int = 0  # M
+
+    @property
+    def panel(self) -> int:
+        return self.tile.registers * self.width
+
+    def headers(self) -> tuple[str, ...]:
+        return header(_SHARED, "lanes.h"), header(_SHARED, "product.h")
+
+    def text(self, name: str) -> str:
+        source = self.source
+        fields = [
+            f"{'double' if code == 'd' else 'Index'} {field}{f'[{count}]' * (count > 1)};"
+            for field, code, count in _fields(source.parameters)
+        ]
+        pointers = "".join(f", Pointer{{at[{i}]}}" for i in range(source.pointers))
+        lines = [
+            f"typedef {C_TYPES[self.dtype]} T;",
+            f"typedef {lanes_type(self.dtype, self.width)} L;",
+            f"constexpr int MR = {self.tile.rows}, NV = {self.tile.registers}, M = {self.size};",
+            f"struct P {{ Index pool, threads; {' '.join(fields)} }};",
+            *(header(__package__, f"{x}.h") for x in ("tasks", *source.needs, source.name)),
+            _POINTER,
+            f'extern "C" bool {name}(const P* p, char** at) {{ return run(*p{pointers}); }}',
+        ]
+        return "\n".join(lines)
+
+
+def lanes(dtype: torch.dtype = torch.float32) -> int:
+    return registers()[1] // dtype.itemsize
+
+
+def routine(source: Source, dtype: torch.dtype = torch.float32) -> Routine:
+    return Routine(source, dtype, lanes(dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def tiled(source: Source, columns: int, size: int = 0) -> Routine:
+    """With the tile that suits a product of so many columns. Each further tile costs a build."""
+    width, (usual, *others) = lanes(), TILES[registers()[0]]
+
+    def work(tile: Tile) -> float:
+        return padded(columns, tile.registers * width) / tile.share * (1 if tile is usual else 1.1)
+
+    return Routine(source, torch.float32, width, min(usual, *others, key=work), size)
+
+
+def threads_for(cycles: float) -> int:
+    return 1 if cycles < _PARALLEL_FROM_CYCLES else min(torch.get_num_threads(), _MAX_THREADS)
+
+
+def packed(threads: int, parameters: Any) -> bytes:
+    """The struct `P`."""
+    kind: Any = type(parameters)
+    return _layout(kind).pack(thread_pool(), threads, *_flat(parameters))
+
+
+def _fields(kind: Any) -> Iterator[tuple[str, str, int]]:
+    """The name, the code for `struct`, and the length of each. Nested named tuples are opened."""
+    for name, hint in get_type_hints(kind).items():
+        if hasattr(hint, "_fields"):
+            yield from _fields(hint)
+        else:
+            kinds = get_args(hint) or (hint,)
+            yield name, "d" if kinds[0] is float else "q", len(kinds)
+
+
+@functools.cache
+def _layout(kind: Any) -> struct.Struct:
+    return struct.Struct("2q" + "".join(f"{count}{code}" for _, code, count in _fields(kind)))
+
+
+def _flat(values: tuple[Any, ...]) -> list[Any]:
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, tuple):
+            found += value if type(value) is tuple else _flat(value)
+        else:
+            found.append(value)
+    return found

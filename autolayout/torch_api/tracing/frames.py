@@ -1,0 +1,294 @@
+"""Dynamo's callback for a frame, and what a trace tells and asks a listener.
+
+Dynamo traces under one lock. The hooks are set and removed while we hold it, so no other
+`torch.compile` meets them.
+"""
+
+import contextlib
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+import torch._dynamo
+from torch._dynamo import config, convert_frame, output_graph, symbolic_convert
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables import builder, functions, misc, user_defined
+from torch._dynamo.variables import torch as torch_variables
+from torch._functorch import config as autograd_config
+from torch.fx import _symbolic_trace
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from autolayout.torch_api.private import keeping_distribution_checks
+from autolayout.torch_api.tracing.generators import without_rewinding
+from autolayout.torch_api.tracing.guards import guard_value, more_guards
+from autolayout.torch_api.tracing.handlers import may_catch
+from autolayout.torch_api.tracing.hooks import Place, before, break_graph, with_hooks
+
+T = TypeVar("T")
+Convert = Callable[[], Any]  # Traces a frame. Dynamo runs what it returns.
+
+_SETTINGS = {
+    "specialize_float": True,  # A symbolic float can go stale unguarded.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # Or `weight.data = ...` goes unseen.
+    "skip_guards_on_constant_func_defaults": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "rewrite_assert_with_torch_assert": False,  # Or an `assert` would raise `RuntimeError`.
+    "replay_side_effects": True,
+    "suppress_errors": False,
+    "error_on_recompile": False,
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+}
+
+
+class Caller(NamedTuple):
+    """A function that is being traced."""
+
+    module: str
+    name: str
+
+
+class Listener(Protocol):
+    """What is told of a trace, and asked. An error that it raises ends the trace."""
+
+    def step(self, operators: int) -> None:
+        """An instruction is about to be traced, and the graph has so many operators."""
+
+    def enter(self, code: CodeType, variables: dict[str, Any]) -> None:
+        """Code with these global variables is about to be traced."""
+
+    def inline(self, function: FunctionType, is_guarded: bool) -> None:
+        """The trace follows a call of this function."""
+
+    def meet(self, value: Any, is_guarded: bool) -> None:
+        """The trace has read this value."""
+
+    def open_dims(self, tensor: Any) -> range:
+        """The sizes of a tensor that are left open, unless the code fixes them."""
+
+    def is_compiling(self, callers: list[Caller]) -> bool:
+        """The answer for code that asks whether it is compiled. The innermost caller is first."""
+
+    def may_skip(self, function: Any) -> bool:
+        """Whether a function with a cache, or with a promise of constant results, is constant."""
+
+    def may_translate(self, function: Any) -> bool:
+        """Whether torch's imitation of this function of NumPy's may take its place."""
+
+
+def compiled_by(
+    entry: FunctionType,
+    backend: Callable[..., Any],
+    dynamic: bool | None,
+    on_miss: Callable[[Any, Convert], Any],
+) -> Callable[..., Any]:
+    """`torch.compile`, where `on_miss(frame, convert)` decides on each frame that no capture fits.
+
+    It returns what `convert` does, or `plain_this_time()`.
+    """
+    isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    extras = {"isolate_recompiles": True} if isolates else {}
+    with keeping_distribution_checks():
+        context: Any = torch._dynamo.optimize(backend, dynamic=dynamic, **extras)
+    if (convert := getattr(context, "callback", None)) is None:  # Dynamo is switched off.
+        return entry
+
+    def callback(frame: Any, *rest: Any) -> Any:
+        return without_rewinding(lambda: on_miss(frame, lambda: convert(frame, *rest)))
+
+    vars(callback).update(_torchdynamo_orig_backend=convert)
+    context.callback = callback
+    return context(entry)
+
+
+def overriding_setting() -> str | None:
+    """Why Dynamo would not call our callback now. It would raise, or capture in its own way."""
+    stance = torch._dynamo.eval_frame._stance
+    is_usual = stance.backend is None and not stance.skip_guard_eval_unsafe
+    if not is_usual or stance.stance not in ("default", "eager_on_recompile"):
+        return "torch.compiler.set_stance is in effect"
+    return "Dynamo is switched off" if config.disable else None
+
+
+def plain_this_time() -> Any:
+    """Has a frame, and all that it calls, run as it is. The next call of its code asks again."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
+
+
+def is_never_traced(frame: Any) -> bool:
+    """Dynamo leaves the frames of some libraries alone."""
+    return torch._dynamo.trace_rules.check(frame.f_code)
+
+
+def has_code(converted: Any) -> bool:
+    """Whether a frame was captured. Else Dynamo has decided to leave its code alone."""
+    return converted.guarded_code is not None
+
+
+def fixed_sizes() -> dict[str, int]:
+    """In a backend: the sizes that were left open and that the code has fixed, by their source."""
+    shapes: Any = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    values = {symbol: shapes.replace(symbol) for symbol in shapes.var_to_sources}
+    return {
+        shapes.var_to_sources[symbol][0].name: int(value)
+        for symbol, value in values.items()
+        if value.is_Integer and shapes.var_to_sources[symbol]
+    }
+
+
+def value_in(frame: Any, source: str) -> Any:
+    """What a source of Dynamo's, such as `L['x'].size()[0]`, gives in a frame."""
+    return eval(source, {"L": frame.f_locals, "G": frame.f_globals})
+
+
+def is_compiled_by_user(value: Any) -> bool:
+    """Whether this comes from `torch.compile`. Dynamo traces the original."""
+    if type(value) is FunctionType:
+        return "_torchdynamo_orig_callable" in vars(value) and not vars(value).get(
+            "_torchdynamo_disable"
+        )
+    return issubclass(type(value), torch._dynamo.OptimizedModule)
+
+
+def unpatched(value: Any) -> Any:
+    """While any thread traces with FX, two methods of `nn.Module` have stand-ins."""
+    is_patch = type(value) is FunctionType and value.__globals__ is vars(_symbolic_trace)
+    return vars(value).get("__wrapped__", value) if is_patch else value
+
+
+def tracing_lock() -> contextlib.AbstractContextManager[Any]:
+    """No other thread traces while this is held. It is reentrant."""
+    return convert_frame.compile_lock
+
+
+def traced(convert: Callable[[], T], listener: Listener, any_size: bool) -> T:
+    """Trace a frame. With `any_size`, sizes that are equal now are not taken to be so always."""
+    settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+    shapes = {"use_duck_shape": False} if any_size else {}
+    with (
+        tracing_lock(),
+        config.patch(settings),
+        shape_config.patch(shapes),  # type: ignore[attr-defined]
+        autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
+    ):
+        hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
+        return with_hooks([*hooks, _sizes(listener), _lookups()], convert)
+
+
+def _reports(listener: Listener) -> Iterator[Place]:
+    def step(tracer: Any) -> None:
+        if tracer.instruction_pointer == 0:
+            listener.enter(tracer.f_code, tracer.f_globals)
+        graph = tracer.output.current_tracer
+        listener.step(len(graph.graph.nodes) - len(graph.input_name_to_proxy))
+
+    def inline(variable: Any, *_: Any) -> None:
+        if type(variable.fn) is FunctionType:
+            listener.inline(variable.fn, variable.get_source() is not None)
+
+    def read(building: Any, value: Any) -> None:
+        listener.meet(value, True)
+        guard_value(building, value)
+
+    yield before(symbolic_convert.InstructionTranslatorBase, "step", step)
+    yield before(functions.UserFunctionVariable, "bind_args", inline)
+    yield before(builder.VariableBuilder, "__call__", read)
+    yield before(misc.PythonModuleVariable, "__init__", lambda _, x, **__: listener.meet(x, True))
+    yield before(builder.SourcelessBuilder, "create", lambda _, x: listener.meet(x, False))
+
+
+def _sizes(listener: Listener) -> Place:
+    """A mark on the tensor would do the same, but Dynamo would then guard that it is there."""
+    usual = builder._automatic_dynamic
+
+    def context_of(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        context: Any = usual(tensor, *args, **kwargs)
+        for dim in listener.open_dims(tensor):
+            if context.dynamic_sizes[dim] is DimDynamic.STATIC:
+                context.dynamic_sizes[dim] = DimDynamic.DYNAMIC
+        return context
+
+    return builder, "_automatic_dynamic", context_of
+
+
+def _lookups() -> Place:
+    """Dynamo drops a `table[index]` that nothing reads, and with it the error for a bad index."""
+    usual = output_graph.OutputGraph.remove_node
+
+    def remove(graph: Any, node: Any) -> None:
+        inputs = [x.meta.get("example_value") for x in node.all_input_nodes]
+        if node.target is not operator.getitem or sum(map(torch.is_tensor, inputs)) < 2:
+            usual(graph, node)
+
+    return output_graph.OutputGraph, "remove_node", remove
+
+
+def _answers(listener: Listener) -> Iterator[Place]:
+    """Dynamo has a table of the functions that tell whether code is traced, with its answers."""
+    kind: Any = torch_variables.TorchInGraphFunctionVariable
+    handlers = dict(kind._get_handlers())
+
+    def answer(variable: Any, tracer: Any) -> Any:
+        callers = [Caller(x.f_globals.get("__name__", ""), x.f_code.co_name) for x in _up(tracer)]
+        return torch._dynamo.variables.ConstantVariable.create(listener.is_compiling(callers))
+
+    for question, usual in torch_variables.tracing_state_functions().items():
+        if usual:
+            handlers[question] = answer
+    handlers[torch.compiler.is_exporting] = handlers[torch.jit.is_tracing] = _never
+    yield kind, "_get_handlers", staticmethod(lambda: handlers)
+    if hasattr(torch.compiler, "_compile_session_context"):
+        # That makes `is_compiling` true in all threads. All that Dynamo needs of it is that
+        # their compiled functions do not take our FX trace for their own.
+        yield torch.compiler, "_compile_session_context", contextlib.nullcontext
+        yield _symbolic_trace.is_fx_symbolic_tracing, "__code__", (lambda: False).__code__
+
+
+def _never(variable: Any, tracer: Any) -> Any:
+    return torch._dynamo.variables.ConstantVariable.create(False)
+
+
+def _up(tracer: Any) -> Iterator[Any]:
+    while tracer is not None:
+        yield tracer
+        tracer = getattr(tracer, "parent", None)
+
+
+def _breaks(listener: Listener) -> Iterator[Place]:
+    def wrapped(variable: Any, *_: Any) -> None:
+        """Dynamo traces the function inside the wrapper."""
+        if isinstance(variable.wrapper_obj, torch.jit.ScriptFunction):
+            break_graph("A function of TorchScript's")
+        has_cache = isinstance(variable.wrapper_obj, functools._lru_cache_wrapper)
+        if has_cache and not listener.may_skip(variable.wrapper_obj):
+            break_graph("A function with a cache")
+
+    def constant(tracer: Any, function: Any, *_: Any) -> None:
+        if not listener.may_skip(function):
+            break_graph("A function that is assumed to be constant")
+
+    def numpy(variable: Any, *_: Any) -> None:
+        if not listener.may_translate(variable.value):
+            break_graph("A function of NumPy's")
+
+    def call(graph: Any, kind: str, *_: Any, **__: Any) -> None:
+        if kind.startswith("call") and any(map(may_catch, _up(graph.output_graph.current_tx))):
+            break_graph("An operator whose errors the code catches")
+
+    # Dynamo would draw once more as it traces, and writes a generator's whole state after a graph.
+    random = functools.partial(break_graph, "Random numbers of Python's")
+    yield before(functions.WrapperUserFunctionVariable, "call_function", wrapped)
+    yield before(functions, "invoke_and_store_as_constant", constant)
+    yield before(output_graph.SubgraphTracer, "create_proxy", call)
+    yield before(misc.NumpyVariable, "call_function", numpy)
+    yield before(user_defined, "call_random_fn", random)
+    yield before(misc.RandomVariable, "call_method", random)
