@@ -120,4 +120,4 @@ def _version() -> str:
     """Inductor's caches see neither the lists nor the decompositions, so their text stands in."""
     package = resources.files("autolayout")
     own = [f"functions/strategies/{name}.py" for name in ("inductor", "fusible", "decompositions")]
-    return digest([package.joinpath(path).read_text() for path in (*own, "torch_inductor.py")])
+    return digest([package.joinpath(path).read_text() for path in (*own, "torch_api/inductor.py")])
