@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autolayout.errors import PlanMissError
 from autolayout.torch_api.cover import cover_of, everywhere
 from autolayout.torch_api.private import saved_tensor_hooks_active, script_as
 from autolayout.torch_api.profiling import logger
@@ -63,10 +62,7 @@ class _StandIn:
 
 
 class _Einsum(_StandIn):
-    def __init__(self, home: Any, may_miss: bool) -> None:
-        super().__init__(home, _REAL)
-        self._may_miss = may_miss  # Release 0.1.0 did not reach it, so its stores lack the plans.
-        self.saw_a_call = False
+    saw_a_call = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling():
@@ -78,15 +74,10 @@ class _Einsum(_StandIn):
         # A checkpoint may be recomputed after a `with` has ended, and must then save the same.
         if saved_tensor_hooks_active() and all(request.has_block for request in tuple(_holders)):
             return _REAL(*args)
-        try:
-            return tuned(*args)
-        except PlanMissError:
-            if not self._may_miss:
-                raise
-        return _REAL(*args)
+        return tuned(*args)
 
 
-_stand_ins = _Einsum(torch, may_miss=False), _Einsum(torch.functional, may_miss=True)
+_stand_ins = _Einsum(torch, _REAL), _Einsum(torch.functional, _REAL)
 _for_numpy = _StandIn(np, np.einsum)
 _lock = threading.Lock()
 _holders: set["_Patch"] = set()

@@ -157,13 +157,12 @@ def test_strict_raises_only_for_those_who_asked_for_operators():
                 scan(other)
 
 
-def test_the_patch_reaches_functional_einsum_which_may_miss_in_strict():
+def test_the_patch_reaches_functional_einsum():
     real, x = torch.functional.einsum, torch.randn(3, 4)
     with autolayout.patch(), autolayout.configure(mode="strict"):
-        assert torch.equal(torch.functional.einsum("ij,ij->j", [x, x]), real("ij,ij->j", x, x))
-        assert [miss.function for miss in autolayout.stats().misses] == ["ij,ij->j"]
-        with pytest.raises(autolayout.PlanMissError):
-            torch.einsum("ij,ij->j", x, x)
+        assert torch.functional.einsum is not real
+        with pytest.raises(autolayout.PlanMissError, match="ij,ij->j"):
+            torch.functional.einsum("ij,ij->j", [x, x])
     assert torch.functional.einsum is real
 
 
