@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from autolayout.torch_api.cover import cover_of, everywhere
-from autolayout.torch_api.private import saved_tensor_hooks_active, script_as
+from autolayout.torch_api.modes import saved_tensor_hooks_active
+from autolayout.torch_api.modules import script_as
 from autolayout.torch_api.profiling import logger
 
 _REAL = torch.functional.einsum

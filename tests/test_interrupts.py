@@ -24,7 +24,7 @@ from autolayout.engine.store.access import open_store
 from autolayout.engine.tuning import race, turn
 from autolayout.support.interrupts import finishing, own, suppress
 from autolayout.support.tables import forget_bindings
-from autolayout.torch_api.private import interception
+from autolayout.torch_api.modes import interception
 from tests.contraction.like_torch import run_script
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGUSR1")

@@ -18,8 +18,8 @@ from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError, summary
 from autolayout.support.interrupts import finishing, own
 from autolayout.support.tables import BoundedTable
-from autolayout.torch_api.dynamo import is_autocast_switch, is_grad_switch
-from autolayout.torch_api.private import global_module_hooks, is_compiler_failure
+from autolayout.torch_api.dynamo import is_autocast_switch, is_compiler_failure, is_grad_switch
+from autolayout.torch_api.modules import global_module_hooks
 from autolayout.torch_api.state import keeper_of_state
 from autolayout.torch_api.tracing.frames import (
     Convert,

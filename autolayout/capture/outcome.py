@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from autolayout.torch_api.private import compiler_is_locked
+from autolayout.torch_api.dynamo import compiler_is_locked
 
 
 @dataclass

@@ -36,15 +36,11 @@ from autolayout.engine.spec.context import context_signature
 from autolayout.errors import one_of
 from autolayout.settings import LAYOUTS, current
 from autolayout.support.tables import BindingTable, BoundedTable, expiring
-from autolayout.torch_api.private import (
-    any_autocast_enabled,
-    einsum_path_search,
-    interception,
-    profiler_enabled,
-    script_as,
-    tensor_guard,
-)
-from autolayout.torch_api.profiling import named_range
+from autolayout.torch_api.einsum import einsum_path_search
+from autolayout.torch_api.modes import any_autocast_enabled, interception
+from autolayout.torch_api.modules import script_as
+from autolayout.torch_api.profiling import named_range, profiler_enabled
+from autolayout.torch_api.tensors import tensor_guard
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ONLY_LAYOUT = {layout: Options(layout) for layout in LAYOUTS}

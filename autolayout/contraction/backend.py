@@ -12,7 +12,7 @@ from autolayout.contraction.api import einsum
 from autolayout.contraction.arguments import as_tensor, most_converted_whole
 from autolayout.contraction.planning.equation import symbol
 from autolayout.contraction.runtime.stored import Converted
-from autolayout.torch_api.private import interception
+from autolayout.torch_api.modes import interception
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:

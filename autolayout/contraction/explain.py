@@ -29,7 +29,7 @@ from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.context import this_machine
 from autolayout.hardware import devices
 from autolayout.targets import kept_memory
-from autolayout.torch_api.private import interception
+from autolayout.torch_api.modes import interception
 from autolayout.units import format_bytes
 
 _LISTED_STEPS = 40

@@ -35,12 +35,9 @@ from autolayout.hardware.devices import backend_for
 from autolayout.settings import Settings
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import order_of
-from autolayout.torch_api.private import (
-    einsum_along,
-    interception,
-    is_batched_gradient,
-    saved_tensor_hooks_active,
-)
+from autolayout.torch_api.einsum import einsum_along
+from autolayout.torch_api.modes import interception, saved_tensor_hooks_active
+from autolayout.torch_api.tensors import is_batched_gradient
 from autolayout.units import MemoryLimit
 
 Run = Callable[[Sequence[Tensor]], Tensor]

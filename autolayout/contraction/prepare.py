@@ -24,10 +24,8 @@ from autolayout.hardware.memory import DeviceMemoryError
 from autolayout.settings import Settings, current
 from autolayout.support.interrupts import own
 from autolayout.support.tables import BoundedTable
-from autolayout.torch_api.private import (
-    any_autocast_enabled,
-    einsum_along,
-)
+from autolayout.torch_api.einsum import einsum_along
+from autolayout.torch_api.modes import any_autocast_enabled
 
 Run = Callable[..., Tensor]  # Takes the operands and, if the call has one, `out`.
 

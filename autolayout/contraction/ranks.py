@@ -37,7 +37,7 @@ from autolayout.settings import current
 from autolayout.support.interrupts import own
 from autolayout.support.strides import memory_order
 from autolayout.targets.transfers import pieces
-from autolayout.torch_api.private import interception
+from autolayout.torch_api.modes import interception
 
 Value = TypeVar("Value")
 

@@ -24,7 +24,7 @@ from autolayout.support.interrupts import unwind
 from autolayout.support.lazy import lazy
 from autolayout.support.tables import BoundedTable, forget_bindings
 from autolayout.torch_api.cover import pausing
-from autolayout.torch_api.private import deterministic_mode
+from autolayout.torch_api.modes import deterministic_mode
 from autolayout.torch_api.profiling import logger, named_range
 from autolayout.torch_api.state import keeper_of_state
 

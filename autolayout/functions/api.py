@@ -15,7 +15,7 @@ from autolayout.functions.portable import portable
 from autolayout.functions.strategies import STRATEGIES
 from autolayout.functions.wrapper import dispatched_behind, wrap
 from autolayout.settings import LAYOUTS, strategy_list
-from autolayout.torch_api.private import module_parts
+from autolayout.torch_api.modules import module_parts
 from autolayout.units import parse_limit
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -28,7 +28,7 @@ from autolayout.functions.strategies import (
 )
 from autolayout.functions.strategies.strategy import Strategy
 from autolayout.settings import Settings
-from autolayout.torch_api.private import is_dynamo_loaded
+from autolayout.torch_api.dynamo import is_dynamo_loaded
 from autolayout.units import format_bytes
 
 _COMPILING_SECONDS = 15.0

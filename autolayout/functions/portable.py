@@ -15,7 +15,7 @@ from typing import Any
 
 from autolayout.engine.spec.identity import FunctionLike
 from autolayout.functions.options import Function, Options
-from autolayout.torch_api.private import TRACED_INSTEAD
+from autolayout.torch_api.dynamo import TRACED_INSTEAD
 from autolayout.torch_api.profiling import logger
 
 Redispatch = Callable[[Any, Options], Any]

@@ -24,18 +24,15 @@ from autolayout.functions.runtime.guard import after_drop
 from autolayout.functions.runtime.outputs import make_contiguous
 from autolayout.settings import Settings, current
 from autolayout.support.tables import BindingTable, expiring
-from autolayout.torch_api.private import (
+from autolayout.torch_api.dynamo import is_compiler_failure, is_dynamo_mark
+from autolayout.torch_api.modes import (
     in_backward,
     interception,
-    is_compiler_failure,
-    is_dynamo_mark,
-    next_node_number,
     operators_are_watched,
-    profiler_enabled,
     saved_tensor_hooks_active,
-    tensor_guard,
 )
-from autolayout.torch_api.profiling import named_range
+from autolayout.torch_api.profiling import named_range, profiler_enabled
+from autolayout.torch_api.tensors import next_node_number, tensor_guard
 
 _MAX_KEYS = 2048
 _MAX_GUARDS = 32

@@ -25,7 +25,8 @@ from autolayout.targets.weights import Policy, may_copy
 from autolayout.torch_api.cover import Cover, active, cover_of
 from autolayout.torch_api.dispatcher import onednn_enabled
 from autolayout.torch_api.dynamo import break_of, is_module_state
-from autolayout.torch_api.private import any_autocast_enabled, interception, tensor_guard
+from autolayout.torch_api.modes import any_autocast_enabled, interception
+from autolayout.torch_api.tensors import tensor_guard
 
 _MAX_SHAPES = 512
 

@@ -11,7 +11,7 @@ from autolayout.graph import backend, nodes
 from autolayout.graph.backend import Captured
 from autolayout.graph.recipe import AS_CAPTURED, Recipe
 from autolayout.support.observing import observed
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 from autolayout.units import format_seconds
 
 T = TypeVar("T")

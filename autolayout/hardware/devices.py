@@ -10,7 +10,7 @@ import torch
 
 from autolayout.hardware.memory import free_host_bytes
 from autolayout.support.interrupts import own
-from autolayout.torch_api.private import recording_allocations
+from autolayout.torch_api.profiling import recording_allocations
 from autolayout.units import MemoryLimit
 
 # Every time that the tuner sees on the host comes from here; tests inject their own.

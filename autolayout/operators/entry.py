@@ -20,7 +20,7 @@ from autolayout.support.tables import BindingTable, expiring
 from autolayout.targets.weights import Policy, is_steady
 from autolayout.torch_api.cover import Cover, pausing
 from autolayout.torch_api.dispatcher import onednn_enabled, without_autocast
-from autolayout.torch_api.private import any_autocast_enabled, interception
+from autolayout.torch_api.modes import any_autocast_enabled, interception
 from autolayout.torch_api.profiling import logger
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)

@@ -21,7 +21,7 @@ from autolayout.torch_api.dispatcher import (
     redispatcher,
     register_kernels,
 )
-from autolayout.torch_api.private import next_node_number, node_number
+from autolayout.torch_api.tensors import next_node_number, node_number
 
 # The autograd nodes whose backward may call an operator of the table.
 _NODES = re.compile(

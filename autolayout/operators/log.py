@@ -10,7 +10,7 @@ from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.operators.entry import Binding, Call, Observer, observers
 from autolayout.support.observing import observed
 from autolayout.targets import weights
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 from autolayout.units import format_seconds
 
 T = TypeVar("T")

@@ -53,7 +53,7 @@ def kernels_of(spec: ArgumentSpec, choice: Choice) -> frozenset[Kernel]:
         return frozenset()
     try:
         recipe, operator = parse_recipe(Recipe, choice), TABLE[spec.target.removeprefix("aten.")]
-        values = {name: _read(recipe.tuned_on[name]) for name, _, _ in operator.parameters}
+        values = {x.name: _read(recipe.tuned_on[x.name]) for x in operator.parameters}
         steady = frozenset(x for x in operator.weights if f"{x}.steady" in dict(spec.fields))
         site = Site(operator, values, torch.device("cpu"), steady)
         (strategy,) = [each for each in operator.strategies if each.name == choice.strategy]

@@ -14,7 +14,7 @@ from autolayout.operators.entry import Binding, Call
 from autolayout.operators.site import tensors_of
 from autolayout.program.windows import channels_last
 from autolayout.support.strides import follows, is_dense_in, is_inflated, memory_order
-from autolayout.torch_api.private import running_node
+from autolayout.torch_api.modes import running_node
 
 _TOOLS = ("autolayout", "torch", "contextlib", "runpy")
 _WORDED_FROM = 1 << 10  # Elements. The layout of a smaller argument hardly matters.

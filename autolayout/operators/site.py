@@ -12,7 +12,7 @@ from autolayout.operators.recipe import Recipe
 from autolayout.program.builder import Keep
 from autolayout.support.lazy import lazy
 from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.torch_api.dispatcher import overload, parameters_of
+from autolayout.torch_api.schemas import Parameter, overload, parameters_of
 
 Values = dict[str, Any]  # The arguments of a call, by the names in the operator's schema.
 
@@ -53,18 +53,18 @@ class Operator:
     fields: Callable[[Values], Fields] = lambda values: ()
 
     @lazy
-    def parameters(self) -> list[tuple[str, Any, bool]]:
-        return parameters_of(self.name)
+    def parameters(self) -> list[Parameter]:
+        return parameters_of(overload(self.name))
 
     @lazy
     def weight_positions(self) -> list[int]:
-        names = [name for name, _, _ in self.parameters]
+        names = [x.name for x in self.parameters]
         return [names.index(name) for name in self.weights]
 
     def values_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Values:
         return {
-            name: args[at] if at < len(args) else kwargs.get(name, default)
-            for at, (name, default, _) in enumerate(self.parameters)
+            x.name: args[at] if at < len(args) else kwargs.get(x.name, x.default)
+            for at, x in enumerate(self.parameters)
         }
 
 
@@ -96,7 +96,7 @@ class Site:
     def caller(self, **changes: Any) -> Callable[..., Any]:
         """Torch's operator as a function of the tensors, with some other arguments changed."""
         operator, values = overload(self.operator.name), self.values | changes
-        count = sum(not is_keyword for _, _, is_keyword in self.operator.parameters)
+        count = sum(x.position is not None for x in self.operator.parameters)
         keywords = list(values)[count:]
 
         def call(*tensors: Tensor) -> Any:

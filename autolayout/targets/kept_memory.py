@@ -16,7 +16,7 @@ from autolayout.hardware.allocation import empty_strided
 from autolayout.hardware.memory import can_spare
 from autolayout.layers.steps.builder import ALIGNMENT
 from autolayout.support.lazy import lazy
-from autolayout.torch_api.private import tensors_on_storage
+from autolayout.torch_api.tensors import tensors_on_storage
 
 MAX_WORKSPACE_BYTES = 128 << 20
 RECYCLED_FROM_BYTES = 1 << 20

@@ -33,7 +33,7 @@ from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.kernels.checksum import ChecksumKernel
 from autolayout.targets.cpu.kernels.sequence import Sequencer, table
 from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.torch_api.private import address_to_read
+from autolayout.torch_api.tensors import address_to_read
 
 Slots = list[Any]  # A tensor or None for each slot, and last the arena.
 Action = Callable[[Slots], object]

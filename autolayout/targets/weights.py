@@ -25,13 +25,8 @@ from autolayout.support.tables import BoundedTable
 from autolayout.targets.cpu.kernels.checksum import SUM_BYTES, Checksums
 from autolayout.torch_api.cover import pausing
 from autolayout.torch_api.libraries import bytes_held
-from autolayout.torch_api.private import (
-    address_to_read,
-    in_backward,
-    storage_id,
-    view_base,
-    write_count,
-)
+from autolayout.torch_api.modes import in_backward
+from autolayout.torch_api.tensors import address_to_read, storage_id, view_base, write_count
 
 _WORTH_USES = 4  # A weight that is written again before so many uses has not repaid a copy.
 _CHANGING_FROM = 3  # Such writes in a row.

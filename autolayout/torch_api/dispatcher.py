@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from autolayout.torch_api.schemas import overload
+
 _C: Any = torch._C
 _KEY = "autolayout"
 _local = threading.local()
@@ -69,17 +71,6 @@ def set_thread_key(is_on: bool, is_masked: bool) -> None:
     if ONE_THREAD != ALL_THREADS:
         _C._dispatch_tls_set_dispatch_key_included(_SPARE, is_on)
         _C._dispatch_tls_set_dispatch_key_excluded(_SPARE, is_masked)
-
-
-def overload(name: str) -> Any:
-    """An operator by its name, such as `mm` or `max.dim`."""
-    packet, _, variant = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), variant or "default")
-
-
-def parameters_of(name: str) -> list[tuple[str, Any, bool]]:
-    """The name and the default of each parameter of an operator, and whether it is keyword-only."""
-    return [(x.name, x.default_value, x.kwarg_only) for x in overload(name)._schema.arguments]
 
 
 def redispatcher(name: str) -> Kernel:

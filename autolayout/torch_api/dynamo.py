@@ -1,6 +1,9 @@
 """Dynamo's private APIs, each behind a plain name. Nothing imports Dynamo until it is called."""
 
+import contextlib
 import re
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -75,3 +78,46 @@ def is_seedless_operator(name: str) -> bool:
         torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags
         for overload in packet.overloads()
     )
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_compiler_failure(error: BaseException) -> bool:
+    """Whether `torch.compile` itself failed, as opposed to the code that it compiled."""
+    # The base of `BackendCompilerFailed`, `TritonMissing` and `GPUTooOldForTriton`.
+    from torch._dynamo.exc import ShortenTraceback
+
+    return isinstance(error, ShortenTraceback)
+
+
+def compiler_is_locked() -> bool:
+    """Whether another thread is inside `torch.compile`. This never imports Dynamo."""
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    if lock is None:
+        return False
+    if not lock.acquire(blocking=False):
+        return True
+    lock.release()
+    return False
+
+
+@contextlib.contextmanager
+def keeping_distribution_checks() -> Iterator[None]:
+    """The first `torch.compile` turns off the checks of `torch.distributions` for the process."""
+    distribution = torch.distributions.Distribution
+    checks = distribution._validate_args
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(checks)
+
+
+def is_dynamo_mark(attribute: str) -> bool:
+    """Whether Dynamo left an attribute on a tensor or a function that it has seen."""
+    return attribute.startswith(("_dynamo", "_torchdynamo"))
+
+
+# The attribute by which a callable object tells Dynamo the function to trace in its place.
+TRACED_INSTEAD = "_torchdynamo_inline"

@@ -1,5 +1,7 @@
-"""Torch's private operators for oneDNN and MKL with packed weights, each behind a plain name."""
+"""The native code beneath torch: oneDNN and MKL with packed weights, and the thread pool."""
 
+import ctypes
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -68,3 +70,16 @@ def mkl_linear(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> 
 def bytes_held(tensor: Tensor) -> int:
     """The size of a tensor, which may be packed."""
     return torch.ops.mkldnn._nbytes(tensor) if tensor.is_mkldnn else tensor.nbytes
+
+
+def cpu_multiplies_in(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has matrix products in this half-precision dtype on this CPU."""
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
+
+
+@functools.cache
+def thread_pool() -> int:
+    """The address of `torch_parallel_for`, from torch's stable C interface."""
+    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

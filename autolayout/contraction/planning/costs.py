@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from autolayout.contraction.planning.problem import HALF_DTYPES, Problem
-from autolayout.torch_api.private import cpu_multiplies_in
+from autolayout.torch_api.libraries import cpu_multiplies_in
 
 CACHE_BYTES = 8 << 20  # What the cores of one call can expect to keep in their caches.
 FILE_BYTES_PER_SECOND = 10e9  # For mapping its pages, and as much again for reading them.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autolayout.contraction.planning.equation import LETTERS, Equation
 from autolayout.contraction.planning.paths import Path, walk
-from autolayout.torch_api.private import einsum_along
+from autolayout.torch_api.einsum import einsum_along
 
 _Step = tuple[str, tuple[int, ...], int]  # An equation, the numbers of its inputs and its output.
 

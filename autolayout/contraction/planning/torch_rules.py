@@ -17,7 +17,7 @@ from autolayout.contraction.planning.paths import Path, left_to_right, walk
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand
 from autolayout.contraction.planning.stepwise import promoted, stepwise
 from autolayout.support.strides import order_of
-from autolayout.torch_api.private import einsum_along, einsum_path_search
+from autolayout.torch_api.einsum import einsum_along, einsum_path_search
 
 # `torch.einsum` itself may be patched to come here.
 torch_einsum = torch.functional.einsum

@@ -26,7 +26,7 @@ from autolayout.engine.spec.looking import attributes_of, entries_of
 from autolayout.engine.spec.modules import module_fields, module_signature
 from autolayout.engine.spec.tensors import bucket, tensor_fields
 from autolayout.support.tables import BoundedTable
-from autolayout.torch_api.private import is_dynamo_mark
+from autolayout.torch_api.dynamo import is_dynamo_mark
 
 SMALL_INT = 16  # Larger ints are sizes or counters, and go by their bucket.
 _STRIDED = torch.strided

@@ -11,7 +11,7 @@ import torch
 from autolayout.engine.spec.argument_spec import CONV_PRECISION, Fields, Machine
 from autolayout.hardware.devices import Backend, backend_for
 from autolayout.support.interrupts import own
-from autolayout.torch_api.private import any_autocast_enabled, deterministic_mode, fp32_precision
+from autolayout.torch_api.modes import any_autocast_enabled, deterministic_mode, fp32_precision
 
 _threads = torch.get_num_threads
 _HAS_CUDA = torch.backends.cuda.is_built()

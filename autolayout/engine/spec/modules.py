@@ -11,7 +11,7 @@ from torch import nn
 from autolayout.engine.spec.argument_spec import Fields
 from autolayout.engine.spec.identity import digest, structure_hash
 from autolayout.support.interrupts import own
-from autolayout.torch_api.private import module_parts, module_tables
+from autolayout.torch_api.modules import module_parts, module_tables
 
 _serial_numbers = itertools.count()
 _numbers: dict[int, int] = {}

@@ -32,7 +32,8 @@ from autolayout.engine.spec.context import context_signature
 from autolayout.engine.spec.looking import member_of
 from autolayout.settings import current
 from autolayout.support.tables import BoundedTable
-from autolayout.torch_api import private as torch_private
+from autolayout.torch_api.modes import function_modes
+from autolayout.torch_api.profiling import profiler_enabled
 
 Signature = tuple[tuple[Any, ...], tuple[Tensor, ...]]  # Each tensor is there once.
 Walk = Callable[[tuple[Any, ...], dict[str, Any]], Signature | None]  # None: it does not fit.
@@ -124,7 +125,8 @@ class _Writer:
         self._variables = (f"v{number}" for number in itertools.count())
         self._names = {
             **{name: getattr(torch, name) for name in ("is_grad_enabled", "get_num_threads")},
-            **vars(torch_private),
+            "function_modes": function_modes,
+            "profiler_enabled": profiler_enabled,
             **vars(arguments),
             **vars(context),
             "current": current,

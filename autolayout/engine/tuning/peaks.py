@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from autolayout.engine.spec.containers import tensors_in
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 
 
 def result_bytes(result: Any) -> int:

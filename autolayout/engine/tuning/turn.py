@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.support.interrupts import finishing
-from autolayout.torch_api.private import in_backward
+from autolayout.torch_api.modes import in_backward
 
 T = TypeVar("T")
 

@@ -19,12 +19,12 @@ from autolayout.torch_api.dispatcher import (
     ONE_THREAD,
     Kernel,
     keys_below,
-    parameters_of,
     redispatcher,
     register_kernels,
     set_thread_key,
     thread_key,
 )
+from autolayout.torch_api.schemas import overload, parameters_of
 
 T = TypeVar("T")
 # Given the enclosing handler, if any, the device and the generator, it returns the one to use.
@@ -115,4 +115,4 @@ def _is_elsewhere(value: Any) -> bool:
 
 @functools.cache
 def _names(operator: str) -> list[str]:
-    return [name for name, _, _ in parameters_of(operator)]
+    return [x.name for x in parameters_of(overload(operator))]

@@ -13,7 +13,7 @@ from autolayout.functions.effects.probe import Probe
 from autolayout.functions.effects.python_values import PythonValues
 from autolayout.functions.invocation import Invocation
 from autolayout.support.interrupts import finishing, suppress
-from autolayout.torch_api.private import next_node_number
+from autolayout.torch_api.tensors import next_node_number
 
 
 @dataclass

@@ -10,12 +10,9 @@ from autolayout.functions.effects.watch import Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.support.interrupts import own
-from autolayout.torch_api.private import (
-    faking_tensors,
-    storage_id,
-    watching_operators,
-    written_arguments,
-)
+from autolayout.torch_api.modes import faking_tensors, watching_operators
+from autolayout.torch_api.schemas import written_arguments
+from autolayout.torch_api.tensors import storage_id
 
 
 class _Meter:

@@ -18,7 +18,7 @@ from autolayout.functions.effects.snapshot import Snapshot
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.runtime.copies import is_pinned
 from autolayout.support.strides import is_dense_in, memory_order
-from autolayout.torch_api.private import storage_id, view_base
+from autolayout.torch_api.tensors import storage_id, view_base
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.torch_api.private import (
+from autolayout.torch_api.tensors import (
     gradient_hooks,
     node_number,
     saved_by,

@@ -22,13 +22,9 @@ from autolayout.functions.runtime.copies import fingerprint
 from autolayout.hardware.devices import Backend, backend_for, with_index
 from autolayout.torch_api.cover import Cover
 from autolayout.torch_api.layouts import depends_on_layout
-from autolayout.torch_api.private import (
-    in_backward,
-    operator_name,
-    storage_id,
-    watching_operators,
-    written_arguments,
-)
+from autolayout.torch_api.modes import in_backward, watching_operators
+from autolayout.torch_api.schemas import operator_name, written_arguments
+from autolayout.torch_api.tensors import storage_id
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "symm_mem")
 _READS_STRIDES = ("as_strided", "as_strided_copy", "as_strided_scatter")

@@ -24,7 +24,7 @@ from autolayout.engine.spec.looking import (
     slots_of,
 )
 from autolayout.engine.spec.reach import Binding, Reach, is_trusted, nested_code
-from autolayout.torch_api.private import module_parts
+from autolayout.torch_api.modules import module_parts
 
 _DEPTH = 4  # Containers and objects below a variable, an argument or a module.
 _MAX_ENTRIES = 1000

@@ -11,13 +11,8 @@ from autolayout.functions.effects import draws
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.runtime.copies import memory_of, overwrite
 from autolayout.support.strides import is_dense_in, memory_order
-from autolayout.torch_api.private import (
-    module_parts,
-    module_with_parts,
-    set_write_count,
-    storage_id,
-    write_count,
-)
+from autolayout.torch_api.modules import module_parts, module_with_parts
+from autolayout.torch_api.tensors import set_write_count, storage_id, write_count
 
 T = TypeVar("T")
 

@@ -45,7 +45,8 @@ from autolayout.functions.effects.safe_calls import hides_state, is_safe_call
 from autolayout.functions.effects.state import VALUES, State, Table
 from autolayout.functions.effects.stores import imports_in
 from autolayout.functions.invocation import Invocation
-from autolayout.torch_api.private import module_parts, scripted_code, storage_id
+from autolayout.torch_api.modules import module_parts, scripted_code
+from autolayout.torch_api.tensors import storage_id
 
 _NAMED, _UNNAMED = sys.maxsize, 3  # Depths, in containers and objects.
 _MAX_UNNAMED_ENTRIES = 1000

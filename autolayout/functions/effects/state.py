@@ -14,12 +14,9 @@ from torch import Tensor
 from autolayout.engine.spec.looking import entries_of, items_of, namespace_of, slot_value
 from autolayout.engine.spec.reach import Binding
 from autolayout.support.interrupts import own
-from autolayout.torch_api.private import (
-    gradient_hooks,
-    is_dynamo_mark,
-    storage_id,
-    without_subclasses,
-)
+from autolayout.torch_api.dynamo import is_dynamo_mark
+from autolayout.torch_api.modes import without_subclasses
+from autolayout.torch_api.tensors import gradient_hooks, storage_id
 
 VALUES = frozenset({bool, int, float, complex, str, bytes, type(None), torch.Size, torch.dtype})
 

@@ -40,7 +40,7 @@ from autolayout.functions.effects.threads import Solitude
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.support.interrupts import finishing
-from autolayout.torch_api.private import global_module_hooks
+from autolayout.torch_api.modules import global_module_hooks
 
 T = TypeVar("T")
 # Is told of a tensor that goes to NumPy, and whether a rehearsal does not know what for.

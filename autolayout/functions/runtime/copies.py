@@ -14,8 +14,8 @@ from autolayout.functions.effects import output_graph
 from autolayout.functions.invocation import Invocation
 from autolayout.hardware.allocation import copy_strided
 from autolayout.support.strides import Order, dense_strides, is_inflated, span
-from autolayout.torch_api.private import negative_view, write_count
 from autolayout.torch_api.profiling import logger, named_range
+from autolayout.torch_api.tensors import negative_view, write_count
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -30,7 +30,7 @@ from autolayout.functions.runtime.outputs import (
 from autolayout.hardware.devices import Backend
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.support.interrupts import own
-from autolayout.torch_api.private import next_node_number, write_count
+from autolayout.torch_api.tensors import next_node_number, write_count
 
 _MAX_VAIN_LOOKS = 3  # The first calls of a process may differ by a one-time set-up.
 

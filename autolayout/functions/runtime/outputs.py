@@ -21,7 +21,7 @@ from autolayout.support.strides import (
     is_inflated,
     memory_order,
 )
-from autolayout.torch_api.private import next_node_number, node_number, storage_id, view_base
+from autolayout.torch_api.tensors import next_node_number, node_number, storage_id, view_base
 
 _IN_ARGUMENT = -1
 _IN_COPY = -2

@@ -15,7 +15,7 @@ from autolayout.functions.runtime.copies import Copies, CopyStep, overwrite
 from autolayout.hardware.devices import backend_for
 from autolayout.support.interrupts import own, suppress
 from autolayout.support.strides import is_inflated
-from autolayout.torch_api.private import next_node_number
+from autolayout.torch_api.tensors import next_node_number
 
 _TORCHS_WORDS = (
     "view size is not compatible with input tensor's size and stride",

@@ -11,7 +11,7 @@ from autolayout.engine.tuning.noise import noise_like
 from autolayout.engine.tuning.turn import shared_with_backward
 from autolayout.functions.invocation import Invocation
 from autolayout.support.strides import dense_strides, memory_order
-from autolayout.torch_api.private import gradient_hooks, node_number
+from autolayout.torch_api.tensors import gradient_hooks, node_number
 
 
 def detached(call: Invocation) -> Invocation:

@@ -25,7 +25,8 @@ from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import stopwatch_for
 from autolayout.support.interrupts import own, suppress
 from autolayout.targets import kept_memory
-from autolayout.torch_api.private import is_compiler_failure, recording_allocations
+from autolayout.torch_api.dynamo import is_compiler_failure
+from autolayout.torch_api.profiling import recording_allocations
 
 # A larger result takes longer to compare than to make, so only a leader's is checked.
 _CHECKED_AT_ONCE_BYTES = 1 << 20

@@ -16,7 +16,7 @@ from autolayout.functions.runtime.copies import Copies
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.runtime.outputs import describe_outputs, misfit_of, sharing
 from autolayout.functions.strategies.strategy import Strategy
-from autolayout.torch_api.private import next_node_number
+from autolayout.torch_api.tensors import next_node_number
 
 
 @dataclass(eq=False)

@@ -23,7 +23,7 @@ from autolayout.functions.search.rounding import other_rounding
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.support.interrupts import own
 from autolayout.support.lazy import lazy
-from autolayout.torch_api.private import next_node_number
+from autolayout.torch_api.tensors import next_node_number
 
 _SAMPLE = 64
 # One ReLU that falls the other way changes a gradient a hundred times more than all rounding, and

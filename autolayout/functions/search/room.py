@@ -19,7 +19,7 @@ from autolayout.functions.search.candidates import as_planned
 from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.reference import Checker
 from autolayout.functions.strategies import compiled
-from autolayout.torch_api.private import recording_allocations
+from autolayout.torch_api.profiling import recording_allocations
 from autolayout.units import format_bytes
 
 _SPARE_ROOM = 8

@@ -19,7 +19,8 @@ from autolayout.engine.spec.containers import map_tensors, tensors_in
 from autolayout.engine.spec.context import float32_precision
 from autolayout.engine.tuning.noise import noise_like
 from autolayout.functions.effects.probe import is_strided, reduction_length
-from autolayout.torch_api.private import operator_name, watching_operators, written_arguments
+from autolayout.torch_api.modes import watching_operators
+from autolayout.torch_api.schemas import operator_name, written_arguments
 
 # Each with the setting that may let it multiply float32 in a lower precision.
 _SUMS = {

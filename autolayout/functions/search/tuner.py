@@ -52,7 +52,7 @@ from autolayout.hardware.memory import is_out_of_memory
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
 from autolayout.support.interrupts import finishing, own
-from autolayout.torch_api.private import next_node_number
+from autolayout.torch_api.tensors import next_node_number
 from autolayout.units import format_bytes
 
 _OPERATORS = Choice(operators.NAME)

@@ -31,7 +31,7 @@ from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.support.interrupts import import_whole
 from autolayout.support.tables import BoundedTable
 from autolayout.targets.cpu.kernels import toolchain
-from autolayout.torch_api.private import module_parts
+from autolayout.torch_api.modules import module_parts
 
 if TYPE_CHECKING:
     from autolayout.capture.capture import Terms

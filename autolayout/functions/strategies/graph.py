@@ -14,7 +14,8 @@ from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.support.interrupts import import_whole
 from autolayout.torch_api.dynamo import drop_hook_guards
-from autolayout.torch_api.private import any_autocast_enabled, module_parts
+from autolayout.torch_api.modes import any_autocast_enabled
+from autolayout.torch_api.modules import module_parts
 
 if TYPE_CHECKING:
     from autolayout.capture.capture import Backend

@@ -9,7 +9,7 @@ from autolayout.functions.effects.probe import Findings
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output, Recipe, needs_reordering
 from autolayout.functions.runtime.guard import Route
-from autolayout.torch_api.private import is_compiler_failure
+from autolayout.torch_api.dynamo import is_compiler_failure
 
 
 @dataclass(frozen=True)

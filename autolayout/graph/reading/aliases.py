@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.graph.reading.writes import argument, is_idle_dropout, written_by
 from autolayout.torch_api.dynamo import example_of, traced_value
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 
 
 class Aliases:

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.support.interrupts import own
 from autolayout.torch_api.dynamo import example_of, is_registered_operator
-from autolayout.torch_api.schemas import aten_operator, signatures
+from autolayout.torch_api.schemas import aten_operator, overloads_of, parameters_of
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _ASSIGNING = {"setitem", *(f"i{name}" for name in _BINARY.split())}
@@ -101,7 +101,7 @@ def _written(node: fx.Node) -> list[Any]:
 def _by_schema(node: fx.Node, found: Any) -> list[Any]:
     """No schema says that the norms write to their running statistics."""
     written = []
-    for parameters in signatures(found):
+    for parameters in map(parameters_of, overloads_of(found)):
         given = {x.name: argument(node, x.position, x.name) for x in parameters}
         if "self" in given and given["self"] is None:
             given["self"] = node.kwargs.get("input")

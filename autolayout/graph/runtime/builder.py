@@ -15,7 +15,7 @@ from autolayout.program.operations import Window
 from autolayout.program.windows import is_dense, reshaped, sliced, viewed
 from autolayout.support.strides import Order, dense_strides, order_of
 from autolayout.targets.cpu.routines.copy import copy
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 
 
 class Builder:

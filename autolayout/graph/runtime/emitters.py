@@ -22,7 +22,7 @@ from autolayout.support.strides import Order, order_of
 from autolayout.targets.cpu.routines import attention, bilinear, chain, norm, pool
 from autolayout.targets.cpu.routines.copy import copy
 from autolayout.targets.cpu.routines.routine import lanes
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 
 # A literal is kept up to this size: one for all calls, or one for each exact shape.
 _FIXED_BYTES, _OPEN_BYTES = 1 << 20, 1 << 14

@@ -15,7 +15,7 @@ from autolayout.operators.recipe import Recipe
 from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.site import Made, Site, Strategy
 from autolayout.support.strides import is_dense_in, memory_order
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 
 
 class Along(NamedTuple):

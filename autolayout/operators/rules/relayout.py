@@ -13,7 +13,7 @@ from autolayout.program.windows import channels_last
 from autolayout.support.interrupts import own
 from autolayout.support.strides import Order, is_dense_in, is_inflated
 from autolayout.targets.cpu.routines.copy import routine_for
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 
 Orders = Callable[[Site, int], Iterable[Order]]  # Given the rank of the first argument.
 # Given the call's tensors and the result, it raises `DeclinedError` where layouts may disagree.

@@ -28,7 +28,7 @@ from autolayout.support.interrupts import own, suppress
 from autolayout.targets import kept_memory
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.weights import Policy, kept_for_trials
-from autolayout.torch_api.private import recording_allocations
+from autolayout.torch_api.profiling import recording_allocations
 from autolayout.units import format_bytes
 
 # By effort, a race may cost so many plain calls, and so many seconds more.

@@ -14,7 +14,8 @@ from autolayout.support.strides import span
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.kernels.sequence import Entry, PiecesKernel, Sequencer, packed, table
 from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.torch_api.private import address_to_read, is_zero_without_memory, thread_pool
+from autolayout.torch_api.libraries import thread_pool
+from autolayout.torch_api.tensors import address_to_read, is_zero_without_memory
 
 Call = Callable[[Sequence[Tensor]], None]
 

@@ -24,7 +24,7 @@ from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from autolayout.torch_api.private import keeping_distribution_checks
+from autolayout.torch_api.dynamo import keeping_distribution_checks
 from autolayout.torch_api.tracing.generators import without_rewinding
 from autolayout.torch_api.tracing.guards import guard_value, more_guards
 from autolayout.torch_api.tracing.handlers import may_catch

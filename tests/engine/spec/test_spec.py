@@ -14,7 +14,7 @@ from autolayout.engine.spec.tensors import bucket
 from autolayout.functions.callee import Callee
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Options
-from autolayout.torch_api.private import tensor_guard
+from autolayout.torch_api.tensors import tensor_guard
 
 
 def anything(*args, **kwargs):

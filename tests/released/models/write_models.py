@@ -9,12 +9,12 @@ import tempfile
 
 import machine
 import torch
+from autolayout.tuning.race import Race
+from autolayout.tuning.timing import Sample
 from model_calls import CALLS, CNN_METHODS, HERE, SAVED, Cnn
 from serve_models import fresh, outputs
 
 import autolayout
-from autolayout.tuning.race import Race
-from autolayout.tuning.timing import Sample
 
 favoured = list(CNN_METHODS)
 

@@ -10,7 +10,7 @@ import xxhash
 
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.kernels.sequence import packed
-from autolayout.torch_api.private import thread_pool
+from autolayout.torch_api.libraries import thread_pool
 
 SUM_BYTES = 16
 

@@ -13,7 +13,7 @@ import torch
 
 from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, registers
 from autolayout.targets.cpu.steps.tiles_source import TILES, Tile, padded
-from autolayout.torch_api.private import thread_pool
+from autolayout.torch_api.libraries import thread_pool
 
 Triple = tuple[int, int, int]
 Quadruple = tuple[int, int, int, int]

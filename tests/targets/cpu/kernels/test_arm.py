@@ -16,7 +16,7 @@ from autolayout.program.operations import Launch
 from autolayout.targets import calls
 from autolayout.targets.cpu.kernels import compiler, toolchain
 from autolayout.targets.cpu.kernels.sequence import Sequencer
-from autolayout.torch_api.private import storage_id
+from autolayout.torch_api.tensors import storage_id
 from tests.contraction.lowerings import test_lowerings as lowerings
 
 pytestmark = pytest.mark.skipif(

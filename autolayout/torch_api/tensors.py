@@ -1,0 +1,112 @@
+"""What torch knows of a tensor's memory and writes, and of its autograd nodes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autolayout.support.interrupts import own
+
+# Some gradients, such as that of `sgn`, are zeros with a shape and strides but no memory.
+is_zero_without_memory = Tensor._is_zerotensor
+
+
+def is_batched_gradient(tensor: Tensor) -> bool:
+    """Whether this is the stand-in, without memory, that `is_grads_batched` sends backward."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for live tensors that share memory. One without a storage has an id of its own."""
+    try:
+        return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    except own(RuntimeError):
+        return id(tensor)
+
+
+def _address_from_storage(tensor: Tensor) -> int:
+    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize  # type: ignore[attr-defined]
+
+
+# Unlike `data_ptr`, this does not ask for writable memory, which would copy a lazy clone.
+address_to_read: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_from_storage)
+
+
+def write_count(tensor: Tensor) -> int:
+    """Grows with each in-place write. Inference tensors keep no count, and give -1."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def set_write_count(tensor: Tensor, count: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def share_write_count(one: Tensor, other: Tensor) -> bool:
+    """Whether a write to one counts for the other: so for views and `detach`, not for `data`."""
+    if one.is_inference() or other.is_inference():
+        return False
+    before = other._version
+    with torch.autograd._unsafe_preserve_version_counter(one):
+        torch.autograd.graph.increment_version(one)
+        return other._version != before
+
+
+def tensors_on_storage(storage: torch.UntypedStorage) -> int:
+    """A count that is higher by one for each tensor, in Python or not, that uses `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that autograd knows this one as a view of, if any."""
+    return tensor._base
+
+
+def negative_view(tensor: Tensor) -> Tensor:
+    """The negated tensor in the same memory: its negative bit is flipped."""
+    return torch._neg_view(tensor)
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test of whether other tensors are just like these, and all distinct.
+
+    It compares the type, sizes, strides, dtype, device and `requires_grad`, and the dispatch keys,
+    which tell the layout, lazy bits, names and inference mode. It does not keep the tensors.
+    Given a nested tensor, it aborts the process.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    """The live table of the hooks that `register_hook` put on a tensor."""
+    return tensor._backward_hooks or {}
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    """Autograd nodes are numbered in the order in which they were made."""
+    return node._sequence_nr()
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """The tensors that an autograd node saved, and whose versions it will check."""
+    found = []
+    kind: Any = type(node)
+    for name in _saved_names(kind):
+        saved = getattr(node, name)
+        for entry in saved if isinstance(saved, tuple | list) else (saved,):
+            if entry is not None and entry.unpack_hook is None and entry.data is not None:
+                found.append(entry.data)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
