@@ -24,6 +24,9 @@ class MemoryLimit:
         return "none" if self.nbytes is None else str(self.nbytes)
 
 
+DEFAULT_LIMIT = MemoryLimit(share=0.9)
+
+
 def parse_limit(value: object, what: str = "memory_limit") -> MemoryLimit:
     """Read a memory limit. `what` names the argument or variable in an error."""
     if isinstance(value, MemoryLimit):

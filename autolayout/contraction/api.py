@@ -208,7 +208,7 @@ def _with_stored_arrays(
         if out is not None and not can_write_directly(out, operands):
             return _through_a_temporary(equation, operands, options, out, run)
         if run is None:
-            found = prepare(equation, operands, options, out)
+            found = prepare(equation, operands, options, out, contract)
             if not isinstance(found, Unplanned):
                 run = found.counted(runnable(found.bound, operands, options), lambda: None)
     if run is not None:
@@ -241,7 +241,7 @@ def _bind(
     templates, numbers = templates_for(key)
     if bound := templates.fill(numbers):
         return _bindings.remember(key, runnable(bound, tensors, options))
-    found = prepare(text, tensors, options, out)
+    found = prepare(text, tensors, options, out, contract)
     forget = functools.partial(_bindings.pop, key, None)
     if isinstance(found, Unplanned):
         run = found.run

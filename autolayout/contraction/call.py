@@ -1,7 +1,7 @@
 """One einsum call, as the dispatcher sees it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import shared_among
 from autolayout.contraction.planning.stages import stages
-from autolayout.contraction.runtime.binding import DEFAULT_LIMIT, Binder, Runner
+from autolayout.contraction.runtime.binding import Binder, Runner
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.staged import Staged
 from autolayout.contraction.search.nearby import guiding, recipes_like
@@ -34,7 +34,7 @@ from autolayout.errors import (
     warn_once,
 )
 from autolayout.hardware.devices import backend_for
-from autolayout.hardware.memory import is_out_of_memory
+from autolayout.hardware.memory import SURELY_FREE_BYTES, is_out_of_memory
 from autolayout.settings import EINSUM_STRATEGIES, Settings
 from autolayout.support.interrupts import own
 from autolayout.support.lazy import lazy
@@ -42,9 +42,11 @@ from autolayout.support.progress import ProgressBar
 from autolayout.support.tables import BoundedTable
 from autolayout.targets import kept_memory
 from autolayout.targets.cpu.kernels import toolchain
-from autolayout.units import MemoryLimit, format_bytes
+from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
 
-SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.
+# Makes a call from its equation, operands, options and `out`.
+Contract = Callable[[str, Sequence[Tensor], Options, Tensor | None], Tensor]
+
 _SHORT_SECONDS = 0.02
 _TRUSTED_GAIN = 1.5  # Untimed, the cost model must promise this much over the plain call.
 # No tuning picks a recipe that the cost model puts above both: it was altered.
@@ -68,7 +70,10 @@ class EinsumCall:
         tensors: Sequence[Tensor],
         options: Options,
         settings: Settings,
+        contract: Contract | None = None,
     ) -> None:
+        """Only a call that is given `contract` can be made in stages."""
+        self._contract = contract
         self.binder = binder
         self.problem = binder.problem
         self.spec = spec
@@ -178,14 +183,15 @@ class EinsumCall:
         )
 
     def _staged(self) -> Choice | None:
-        if self.problem.is_local() or "chunked" not in self.strategies or self._options.group:
+        may_stage = self._contract and "chunked" in self.strategies and not self._options.group
+        if not may_stage or self.problem.is_local():
             return None
         recipe = staged(self.binder, self.allowed)
         return None if recipe is None else recipe.choice("chunked")
 
     def _in_stages(self, recipe: Recipe) -> Bound:
-        from autolayout.contraction.api import contract
-
+        if (contract := self._contract) is None:
+            raise UnfitPlanError("this call cannot be made in stages")
         options = self._options._replace(layout="same", optimize=None)
 
         def in_one_stage(operands: Sequence[Tensor], out: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ from autolayout.contraction.planning.equation import Equation
 from autolayout.contraction.planning.optimizers import settled
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem
-from autolayout.contraction.runtime.binding import DEFAULT_LIMIT, Binder
+from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.memmaps import is_mapped
 from autolayout.contraction.runtime.stored import Converted, Stored
 from autolayout.engine.spec.argument_spec import ArgumentSpec
@@ -23,7 +23,7 @@ from autolayout.engine.spec.tensors import tensor_fields
 from autolayout.settings import current
 from autolayout.support.interrupts import own
 from autolayout.support.strides import dense_strides
-from autolayout.units import MemoryLimit
+from autolayout.units import DEFAULT_LIMIT, MemoryLimit
 
 CPU = torch.device("cpu")
 

@@ -45,7 +45,7 @@ def explain_einsum(equation: Any, *operands: Any, **keywords: Any) -> Report:
         contract(text, tensors, options, out)
         return _left_to_torch(text, interception() or "an operand is not an ordinary dense tensor")
     direct = out if out is not None and can_write_directly(out, tensors) else None
-    found = prepare(text, tensors, options, direct, plans_meta=True)
+    found = prepare(text, tensors, options, direct, contract, plans_meta=True)
     if isinstance(found, Unplanned):
         contract(text, tensors, options, out, None if in_blocks else found.run)
         return _left_to_torch(text, found.reason)

@@ -16,7 +16,6 @@ from torch import Tensor
 from autolayout import settings as settings_module
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.call import SURELY_FREE_BYTES
 from autolayout.contraction.out import plain_call
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.equation import LETTERS
@@ -32,6 +31,7 @@ from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.saved import copy_of, to_copy
 from autolayout.errors import PlanMissError
 from autolayout.hardware.devices import backend_for
+from autolayout.hardware.memory import SURELY_FREE_BYTES
 from autolayout.settings import Settings
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import order_of

@@ -10,14 +10,13 @@ from autolayout.contraction.planning.equation import EquationError, brief, parse
 from autolayout.contraction.planning.optimizers import Optimize, settled
 from autolayout.contraction.planning.torch_rules import along, torch_einsum, torch_path
 from autolayout.contraction.runtime.aliasing import may_overlap
-from autolayout.contraction.runtime.binding import DEFAULT_LIMIT
 from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
 from autolayout.contraction.runtime.staged import in_scratch_file
 from autolayout.contraction.runtime.stored import Stored, slabs
 from autolayout.hardware.devices import backend_for
 from autolayout.settings import current
 from autolayout.support.interrupts import own
-from autolayout.units import MemoryLimit
+from autolayout.units import DEFAULT_LIMIT, MemoryLimit
 
 _SLAB_BYTES = 1 << 18
 

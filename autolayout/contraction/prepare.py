@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.call import EinsumCall
+from autolayout.contraction.call import Contract, EinsumCall
 from autolayout.contraction.describe import CPU, DtypeError, describe, make_binder, make_spec
 from autolayout.contraction.out import check_out, plain_call
 from autolayout.contraction.planning import torch_rules
@@ -48,6 +48,7 @@ def prepare(
     tensors: Sequence[Tensor],
     options: Options,
     out: Tensor | None = None,
+    contract: Contract | None = None,
     plans_meta: bool = False,
 ) -> Resolution[Bound] | Unplanned:
     """Parse the equation, describe the problem, and have the dispatcher find and bind its plan."""
@@ -79,7 +80,7 @@ def prepare(
         call = ranks.jointly(
             options.group,
             "describing a contraction",
-            lambda: describe_call(equation, tensors, options, out),
+            lambda: describe_call(equation, tensors, options, out, contract),
         )
     except DtypeError:
         return left_to_torch("torch decides about these dtypes")
@@ -177,7 +178,11 @@ def _empty(text: str, layout: str) -> Run:
 
 
 def describe_call(
-    equation: Equation, tensors: Sequence[Tensor], options: Options, out: Tensor | None
+    equation: Equation,
+    tensors: Sequence[Tensor],
+    options: Options,
+    out: Tensor | None,
+    contract: Contract | None = None,
 ) -> EinsumCall:
     if options.device is not None:
         options = options._replace(device=_indexed(options.device, tensors[0].is_meta))
@@ -189,7 +194,7 @@ def describe_call(
         problem = replace(binder.problem, result=describe(result.labels, out))
         binder = replace(binder, problem=problem, plain_order=False, has_out=True)
     spec = make_spec(binder.problem, tensors, needs_grad, options)
-    return EinsumCall(binder, spec, tensors, options, current())
+    return EinsumCall(binder, spec, tensors, options, current(), contract)
 
 
 def _indexed(device: torch.device, only_plans: bool) -> torch.device:

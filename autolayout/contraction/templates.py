@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Any
 
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.call import SURELY_FREE_BYTES
 from autolayout.contraction.describe import make_binder
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime.binding import Binder
@@ -20,6 +19,7 @@ from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.engine.dispatcher import Resolution
 from autolayout.engine.spec.tensors import layout_in_spec
+from autolayout.hardware.memory import SURELY_FREE_BYTES
 from autolayout.program.operations import Program
 from autolayout.program.symbolic import trace
 from autolayout.support.tables import BindingTable, BoundedTable

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from autolayout.engine.dispatcher import Resolution, resolve
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import Decision
 from autolayout.engine.spec.context import context_signature
 from autolayout.errors import DeclinedError, PlanMissError
 from autolayout.graph import gradients, nodes, once
@@ -158,13 +160,19 @@ class Captured:
         if settings.mode == "lazy":  # Whoever has paid for a capture wants its gain.
             settings = replace(settings, mode="tune")
         plain = self._restricted or self.plain
-        call = GraphCall(self.graph, self._source, plain, args, steady, cover, settings)
+        call = GraphCall(self.graph, self._source, plain, args, steady, cover, settings, _search)
         try:
             return _Binding(resolve(call, settings), steady)
         except PlanMissError:
             if cover.is_asked_for:
                 raise
         return _Binding(None, steady)
+
+
+def _search(call: GraphCall, nearby: Nearby) -> Decision:
+    from autolayout.graph.search.tuner import decide  # A run from stored plans needs none.
+
+    return decide(call, nearby)
 
 
 def _is_dense_weight(x: Any) -> bool:

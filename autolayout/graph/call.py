@@ -50,7 +50,9 @@ class GraphCall:
         steady: frozenset[int],
         cover: Cover,
         settings: Settings,
+        search: Callable[["GraphCall", Nearby], Decision],
     ) -> None:
+        self._search = search
         self.graph, self.plain, self.args, self.steady = graph, plain, args, steady
         self.cover, self.settings, self.is_inner = cover, settings, cover.is_inner
         self.may_compile = settings.effort != "quick"
@@ -116,6 +118,4 @@ class GraphCall:
         return 30 * call_seconds + (0.1 if nearby.others else 2.0)
 
     def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
-        from autolayout.graph.search.tuner import decide
-
-        return decide(self, nearby)
+        return self._search(self, nearby)

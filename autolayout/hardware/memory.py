@@ -10,6 +10,7 @@ import torch
 from autolayout.errors import MemoryLimitError
 from autolayout.support.interrupts import own
 
+SURELY_FREE_BYTES = 32 << 20  # Asking the system takes longer than a call this small.
 _ALWAYS_SPARE_BYTES = 16 << 20  # Asking the system takes as long as touching this much.
 _SPARE_FACTOR = 8
 _CGROUP_ROOT = Path("/sys/fs/cgroup")

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from autolayout.contraction.call import DEFAULT_LIMIT, SURELY_FREE_BYTES
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
 from autolayout.engine.provisional import has_room
@@ -16,6 +15,7 @@ from autolayout.engine.spec.context import context_fields, convolution_fields, t
 from autolayout.engine.spec.tensors import bucket, tensor_fields
 from autolayout.errors import BadCallError, UnknownNameError, UnsuitedError
 from autolayout.hardware.devices import backend_for
+from autolayout.hardware.memory import SURELY_FREE_BYTES
 from autolayout.operators.plan_kernels import kernels_at
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.site import (
@@ -35,6 +35,7 @@ from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.weights import Keeper, Policy
 from autolayout.torch_api.cover import Cover
 from autolayout.torch_api.dispatcher import onednn_enabled
+from autolayout.units import DEFAULT_LIMIT
 
 
 class OperatorCall:

@@ -23,11 +23,9 @@ from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
 from autolayout.program.operations import Program
-from autolayout.units import MemoryLimit, format_bytes
+from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
 
 Runner = BoundProgram | Chunked
-
-DEFAULT_LIMIT = MemoryLimit(share=0.9)
 
 # So many chunks of so little work would spend minutes in Python: the limit is refused instead.
 _MANY_CHUNKS = 1 << 18
