@@ -8,6 +8,7 @@ import click
 
 from autolayout import settings
 from autolayout.cli import kernels, options, output, plans
+from autolayout.engine.plan import Source
 from autolayout.engine.report import Report
 from autolayout.units import format_bytes, parse_limit
 
@@ -59,13 +60,13 @@ def show(pattern: str, bundle: str | None, as_json: bool) -> None:
         return
     for entry in entries:
         decision = entry.plan().decision
-        output.say(f"{entry.spec.name}: {decision.choice.strategy}: {decision.reason}")
+        output.say(f"{entry.spec.name}: {decision.choice.strategy}: {decision.why}")
         facts = {"id": plans.plan_id(entry), "effort": entry.effort, "created": entry.created}
         if decision.conditions:
             facts["provisional"] = "; ".join(condition.text for condition in decision.conditions)
         output.print_table(("field", "value"), {**facts, **entry.spec.as_dict()}.items())
         output.say("")
-        output.print_candidates(Report.of(entry.spec, "cache", decision))
+        output.print_candidates(Report.of(entry.spec, Source.CACHE, decision))
         output.say(f"recipe: {json.dumps(decision.choice.recipe)}")
         output.say("")
 

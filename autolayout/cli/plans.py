@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from autolayout.cli import output
+from autolayout.engine.plan import Source
 from autolayout.engine.report import Report
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def overview(entry: "Entry") -> dict[str, Any]:
         "kind": entry.spec.kind,
         "name": entry.spec.name,
         "winner": decision.choice.strategy,
-        "gain": timings(Report.of(entry.spec, "cache", decision))[2],
+        "gain": timings(Report.of(entry.spec, Source.CACHE, decision))[2],
         "effort": entry.effort,
         "provisional": [condition.text for condition in decision.conditions],
         "created": entry.created,

@@ -21,8 +21,8 @@ from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.staged import Staged
 from autolayout.contraction.search.nearby import guiding, recipes_like
 from autolayout.contraction.search.staging import staged
-from autolayout.engine.neighbours import FROM_NEIGHBOUR, Nearby
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing, Status
 from autolayout.engine.provisional import OUT_OF_MEMORY, has_room, short_of_memory
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.tensors import layout_in_spec
@@ -123,9 +123,9 @@ class EinsumCall:
         return backend_for(self.problem.device).timing_obstacle()
 
     def is_gone(self, condition: Condition) -> bool:
-        if condition.kind == "memory":
+        if condition.kind is Passing.MEMORY:
             return has_room(condition, self.allowed)
-        return condition.kind == "compiler" and self.may_compile and toolchain.works()
+        return condition.kind is Passing.COMPILER and self.may_compile and toolchain.works()
 
     def compiles(self, choice: Choice) -> bool:
         return choice.strategy == "compiled"
@@ -315,8 +315,6 @@ class EinsumCall:
                 )
                 tuner = Tuner(candidates, depth)
                 decision = tuner.try_hints(hinted) if hinted else tuner.search()
-            if guide is not None and hinted:
-                decision = replace(decision, reason=decision.reason + FROM_NEIGHBOUR)
         except own(RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -324,14 +322,18 @@ class EinsumCall:
         if self.limit.share is not None and self.allowed is not None:
             decision = decision.under(*short_of_memory(candidates.wanted_bytes, self.allowed))
         statuses = {trial.status for trial in decision.trials}
-        if "won" not in statuses and "rejected" in statuses and "chunked" in self.strategies:
+        if (
+            Status.WON not in statuses
+            and Status.REJECTED in statuses
+            and "chunked" in self.strategies
+        ):
             # The cost model would choose what has just failed.
             path = good_paths(self.problem, self.binder.torch_path)[0]
             choice = self.binder.fitted(Recipe(path), self.allowed)[0].choice("chunked")
             return replace(decision, choice=choice, reason="no candidate passed; torch in chunks")
-        if "won" not in statuses:
+        if Status.WON not in statuses:
             return replace(decision, choice=self.default(), reason="the cost model's choice")
-        return decision
+        return decision.after_neighbour() if guide and hinted else decision
 
     def _recipes_from(self, decision: Decision) -> list[Recipe]:
         try:

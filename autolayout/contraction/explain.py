@@ -23,7 +23,7 @@ from autolayout.contraction.prepare import Unplanned, prepare
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.staged import Staged
-from autolayout.engine.plan import NATIVE, Decision
+from autolayout.engine.plan import NATIVE, Decision, Source
 from autolayout.engine.report import Report
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.context import this_machine
@@ -62,7 +62,7 @@ def explain_einsum(equation: Any, *operands: Any, **keywords: Any) -> Report:
 
 def _left_to_torch(equation: Any, reason: str) -> Report:
     spec = ArgumentSpec("einsum", str(equation), (), this_machine(CPU), str(equation))
-    return Report.of(spec, "untuned", Decision(NATIVE, reason))
+    return Report.of(spec, Source.UNTUNED, Decision(NATIVE, reason))
 
 
 def _planned(bound: Bound) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.engine.dispatcher import Resolution
+from autolayout.engine.plan import Source
 from autolayout.engine.spec.tensors import layout_in_spec
 from autolayout.hardware.memory import SURELY_FREE_BYTES
 from autolayout.program.operations import Program
@@ -56,7 +57,7 @@ class Templates:
     def learn(self, numbers: Sequence[int], found: Resolution[Bound], options: Options) -> None:
         """Note a call that took the long way, and trace it if its spec keeps meeting new sizes."""
         binder, recipe = found.bound.binder, found.bound.recipe
-        has_plan = found.source != "untuned" and found.uses is found.count is None
+        has_plan = found.source is not Source.UNTUNED and found.uses is found.count is None
         # A plan in chunks has none at the smaller sizes of its bucket, but needs them at others.
         is_whole = not (found.decision.choice.recipe.get("split") or recipe.split)
         if (

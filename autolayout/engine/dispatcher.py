@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from autolayout.engine.neighbours import Nearby
-from autolayout.engine.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Plan
+from autolayout.engine.plan import NATIVE, Cause, Choice, Condition, Decision, Passing, Plan, Source
 from autolayout.engine.provisional import BUSY_MACHINE, History, inheriting, pass_on
 from autolayout.engine.report import Report
 from autolayout.engine.spec.argument_spec import ArgumentSpec
@@ -31,11 +31,8 @@ from autolayout.torch_api.state import keeper_of_state
 Bound = TypeVar("Bound")
 Bound_co = TypeVar("Bound_co", covariant=True)
 
-BUSY = "another tuning is under way"
-
 _LOCK_WAIT_SECONDS = 2.0
 _FIRST_LOOK_SECONDS = 0.03  # In the mode "lazy": no tuning is cheaper than this.
-_NOT_DUE = 'the mode is "lazy", and its calls have not yet cost what tuning would'
 _spec_table: Callable[[], BoundedTable[Any]] = functools.partial(BoundedTable, 20_000)
 
 
@@ -81,7 +78,7 @@ class Resolution(Generic[Bound]):
 
     bound: Bound
     spec: ArgumentSpec
-    source: str
+    source: Source
     decision: Decision
     uses: int | None = None  # After this many calls the signature must resolve again.
     count: Callable[[float], bool] | None = None  # Is told each call's time. True ends the binding.
@@ -129,7 +126,7 @@ def resolve(call: Call[Bound], settings: Settings) -> Resolution[Bound]:
     guard_forks()
     if settings.mode == "off":
         decision = Decision(call.default(), 'the mode is "off"')
-        return Resolution(call.bind(decision.choice), call.spec, "untuned", decision)
+        return Resolution(call.bind(decision.choice), call.spec, Source.UNTUNED, decision)
     try:
         return _Lookup(call, settings).resolve()
     except BaseException as error:
@@ -147,13 +144,13 @@ def replace_plan(spec: ArgumentSpec, settings: Settings, decision: Decision) -> 
     """Put `decision` in place of a plan that proved wrong as it ran."""
     memory = _memories[settings.cache_dir, settings.plans]
     effort = known.effort if (known := memory.plans.get(spec)) else settings.effort
-    plan = Plan(spec, effort, decision.under(Condition("guard", "a guard dropped its plan")))
+    plan = Plan(spec, effort, decision.under(Condition(Passing.GUARD, "a guard dropped its plan")))
     memory.plans.remember(spec, plan)
     memory.neighbours.pop(spec.key, None)
     ledger.note(spec, decision)
     if settings.stores and spec not in memory.foreign:
         open_store(settings).put(plan)
-    logger.info("%s: plan replaced by %s: %s", spec.name, decision.choice.strategy, decision.reason)
+    logger.info("%s: plan replaced by %s: %s", spec.name, decision.choice.strategy, decision.why)
 
 
 def forget_tuning_counts() -> None:
@@ -170,7 +167,7 @@ class _Lookup(Generic[Bound]):
         self.memory = _memories[settings.cache_dir, settings.plans]
         self.may_tune = settings.stores
         self.effort = settings.effort
-        self._reconsidered: str | None = None  # The reason of a provisional plan that is due.
+        self._reconsidered: Decision | None = None  # A provisional one that is due.
 
     @property
     def store(self) -> Store:
@@ -197,7 +194,7 @@ class _Lookup(Generic[Bound]):
         if len(self.tuned_here) >= self.call.max_tunings and self.spec not in self.tuned_here:
             return self._without_tuning(self._capped())
         if self.settings.mode == "lazy" and not self._is_due():
-            return self._counting(self._without_tuning(_NOT_DUE))
+            return self._counting(self._without_tuning(Cause.NOT_DUE))
         # One wait per spec: a long tuning elsewhere must not slow down every call here.
         wait = 0.0 if self.spec in self.memory.waited_for else _LOCK_WAIT_SECONDS
 
@@ -208,7 +205,7 @@ class _Lookup(Generic[Bound]):
             return found
         self.memory.waited_for.remember(self.spec, True)
         pass_on([BUSY_MACHINE])
-        return self._planned() or self._without_tuning(BUSY, lasting=False)
+        return self._planned() or self._without_tuning(Cause.BUSY, lasting=False)
 
     @property
     def usage(self) -> Usage:
@@ -244,7 +241,9 @@ class _Lookup(Generic[Bound]):
             if plan is None or EFFORTS.index(plan.effort) < EFFORTS.index(self.effort):
                 return None
             conditions = plan.decision.conditions
-            if conditions and not (all(c.kind == "busy" for c in conditions) and load.is_busy()):
+            if conditions and not (
+                all(c.kind is Passing.BUSY for c in conditions) and load.is_busy()
+            ):
                 return None  # A search would do better.
             pass_on(conditions)
             return plan
@@ -275,11 +274,11 @@ class _Lookup(Generic[Bound]):
             return False
         decision = plan.decision
         if decision.conditions and self.history.is_due(plan, self.call.is_gone):
-            self._reconsidered = decision.reason
+            self._reconsidered = decision
             return False
         return True
 
-    def _resolution(self, bound: Bound, source: str, decision: Decision) -> Resolution[Bound]:
+    def _resolution(self, bound: Bound, source: Source, decision: Decision) -> Resolution[Bound]:
         ledger.note(self.spec, decision)
         pass_on(decision.conditions)
         uses = self.history.uses() if decision.conditions and self.may_tune else None
@@ -290,7 +289,7 @@ class _Lookup(Generic[Bound]):
         if found is not None:
             own = plan.spec == self.spec
             (self.memory.plans if own else self.memory.borrowed).remember(self.spec, plan)
-            ledger.planned(self.spec, "cache", self.call.is_inner)
+            ledger.planned(self.spec, Source.CACHE, self.call.is_inner)
             logger.info("%s: %s, from the cache", self.spec.name, found.decision.choice.strategy)
         return found
 
@@ -300,7 +299,7 @@ class _Lookup(Generic[Bound]):
             decision = self._uncompiled(decision, 'the effort is "quick"')
         while True:
             try:
-                return self._resolution(self.call.bind(decision.choice), "cache", decision)
+                return self._resolution(self.call.bind(decision.choice), Source.CACHE, decision)
             except UnfitPlanError as error:
                 message = f"the stored plan of {self.spec.name} cannot be used: {error}"
                 if not self._understands(plan):
@@ -309,7 +308,7 @@ class _Lookup(Generic[Bound]):
                 has_fallback = self.call.compiles(decision.choice)
                 if has_fallback:
                     decision = self._uncompiled(decision, str(error))
-                    pass_on([Condition("compiler", "a compiled plan could not be used")])
+                    pass_on([Condition(Passing.COMPILER, "a compiled plan could not be used")])
                     message += f". Its fall-back, {decision.choice.strategy}, runs instead"
                 warn_once(("unfit", self.spec.target, str(error)), message)
                 if not has_fallback:
@@ -319,7 +318,7 @@ class _Lookup(Generic[Bound]):
         fallback = decision.fallback
         choice = NATIVE if fallback is None or self.call.compiles(fallback) else fallback
         reason = f"the best uncompiled candidate, since {why}"
-        return replace(decision, choice=choice, reason=reason)
+        return replace(decision, choice=choice, reason=reason, cause=None)
 
     def _frozen(self) -> Resolution[Bound]:
         if (borrowed := self.memory.borrowed.get(self.spec)) and (found := self._bind(borrowed)):
@@ -347,20 +346,25 @@ class _Lookup(Generic[Bound]):
                 return replace(plan, decision=replace(plan.decision, choice=choice))
         return plan
 
-    def _without_tuning(self, reason: str, lasting: bool = True) -> Resolution[Bound]:
+    def _without_tuning(self, reason: str | Cause, lasting: bool = True) -> Resolution[Bound]:
         return self._planned(any_effort=True) or self._untuned(reason, lasting)
 
-    def _untuned(self, reason: str, lasting: bool) -> Resolution[Bound]:
-        decision = Decision(self.call.default(), reason)
+    def _untuned(self, reason: str | Cause, lasting: bool) -> Resolution[Bound]:
+        cause = reason if isinstance(reason, Cause) else None
+        decision = Decision(self.call.default(), reason, cause=cause)
         if ledger.is_new_miss(self.spec):
             ledger.missed(self._miss(reason), self.call.is_inner)
             logger.info("%s: %s, untuned: %s", self.spec.name, decision.choice.strategy, reason)
         uses = None if lasting else 1
-        return Resolution(self.call.bind(decision.choice), self.spec, "untuned", decision, uses)
+        return Resolution(
+            self.call.bind(decision.choice), self.spec, Source.UNTUNED, decision, uses
+        )
 
-    def _miss(self, reason: str) -> Miss:
-        differences = map(self.spec.differences, [] if reason == _NOT_DUE else self._specs_like)
-        return Miss(self.spec.name, reason, min(differences, key=len, default={}), self.spec)
+    def _miss(self, reason: str | Cause) -> Miss:
+        differences = map(
+            self.spec.differences, [] if reason is Cause.NOT_DUE else self._specs_like
+        )
+        return Miss(self.spec.name, str(reason), min(differences, key=len, default={}), self.spec)
 
     def _warn_if_stale(self, outcome: str) -> None:
         """Say why a call that once had a plan has none: a new torch, or an edit."""
@@ -426,19 +430,17 @@ class _Lookup(Generic[Bound]):
         start = devices.clock()
         decision = self._decide()
         is_repeat = self.memory.histories.get(self.spec, History()).decisions > 0
+        source = Source.CACHE if _confirms(decision, self._reconsidered) else Source.TUNED
         if decision.conditions:
             decision = self.history.record(decision)
         bound = self.call.bind(decision.choice)
-        # Watching a function change its state once more only confirms its plan.
-        confirms = decision.reason.startswith(LEFT_ALONE) and self._reconsidered == decision.reason
-        source = "cache" if confirms else "tuned"
         is_planned = self.spec in self.memory.plans or self.spec in self.memory.borrowed
         if is_planned or not ledger.is_new_miss(self.spec):
             forget_bindings()  # Other signatures may be bound to what this plan replaces.
         if not is_repeat:
             ledger.planned(self.spec, source, self.call.is_inner)
         self._keep(Plan(self.spec, self.effort, decision))
-        logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.reason)
+        logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.why)
         found, is_final = (
             self._resolution(bound, source, decision),
             self.effort == self.settings.effort,
@@ -475,6 +477,13 @@ class _Lookup(Generic[Bound]):
             self.memory.retuned.add(self.spec)
         self.memory.neighbours.remember(self.spec.key, plan)
         self.memory.plans.remember(self.spec, plan)
+
+
+def _confirms(new: Decision, old: Decision | None) -> bool:
+    """Watching a function change its state once more only confirms its plan."""
+    if old is None or not (new.cause is old.cause is Cause.LEFT_ALONE):
+        return False
+    return all(Passing.STATE in [x.kind for x in each.conditions] for each in (new, old))
 
 
 def _describe(miss: Miss) -> str:

@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autolayout.engine.plan import Plan
+from autolayout.engine.plan import Cause, Plan
 from autolayout.engine.spec.argument_spec import ArgumentSpec
-
-FROM_NEIGHBOUR = ", in a short race after a neighbouring bucket"  # How such a plan's reason ends.
 
 NEAR = 2  # Buckets. One says little about tensors over four times as large.
 
@@ -26,7 +24,7 @@ class Neighbour:
     @property
     def was_searched(self) -> bool:
         """Only such a plan is passed on, so that a choice does not drift from size to size."""
-        return not self.plan.decision.reason.endswith(FROM_NEIGHBOUR)
+        return self.plan.decision.cause not in (Cause.GUIDED, Cause.ADOPTED)
 
     @property
     def is_near(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.support.words import Word
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,51 @@ class Choice:
 
 
 NATIVE = Choice("native")
-LEFT_ALONE = "left alone: "  # How the reason starts where a function must not be tuned.
+
+
+class Source(Word):
+    """Where a call's decision comes from."""
+
+    TUNED = "tuned"
+    CACHE = "cache"
+    UNTUNED = "untuned"
+
+
+class Status(Word):
+    WON = "won"
+    LOST = "lost"
+    REJECTED = "rejected"  # It raised or differed.
+    SKIPPED = "skipped"  # It never ran.
+    UNKNOWN = "unknown"  # A later release wrote it.
+
+
+class Skip(Word):
+    """The reasons for skipping a candidate that say nothing new about its worth."""
+
+    KEEPS_LOSING = "it has gained nothing in other buckets of this call"
+    NOTHING_TO_COPY = "no argument would be copied"
+    BUDGET_SPENT = "the tuning budget was spent"
+
+
+class Passing(Word):
+    """The kinds of condition, and when each is gone."""
+
+    BUSY = "busy"  # The machine is quiet.
+    MEMORY = "memory"  # A call may take the condition's `nbytes`.
+    COMPILER = "compiler"  # The compiler works.
+    STATE = "state"  # A later call leaves the function's Python state as it is.
+    GUARD = "guard"  # Never by itself, but any lasting plan takes its place in a merge.
+    UNKNOWN = "unknown"  # Never: a later release wrote it.
+
+
+class Cause(Word):
+    """How a decision came about, where code acts on that. A value is the wording of a reason."""
+
+    LEFT_ALONE = "left alone: {}"  # The function must not be tuned.
+    GUIDED = "{}, in a short race after a neighbouring bucket"
+    ADOPTED = "{}, after a neighbouring bucket and not timed"
+    BUSY = "another tuning is under way"
+    NOT_DUE = 'the mode is "lazy", and its calls have not yet cost what tuning would'
 
 
 @dataclass(frozen=True)
@@ -28,27 +73,18 @@ class Trial:
 
     name: str
     strategy: str
-    status: str  # "won", "lost", "rejected" (it failed) or "skipped" (it never ran)
+    status: Status
     seconds: float | None = None
     peak_bytes: int | None = None
     copied_bytes: int | None = None
-    reason: str = ""
+    reason: str | Skip = ""
 
 
 @dataclass(frozen=True)
 class Condition:
-    """Something that shaped a decision, and may pass.
+    """Something that shaped a decision, and may pass."""
 
-    | Kind | It is gone when |
-    |---|---|
-    | `busy` | the machine is quiet |
-    | `memory` | a call may take `nbytes` |
-    | `compiler` | the compiler works |
-    | `state` | a later call leaves the function's Python state as it is |
-    | `guard` | never by itself, but any lasting plan takes its place in a merge |
-    """
-
-    kind: str
+    kind: Passing
     text: str
     nbytes: int | None = None
 
@@ -58,16 +94,37 @@ class Decision:
     """A winner, and why. With conditions it is provisional."""
 
     choice: Choice
-    reason: str
+    reason: str  # For people to read. Code looks at `cause`.
     trials: tuple[Trial, ...] = ()
     fallback: Choice | None = None  # The best uncompiled candidate, if the winner is compiled.
     conditions: tuple[Condition, ...] = ()
+    cause: Cause | None = None
+
+    @property
+    def why(self) -> str:
+        """The whole reason, with its cause."""
+        return self.reason if self.cause is None else self.cause.format(self.reason)
+
+    def plain_trial(self) -> Trial | None:
+        return next((trial for trial in self.trials if trial.strategy == "native"), None)
+
+    def winning_trial(self) -> Trial | None:
+        return next((trial for trial in self.trials if trial.status is Status.WON), None)
+
+    def all_trials(self) -> tuple[Trial, ...]:
+        """Its trials or, if nothing was tried, one that stands for its choice."""
+        winner = self.choice.strategy
+        return self.trials or (Trial(winner, winner, Status.WON, reason=self.why),)
 
     def gain(self) -> float:
         """The winner's speed over the plain call's; 1 if they were not both timed."""
-        plain = next((t.seconds for t in self.trials if t.strategy == "native"), None)
-        winner = next((t.seconds for t in self.trials if t.status == "won"), None)
+        plain, winner = (x and x.seconds for x in (self.plain_trial(), self.winning_trial()))
         return plain / winner if plain and winner else 1.0
+
+    def after_neighbour(self) -> "Decision":
+        """The same decision, as one for which a neighbouring bucket's plan spared the search."""
+        is_timed = any(trial.seconds for trial in self.trials)
+        return replace(self, cause=Cause.GUIDED if is_timed else Cause.ADOPTED)
 
     def under(self, *conditions: Condition) -> "Decision":
         """The same decision with further conditions."""

@@ -8,20 +8,21 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from autolayout.engine.plan import Condition, Decision, Plan
+from autolayout.engine.plan import Condition, Decision, Passing, Plan
 from autolayout.hardware import load
 from autolayout.support.observing import observed
 from autolayout.units import format_bytes
 
-BUSY_MACHINE = Condition("busy", "other processes kept the cores busy")
-CHANGING_INPUTS = Condition("busy", "the weights or other inputs changed during the trials")
-OUT_OF_MEMORY = Condition("memory", "memory ran out while tuning", 0)
+BUSY_MACHINE = Condition(Passing.BUSY, "other processes kept the cores busy")
+CHANGING_INPUTS = Condition(Passing.BUSY, "the weights or other inputs changed during the trials")
+OUT_OF_MEMORY = Condition(Passing.MEMORY, "memory ran out while tuning", 0)
 
 _MAX_DECISIONS = 3  # Per spec and process, so that a condition that comes and goes costs little.
 _MAX_DOUBLINGS = 12
 _BUSY_RESPITE_SECONDS = 60.0
 # A condition that seemed gone and was met again this often is a lasting fact.
-_LASTING_AFTER = {"compiler": 1, "state": 2}
+_LASTING_AFTER = {Passing.COMPILER: 1, Passing.STATE: 2}
+_SHARED = (Passing.BUSY, Passing.COMPILER)  # They hold for every call on the machine.
 
 _heirs: dict[int, Callable[[list[Condition]], None]] = {}  # By thread.
 
@@ -43,7 +44,7 @@ def pass_on(conditions: Iterable[Condition]) -> None:
     The other conditions are a call's own: its state, and the memory that it may take.
     """
     if heir := _heirs.get(threading.get_ident()):
-        heir([x for x in conditions if x.kind in ("busy", "compiler") or x == OUT_OF_MEMORY])
+        heir([x for x in conditions if x.kind in _SHARED or x.nbytes == OUT_OF_MEMORY.nbytes])
 
 
 def short_of_memory(wanted: int, allowed: int) -> list[Condition]:
@@ -54,7 +55,7 @@ def short_of_memory(wanted: int, allowed: int) -> list[Condition]:
     if wanted <= allowed:
         return []
     text = f"only {format_bytes(allowed)} of memory could be used"
-    return [Condition("memory", text, min(wanted, 2 * allowed + 1))]
+    return [Condition(Passing.MEMORY, text, min(wanted, 2 * allowed + 1))]
 
 
 def has_room(condition: Condition, allowed: int | None) -> bool:
@@ -68,8 +69,10 @@ class History:
 
     looks: int = 0
     decisions: int = 0
-    gone: set[str] = field(default_factory=set)  # Kinds of condition that seemed to have passed.
-    returns: Counter[str] = field(default_factory=Counter)
+    gone: set[Passing] = field(
+        default_factory=set
+    )  # Kinds of condition that seemed to have passed.
+    returns: Counter[Passing] = field(default_factory=Counter)
 
     def uses(self) -> int:
         """How many calls a binding may serve: one at first, then twice as many each time."""
@@ -83,7 +86,7 @@ class History:
         self.gone = {
             condition.kind
             for condition in plan.decision.conditions
-            if (_is_quiet_since(plan) if condition.kind == "busy" else is_gone(condition))
+            if (_is_quiet_since(plan) if condition.kind is Passing.BUSY else is_gone(condition))
         }
         return bool(self.gone)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autolayout.engine.plan import Decision, Trial
+from autolayout.engine.plan import Cause, Decision, Source, Trial
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.errors import printable
 from autolayout.units import format_bytes, format_seconds
@@ -35,15 +35,15 @@ class Report:
     spec: ArgumentSpec
     details: dict[str, Any] = field(default_factory=dict)
     _trials: tuple[Trial, ...] = ()
+    cause: Cause | None = None  # For our own code, which does not read `reason`.
 
     @classmethod
-    def of(cls, spec: ArgumentSpec, source: str, decision: Decision) -> "Report":
-        winner = decision.choice.strategy
-        trials = decision.trials or (Trial(winner, winner, "won", reason=decision.reason),)
+    def of(cls, spec: ArgumentSpec, source: Source, decision: Decision) -> "Report":
+        winner, trials = decision.choice.strategy, decision.all_trials()
         details = (
             {"provisional": [c.text for c in decision.conditions]} if decision.conditions else {}
         )
-        return cls(winner, source, decision.reason, spec, details, trials)
+        return cls(winner, str(source), decision.why, spec, details, trials, decision.cause)
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict per candidate, ready for `pandas.DataFrame`."""
@@ -51,11 +51,11 @@ class Report:
             {
                 "candidate": trial.name,
                 "strategy": trial.strategy,
-                "status": trial.status,
+                "status": str(trial.status),
                 "seconds": trial.seconds,
                 "peak_bytes": trial.peak_bytes,
                 "copied_bytes": trial.copied_bytes,
-                "reason": trial.reason,
+                "reason": str(trial.reason),
             }
             for trial in self._trials
         ]

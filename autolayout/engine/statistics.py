@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from autolayout.engine.plan import LEFT_ALONE, Decision
+from autolayout.engine.plan import Cause, Decision, Source
 from autolayout.engine.spec.argument_spec import OPERATOR, ArgumentSpec
 
 _MAX_SPECS = 50_000
@@ -55,12 +55,12 @@ class Ledger:
 
     def note(self, spec: ArgumentSpec, decision: Decision) -> None:
         """Keep track of whether a spec is left alone, whatever the source of its decision."""
-        if not decision.reason.startswith(LEFT_ALONE):
+        if decision.cause is not Cause.LEFT_ALONE:
             self._left_alone.discard(hash(spec))
         elif len(self._left_alone) < _MAX_SPECS:
             self._left_alone.add(hash(spec))
 
-    def planned(self, spec: ArgumentSpec, source: str, is_inner: bool = False) -> None:
+    def planned(self, spec: ArgumentSpec, source: Source, is_inner: bool = False) -> None:
         self.counts[source] += not is_inner
         self.counts[spec.kind] += 1
         self._inner.discard(hash(spec))
@@ -79,8 +79,8 @@ class Ledger:
 
     def snapshot(self) -> Stats:
         return Stats(
-            tuned=self.counts["tuned"],
-            loaded=self.counts["cache"],
+            tuned=self.counts[Source.TUNED],
+            loaded=self.counts[Source.CACHE],
             untuned=len(self._untuned) - len(self._inner),
             tuning_seconds=self.tuning_seconds,
             misses=list(self.misses.values()),

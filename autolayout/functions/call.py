@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autolayout.engine.neighbours import Nearby
-from autolayout.engine.plan import Choice, Condition, Decision, Trial
+from autolayout.engine.plan import Choice, Condition, Decision, Passing, Status, Trial
 from autolayout.engine.provisional import has_room, short_of_memory
 from autolayout.engine.recipes import parse_recipe
 from autolayout.errors import UnfitPlanError, UnknownNameError
@@ -86,11 +86,11 @@ class FunctionCall:
         return decision.under(*short_of_memory(tuner.room.wanted_bytes, allowed))
 
     def is_gone(self, condition: Condition) -> bool:
-        if condition.kind == "memory":
+        if condition.kind is Passing.MEMORY:
             return has_room(condition, self._described.allowed)
-        if condition.kind == "compiler":
+        if condition.kind is Passing.COMPILER:
             return self.may_compile and compiled.works(self._described)
-        return condition.kind == "state"  # Only watching another call can tell.
+        return condition.kind is Passing.STATE  # Only watching another call can tell.
 
     def compiles(self, choice: Choice) -> bool:
         strategy = self._strategies.get(choice.strategy)
@@ -164,10 +164,8 @@ def _with_all_strategies(callee: Callee, decision: Decision) -> Decision:
     """A plan lists the strategies that it knew of, so that `explain` can tell an older one."""
     if not (names := untried(callee, decision)):
         return decision
-    winner = decision.choice.strategy
-    trials = decision.trials or (Trial(winner, winner, "won", reason=decision.reason),)
-    skipped = [Trial(name, name, "skipped", reason="it does not apply here") for name in names]
-    return replace(decision, trials=(*trials, *skipped))
+    skipped = [Trial(name, name, Status.SKIPPED, reason="it does not apply here") for name in names]
+    return replace(decision, trials=(*decision.all_trials(), *skipped))
 
 
 def _require_fit(callee: Callee, call: Invocation) -> None:

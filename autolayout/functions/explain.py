@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from autolayout.engine.dispatcher import Resolution
-from autolayout.engine.plan import LEFT_ALONE, NATIVE, Choice, Decision
+from autolayout.engine.plan import NATIVE, Cause, Choice, Decision, Passing, Source
 from autolayout.engine.report import Report
 from autolayout.functions.callee import CallSpec
 from autolayout.functions.options import Function
@@ -32,7 +32,7 @@ def report_of(
         has_operators = strategy == graph.NAME and bool(log.plans)
         reason = f"{strategy} stands down for this call, since {graphs.outcome.why_no_graph()}"
         decision = Decision(Choice(operators.NAME) if has_operators else NATIVE, reason)
-    elif has_operators and not log.plans and decision.reason.startswith(LEFT_ALONE):
+    elif has_operators and not log.plans and decision.cause is Cause.LEFT_ALONE:
         decision = replace(decision, choice=NATIVE)  # This call met nothing to tune.
     report = Report.of(found.spec, found.source, decision)
     weights = log.weights
@@ -45,9 +45,9 @@ def report_of(
         report.details["not captured"] = graphs.refusals()
     if "layers" in report.details or "operators" in report.details:
         report.details.update(weight_details(list(weights.values()), _parameter_names(described)))
-    was_dropped = any(condition.kind == "guard" for condition in found.decision.conditions)
+    was_dropped = any(condition.kind is Passing.GUARD for condition in found.decision.conditions)
     newer = untried(described.callee, found.decision)
-    if found.source == "cache" and newer and not was_dropped:
+    if found.source is Source.CACHE and newer and not was_dropped:
         names = " and ".join(f'"{name}"' for name in newer)
         report.details["older plan"] = f'it predates {names}; the mode "retune" tries them all'
     return report

@@ -8,7 +8,7 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from autolayout.engine.dispatcher import Resolution, replace_plan, resolve
-from autolayout.engine.plan import LEFT_ALONE, NATIVE, Decision
+from autolayout.engine.plan import NATIVE, Cause, Decision, Source
 from autolayout.engine.report import Report
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.arguments import extras_of
@@ -98,7 +98,7 @@ class Dispatched:
         described, log = self.callee.describe(Invocation(args, kwargs)), OperatorLog()
         graphs = GraphLog()
         if reason := interception() or _recomputation():
-            report = Report.of(described.spec, "untuned", Decision(NATIVE, reason))
+            report = Report.of(described.spec, Source.UNTUNED, Decision(NATIVE, reason))
             return report, self._without_plan(args, kwargs)
 
         def call() -> tuple[Resolution[Function], Any]:
@@ -131,7 +131,7 @@ class Dispatched:
         spec, settings = described.spec, current()
         if described.device.type == "meta":
             decision = Decision(NATIVE, "meta tensors cannot be timed")
-            return Resolution(self._plain, spec, "untuned", decision), self._plain
+            return Resolution(self._plain, spec, Source.UNTUNED, decision), self._plain
         call = FunctionCall(described, settings, functools.partial(self._drop, spec, settings))
         # Required copies are made for any tensor, so that plan must still be found.
         plain = None if self.callee.options.contiguous_only else _for_extras(call, described)
@@ -174,9 +174,9 @@ def _for_extras(call: FunctionCall, described: CallSpec) -> Resolution[Function]
     """No plan was checked on what an argument may carry beside its values."""
     for name, tensor in described.arguments.tensors.items():
         if extras := extras_of(tensor):
-            decision = Decision(call.default(), f"{LEFT_ALONE}{name} has {extras}")
+            decision = Decision(call.default(), f"{name} has {extras}", cause=Cause.LEFT_ALONE)
             ledger.note(described.spec, decision)
-            return Resolution(call.bind(decision.choice), described.spec, "untuned", decision)
+            return Resolution(call.bind(decision.choice), described.spec, Source.UNTUNED, decision)
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autolayout.engine.neighbours import Nearby
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing
 from autolayout.engine.provisional import has_room
 from autolayout.engine.recipes import parse_recipe
 from autolayout.engine.spec.argument_spec import GRAPH, ArgumentSpec
@@ -80,9 +80,9 @@ class GraphCall:
         return choice.recipe.get("compiled") is True
 
     def is_gone(self, condition: Condition) -> bool:
-        if condition.kind == "memory":
+        if condition.kind is Passing.MEMORY:
             return has_room(condition, self.policy.limit)
-        return condition.kind == "compiler" and self.may_compile and toolchain.works()
+        return condition.kind is Passing.COMPILER and self.may_compile and toolchain.works()
 
     def read(self, choice: Choice) -> Recipe:
         if (known := _recipes.get(id(choice))) is None:

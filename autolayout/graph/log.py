@@ -55,7 +55,7 @@ class GraphLog:
         for captured, found in self.plans.items():
             breaks += filter(None, [captured.broken_by])
             if captured.graph is None or found is None or found.bound is None:
-                why = captured.reason or (found.decision.reason if found else "it has no plan")
+                why = captured.reason or (found.decision.why if found else "it has no plan")
                 how = (
                     "with the channels last"
                     if captured.has_work and not captured.graph

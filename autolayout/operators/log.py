@@ -56,8 +56,8 @@ def line_of(found: Resolution[Any]) -> str:
         for name, value in fields.items()
         if name.endswith(".sizes")
     ]
-    won = next((trial for trial in decision.trials if trial.status == "won"), None)
-    outcome = f"{decision.choice.strategy}, since {decision.reason}"
+    won = decision.winning_trial()
+    outcome = f"{decision.choice.strategy}, since {decision.why}"
     if won is not None and won.seconds and won.strategy == decision.choice.strategy:
         outcome = f"{won.name}, {format_seconds(won.seconds)}, {decision.gain():.2f}x"
     return f"{found.spec.name} {', '.join(sizes)}: {outcome}"

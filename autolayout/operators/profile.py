@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from autolayout.engine.plan import NATIVE, Decision
 from autolayout.hardware.devices import backend_for
 from autolayout.operators.entry import Binding, Call
 from autolayout.operators.site import tensors_of
@@ -51,9 +52,8 @@ class Profile:
         node = running_node()
         key = *_line(), call.operator.name + (f" in {node}" if node else "")
         row = self._rows.setdefault(key, Row(*key))
-        trials = binding.found.decision.trials if binding.found else ()
-        plain = next((trial for trial in trials if trial.strategy == "native"), None)
-        won = next((trial for trial in trials if trial.status == "won"), None)
+        decision = binding.found.decision if binding.found else Decision(NATIVE, "it has no plan")
+        plain, won = decision.plain_trial(), decision.winning_trial()
         saved = 0.0
         if plain and won and plain.seconds and won.seconds:
             # A first call also pays for set-up, which no candidate saves.

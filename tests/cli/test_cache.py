@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autolayout.engine.plan import Condition, Plan
+from autolayout.engine.plan import Condition, Passing, Plan
 from autolayout.engine.spec.context import this_machine
 from autolayout.engine.store.local import database
 from tests.engine.store.samples import database_path, plan, spec, sql, store, write_bundle
@@ -58,7 +58,9 @@ def test_list_and_show_give_equations_as_typed(cli, cli_json, stored):
 
 def test_list_has_dtypes_apart_from_sizes_and_marks_provisional_plans(cli):
     key = replace(spec(), fields=(("x.dtype", "float32"), ("x.sizes", "8x16")))
-    store().put(Plan(key, "normal", plan().decision.under(Condition("busy", "a busy moment"))))
+    store().put(
+        Plan(key, "normal", plan().decision.under(Condition(Passing.BUSY, "a busy moment")))
+    )
     header, row = [
         x for x in cli("cache", "list").stdout.splitlines() if "dtype" in x or "8x16" in x
     ]

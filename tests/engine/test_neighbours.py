@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import autolayout
 from autolayout.contraction.search import allowance
-from autolayout.engine.neighbours import FROM_NEIGHBOUR
+from autolayout.engine.plan import Cause, Skip
 from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.like_torch import assert_like_torch
 from tests.marks import needs_compiler
@@ -21,7 +21,7 @@ def is_guided(rows, inner=32, change=torch.clone, dtype=torch.float32):
     report = autolayout.explain(MATMUL, *tensors)
     assert_like_torch(MATMUL, tensors)
     assert report.source == "tuned" and sum(row["seconds"] is not None for row in report.rows()) > 1
-    return report.reason.endswith(FROM_NEIGHBOUR)
+    return report.cause is Cause.GUIDED
 
 
 def test_only_a_near_bucket_that_was_searched_guides():
@@ -76,7 +76,8 @@ def test_a_strategy_that_keeps_losing_is_no_longer_tried():
     fast = autolayout.dispatch(lambda x: x + 1, strategies=["native", slow])
     reports = [autolayout.explain(fast, torch.ones(1 << n)) for n in range(4, 10)]
     assert list(map(tried, reports)) == [{"slow"}] * 3 + [set()] * 3
-    assert reports[-1].source == "tuned" and "gained nothing in other buckets" in str(reports[-1])
+    assert reports[-1].source == "tuned" and reports[-1].cause is Cause.ADOPTED
+    assert Skip.KEEPS_LOSING in [row["reason"] for row in reports[-1].rows()]
     with autolayout.configure(effort="full"):
         assert tried(autolayout.explain(fast, torch.ones(1 << 10))) == {"slow"}
 

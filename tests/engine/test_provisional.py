@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import autolayout
 from autolayout import AutolayoutWarning, dispatch, explain, settings
 from autolayout.engine import provisional
-from autolayout.engine.dispatcher import BUSY, replace_plan
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Plan
+from autolayout.engine.dispatcher import replace_plan
+from autolayout.engine.plan import NATIVE, Cause, Choice, Condition, Decision, Passing, Plan
 from autolayout.functions.strategies import inductor
 from autolayout.hardware import devices, load
 from autolayout.targets.cpu.kernels import toolchain
@@ -158,7 +158,7 @@ def test_a_module_that_changes_in_every_call_is_left_alone_for_good():
 
 
 def under(kind):
-    return plan().decision.under(Condition(kind, "for a moment"))
+    return plan().decision.under(Condition(Passing(kind), "for a moment"))
 
 
 class Guided(FakeCall):
@@ -327,7 +327,7 @@ def test_a_new_spec_does_not_wait_for_another_threads_tuning(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(slow.resolve)
         started.wait(60)
-        reason = FakeCall(spec(1)).resolve().decision.reason
+        cause = FakeCall(spec(1)).resolve().decision.cause
         done.set()
-    assert reason == BUSY
+    assert cause is Cause.BUSY
     assert FakeCall(spec(1)).resolve().source == "tuned"

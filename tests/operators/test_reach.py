@@ -11,6 +11,7 @@ from torch import nn
 
 import autolayout
 from autolayout.engine import dispatcher
+from autolayout.engine.plan import Cause
 from autolayout.errors import DeclinedError
 from autolayout.operators.log import OperatorLog
 from autolayout.operators.rules import relayout
@@ -108,7 +109,7 @@ def test_a_function_that_is_left_alone_gets_operators_and_runs_once(prefer):
     cache, x = Cache(), X.clone()
     for function, args in ((opaque, (X, cache)), (writing, (x,))):
         report = autolayout.explain(autolayout.dispatch(function), *args)
-        assert report.winner == "operators" and report.reason.startswith("left alone")
+        assert report.winner == "operators" and report.cause is Cause.LEFT_ALONE
         assert "aten.cummax 64x64x64: across" in str(report)
     assert cache.calls == 1 and torch.equal(x, scan(X) - 1)
     assert autolayout.explain(autolayout.dispatch(opaque), X[:2, :2], cache).winner == "native"

@@ -12,7 +12,8 @@ from torch import Tensor
 import autolayout
 from autolayout.cli.plans import timings
 from autolayout.cli.workload.case import Case
-from autolayout.engine.dispatcher import BUSY, forget_tuning_counts
+from autolayout.engine.dispatcher import forget_tuning_counts
+from autolayout.engine.plan import Cause
 from autolayout.engine.report import Report
 from autolayout.engine.tuning.noise import noise_like
 from autolayout.errors import summary
@@ -48,8 +49,8 @@ def tune_case(number: int, case: Case) -> CaseResult:
             report = explain_case(case)
     except Exception as error:
         return CaseResult(number, case.name, case.equation, "failed", summary(error))
-    if report.reason == BUSY:
-        return CaseResult(number, case.name, case.equation, "failed", BUSY)
+    if report.cause is Cause.BUSY:
+        return CaseResult(number, case.name, case.equation, "failed", report.reason)
     spent = autolayout.stats().tuning_seconds - before
     return CaseResult(
         number,
@@ -70,7 +71,7 @@ def explain_case(case: Case) -> Report:
     while True:
         with autocast_of(case):
             report = autolayout.explain(case.equation, *operands, **options)
-        if report.reason != BUSY or time.monotonic() > deadline:
+        if report.cause is not Cause.BUSY or time.monotonic() > deadline:
             break
         time.sleep(1.0)
     if any(case.gradients()):

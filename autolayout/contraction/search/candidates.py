@@ -16,7 +16,7 @@ from autolayout.contraction.planning.splitting import chunk_count, shared_among
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.search.inputs import TrialInputs, trial_inputs
-from autolayout.engine.plan import Choice, Condition, Decision
+from autolayout.engine.plan import Choice, Condition, Decision, Passing
 from autolayout.engine.tuning.budget import Budget
 from autolayout.engine.tuning.race import Race, Stopwatch
 from autolayout.engine.tuning.timing import Candidate
@@ -151,7 +151,7 @@ class Candidates:
     def exclude(self, name: str, strategy: str, error: Exception) -> None:
         self.race.exclude(name, strategy, str(error) if name == "compiled" else summary(error))
         if isinstance(error, CompilerError):
-            self.race.conditions.add(Condition("compiler", str(error)))
+            self.race.conditions.add(Condition(Passing.COMPILER, str(error)))
 
     def leader(self) -> Recipe | None:
         """The fastest recipe so far, the plain call aside."""

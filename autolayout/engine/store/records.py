@@ -8,13 +8,23 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal
 
 from pydantic_core import ValidationError
 
-from autolayout.engine.plan import Choice, Condition, Decision, Plan, Trial
+from autolayout.engine.plan import (
+    Cause,
+    Choice,
+    Condition,
+    Decision,
+    Passing,
+    Plan,
+    Skip,
+    Status,
+    Trial,
+)
 from autolayout.engine.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.engine.store.privacy import scrubbed
 from autolayout.settings import EFFORTS, Effort
@@ -29,6 +39,18 @@ MAX_RECORD_BYTES = 4 * 2**20
 
 _BUNDLE_DEPTH = 2  # The levels that a bundle puts around a record.
 _CONDITION = "provisional"  # The status of a row of `trials` that holds a condition.
+# Format 1 has no field for a cause or a skip, and marks them in the text of a reason. These marks
+# are part of the format, so they stay as they are if the wording in `plan.py` changes.
+_CAUSES: dict[Cause | None, tuple[str, str]] = {
+    Cause.LEFT_ALONE: ("left alone: ", ""),
+    Cause.GUIDED: ("", ", in a short race after a neighbouring bucket"),
+    Cause.ADOPTED: ("", ", after a neighbouring bucket and not timed"),
+}
+_SKIPS: dict[str, str] = {
+    Skip.KEEPS_LOSING: "it has gained nothing in other buckets of this call",
+    Skip.NOTHING_TO_COPY: "no argument would be copied",
+    Skip.BUDGET_SPENT: "the tuning budget was spent",
+}
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 
 _TIME_PATTERN = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{6}Z$"
@@ -121,16 +143,13 @@ class Entry:
 
     def plan(self) -> Plan:
         data = json.loads(self.text)
-        rows = list(map(_trial, data["trials"]))
-        trials = tuple(row for row in rows if row.status != _CONDITION)
-        conditions = [
-            Condition(x.name, x.reason, x.peak_bytes) for x in rows if x.status == _CONDITION
-        ]
+        trials = tuple(_trial(row) for row in data["trials"] if row["status"] != _CONDITION)
+        conditions = tuple(_condition(row) for row in data["trials"] if row["status"] == _CONDITION)
         choice, fallback = (
             Choice(**data["choice"]),
             data.get("fallback") and Choice(**data["fallback"]),
         )
-        decision = Decision(choice, data["reason"], trials, fallback, tuple(conditions))
+        decision = _with_cause(Decision(choice, data["reason"], trials, fallback, conditions))
         return Plan(self.spec, self.effort, decision, self.created_at.timestamp())
 
 
@@ -159,10 +178,8 @@ def entry_of(plan: Plan, replacing: Sequence[Entry] = ()) -> Entry:
         is_rival = old.is_lasting != bool(decision.conditions)
         if is_rival and EFFORTS.index(old.standing) > EFFORTS.index(replaces or plan.effort):
             replaces = old.standing
-    rows = [
-        *decision.trials,
-        *(Trial(c.kind, "", _CONDITION, None, c.nbytes, None, c.text) for c in decision.conditions),
-    ]
+    rows = [*map(_trial_data, decision.trials), *map(_condition_data, decision.conditions)]
+    start, end = _CAUSES.get(decision.cause, ("", ""))
     try:
         data = {
             "version": FORMAT_VERSION,
@@ -176,8 +193,8 @@ def entry_of(plan: Plan, replacing: Sequence[Entry] = ()) -> Entry:
             "created": created.strftime(_TIME),
             "choice": vars(decision.choice),
             "fallback": decision.fallback and vars(decision.fallback),
-            "reason": scrubbed(decision.reason),
-            "trials": [_trial_data(row) for row in rows],
+            "reason": start + scrubbed(decision.reason) + end,
+            "trials": rows,
             "checksum": "0" * 32,
         }
         data = _validated(json.loads(json.dumps(data)))
@@ -290,13 +307,36 @@ def _moment(text: str) -> datetime:
     return datetime.fromisoformat(text.replace("Z", "+00:00"))
 
 
+def _with_cause(decision: Decision) -> Decision:
+    """Take the mark of a cause out of a stored reason."""
+    for cause, (start, end) in _CAUSES.items():
+        if decision.reason.startswith(start) and decision.reason.endswith(end):
+            reason = decision.reason.removeprefix(start).removesuffix(end)
+            marked = replace(decision, reason=reason, cause=cause)
+            # Earlier releases marked a plan that they adopted untimed as one from a short race.
+            return marked.after_neighbour() if cause is Cause.GUIDED else marked
+    return decision
+
+
 def _trial(row: dict[str, Any]) -> Trial:
-    nanoseconds = row.pop("nanoseconds", None)
+    nanoseconds, reason = row.pop("nanoseconds", None), row.get("reason", "")
+    row["status"] = next((x for x in Status if x == row["status"]), Status.UNKNOWN)
+    row["reason"] = next((skip for skip, text in _SKIPS.items() if text == reason), reason)
     return Trial(**row, seconds=None if nanoseconds is None else nanoseconds / 1e9)
 
 
 def _trial_data(trial: Trial) -> dict[str, Any]:
-    data = {**vars(trial), "reason": scrubbed(trial.reason)}
+    data = {**vars(trial), "reason": _SKIPS.get(trial.reason) or scrubbed(trial.reason)}
     seconds = data.pop("seconds")
     timed = seconds is not None and 0 <= seconds < 1e9
     return {**data, "nanoseconds": round(seconds * 1e9) if timed else None}
+
+
+def _condition(row: dict[str, Any]) -> Condition:
+    kind = next((x for x in Passing if x == row["name"]), Passing.UNKNOWN)
+    return Condition(kind, row.get("reason", ""), row.get("peak_bytes"))
+
+
+def _condition_data(condition: Condition) -> dict[str, Any]:
+    row = {"name": condition.kind, "strategy": "", "status": _CONDITION}
+    return {**row, "peak_bytes": condition.nbytes, "reason": scrubbed(condition.text)}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Trial
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Status, Trial
 from autolayout.engine.provisional import BUSY_MACHINE, OUT_OF_MEMORY
 from autolayout.engine.tuning.budget import Budget
 from autolayout.engine.tuning.timing import Candidate, Payload, Sample, Timing
@@ -96,7 +96,7 @@ class Race(Generic[Payload]):
         try:
             seconds = self._stopwatch(lambda: results.append(candidate.run()))
         except own(Exception) as error:
-            self.exclude(candidate.name, candidate.strategy, self.failure(error), "rejected")
+            self.exclude(candidate.name, candidate.strategy, self.failure(error), Status.REJECTED)
             return None
         self._timings.append(Timing(candidate, seconds))
         return results.pop()
@@ -117,7 +117,9 @@ class Race(Generic[Payload]):
             self.conditions.add(OUT_OF_MEMORY)
         return summary(error)
 
-    def exclude(self, name: str, strategy: str, reason: str, status: str = "skipped") -> None:
+    def exclude(
+        self, name: str, strategy: str, reason: str, status: Status = Status.SKIPPED
+    ) -> None:
         """Record why a candidate does not take part."""
         self._out.append(Trial(name, strategy, status, reason=reason))
 
@@ -125,7 +127,7 @@ class Race(Generic[Payload]):
         """Take out a candidate that has entered."""
         timing = next(timing for timing in self._timings if timing.candidate is candidate)
         self._timings.remove(timing)
-        self._out.append(replace(timing.trial("rejected", reason), seconds=None))
+        self._out.append(replace(timing.trial(Status.REJECTED, reason), seconds=None))
 
     def best_seconds(self) -> float:
         return min((timing.seconds for timing in self._timings), default=math.inf)
@@ -196,7 +198,10 @@ class Race(Generic[Payload]):
             reason = "the fastest candidate"
         else:
             reason = f"{plain.seconds / max(winner.seconds, 1e-12):.2f}x the plain call's speed"
-        trials = (*(t.trial("won" if t is winner else "lost") for t in self._timings), *self._out)
+        trials = (
+            *(t.trial(Status.WON if t is winner else Status.LOST) for t in self._timings),
+            *self._out,
+        )
         conditions = tuple(sorted(self.conditions, key=str))
         if others and self._was_busy():
             conditions += (BUSY_MACHINE,)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from autolayout.engine.plan import Trial
+from autolayout.engine.plan import Status, Trial
 from autolayout.units import format_seconds
 
 Payload = TypeVar("Payload")
@@ -85,7 +85,7 @@ class Timing:
         ahead = [ours[n] < theirs[n] for n in ours.keys() & theirs.keys()]
         return self.seconds * margin < holder.seconds and sum(ahead) >= _ROUNDS_TO_WIN * len(ahead)
 
-    def trial(self, status: str, reason: str = "") -> Trial:
+    def trial(self, status: Status, reason: str = "") -> Trial:
         candidate = self.candidate
         return Trial(
             candidate.name,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autolayout.engine.plan import LEFT_ALONE, NATIVE, Decision
+from autolayout.engine.plan import NATIVE, Cause, Decision
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError, summary
 from autolayout.functions.effects import draws
@@ -208,4 +208,4 @@ class GuardedRun:
 
 def after_drop(reason: str) -> Decision:
     """What takes the place of a plan that was dropped."""
-    return Decision(NATIVE, f"{LEFT_ALONE}its plan was dropped, since {reason}")
+    return Decision(NATIVE, f"its plan was dropped, since {reason}", cause=Cause.LEFT_ALONE)

@@ -4,7 +4,7 @@ import functools
 import re
 from dataclasses import replace
 
-from autolayout.engine.plan import Condition
+from autolayout.engine.plan import Condition, Passing, Status
 from autolayout.engine.provisional import CHANGING_INPUTS
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.engine.tuning.budget import Budget
@@ -81,7 +81,7 @@ class Candidates:
 
     def _may_run(self, draft: Draft) -> bool:
         """Do what must come before a first timed run: compiling, tuning, or a rehearsal."""
-        strategy, status = draft.strategy, "rejected"
+        strategy, status = draft.strategy, Status.REJECTED
         fault = None
         try:
             if strategy.compiles or strategy.tunes:
@@ -92,11 +92,11 @@ class Candidates:
             elif draft.recipe.draws_for or (
                 strategy.copies and self.checker.probe.findings.delicate
             ):
-                status, fault = "skipped", self._other_layouts(draft.route)
+                status, fault = Status.SKIPPED, self._other_layouts(draft.route)
         except own(Exception) as error:
             fault = self.race.failure(error)
             if strategy.compiles and is_compiler_failure(error):
-                self.race.conditions.add(Condition("compiler", "compiling failed"))
+                self.race.conditions.add(Condition(Passing.COMPILER, "compiling failed"))
                 if re.search("compiler|triton", str(error), re.I):
                     self._described.callee.compile_failure = fault
         if fault is not None:

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from autolayout.engine.neighbours import NEAR, Neighbour
-from autolayout.engine.plan import Choice
+from autolayout.engine.plan import Choice, Skip, Status
 from autolayout.engine.recipes import parse_recipe
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.recipe import Recipe, needs_reordering
-from autolayout.functions.strategies.strategy import BUDGET_SPENT, NOTHING_TO_COPY, Strategy
-
-KEEPS_LOSING = "it has gained nothing in other buckets of this call"
+from autolayout.functions.strategies.strategy import Strategy
 
 _LOSSES = 3
 _FAR, _LONG_SECONDS = 6, 1e-3  # The reach, in buckets, of a call in which overheads do not count.
@@ -26,14 +24,12 @@ def keeps_losing(strategy: Strategy, nearby: Sequence[Neighbour]) -> bool:
     for neighbour in nearby:
         trials = neighbour.plan.decision.trials
         own = [trial for trial in trials if trial.strategy == strategy.name]
-        if any(trial.status == "won" for trial in own):
+        if any(trial.status is Status.WON for trial in own):
             return False
         plain = next((trial.seconds for trial in trials if trial.strategy == "native"), None)
         reach = _FAR if (plain or 0) >= _LONG_SECONDS else NEAR
         if strategy.is_own or _growth(neighbour) <= reach:
-            losses += any(
-                trial.reason not in (KEEPS_LOSING, NOTHING_TO_COPY, BUDGET_SPENT) for trial in own
-            )
+            losses += any(not isinstance(trial.reason, Skip) for trial in own)
     return losses >= (1 if strategy.compiles else _LOSSES)
 
 

@@ -10,8 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.engine.neighbours import FROM_NEIGHBOUR, Neighbour
-from autolayout.engine.plan import LEFT_ALONE, NATIVE, Choice, Condition, Decision, Trial
+from autolayout.engine.neighbours import Neighbour
+from autolayout.engine.plan import (
+    NATIVE,
+    Cause,
+    Choice,
+    Condition,
+    Decision,
+    Passing,
+    Skip,
+    Status,
+    Trial,
+)
 from autolayout.engine.provisional import OUT_OF_MEMORY
 from autolayout.engine.recipes import parse_recipe
 from autolayout.engine.spec.argument_spec import ArgumentSpec
@@ -36,7 +46,6 @@ from autolayout.functions.search.backward import Backward
 from autolayout.functions.search.candidates import Candidates
 from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.nearby import (
-    KEEPS_LOSING,
     keeps_losing,
     kept_strides,
     likely_winners,
@@ -47,7 +56,7 @@ from autolayout.functions.search.room import Room, ShrunkenRoom
 from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
 from autolayout.functions.strategies import NATIVE_STRATEGY, graph, operators, strategies_of
 from autolayout.functions.strategies.copying import Orders
-from autolayout.functions.strategies.strategy import BUDGET_SPENT, Evidence, Proposal, Strategy
+from autolayout.functions.strategies.strategy import Evidence, Proposal, Strategy
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
@@ -56,7 +65,7 @@ from autolayout.torch_api.tensors import next_node_number
 from autolayout.units import format_bytes
 
 _OPERATORS = Choice(operators.NAME)
-_SET_UP = Condition("state", "the change may be a one-time set-up")
+_SET_UP = Condition(Passing.STATE, "the change may be a one-time set-up")
 _REMEDY = "It is tuned once a call changes nothing; if every call does, dispatch only its pure part"
 
 # By effort, a race may cost so many plain calls, and so many seconds more.
@@ -115,7 +124,7 @@ class Tuner:
             return self._decide_on_shrunken_inputs()
         adopted = self._strategies.get(self._adopted)
         if adopted and adopted.tunes and self._keeps_strides and self._needs_no_run():
-            return Decision(Choice(self._adopted), "the winner" + FROM_NEIGHBOUR)
+            return Decision(Choice(self._adopted), "the winner").after_neighbour()
         if self._losing and (decision := self._without_a_race()):
             return decision
         strided = bool(contiguous_steps(call))
@@ -186,7 +195,7 @@ class Tuner:
     def _left_alone(self, reason: str, may_have_long_operators: bool) -> Decision:
         """Operators are pure, so they are tuned in any function."""
         gets_operators = self._has_operators and may_have_long_operators
-        return Decision(_OPERATORS if gets_operators else NATIVE, LEFT_ALONE + reason)
+        return Decision(_OPERATORS if gets_operators else NATIVE, reason, cause=Cause.LEFT_ALONE)
 
     def _needs_no_run(self) -> bool:
         """Only a run shows a call's memory, and whether it takes these strides."""
@@ -204,10 +213,11 @@ class Tuner:
         if not self._needs_no_run():
             return None
         trials = [
-            Trial(name, name, "skipped", reason=KEEPS_LOSING) for name in sorted(self._losing)
+            Trial(name, name, Status.SKIPPED, reason=Skip.KEEPS_LOSING)
+            for name in sorted(self._losing)
         ]
-        reason = "nothing else is worth a trial" + FROM_NEIGHBOUR
-        return Decision(NATIVE, reason, (Trial("native", "native", "won"), *trials))
+        trials.insert(0, Trial("native", "native", Status.WON))
+        return Decision(NATIVE, "nothing else is worth a trial", tuple(trials)).after_neighbour()
 
     def _decide_at_full_size(self, checker: Checker, held: int, has_graph: bool) -> Decision:
         described, need = self._described, self._described.plain_need
@@ -243,15 +253,13 @@ class Tuner:
                 self._enter_all(strategy, hint)
         if not self._hints:
             for name in sorted(self._losing):
-                race.exclude(name, name, KEEPS_LOSING)
+                race.exclude(name, name, Skip.KEEPS_LOSING)
             self._race([x for name, x in self._strategies.items() if name not in self._losing])
         verdict = self.candidates.decide()
         if self._effort == "full" and verdict.winner is not None:
             self.candidates.prepare_for_other_sizes(verdict.winner.payload)
         decision = verdict.decision(self._choice_of)
-        return (
-            replace(decision, reason=decision.reason + FROM_NEIGHBOUR) if self._likely else decision
-        )
+        return decision.after_neighbour() if self._likely else decision
 
     def _decide_on_shrunken_inputs(self) -> Decision:
         described, function = self._described, self._callee.function
@@ -326,7 +334,7 @@ class Tuner:
                 if proposal.recipe.copies not in self._tried:
                     self._enter(strategy, proposal, is_hinted=hint is not None)
         except UnfitPlanError as error:
-            race.exclude(strategy.name, strategy.name, str(error), "rejected")
+            race.exclude(strategy.name, strategy.name, str(error), Status.REJECTED)
 
     def _enter(self, strategy: Strategy, proposal: Proposal, is_hinted: bool) -> None:
         race, budget, recipe = self.candidates.race, self.candidates.budget, proposal.recipe
@@ -379,7 +387,7 @@ class Tuner:
         if is_forced and len(race.standings()) < 2:
             return None
         if budget.spent() > budget.seconds * _ENTRY_SHARE:
-            return BUDGET_SPENT
+            return Skip.BUDGET_SPENT
         tensors = [self._described.arguments.tensors[name] for name in recipe.copies]
         if not is_forced and sum(map(_most_at_stake, tensors)) < race.best_seconds():
             return "the arguments are too small to matter to so long a call"
@@ -420,4 +428,6 @@ def _most_at_stake(tensor: Tensor) -> float:
 
 
 def _ran_plain(decision: Decision) -> bool:
-    return any(x.strategy == "native" and x.status in ("won", "lost") for x in decision.trials)
+    return any(
+        x.strategy == "native" and x.status in (Status.WON, Status.LOST) for x in decision.trials
+    )

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autolayout.capture.outcome import lost_in_fork, too_long
-from autolayout.engine.plan import Condition
+from autolayout.engine.plan import Condition, Passing
 from autolayout.engine.spec.identity import digest
 from autolayout.engine.spec.modules import own_forward
 from autolayout.engine.statistics import ledger
@@ -71,7 +71,7 @@ def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
     if not described.callee.options.names(_NAME) and (reason := _unwanted(described, evidence)):
         return [Proposal(_NAME, refusal=reason)]
     if reason := _unavailable(described):
-        return [Proposal(_NAME, refusal=reason, condition=Condition("compiler", reason))]
+        return [Proposal(_NAME, refusal=reason, condition=Condition(Passing.COMPILER, reason))]
     if not described.plain_fits():  # One dynamic compilation serves trials of several sizes.
         return [Proposal(_NAME)]
     static_for = exact_layouts(described) + _VALUES_FOLLOW + values_digest(described)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from autolayout.engine.plan import Skip
 from autolayout.engine.spec.arguments import HAS_NAMES, extras_of
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError
@@ -17,7 +18,7 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import CopyStep
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.runtime.outputs import other_form
-from autolayout.functions.strategies.strategy import NOTHING_TO_COPY, Evidence, Proposal, Strategy
+from autolayout.functions.strategies.strategy import Evidence, Proposal, Strategy
 from autolayout.support.interrupts import suppress
 from autolayout.support.strides import Order, is_dense_in, span
 from autolayout.units import format_bytes
@@ -53,7 +54,7 @@ def copying(
         tensors = {x: t for x, t in described.arguments.tensors.items() if t.numel() > 1}
         sets = orders(tensors) if evidence.hint is None else [evidence.hint.copies]
         proposals = [proposal(described, evidence, copies) for copies in sets]
-        return proposals or [Proposal(name, refusal=NOTHING_TO_COPY)]
+        return proposals or [Proposal(name, refusal=Skip.NOTHING_TO_COPY)]
 
     return Strategy(name, propose, _bind, copies=True)
 

@@ -58,8 +58,3 @@ class Strategy:
         if self.compiles and error is not None:
             return not recipe.branches or is_compiler_failure(error)
         return self.is_own
-
-
-# Refusals that say nothing about a strategy's worth.
-NOTHING_TO_COPY = "no argument would be copied"
-BUDGET_SPENT = "the tuning budget was spent"

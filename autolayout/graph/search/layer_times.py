@@ -19,7 +19,7 @@ from autolayout.graph.runtime.program import sizes_of
 from autolayout.hardware.devices import backend_for
 from autolayout.layers.convolution import IDENTITY
 from autolayout.operators.call import OperatorCall
-from autolayout.operators.site import stand_in
+from autolayout.operators.site import Site, stand_in
 from autolayout.operators.table import TABLE
 from autolayout.operators.table.convolution import SETTINGS
 from autolayout.program.windows import channels_last
@@ -94,8 +94,8 @@ class LayerTimes:
         except (UnsuitedError, BadCallError):
             return [(AS_CAPTURED, 0, 0.0)]
         self.conditions.update(decision.conditions)
-        found = _times(decision)
-        plain = next((x.seconds for x in decision.trials if x.strategy == "native"), None) or 0.0
+        found = _times(call.site, decision)
+        plain = (native.seconds or 0.0) if (native := decision.plain_trial()) else 0.0
         if node.op.settings is not None:
             captured = self._trial(node, as_captured=True)[1]
             last, first = (_seconds(partial(torch.convolution, *x)) for x in (args, captured))
@@ -141,18 +141,16 @@ def _seconds(run: Any) -> float:
     return min(backend_for(_CPU).seconds(run) for _ in range(3))
 
 
-def _times(decision: Decision) -> list[tuple[str, int, float]]:
+def _times(site: Site, decision: Decision) -> list[tuple[str, int, float]]:
     """Whatever is no method of a layer is reached through torch's operator, under its plan."""
     found = []
-    for trial in decision.trials:
-        if trial.seconds and trial.strategy in METHODS:
-            size = trial.name.removeprefix(trial.strategy).strip("()")
-            found.append((trial.strategy, int(size) if size.isdecimal() else 0, trial.seconds))
-    others = [
-        trial.seconds
-        for trial in decision.trials
-        if trial.seconds
-        and trial.strategy not in METHODS
-        and (trial.status == "won" or trial.strategy == "native")
-    ]
-    return [*found, (BY_TORCH, 0, min(others, default=0.0))]
+    for method in (x for x in site.operator.strategies if x.name in METHODS):
+        times = {x.name: x.seconds for x in decision.trials if x.strategy == method.name}
+        recipes = list(method.propose(site))
+        for recipe in recipes:
+            # The only candidate of a method may have been timed for another size of the bucket.
+            names = times if len(recipes) == 1 else [recipe.label(method.name)]
+            found += [(method.name, recipe.size, time) for x in names if (time := times.get(x))]
+    others = [decision.plain_trial(), decision.winning_trial()]
+    seconds = [x.seconds for x in others if x and x.seconds and x.strategy not in METHODS]
+    return [*found, (BY_TORCH, 0, min(seconds, default=0.0))]

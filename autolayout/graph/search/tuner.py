@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from autolayout.engine.neighbours import FROM_NEIGHBOUR, Nearby
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Trial
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing, Status, Trial
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.engine.tuning.budget import Budget
 from autolayout.engine.tuning.check import Distance
@@ -39,10 +39,10 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
     for neighbour in nearby:
         decision = neighbour.plan.decision
         if neighbour.was_searched and neighbour.is_near and decision.choice.strategy == NAME:
-            return replace(decision, reason="the winner" + FROM_NEIGHBOUR, trials=())
+            return replace(decision, reason="the winner", trials=()).after_neighbour()
     times = LayerTimes(call)
     options = {node: times.options(node) for node in call.graph.layers()}
-    trials, fallback = list[Trial](), None
+    trials, fallback = [Trial(NAME, NAME, Status.WON)], None
     try:
         choice = _recipe(call, times, options, compiled=False).choice()
         if call.may_compile:
@@ -52,12 +52,14 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
     except UnsupportedError as error:
         return Decision(NATIVE, str(error))
     except UnfitPlanError as error:
-        times.conditions.add(Condition("compiler", "kernels could not be built"))
-        trials.append(Trial("compiled", NAME, "skipped", reason=summary(error)))
+        times.conditions.add(Condition(Passing.COMPILER, "kernels could not be built"))
+        trials.append(Trial("compiled", NAME, Status.SKIPPED, reason=summary(error)))
     trim_heap()  # Else the trials' memory would add to that of the copies of weights.
     conditions = tuple(sorted(times.conditions, key=str))
     reason = "the fastest layers, with the copies between them"
-    decision = Decision(choice, reason, (Trial(NAME, NAME, "won"), *trials), fallback, conditions)
+    decision = Decision(
+        choice, reason, (Trial(NAME, NAME, Status.WON), *trials), fallback, conditions
+    )
     return decision if call.is_inner else _raced(call, decision)
 
 

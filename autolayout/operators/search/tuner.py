@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.engine.neighbours import FROM_NEIGHBOUR, Nearby
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision
+from autolayout.engine.neighbours import Nearby
+from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing
 from autolayout.engine.provisional import CHANGING_INPUTS, OUT_OF_MEMORY, short_of_memory
 from autolayout.engine.tuning.budget import Budget
 from autolayout.engine.tuning.peaks import peak_beside, result_bytes
@@ -79,7 +79,7 @@ class Tuner:
             finally:
                 self._copies.clear()
         if likely and not hints:
-            decision = replace(decision, reason=decision.reason + FROM_NEIGHBOUR)
+            decision = decision.after_neighbour()
         if self._wanted > self._allowed:
             decision = decision.under(*short_of_memory(self._wanted, int(self._allowed)))
         return decision
@@ -211,7 +211,7 @@ class Tuner:
         try:
             toolchain.load(kernels_at(self._site).union(*(made.kernels for _, made in field)))
         except UnfitPlanError as error:
-            race.conditions.add(Condition("compiler", "kernels could not be built"))
+            race.conditions.add(Condition(Passing.COMPILER, "kernels could not be built"))
             race.exclude("compiled", "compiled", summary(error))
             return [entry for entry in field if not entry[0][1].compiled]
         return field

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from autolayout import AutolayoutWarning, errors, settings
 from autolayout.engine import dispatcher
-from autolayout.engine.plan import NATIVE, Choice, Decision, Plan, Trial
+from autolayout.engine.plan import NATIVE, Choice, Decision, Plan, Status, Trial
 from autolayout.engine.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.engine.store import access
 from autolayout.engine.store.bundles.format import bundle_bytes
@@ -32,8 +32,8 @@ def spec(number=0, name="ij,jk->ik", machine=MACHINE, **changes):
 
 def plan(key=None, effort="normal", choice=LOWERED, reason="2.00x the plain call's speed"):
     trials = (
-        Trial("native", "native", "lost", 0.002, 4096),
-        Trial("gemm", choice.strategy, "won", 0.001, 2048, 0),
+        Trial("native", "native", Status.LOST, 0.002, 4096),
+        Trial("gemm", choice.strategy, Status.WON, 0.001, 2048, 0),
     )
     return Plan(key or spec(), effort, Decision(choice, reason, trials))
 

@@ -7,6 +7,7 @@ import torch
 
 import autolayout
 from autolayout.engine import dispatcher
+from autolayout.engine.plan import Cause
 from tests.engine.store.samples import (
     database_path,
     one_warning,
@@ -116,7 +117,7 @@ def test_a_tuner_that_is_killed_releases_its_spec(monkeypatch):
     with start_python("-c", DIES_TUNING) as child:
         try:
             assert child.stdout.readline() == "tuning\n", child.stderr.read()
-            assert autolayout.explain("ij,jk->ik", a, b).reason == dispatcher.BUSY
+            assert autolayout.explain("ij,jk->ik", a, b).cause is Cause.BUSY
             torch.testing.assert_close(autolayout.einsum("ij,jk->ik", a, b), a @ b)
         finally:
             child.kill()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from autolayout.engine.plan import NATIVE, Choice, Decision, Plan, Trial
+from autolayout.engine.plan import NATIVE, Choice, Decision, Plan, Status, Trial
 from autolayout.engine.store.privacy import scrubbed
 from autolayout.engine.store.records import (
     NewerRecordError,
@@ -25,7 +25,7 @@ def test_a_plan_survives_the_round_trip():
 
 @pytest.mark.parametrize("seconds", [math.inf, math.nan, -1.0])
 def test_a_time_that_json_cannot_hold_is_left_out(seconds):
-    decision = Decision(NATIVE, "", (Trial("native", "native", "won", seconds),))
+    decision = Decision(NATIVE, "", (Trial("native", "native", Status.WON, seconds),))
     assert entry_of(Plan(spec(), "quick", decision)).plan().decision.trials[0].seconds is None
 
 
@@ -83,7 +83,9 @@ def test_reasons_are_scrubbed(text, expected):
 
 def test_a_record_holds_no_path_and_no_host_name():
     key = replace(spec(), fields=(("checkpoint", "'/home/ada/weights.pt'"),))
-    trial = Trial("compiled", "compiled", "rejected", reason=f"{socket.gethostname()}: /home/ada/c")
+    trial = Trial(
+        "compiled", "compiled", Status.REJECTED, reason=f"{socket.gethostname()}: /home/ada/c"
+    )
     stored = Plan(key, "quick", Decision(NATIVE, "failed in /home/ada/src", (trial,)))
     entry = entry_of(stored)
     assert "ada" not in entry.text.replace(entry.checksum, "").replace(key.fields[0][1], "")

@@ -30,6 +30,7 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout import dispatch, explain
+from autolayout.engine.plan import Cause
 
 EFFECTS = {}
 
@@ -440,7 +441,7 @@ def test_objects_and_generators_that_the_function_makes_are_its_own(company, ima
         return sum(parts) + seen.n + noise
 
     fast, x = dispatch(function, strategies=["operators"]), image()
-    assert not explain(fast, x).reason.startswith("left alone")
+    assert explain(fast, x).cause is not Cause.LEFT_ALONE
     assert_close(fast(x), function(x))
 
 
