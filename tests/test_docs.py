@@ -30,12 +30,18 @@ def run_script(script, *arguments, cwd):
     return done.stdout
 
 
+# The effort "quick" never captures. These pages run at the default, and must show a timed graph.
+ABOUT_CAPTURES = ["models.md"]
+
+
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
-    monkeypatch.setenv("AUTOLAYOUT_EFFORT", "quick")
+    captures = page.name in ABOUT_CAPTURES
+    monkeypatch.setenv("AUTOLAYOUT_EFFORT", "normal" if captures else "quick")
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(snippets(page)))
-    run_script(script, cwd=tmp_path)
+    output = run_script(script, cwd=tmp_path)
+    assert not captures or re.search(r"^ +graph +(won|lost) +\d", output, re.MULTILINE), output
 
 
 def anchors(page):

@@ -13,11 +13,12 @@ import torch
 import autolayout
 from autolayout.targets.cpu import launches as binding
 from tests.contraction.random_calls import assert_right, live_strides
+from tests.marks import needs_compiler
 
-# In mode "frozen" each of these runs without timing. Kernels run only after a tuning.
-UNTIMED_STRATEGIES = ("native", "lowered", "chunked")
+STRATEGIES = ("native", "lowered", "chunked", pytest.param("compiled", marks=needs_compiler))
 
-every_strategy = pytest.mark.parametrize("strategy", UNTIMED_STRATEGIES)
+# Through the fixture `strategy`, each of them also runs in the mode "frozen", without timing.
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES, indirect=True)
 
 
 def shares_memory(first, second):

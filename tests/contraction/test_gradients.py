@@ -11,9 +11,8 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import autolayout
 from autolayout.contraction import gradients
-from tests.contraction.like_torch import UNTIMED_STRATEGIES, every_strategy
+from tests.contraction.like_torch import STRATEGIES, every_strategy
 from tests.contraction.random_calls import random_call, strided
-from tests.marks import needs_compiler
 
 pytestmark = pytest.mark.usefixtures("frozen")
 
@@ -254,9 +253,7 @@ def test_grad_modes_do_not_share_a_binding():
         assert result.is_inference() == expected.is_inference()
 
 
-@pytest.mark.parametrize(
-    "strategy", [*UNTIMED_STRATEGIES, pytest.param("compiled", marks=needs_compiler)]
-)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_zeros_without_memory(strategy):
     """The gradient of `sgn` is such a tensor, and a kernel must not read from it."""
     x, y = torch.randn(2, 20, 5, 5)

@@ -149,7 +149,7 @@ def test_stride_order_follows_the_path_search_of_torch(setting):
         ("ij->i", [(3, 1)]),
     ],
 )
-def test_corners(equation, shapes, strategy):
+def test_corners(equation, shapes, strategy, may_need_no_kernel):
     tensors = [torch.randn(shape) for shape in shapes]
     assert assert_like_torch(equation, tensors, strategies=[strategy]) is not None
 

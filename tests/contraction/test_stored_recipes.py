@@ -8,21 +8,17 @@ import pytest
 import torch
 
 import autolayout
-from autolayout import errors, settings
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import default_recipe
-from autolayout.engine.dispatcher import replace_plan
-from autolayout.engine.plan import Choice, Decision
-from autolayout.support.tables import forget_bindings
+from autolayout.engine.plan import Choice
 from tests.contraction.like_torch import assert_like_torch, counting_launches
 from tests.contraction.random_calls import binder_of, random_call
 from tests.marks import needs_compiler
+from tests.stored_recipes import NUMBERS, alter, with_plan
 
 pytestmark = pytest.mark.usefixtures("frozen")
 
 UNCOMPILED = [name for name, lowering in LOWERINGS.items() if not lowering.compiled]
-NUMBERS = [-(2**63), -1, 0, 1, 2, 3, 4, 7, 2**31, 2**70]
-JUNK = [None, True, 1.5, "", "a", "#", '"); abort(); //', [], [[]], {}, {"a": {}}, *NUMBERS]
 
 
 def plant(equation, tensors, choice):
@@ -32,23 +28,20 @@ def plant(equation, tensors, choice):
     with warnings.catch_warnings(record=True):
         warnings.simplefilter("always")
         report = autolayout.explain(equation, *meta)
-    replace_plan(report.spec, settings.current(), Decision(choice, "planted"))
-    forget_bindings()
-    errors._warned.clear()
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
+
+    def run():
         assert assert_like_torch(equation, tensors) is not None
-        report = autolayout.explain(equation, *tensors)
+        return autolayout.explain(equation, *tensors)
+
+    report, warned = with_plan(report.spec, choice, run)
     # It runs as planted, or a warning says why not. Only kernels may go without one.
     ran = report.reason == "planted" and report.winner in (choice.strategy, "chunked")
     assert ran or warned or 'the effort is "quick"' in report.reason, choice
-    assert not (ran and any("cannot be used" in str(warning.message) for warning in warned)), choice
-    assert all(warning.category is autolayout.AutolayoutWarning for warning in warned)
-    return [str(warning.message) for warning in warned]
+    assert not (ran and any("cannot be used" in message for message in warned)), choice
+    return warned
 
 
 def altered(rng, recipe, labels, lowerings):
-    """Mostly values of the right type, which get past the first check."""
     recipe = copy.deepcopy(recipe)
 
     def sizes():
@@ -63,6 +56,10 @@ def altered(rng, recipe, labels, lowerings):
     of_step = {"lowering": lambda: rng.choice(lowerings), "vector": lambda: rng.choice(labels)}
     of_step |= {"pack": number, "width": number, "terms": number}
     of_step |= {"swap": flag, "buffered": flag, "tile": sizes, "fixed": sizes}
+    if "indexed" in lowerings:
+        counts = ("rows", "batch", "columns")
+        of_step["tile"] = lambda: {rng.choice(counts): rng.choice(NUMBERS[1:]) for _ in range(2)}
+        of_step |= {"mirror": flag, "general": flag}
     numbers = [number for step in recipe["path"] for number in step]
     rng.shuffle(numbers)
     of_recipe = {"widen": flag, "split": sizes, "steps": list, "other": flag}
@@ -73,8 +70,7 @@ def altered(rng, recipe, labels, lowerings):
         step["lowering"] = rng.choice([step["lowering"], *lowerings])
     for _ in range(rng.randint(1, 4)):
         target, makers = (rng.choice(steps), of_step) if flag() else (recipe, of_recipe)
-        name = rng.choice(list(makers))
-        target[name] = rng.choice(JUNK) if rng.random() < 0.1 else makers[name]()
+        alter(rng, target, makers)
     return recipe
 
 
@@ -98,10 +94,13 @@ def test_altered_recipes(dtype):
 
 
 @needs_compiler
-def test_altered_recipes_with_kernels():
+@pytest.mark.parametrize(
+    ("lowerings", "rounds", "kernels"), [(["loops", "tiles"], 48, 8), (["indexed"], 48, 2)], ids=str
+)
+def test_altered_recipes_with_kernels(lowerings, rounds, kernels):
     with autolayout.configure(effort="normal"), counting_launches() as launches:
-        assert refusals(random.Random(0), torch.float32, ["loops", "tiles"], 48) <= 32
-    assert len(set(launches)) >= 8
+        assert refusals(random.Random(0), torch.float32, lowerings, rounds) <= 32
+    assert len(set(launches)) >= kernels
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from autolayout import dispatch, explain
+from autolayout.operators.log import OperatorLog
+from tests.graph.forcing import programs_run
 from tests.marks import needs_torchscript
+from tests.operators.forcing import everything_long
 
 
 def network():
@@ -163,7 +166,7 @@ def test_a_model_output_of_transformers(layout_strategy, image):
     assert explain(fast, x).winner == layout_strategy
 
 
-def test_generating_with_a_kv_cache_gives_the_same_tokens(forced):
+def test_generating_with_a_kv_cache_gives_the_same_tokens(forced, strategy, shared_kernels):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(
@@ -171,6 +174,22 @@ def test_generating_with_a_kv_cache_gives_the_same_tokens(forced):
     )
     model, prompt = GPT2LMHeadModel(config).eval(), torch.randint(1, 50, (2, 5))
     options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
-    fast = forced(model)
-    assert torch.equal(fast.generate(prompt, **options), model.generate(prompt, **options))
-    assert "Cache" in explain(fast, prompt).reason
+    options |= {"min_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    fast, want, log = forced(model), model.generate(prompt, **options), OperatorLog()
+    with everything_long(), programs_run() as programs:
+        for _ in range(2):
+            got = log.record(lambda: fast.generate(prompt, **options))
+            assert torch.equal(got.sequences, want.sequences)
+            assert_close(got.logits, want.logits)
+            assert_close(_held(got.past_key_values), _held(want.past_key_values))
+        with torch.no_grad():
+            cache = copy.deepcopy(want.past_key_values)
+            winner = explain(fast, want.sequences[:, -1:], cache).winner
+    assert cache.get_seq_length() == want.sequences.size(1)  # One step has added one position.
+    assert bool(programs) == (winner == "graph")
+    assert bool(log.plans) == (winner == "operators") or programs
+    assert log.plans or strategy != "operators"
+
+
+def _held(cache):
+    return [(layer.keys, layer.values) for layer in cache.layers]

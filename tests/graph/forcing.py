@@ -14,6 +14,7 @@ from autolayout.graph.log import GraphLog
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice, Recipe
 from autolayout.graph.runtime.program import Program
 from autolayout.targets.cpu.kernels import toolchain
+from autolayout.torch_api import libraries
 from tests.operators.forcing import assert_same
 
 UNCOMPILED = [(method, 0, False) for method in (AS_CAPTURED, BY_TORCH, "onednn", "mkl")]
@@ -43,9 +44,22 @@ def batch_norm(channels, kind=nn.BatchNorm2d, **options):
 
 
 @contextlib.contextmanager
+def programs_run():
+    """Yields a list that gets each program as it gives a result."""
+    ran, real = [], Program.__call__
+
+    def run(program, *args):
+        result = real(program, *args)
+        ran.append(program)
+        return result
+
+    with mock.patch.object(Program, "__call__", run):
+        yield ran
+
+
+@contextlib.contextmanager
 def forced(method="packed", size=0, compiled=True):
     """Yields the programs that have given a result."""
-    ran, real = [], Program.__call__
 
     def tune(call, *_):
         choices = [
@@ -54,14 +68,9 @@ def forced(method="packed", size=0, compiled=True):
         ]
         return Decision(Recipe(tuple(choices), compiled and toolchain.works()).choice(), "forced")
 
-    def run(program, *args):
-        result = real(program, *args)
-        ran.append(program)
-        return result
-
     with (
         mock.patch.object(GraphCall, "tune", tune),
-        mock.patch.object(Program, "__call__", run),
+        programs_run() as ran,
         tempfile.TemporaryDirectory() as folder,
         autolayout.configure(cache_dir=folder),
     ):
@@ -83,8 +92,17 @@ class Outcome:
         self.programs = programs
 
 
-def check(model, *args, ways=FEW, tolerance=5e-5, dynamic=False, runs=True):
-    """Compares each way with the plain call. `runs` says whether programs must give the result."""
+def is_available(method):
+    """Whether this machine has the library or the compiler that a method needs."""
+    tests = {"onednn": libraries.has_onednn, "mkl": libraries.has_mkl}
+    return tests.get(method, toolchain.works)()
+
+
+def check(model, *args, ways=FEW, tolerance=5e-5, dynamic=False, runs=True, unsuited=()):
+    """Compares each way with the plain call. `runs` says whether programs must give the result.
+
+    Every layer must take the forced method. Only those in `unsuited` may leave a layer to torch.
+    """
     torch.compiler.reset()
     compiled = torch.compile(model, backend="autolayout", dynamic=dynamic)
     log, programs = GraphLog(), []
@@ -98,5 +116,10 @@ def check(model, *args, ways=FEW, tolerance=5e-5, dynamic=False, runs=True):
         with forced(*way) as ran:
             assert_same(log.record(lambda: seeded(compiled)), want, way, tolerance)
         assert bool(ran) == runs, (way, [captured.reason for captured in log.plans])
+        bound = [found.bound for x, found in log.plans.items() if x.graph and x.graph.layers()]
+        assert not runs or all(x in ran for x in bound), f"with {way}, a graph ran as captured"
+        if way[0] not in (AS_CAPTURED, BY_TORCH, *unsuited) and is_available(way[0]):
+            taken = {method for program in ran for method in program.methods}
+            assert not taken & {AS_CAPTURED, BY_TORCH}, f"{way} left a layer to torch"
         programs += ran
     return Outcome(log, programs)

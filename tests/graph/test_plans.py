@@ -11,8 +11,9 @@ from torch import nn
 import autolayout
 from autolayout.engine.tuning import race
 from autolayout.errors import UnfitPlanError
+from autolayout.graph.log import GraphLog
 from autolayout.graph.recipe import KernelName, Recipe, kernels_of
-from tests.graph.forcing import Net, batch_norm, forced
+from tests.graph.forcing import Net, batch_norm, forced, programs_run
 from tests.marks import needs_compiler
 from tests.operators.forcing import assert_same
 
@@ -43,11 +44,19 @@ def test_explain_says_what_broke_a_capture():
     assert "at branching:" in where
 
 
-def test_torch_compile_races_the_graph_against_the_plain_one():
-    model, x = network(), torch.randn(2, 16, 24, 24)
-    before = autolayout.stats().tuned
-    assert_same(torch.compile(model, backend="autolayout")(x), model(x), tolerance=5e-5)
-    assert autolayout.stats().tuned > before
+@pytest.mark.parametrize("faster", ["graph", "native"])
+def test_torch_compile_races_the_graph_against_the_plain_one(faster, prefer):
+    prefer(faster)
+    model, x, log = network(), torch.randn(2, 16, 24, 24), GraphLog()
+    compiled = torch.compile(model, backend="autolayout")
+    with autolayout.configure(effort="quick"), programs_run() as ran:
+        assert_same(compiled(x), model(x), tolerance=5e-5)
+        ran.clear()
+        assert_same(log.record(lambda: compiled(x)), model(x), tolerance=5e-5)
+    (found,) = log.plans.values()
+    timed = {trial.strategy: trial.status for trial in found.decision.trials if trial.seconds}
+    assert timed == {"graph": "lost", "native": "lost", faster: "won"}
+    assert len(ran) == (faster == "graph")
 
 
 def test_torch_compile_keeps_strides_that_a_fake_kernel_gets_wrong(monkeypatch):

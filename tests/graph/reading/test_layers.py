@@ -22,7 +22,7 @@ def test_a_residual_block_is_two_layers_by_any_method():
 
     convolutions = {name: nn.Conv2d(32, 32, 3, padding=1) for name in ("first", "second")}
     net = Net(block, first_norm=batch_norm(32), second_norm=batch_norm(32), **convolutions)
-    found = check(net, torch.randn(2, 32, 13, 11), ways=EVERY)
+    found = check(net, torch.randn(2, 32, 13, 11), ways=EVERY, unsuited=["mkl"])
     assert found.fused == ["conv2d + batch_norm + relu", "conv2d + batch_norm + add + relu"]
     assert found.methods == {"captured", "torch", "onednn", "packed", "winograd"}
     assert not found.left
@@ -45,7 +45,8 @@ def test_batch_norm_is_folded_into_any_convolution(name):
     make, shape = CONVOLUTIONS[name]
     layer, kind = make(), getattr(nn, f"BatchNorm{len(shape) - 2}d")
     net = nn.Sequential(layer, batch_norm(layer.out_channels, kind), nn.SiLU()).eval()
-    (fused,) = check(net, torch.randn(shape), ways=EVERY).fused
+    unsuited = ["mkl", "winograd", *["onednn"] * layer.transposed]
+    (fused,) = check(net, torch.randn(shape), ways=EVERY, unsuited=unsuited).fused
     assert fused.endswith("batch_norm + silu")
 
 
@@ -78,7 +79,9 @@ def test_projections_of_one_input_are_one_product():
 
     net = Net(attend, norm=nn.LayerNorm(64), **{x: nn.Linear(64, 64) for x in (*"qkv", "out")})
     mask = torch.rand(2, 1, 1, 19) > 0.3
-    found = check(net, torch.randn(2, 19, 64), mask, ways=EVERY, dynamic=True)
+    found = check(
+        net, torch.randn(2, 19, 64), mask, ways=EVERY, dynamic=True, unsuited=["winograd"]
+    )
     assert found.fused == ["3 projections", "linear + add"]
     assert not found.left
 
@@ -151,3 +154,26 @@ def test_bands_give_the_bits_of_whole_layers(middle, pad, floats, monkeypatch):
         launches.append(len(ran[0].runner._steps))
     torch.testing.assert_close(results[0], net(x))
     assert torch.equal(*results) and launches[1] > launches[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_layers_in_half_precision_stay_with_torch_whatever_the_method(dtype):
+    def mixed(m, x):
+        y = m.norm(m.half_square(x.to(dtype))).relu()
+        return m.half_linear(y), m.square(x)
+
+    halves = {"half_square": nn.Conv2d(16, 16, 3), "half_linear": nn.Linear(7, 20)}
+    halves = {name: part.to(dtype) for name, part in (halves | {"norm": batch_norm(16)}).items()}
+    net = Net(mixed, square=nn.Conv2d(16, 16, 3), **halves)
+    found = check(net, torch.randn(2, 16, 8, 9), ways=EVERY, unsuited=["mkl"])
+    assert found.fused == ["conv2d"] and found.left >= {"conv2d", "linear"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_weight_that_is_widened_from_half_precision_takes_any_method(dtype):
+    square, matrix = torch.randn(16, 16, 3, 3, dtype=dtype), torch.randn(20, 9, dtype=dtype)
+    convolve = Net(lambda m, x: F.conv2d(x, m.weight.float()), weight=square)
+    multiply = Net(lambda m, x: F.linear(x, m.weight.float()), weight=matrix)
+    x = torch.randn(2, 16, 8, 9)
+    assert check(convolve, x, ways=EVERY, unsuited=["mkl"]).fused == ["conv2d"]
+    assert check(multiply, x, ways=EVERY, unsuited=["winograd"]).fused == ["linear"]
