@@ -111,6 +111,9 @@ class OperatorCall:
         if choice.strategy == "native":
             return None
         recipe = self.read(choice)
+        wanted = self.site.values.get("output_mask") or [True] * len(recipe.results)
+        if (None, True) in zip(recipe.results, wanted, strict=False):  # A result would be None.
+            return None
         strategy = self._strategies[choice.strategy]
         try:
             made = strategy.bind(self.site, recipe)
