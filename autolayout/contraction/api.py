@@ -1,6 +1,5 @@
 """`einsum`: read the arguments, make the signature, and run what is bound to it."""
 
-import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -32,10 +31,11 @@ from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
 from autolayout.contraction.runtime.stored import Stored
 from autolayout.contraction.templates import Key, templates_for
+from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.context import context_signature
 from autolayout.errors import one_of
 from autolayout.settings import LAYOUTS, current
-from autolayout.support.tables import BindingTable, BoundedTable, expiring
+from autolayout.support.tables import BoundedTable
 from autolayout.torch_api.einsum import einsum_path_search
 from autolayout.torch_api.modes import any_autocast_enabled, interception
 from autolayout.torch_api.modules import script_as
@@ -46,7 +46,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ONLY_LAYOUT = {layout: Options(layout) for layout in LAYOUTS}
 _grad_enabled = torch.is_grad_enabled
 
-_bindings: BindingTable[Run] = BindingTable(4096)  # By signature.
+_bindings: SignatureTable[Run] = SignatureTable(4096)
 # With many operands, comparing them to the last call's is far quicker than describing them.
 _GUARDED_FROM = 5
 _networks: BoundedTable[tuple[Callable[..., bool], Key]] = BoundedTable(64)
@@ -210,7 +210,8 @@ def _with_stored_arrays(
         if run is None:
             found = prepare(equation, operands, options, out, contract)
             if not isinstance(found, Unplanned):
-                run = found.counted(runnable(found.bound, operands, options), lambda: None)
+                # Such a call has no signature, and its binding serves it alone.
+                run = _bindings.bind(None, runnable(found.bound, operands, options), 1, found.count)
     if run is not None:
         result = run(operands, out)
         if isinstance(out, Tensor):
@@ -242,15 +243,10 @@ def _bind(
     if bound := templates.fill(numbers):
         return _bindings.remember(key, runnable(bound, tensors, options))
     found = prepare(text, tensors, options, out, contract)
-    forget = functools.partial(_bindings.pop, key, None)
     if isinstance(found, Unplanned):
-        run = found.run
-    else:
-        templates.learn(numbers, found, options)
-        run = found.counted(runnable(found.bound, tensors, options), forget)
-    if found.uses != 1:
-        _bindings.remember(key, expiring(run, found.uses, forget))
-    return run
+        return _bindings.bind(key, found.run, found.uses)
+    templates.learn(numbers, found, options)
+    return _bindings.bind(key, runnable(found.bound, tensors, options), found.uses, found.count)
 
 
 def runnable(bound: Bound, tensors: Sequence[Tensor], options: Options) -> Run:

@@ -21,9 +21,10 @@ from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.staged import Staged
 from autolayout.contraction.search.nearby import guiding, recipes_like
 from autolayout.contraction.search.staging import staged
+from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing, Status
-from autolayout.engine.provisional import OUT_OF_MEMORY, has_room, short_of_memory
+from autolayout.engine.plan import NATIVE, Choice, Decision, Status
+from autolayout.engine.provisional import OUT_OF_MEMORY, short_of_memory
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.tensors import layout_in_spec
 from autolayout.errors import (
@@ -53,15 +54,12 @@ _TRUSTED_GAIN = 1.5  # Untimed, the cost model must promise this much over the p
 _RUINOUS_SECONDS = 0.1
 _RUINOUS_FACTOR = 200
 
-
-# By the identity of a choice, which the entry keeps alive.
-_recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(1024)
-_buckets: BoundedTable[tuple[Recipe, Bucket]] = BoundedTable(1024)  # Likewise, by a recipe's.
+# By the identity of a recipe, which the entry keeps alive.
+_buckets: BoundedTable[tuple[Recipe, Bucket]] = BoundedTable(1024)
 
 
-class EinsumCall:
+class EinsumCall(Call[Bound, Recipe]):
     max_tunings = 256
-    is_inner = False
 
     def __init__(
         self,
@@ -75,7 +73,7 @@ class EinsumCall:
         """Only a call that is given `contract` can be made in stages."""
         self._contract = contract
         self.binder = binder
-        self.problem = binder.problem
+        self.problem, self.device = binder.problem, binder.problem.device
         self.spec = spec
         self.tensors = tensors
         self.settings = settings
@@ -118,28 +116,19 @@ class EinsumCall:
             )
 
     def timing_obstacle(self) -> str | None:
-        if self.only_plans:
-            return "meta tensors are only planned"
-        return backend_for(self.problem.device).timing_obstacle()
+        return "meta tensors are only planned" if self.only_plans else super().timing_obstacle()
 
-    def is_gone(self, condition: Condition) -> bool:
-        if condition.kind is Passing.MEMORY:
-            return has_room(condition, self.allowed)
-        return condition.kind is Passing.COMPILER and self.may_compile and toolchain.works()
+    def has_compiler(self) -> bool:
+        return toolchain.works()
 
     def compiles(self, choice: Choice) -> bool:
         return choice.strategy == "compiled"
 
-    def read(self, choice: Choice) -> Recipe:
-        """A choice belongs to one spec, so what holds for one of its sizes holds for all."""
-        known = _recipes.get(id(choice))
-        if known is None:
-            if choice.strategy not in EINSUM_STRATEGIES:
-                raise UnknownNameError("it names an unknown strategy")
-            recipe = read_recipe(choice)
-            self.binder.validate(recipe)
-            known = _recipes.remember(id(choice), (choice, with_note(self.spec, recipe)))
-        return known[1]
+    def parse(self, choice: Choice) -> Recipe:
+        if choice.strategy not in EINSUM_STRATEGIES:
+            raise UnknownNameError("it names an unknown strategy")
+        self.binder.validate(recipe := read_recipe(choice))
+        return with_note(self.spec, recipe)
 
     def default(self) -> Choice:
         return self._allowing_autograd(self._modelled())

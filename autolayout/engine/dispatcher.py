@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
+from autolayout.engine import misses
+from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import NATIVE, Cause, Choice, Condition, Decision, Passing, Plan, Source
 from autolayout.engine.provisional import BUSY_MACHINE, History, inheriting, pass_on
 from autolayout.engine.report import Report
+from autolayout.engine.signatures import Count
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.statistics import Miss, ledger
 from autolayout.engine.store.access import Store, open_store
@@ -29,47 +32,10 @@ from autolayout.torch_api.profiling import logger, named_range
 from autolayout.torch_api.state import keeper_of_state
 
 Bound = TypeVar("Bound")
-Bound_co = TypeVar("Bound_co", covariant=True)
 
 _LOCK_WAIT_SECONDS = 2.0
 _FIRST_LOOK_SECONDS = 0.03  # In the mode "lazy": no tuning is cheaper than this.
 _spec_table: Callable[[], BoundedTable[Any]] = functools.partial(BoundedTable, 20_000)
-
-
-class Call(Protocol[Bound_co]):
-    """What a front end tells the dispatcher about one call."""
-
-    spec: ArgumentSpec
-    max_tunings: int  # Per function and process.
-    is_inner: bool  # It is part of a dispatched call, and only that one is counted.
-    may_compile: bool  # The effort is above "quick", or `strategies` asks for it.
-
-    def timing_obstacle(self) -> str | None:
-        """Why this call cannot be timed now, if so."""
-
-    def default(self) -> Choice:
-        """The choice for a call without a plan. It must bind."""
-
-    def bind(self, choice: Choice) -> Bound_co:
-        """Make a choice runnable for this exact call, or raise `UnfitPlanError`."""
-
-    def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
-        """Race the candidates or, given hints, those and the plain call only."""
-
-    def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
-        """About how long `tune` would take."""
-
-    def adapted(self, choice: Choice) -> Choice:
-        """The choice of a CPU with other vector instructions, made to suit this one."""
-
-    def compiles(self, choice: Choice) -> bool:
-        """Whether it needs a compiler, and so has the plan's fall-back in reserve."""
-
-    def read(self, choice: Choice) -> object:
-        """Its recipe. Raises `UnknownNameError` if a later release wrote it."""
-
-    def is_gone(self, condition: Condition) -> bool:
-        """Whether a condition of a provisional plan has passed. One that is unknown has not."""
 
 
 @dataclass(frozen=True)
@@ -81,21 +47,7 @@ class Resolution(Generic[Bound]):
     source: Source
     decision: Decision
     uses: int | None = None  # After this many calls the signature must resolve again.
-    count: Callable[[float], bool] | None = None  # Is told each call's time. True ends the binding.
-
-    def counted(self, run: Callable[..., Any], forget: Callable[[], object]) -> Callable[..., Any]:
-        """`run`, with its time counted if the mode `lazy` is waiting for that."""
-        if (count := self.count) is None:
-            return run
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            start = devices.clock()
-            result = run(*args, **kwargs)
-            if count(devices.clock() - start):
-                forget()
-            return result
-
-        return timed
+    count: Count | None = None  # While the mode "lazy" waits for its time to add up.
 
     def report(self) -> Report:
         return Report.of(self.spec, self.source, self.decision)
@@ -117,11 +69,9 @@ class _Memory:
 
 
 _memories: dict[Hashable, _Memory] = defaultdict(_Memory)
-# The function hashes met in this process: a plan for one of them is not a stale one.
-_sources_met: BoundedTable[bool] = _spec_table()
 
 
-def resolve(call: Call[Bound], settings: Settings) -> Resolution[Bound]:
+def resolve(call: Call[Bound, Any], settings: Settings) -> Resolution[Bound]:
     """Find, load or tune the plan of a call, as the mode says, and bind it."""
     guard_forks()
     if settings.mode == "off":
@@ -160,7 +110,7 @@ def forget_tuning_counts() -> None:
 
 
 class _Lookup(Generic[Bound]):
-    def __init__(self, call: Call[Bound], settings: Settings) -> None:
+    def __init__(self, call: Call[Bound, Any], settings: Settings) -> None:
         self.call = call
         self.spec = call.spec
         self.settings = settings
@@ -180,10 +130,10 @@ class _Lookup(Generic[Bound]):
     @property
     def tuned_here(self) -> list[ArgumentSpec]:
         spec = self.spec
-        return self.memory.tuned[spec.kind, spec.target, dict(spec.fields).get("source")]
+        return self.memory.tuned[spec.kind, spec.target, spec.source]
 
     def resolve(self) -> Resolution[Bound]:
-        _sources_met.remember(dict(self.spec.fields).get("source"), True)
+        misses.note_source(self.spec)
         if found := self._planned():
             return found
         if not self.may_tune:
@@ -192,7 +142,9 @@ class _Lookup(Generic[Bound]):
         if obstacle := deterministic or self.call.timing_obstacle():
             return self._without_tuning(obstacle, lasting=bool(deterministic))
         if len(self.tuned_here) >= self.call.max_tunings and self.spec not in self.tuned_here:
-            return self._without_tuning(self._capped())
+            return self._without_tuning(
+                misses.capped(self.spec, self.tuned_here, self.settings.cache_dir)
+            )
         if self.settings.mode == "lazy" and not self._is_due():
             return self._counting(self._without_tuning(Cause.NOT_DUE))
         # One wait per spec: a long tuning elsewhere must not slow down every call here.
@@ -334,7 +286,7 @@ class _Lookup(Generic[Bound]):
         if self.settings.mode == "strict":
             miss = self._miss(reason)
             ledger.missed(miss, self.call.is_inner)
-            raise PlanMissError(_describe(miss))
+            raise PlanMissError(misses.describe(miss))
         if ledger.is_new_miss(self.spec):
             self._warn_if_stale("runs untuned")
         return self._untuned(reason, lasting=True)
@@ -367,43 +319,8 @@ class _Lookup(Generic[Bound]):
         return Miss(self.spec.name, str(reason), min(differences, key=len, default={}), self.spec)
 
     def _warn_if_stale(self, outcome: str) -> None:
-        """Say why a call that once had a plan has none: a new torch, or an edit."""
-        if self.spec in self.memory.plans or self.settings.mode == "retune":
-            return
-        now = self.spec.machine.torch, dict(self.spec.fields).get("source")
-        if all((x.machine.torch, dict(x.fields).get("source")) == now for x in self._specs_like):
-            return
-        nearby = [self.spec.differences(stored) for stored in self._specs_like]
-        if {} in nearby:
-            return
-        start, place = f"the stored plan of {self.spec.name}", self.settings.cache_dir
-        for changed in nearby:
-            if changed.keys() == {"machine.torch"}:
-                ours, theirs = changed["machine.torch"]
-                cause = f"is for torch {theirs}, and this is torch {ours}"
-                warn_once(("stale", place), f"{start} {cause}; the call {outcome}")
-                return
-        # Lambdas share a name, as do torch's own modules: there another source is no edit.
-        if "<lambda>" in self.spec.target or self.spec.target.startswith("torch."):
-            return
-        older = [changed["source"][1] for changed in nearby if changed.keys() == {"source"}]
-        is_new = all("source" in changed for changed in nearby)
-        if older and is_new and not any(source in _sources_met for source in older):
-            cause = "is for another version of its source, its helpers or its closure"
-            warn_once(("stale", place, self.spec.target), f"{start} {cause}; the call {outcome}")
-
-    def _capped(self) -> str:
-        values = Counter(
-            name
-            for name, _ in {pair for spec in self.tuned_here for pair in spec.as_dict().items()}
-        )
-        reason = (
-            f"it was tuned {self.call.max_tunings} times, "
-            f"and {values.most_common(1)[0][0]} keeps changing"
-        )
-        message = f"new specs of {self.spec.name} run untuned: {reason}"
-        warn_once(("capped", self.settings.cache_dir, self.spec.target), message)
-        return reason
+        if self.spec not in self.memory.plans and self.settings.mode != "retune":
+            misses.warn_if_stale(self.spec, self._specs_like, self.settings.cache_dir, outcome)
 
     def _hints(self) -> list[Choice]:
         """Another machine's winner and its fall-back."""
@@ -484,14 +401,3 @@ def _confirms(new: Decision, old: Decision | None) -> bool:
     if old is None or not (new.cause is old.cause is Cause.LEFT_ALONE):
         return False
     return all(Passing.STATE in [x.kind for x in each.conditions] for each in (new, old))
-
-
-def _describe(miss: Miss) -> str:
-    text = f"{miss.function}: {miss.reason}. "
-    if not miss.differences:
-        return text + "No usable plan is stored for it with any other spec either."
-    fields = (
-        f"{name} is {ours} here and {theirs} there"
-        for name, (ours, theirs) in miss.differences.items()
-    )
-    return text + f"The nearest stored spec differs: {'; '.join(fields)}."

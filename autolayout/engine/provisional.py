@@ -58,11 +58,6 @@ def short_of_memory(wanted: int, allowed: int) -> list[Condition]:
     return [Condition(Passing.MEMORY, text, min(wanted, 2 * allowed + 1))]
 
 
-def has_room(condition: Condition, allowed: int | None) -> bool:
-    """Whether a condition of the kind `memory` is gone."""
-    return allowed is None or allowed >= (condition.nbytes or 0)
-
-
 @dataclass
 class History:
     """What this process has done about one spec whose plan or binding is provisional."""

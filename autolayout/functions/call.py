@@ -5,9 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
-from autolayout.engine.plan import Choice, Condition, Decision, Passing, Status, Trial
-from autolayout.engine.provisional import has_room, short_of_memory
+from autolayout.engine.plan import Choice, Decision, Status, Trial
+from autolayout.engine.provisional import short_of_memory
 from autolayout.engine.recipes import parse_recipe
 from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.functions.callee import Callee, CallSpec
@@ -38,13 +39,12 @@ _IMPORTING_SECONDS = 1.5  # Of Dynamo.
 _UNPLANNED = Choice("native")
 
 
-class FunctionCall:
+class FunctionCall(Call[Function, Recipe]):
     max_tunings = 32
-    is_inner = False
 
     def __init__(self, described: CallSpec, settings: Settings, drop: Drop) -> None:
         callee = self._callee = described.callee
-        self.spec = described.spec
+        self.spec, self.device, self.allowed = described.spec, described.device, described.allowed
         self._strategies = strategies_of(callee)
         self._names_compiled = any(
             each.compiles and callee.options.names(name) for name, each in self._strategies.items()
@@ -56,7 +56,7 @@ class FunctionCall:
         self._just_tuned = False
 
     def timing_obstacle(self) -> str | None:
-        return PROFILED if is_profiled() else self._described.backend.timing_obstacle()
+        return PROFILED if is_profiled() else super().timing_obstacle()
 
     def default(self) -> Choice:
         return _UNPLANNED
@@ -70,13 +70,10 @@ class FunctionCall:
         importing = _IMPORTING_SECONDS * (effort != "quick" and not is_dynamo_loaded())
         return 15 * call_seconds + compiling + importing + 0.1
 
-    def adapted(self, choice: Choice) -> Choice:
-        return choice
-
     def tune(self, effort: str, hints: Sequence[Choice], nearby: Nearby) -> Decision:
         from autolayout.functions.search.tuner import Tuner  # A run from stored plans needs none.
 
-        tuner, allowed = Tuner(self._described, effort, hints, nearby), self._described.allowed
+        tuner, allowed = Tuner(self._described, effort, hints, nearby), self.allowed
         decision = _with_all_strategies(self._callee, tuner.decide())
         self._just_tuned = True
         # Only a number of bytes among the options is part of the spec.
@@ -85,18 +82,14 @@ class FunctionCall:
             return decision
         return decision.under(*short_of_memory(tuner.room.wanted_bytes, allowed))
 
-    def is_gone(self, condition: Condition) -> bool:
-        if condition.kind is Passing.MEMORY:
-            return has_room(condition, self._described.allowed)
-        if condition.kind is Passing.COMPILER:
-            return self.may_compile and compiled.works(self._described)
-        return condition.kind is Passing.STATE  # Only watching another call can tell.
+    def has_compiler(self) -> bool:
+        return compiled.works(self._described)
 
     def compiles(self, choice: Choice) -> bool:
         strategy = self._strategies.get(choice.strategy)
         return strategy is not None and strategy.compiles
 
-    def read(self, choice: Choice) -> Recipe:
+    def parse(self, choice: Choice) -> Recipe:
         if choice.strategy not in STRATEGIES and choice.strategy not in self._strategies:
             raise UnknownNameError(f"its strategy {choice.strategy!r} is not one of this call's")
         return parse_recipe(Recipe, choice)

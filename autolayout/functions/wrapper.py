@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from autolayout.engine.dispatcher import Resolution, replace_plan, resolve
 from autolayout.engine.plan import NATIVE, Cause, Decision, Source
 from autolayout.engine.report import Report
+from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.arguments import extras_of
 from autolayout.engine.spec.containers import map_tensors
@@ -23,7 +24,6 @@ from autolayout.functions.runtime import required_copies
 from autolayout.functions.runtime.guard import after_drop
 from autolayout.functions.runtime.outputs import make_contiguous
 from autolayout.settings import Settings, current
-from autolayout.support.tables import BindingTable, expiring
 from autolayout.torch_api.dynamo import is_compiler_failure, is_dynamo_mark
 from autolayout.torch_api.modes import (
     in_backward,
@@ -45,7 +45,7 @@ def _never(args: Args, kwargs: Keywords) -> bool:
     return False
 
 
-class _Bindings(BindingTable[list[tuple[Callable[..., bool], Function]]]):
+class _Bindings(SignatureTable[list[tuple[Callable[..., bool], Function]]]):
     """By a signature's key: each guard of its tensors, with what is bound to that."""
 
     # Whether a call has the last signature that was bound to the plain call.
@@ -136,16 +136,15 @@ class Dispatched:
         # Required copies are made for any tensor, so that plan must still be found.
         plain = None if self.callee.options.contiguous_only else _for_extras(call, described)
         found = plain or resolve(call, settings)
-        forget = functools.partial(self.bindings.pop, key, None)
-        run = found.counted(found.bound, forget)
         # A signature has only the bucket of a large int, which may be a size to allocate.
-        if found.uses != 1 and (
-            described.allowed is None or not described.arguments.has_large_ints
-        ):
-            vars(self.bindings).pop("is_plain_again", None)
-            entry = guard, expiring(run, found.uses, forget)
-            self.bindings.remember(key, [entry, *self.bindings.get(key, ())][:_MAX_GUARDS])
-        return found, run
+        is_exact = described.allowed is None or not described.arguments.has_large_ints
+        vars(self.bindings).pop("is_plain_again", None)
+
+        def in_front(run: Function) -> list[tuple[Callable[..., bool], Function]]:
+            return [(guard, run), *self.bindings.get(key, ())][:_MAX_GUARDS]
+
+        uses = found.uses if is_exact else 1
+        return found, self.bindings.bind(key, found.bound, uses, found.count, in_front)[0][1]
 
     def _run(self, run: Function, call: Invocation) -> Any:
         if call.made:

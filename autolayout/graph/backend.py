@@ -1,10 +1,11 @@
 """What Dynamo calls with each graph that it has captured, and what then runs in its place."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,6 +13,7 @@ from torch import Tensor, fx, nn
 from autolayout.engine.dispatcher import Resolution, resolve
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Decision
+from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.context import context_signature
 from autolayout.errors import DeclinedError, PlanMissError
 from autolayout.graph import gradients, nodes, once
@@ -22,7 +24,6 @@ from autolayout.graph.reading.reader import Reader
 from autolayout.graph.runtime.program import Program
 from autolayout.operators.interception import covered
 from autolayout.settings import Settings, current
-from autolayout.support.tables import BindingTable
 from autolayout.targets.weights import Policy, may_copy
 from autolayout.torch_api.cover import Cover, active, cover_of
 from autolayout.torch_api.dispatcher import onednn_enabled
@@ -50,11 +51,10 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
     return run
 
 
-class _Binding:
-    def __init__(self, found: Resolution[Program | None] | None, steady: frozenset[int]) -> None:
-        self.found, self.steady = found, steady
-        self.program = None if found is None else found.bound
-        self.uses = None if found is None else found.uses
+class _Binding(NamedTuple):
+    run: Callable[..., Any]  # Takes the arguments. Without a result, the graph is still to run.
+    found: Resolution[Program | None] | None
+    steady: frozenset[int]
 
 
 class Captured:
@@ -97,7 +97,7 @@ class Captured:
         ]
         self._copied = sorted({source.op.position for x in copied for source in x.constant.sources})
         self._restricted = once.restrict(module, graph)
-        self._bindings: BindingTable[_Binding] = BindingTable(_MAX_SHAPES)
+        self._bindings: SignatureTable[_Binding] = SignatureTable(_MAX_SHAPES)
 
     def run(self, *args: Any) -> Any:
         if (restricted := self._restricted) is None:
@@ -109,14 +109,16 @@ class Captured:
         is_on = self._has_its_weights(args) and settings.mode != "off" and not interception()
         if self.graph is not None and cover and is_on:
             with _without_gradients():
-                binding, result = self._planned(args, cover, settings)
+                binding = self._binding(args, cover, settings)
+                result = binding.run(args)
             if result is not None and self.graph.grad_after is not None:
                 torch.set_grad_enabled(self.graph.grad_after)
         if observers and (observe := observers.get(threading.get_ident())):
             observe(self, binding and binding.found, args)
         if binding is not None and result is not None:
             return result
-        if cover and binding and binding.program:  # It declined, and its operators have no plans.
+        if cover and binding and binding.found and binding.found.bound:
+            # Its program has declined, and its operators have no plans.
             return cover_of(cover.is_inner, False, cover.room).run(lambda: plain(*args))
         return plain(*args)
 
@@ -130,43 +132,37 @@ class Captured:
             return True
         return False
 
-    def _planned(
-        self, args: tuple[Any, ...], cover: Cover, settings: Settings
-    ) -> tuple[_Binding, Any]:
-        """Without a result, the graph is still to run as it was captured."""
+    def _binding(self, args: tuple[Any, ...], cover: Cover, settings: Settings) -> _Binding:
         given = [args[at] for at in self._varying]
         layouts = [(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given]
         key = settings, cover, context_signature(), onednn_enabled(), *layouts
-        binding = self._bindings.get(key)
-        if binding is not None and binding.uses is not None:
-            binding.uses -= 1
-            binding = binding if binding.uses > 0 else None
         policy = Policy.of(settings, cover.room)
         steady = frozenset([at for at in self._copied if may_copy(args[at], policy)])
-        if binding is None or binding.steady != steady:
-            binding = self._bindings.remember(key, self._bind(args, steady, cover, settings))
-        if (program := binding.program) is None:
-            return binding, None
-        tensors = [args[at] for at in program.positions]
-        try:
-            return binding, program(tensors, program.runner.fetch(tensors))
-        except DeclinedError:
-            return binding, None
-
-    def _bind(
-        self, args: tuple[Any, ...], steady: frozenset[int], cover: Cover, settings: Settings
-    ) -> _Binding:
+        if (binding := self._bindings.get(key)) is not None and binding.steady == steady:
+            return binding
         assert self.graph is not None
         if settings.mode == "lazy":  # Whoever has paid for a capture wants its gain.
             settings = replace(settings, mode="tune")
         plain = self._restricted or self.plain
         call = GraphCall(self.graph, self._source, plain, args, steady, cover, settings, _search)
         try:
-            return _Binding(resolve(call, settings), steady)
+            found = resolve(call, settings)
         except PlanMissError:
             if cover.is_asked_for:
                 raise
-        return _Binding(None, steady)
+            return self._bindings.remember(key, _Binding(lambda args: None, None, steady))
+        run = functools.partial(_result, found.bound)
+        return self._bindings.bind(key, run, found.uses, None, lambda x: _Binding(x, found, steady))
+
+
+def _result(program: Program | None, args: tuple[Any, ...]) -> Any:
+    if program is None:
+        return None
+    tensors = [args[at] for at in program.positions]
+    try:
+        return program(tensors, program.runner.fetch(tensors))
+    except DeclinedError:
+        return None
 
 
 def _search(call: GraphCall, nearby: Nearby) -> Decision:

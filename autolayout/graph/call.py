@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing
-from autolayout.engine.provisional import has_room
+from autolayout.engine.plan import Choice, Decision
 from autolayout.engine.recipes import parse_recipe
 from autolayout.engine.spec.argument_spec import GRAPH, ArgumentSpec
 from autolayout.engine.spec.context import context_fields, convolution_fields, this_machine
@@ -20,14 +20,12 @@ from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe, kernels_of
 from autolayout.graph.runtime.program import Program
 from autolayout.settings import Settings
-from autolayout.support.tables import BoundedTable
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.methods import METHODS
 from autolayout.targets.weights import Keeper, Policy
 from autolayout.torch_api.cover import Cover
 
 _CPU = torch.device("cpu")
-_recipes: BoundedTable[tuple[Choice, Recipe]] = BoundedTable(256)  # By the `id` of the choice.
 
 
 def hash_of(graph: Graph) -> str:
@@ -38,8 +36,8 @@ def hash_of(graph: Graph) -> str:
     return digest(repr((layers, others)))
 
 
-class GraphCall:
-    max_tunings = 1024
+class GraphCall(Call[Program | None, Recipe]):
+    device = _CPU
 
     def __init__(
         self,
@@ -57,6 +55,7 @@ class GraphCall:
         self.cover, self.settings, self.is_inner = cover, settings, cover.is_inner
         self.may_compile = settings.effort != "quick"
         self.policy = Policy.of(settings, cover.room)
+        self.allowed = self.policy.limit
         given = [x for x in graph.nodes if type(x.op) is nodes.Input and x.constant is None]
         fields = [
             field
@@ -67,31 +66,15 @@ class GraphCall:
         name = f"graph {source[:8]}"
         self.spec = ArgumentSpec(GRAPH, source, tuple(fields), this_machine(_CPU), name)
 
-    def timing_obstacle(self) -> None:
-        """It runs on the CPU."""
+    def has_compiler(self) -> bool:
+        return toolchain.works()
 
-    def default(self) -> Choice:
-        return NATIVE
-
-    def adapted(self, choice: Choice) -> Choice:
-        return choice
-
-    def compiles(self, choice: Choice) -> bool:
-        return choice.recipe.get("compiled") is True
-
-    def is_gone(self, condition: Condition) -> bool:
-        if condition.kind is Passing.MEMORY:
-            return has_room(condition, self.policy.limit)
-        return condition.kind is Passing.COMPILER and self.may_compile and toolchain.works()
-
-    def read(self, choice: Choice) -> Recipe:
-        if (known := _recipes.get(id(choice))) is None:
-            recipe = parse_recipe(Recipe, choice)
-            methods = {layer.method for layer in recipe.layers} - {BY_TORCH, AS_CAPTURED}
-            if choice.strategy not in ("native", NAME) or not methods <= METHODS.keys():
-                raise UnknownNameError("it names an unknown strategy or method")
-            known = _recipes.remember(id(choice), (choice, recipe))
-        return known[1]
+    def parse(self, choice: Choice) -> Recipe:
+        recipe = parse_recipe(Recipe, choice)
+        methods = {layer.method for layer in recipe.layers} - {BY_TORCH, AS_CAPTURED}
+        if choice.strategy not in ("native", NAME) or not methods <= METHODS.keys():
+            raise UnknownNameError("it names an unknown strategy or method")
+        return recipe
 
     def program(self, recipe: Recipe) -> Program:
         """Raises `UnsupportedError`. Its kernels are not loaded yet."""

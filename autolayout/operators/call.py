@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
-from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing
-from autolayout.engine.provisional import has_room
+from autolayout.engine.plan import Choice, Decision
 from autolayout.engine.recipes import parse_recipe
 from autolayout.engine.spec.argument_spec import OPERATOR, ArgumentSpec, Fields
 from autolayout.engine.spec.context import context_fields, convolution_fields, this_machine
@@ -38,10 +38,8 @@ from autolayout.torch_api.dispatcher import onednn_enabled
 from autolayout.units import DEFAULT_LIMIT
 
 
-class OperatorCall:
+class OperatorCall(Call[Made | None, Recipe]):
     """Raises `UnsuitedError` for a call that has no candidates, and so needs no plan."""
-
-    max_tunings = 1024
 
     def __init__(
         self,
@@ -54,7 +52,7 @@ class OperatorCall:
     ) -> None:
         values = operator.values_of(args, kwargs)
         self.tensors = list(tensors_of(values).values())
-        self.is_inner = cover.is_inner
+        self.device, self.is_inner = self.tensors[0].device, cover.is_inner
         self.may_compile = settings.effort != "quick"
         self._policy = Policy.of(settings, cover.room)
         self._limit = (cover.room is None and settings.memory_limit) or DEFAULT_LIMIT
@@ -62,7 +60,7 @@ class OperatorCall:
         site = self.site = Site(
             operator,
             with_tensors(values, lambda x: stand_in(x.shape, x.stride(), x.dtype)),
-            self.tensors[0].device,
+            self.device,
             frozenset(name for name, is_so in zip(operator.weights, steady, strict=True) if is_so),
             functools.partial(Keeper, policy=self._policy),
             is_limited=self._policy.limit is not None,
@@ -79,29 +77,14 @@ class OperatorCall:
 
     @lazy
     def allowed(self) -> int | None:
-        """The working memory that a candidate may take."""
         if self._policy.limit is not None:
             return self._policy.limit
         return backend_for(self.site.device).allowed_bytes(self._limit)
 
-    def timing_obstacle(self) -> str | None:
-        return backend_for(self.site.device).timing_obstacle()
+    def has_compiler(self) -> bool:
+        return toolchain.works()
 
-    def default(self) -> Choice:
-        return NATIVE
-
-    def adapted(self, choice: Choice) -> Choice:
-        return choice
-
-    def compiles(self, choice: Choice) -> bool:
-        return choice.recipe.get("compiled") is True
-
-    def is_gone(self, condition: Condition) -> bool:
-        if condition.kind is Passing.MEMORY:
-            return has_room(condition, self.allowed)
-        return condition.kind is Passing.COMPILER and self.may_compile and toolchain.works()
-
-    def read(self, choice: Choice) -> Recipe:
+    def parse(self, choice: Choice) -> Recipe:
         if choice.strategy != "native" and choice.strategy not in self._strategies:
             raise UnknownNameError("it names an unknown strategy")
         return parse_recipe(Recipe, choice)

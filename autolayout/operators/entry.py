@@ -1,6 +1,5 @@
 """A long call of an operator: make its signature, and run what is bound to it."""
 
-import functools
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -10,13 +9,13 @@ import torch
 from torch import Tensor
 
 from autolayout.engine.dispatcher import Resolution, resolve
+from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.context import context_signature
 from autolayout.errors import BadCallError, PlanMissError, UnsuitedError, summary
 from autolayout.operators.call import OperatorCall
 from autolayout.operators.site import Made, Operator
 from autolayout.settings import Settings, current
 from autolayout.support.interrupts import own
-from autolayout.support.tables import BindingTable, expiring
 from autolayout.targets.weights import Policy, is_steady
 from autolayout.torch_api.cover import Cover, pausing
 from autolayout.torch_api.dispatcher import onednn_enabled, without_autocast
@@ -49,7 +48,7 @@ class Binding(NamedTuple):
 Observer = Callable[[Call, list[Tensor], Binding], Any]
 
 observers: dict[int | None, Observer] = {}  # By thread, or for all of them.
-_bindings: BindingTable[Binding] = BindingTable(8192)  # By signature.
+_bindings: SignatureTable[Binding] = SignatureTable(8192)
 
 
 def make(call: Call, cover: Cover) -> Any:
@@ -129,8 +128,5 @@ def _bind(
         return _bindings.remember(key, Binding(_plain))
     except BadCallError:
         return Binding(_plain)
-    forget = functools.partial(_bindings.pop, key, None)
-    run = found.counted(_plain if found.bound is None else _running(found.bound), forget)
-    if found.uses != 1:
-        _bindings.remember(key, Binding(expiring(run, found.uses, forget), found))
-    return Binding(run, found)
+    run = _plain if found.bound is None else _running(found.bound)
+    return _bindings.bind(key, run, found.uses, found.count, lambda run: Binding(run, found))

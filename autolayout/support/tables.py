@@ -1,7 +1,6 @@
 """Tables that stay small in a long-running process."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
@@ -38,19 +37,3 @@ def forget_bindings() -> None:
     for reference in _binding_tables.valuerefs():
         if (table := reference()) is not None:
             table.clear()
-
-
-def expiring(run: Callable[..., Any], uses: int | None, forget: Callable[[], object]) -> Any:
-    """`run`, for the calls after the present one. When `uses` are over, `forget` is called."""
-    if uses is None:
-        return run
-    left = uses - 1
-
-    def counted(*args: Any, **kwargs: Any) -> Any:
-        nonlocal left
-        left -= 1
-        if left <= 0:
-            forget()
-        return run(*args, **kwargs)
-
-    return counted

@@ -57,6 +57,11 @@ class ArgumentSpec:
         """The spec that release 0.1.0 gave this call."""
         return replace(self, fields=tuple(f for f in self.fields if f[0] != CONV_PRECISION))
 
+    @property
+    def source(self) -> str | None:
+        """The hash of a function's code."""
+        return dict(self.fields).get("source")
+
     def as_dict(self) -> dict[str, str]:
         machine = {f"machine.{name}": str(value) for name, value in vars(self.machine).items()}
         return {**dict(self.fields), **machine}

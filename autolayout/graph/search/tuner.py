@@ -57,9 +57,7 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
     trim_heap()  # Else the trials' memory would add to that of the copies of weights.
     conditions = tuple(sorted(times.conditions, key=str))
     reason = "the fastest layers, with the copies between them"
-    decision = Decision(
-        choice, reason, (Trial(NAME, NAME, Status.WON), *trials), fallback, conditions
-    )
+    decision = Decision(choice, reason, tuple(trials), fallback, conditions)
     return decision if call.is_inner else _raced(call, decision)
 
 

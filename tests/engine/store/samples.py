@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autolayout import AutolayoutWarning, errors, settings
-from autolayout.engine import dispatcher
+from autolayout.engine import dispatcher, misses
 from autolayout.engine.plan import NATIVE, Choice, Decision, Plan, Status, Trial
 from autolayout.engine.spec.argument_spec import ArgumentSpec, Machine
 from autolayout.engine.store import access
@@ -58,7 +58,7 @@ def restart():
         cached.cache_clear()
     access._sources.clear()
     dispatcher._memories.clear()
-    dispatcher._sources_met.clear()
+    misses._sources_met.clear()
     errors._warned.clear()
     forget_bindings()
 
