@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from autolayout.torch_api.cover import cover_of, everywhere
+from autolayout.torch_api.features import SCRIPTING
 from autolayout.torch_api.modes import saved_tensor_hooks_active
 from autolayout.torch_api.modules import script_as
 from autolayout.torch_api.profiling import logger
@@ -99,14 +100,15 @@ class _Patch:
     def hold(self) -> None:
         from autolayout.contraction.api import einsum
 
+        is_off = bool(SCRIPTING.obstacle())  # Else the patch would break `torch.jit.script`.
         with _lock:
-            for stand_in in _stand_ins:
+            for stand_in in () if is_off else _stand_ins:
                 if stand_in.tuned is None:
                     script_as(stand_in, "aten::einsum")
                     stand_in.send_to(einsum)
             if not _holders:
                 atexit.register(_say_if_unused)
-            _stand_ins[0].saw_a_call |= self.operators or self.numpy
+            _stand_ins[0].saw_a_call |= self.operators or self.numpy or is_off
             _holders.add(self)
             _follow_options()
 

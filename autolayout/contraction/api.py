@@ -37,6 +37,7 @@ from autolayout.errors import one_of
 from autolayout.settings import LAYOUTS, current
 from autolayout.support.tables import BoundedTable
 from autolayout.torch_api.einsum import einsum_path_search
+from autolayout.torch_api.features import SCRIPTING
 from autolayout.torch_api.modes import any_autocast_enabled, interception
 from autolayout.torch_api.modules import script_as
 from autolayout.torch_api.profiling import named_range, profiler_enabled
@@ -239,6 +240,7 @@ def _through_a_temporary(
 def _bind(
     key: Key, text: str, tensors: Sequence[Tensor], options: Options, out: Tensor | None
 ) -> Run:
+    SCRIPTING.obstacle()  # It warns here, since an import must not.
     templates, numbers = templates_for(key)
     if bound := templates.fill(numbers):
         return _bindings.remember(key, runnable(bound, tensors, options))

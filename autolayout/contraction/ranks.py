@@ -110,7 +110,7 @@ def _call_description(
         "strategies": str(options.strategies),
         "kind of device": str(options.device and options.device.type),
         "context": str(
-            (interception(), context_fields(options.device or CPU), current().mode == "off")
+            (interception() or context_fields(options.device or CPU), current().mode == "off")
         ),
         "use of out": str(out is not None and can_write_directly(out, operands)),
     }

@@ -27,6 +27,7 @@ from autolayout.support.interrupts import unwind
 from autolayout.support.lazy import lazy
 from autolayout.support.tables import BoundedTable, forget_bindings
 from autolayout.torch_api.cover import pausing
+from autolayout.torch_api.lookup import lacking
 from autolayout.torch_api.modes import deterministic_mode
 from autolayout.torch_api.profiling import logger, named_range
 from autolayout.torch_api.state import keeper_of_state
@@ -262,9 +263,11 @@ class _Lookup(Generic[Bound]):
                     decision = self._uncompiled(decision, str(error))
                     pass_on([Condition(Passing.COMPILER, "a compiled plan could not be used")])
                     message += f". Its fall-back, {decision.choice.strategy}, runs instead"
-                warn_once(("unfit", self.spec.target, str(error)), message)
+                if not lacking:  # Else the user has been told the likely cause.
+                    warn_once(("unfit", self.spec.target, str(error)), message)
                 if not has_fallback:
-                    return None
+                    runs_plain = lacking and not self.may_tune  # In "strict" too: it has a plan.
+                    return self._untuned(message, lasting=True) if runs_plain else None
 
     def _uncompiled(self, decision: Decision, why: str) -> Decision:
         fallback = decision.fallback

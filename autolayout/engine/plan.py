@@ -52,6 +52,7 @@ class Passing(Word):
     BUSY = "busy"  # The machine is quiet.
     MEMORY = "memory"  # A call may take the condition's `nbytes`.
     COMPILER = "compiler"  # The compiler works.
+    TORCH = "torch"  # Torch has the private name that it lacked.
     STATE = "state"  # A later call leaves the function's Python state as it is.
     GUARD = "guard"  # Never by itself, but any lasting plan takes its place in a merge.
     UNKNOWN = "unknown"  # Never: a later release wrote it.

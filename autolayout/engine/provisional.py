@@ -11,6 +11,7 @@ import psutil
 from autolayout.engine.plan import Condition, Decision, Passing, Plan
 from autolayout.hardware import load
 from autolayout.support.observing import observed
+from autolayout.torch_api.lookup import lacking, still_holds
 from autolayout.units import format_bytes
 
 BUSY_MACHINE = Condition(Passing.BUSY, "other processes kept the cores busy")
@@ -31,9 +32,11 @@ def inheriting(decide: Callable[[], Decision]) -> Decision:
     """Make a decision, under the conditions of each provisional plan that has had a say in it.
 
     Those are the plans of neighbouring buckets, and of the graphs and operators inside a call.
+    A name that torch lacks may have kept a candidate out, so it is a condition too.
     """
     met: dict[Condition, None] = {}
     decision = observed(_heirs, lambda _, conditions: met.update(dict.fromkeys(conditions)), decide)
+    met.update({Condition(Passing.TORCH, obstacle): None for obstacle in sorted(lacking)})
     kinds = {condition.kind for condition in decision.conditions}
     return decision.under(*(condition for condition in met if condition.kind not in kinds))
 
@@ -78,11 +81,13 @@ class History:
         """Whether to decide again. `is_gone` knows the conditions of the call's front end."""
         if self.decisions >= _MAX_DECISIONS:
             return False
-        self.gone = {
-            condition.kind
-            for condition in plan.decision.conditions
-            if (_is_quiet_since(plan) if condition.kind is Passing.BUSY else is_gone(condition))
-        }
+
+        def has_passed(condition: Condition) -> bool:
+            if condition.kind is Passing.TORCH:
+                return not still_holds(condition.text)
+            return _is_quiet_since(plan) if condition.kind is Passing.BUSY else is_gone(condition)
+
+        self.gone = {x.kind for x in plan.decision.conditions if has_passed(x)}
         return bool(self.gone)
 
     def record(self, decision: Decision) -> Decision:

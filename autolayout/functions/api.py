@@ -5,9 +5,13 @@ from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import nn
 
+from autolayout.engine.plan import NATIVE, Decision, Source
 from autolayout.engine.report import Report
+from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.context import this_machine
 from autolayout.errors import one_of
 from autolayout.functions.modules import BoundForward, dispatch_module, origin_of, with_forward
 from autolayout.functions.options import Options
@@ -15,6 +19,7 @@ from autolayout.functions.portable import portable
 from autolayout.functions.strategies import STRATEGIES
 from autolayout.functions.wrapper import dispatched_behind, wrap
 from autolayout.settings import LAYOUTS, strategy_list
+from autolayout.torch_api.features import FUNCTIONS
 from autolayout.torch_api.modules import module_parts
 from autolayout.units import parse_limit
 
@@ -113,7 +118,7 @@ def _dispatch(fn: Any, options: Options) -> Any:
 
 def explain_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
     """Make a call of a dispatched callable, and return its report."""
-    function = target.forward if isinstance(target, nn.Module) else target
+    function, given = target.forward if isinstance(target, nn.Module) else target, args
     if isinstance(function, BoundForward):
         function = MethodType(function.wrapper, function.module)
     if isinstance(function, MethodType):
@@ -125,13 +130,18 @@ def explain_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             f"explain takes an equation or a dispatched callable, and {target!r:.80} is neither; "
             "pass autolayout.dispatch(...) of it"
         )
+    if reason := FUNCTIONS.obstacle():
+        target(*given, **kwargs)
+        name = dispatched.callee.name
+        spec = ArgumentSpec("dispatch", name, (), this_machine(torch.device("cpu")), name)
+        return Report.of(spec, Source.UNTUNED, Decision(NATIVE, reason))
     if not isinstance(target, nn.Module) or not module_parts(target)[3]:
         return dispatched.explain(args, kwargs)[0]
     # The module's own hooks belong to the call, and may change its arguments.
     reports = []
 
-    def forward(*given: Any, **keywords: Any) -> Any:
-        report, result = dispatched.explain((target, *given), keywords)
+    def forward(*rest: Any, **keywords: Any) -> Any:
+        report, result = dispatched.explain((target, *rest), keywords)
         reports.append(report)
         return result
 

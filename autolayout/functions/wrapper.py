@@ -25,6 +25,7 @@ from autolayout.functions.runtime.guard import after_drop
 from autolayout.functions.runtime.outputs import make_contiguous
 from autolayout.settings import Settings, current
 from autolayout.torch_api.dynamo import is_compiler_failure, is_dynamo_mark
+from autolayout.torch_api.features import FUNCTIONS
 from autolayout.torch_api.modes import (
     in_backward,
     interception,
@@ -74,6 +75,8 @@ class Dispatched:
         walked = self.callee.last_walk(args, kwargs)
         run = None if walked is None else self._find(walked)
         if run is None:
+            if FUNCTIONS.obstacle():
+                return self._plain(*args, **kwargs)
             run = self._find(signature := self.callee.signature(args, kwargs))
         # The plain call suits a recomputation too, so only other plans need to ask.
         if run is not self._plain and _recomputation():
@@ -86,7 +89,7 @@ class Dispatched:
         return self._run(run, call)
 
     def call_for_contiguous(self, args: Args, kwargs: Keywords) -> Any:
-        first_node = None if interception() else next_node_number()
+        first_node = None if interception() or FUNCTIONS.obstacle() else next_node_number()
         return make_contiguous(self.call(args, kwargs), first_node)
 
     def explain(self, args: Args, kwargs: Keywords) -> tuple[Report, Any]:

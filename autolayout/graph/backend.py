@@ -28,6 +28,7 @@ from autolayout.targets.weights import Policy, may_copy
 from autolayout.torch_api.cover import Cover, active, cover_of
 from autolayout.torch_api.dispatcher import onednn_enabled
 from autolayout.torch_api.dynamo import break_of, is_module_state
+from autolayout.torch_api.features import GRAPHS
 from autolayout.torch_api.modes import any_autocast_enabled, interception
 from autolayout.torch_api.tensors import tensor_guard
 
@@ -42,11 +43,11 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
 
     Torch hands on `mode` and `options` as keywords. They are Inductor's, and change nothing here.
     """
-    captured = Captured(module, examples)
+    function = module.forward if GRAPHS.obstacle() else Captured(module, examples).run
 
     def run(*args: Any) -> Any:
         cover = active() or cover_of(is_inner=False)
-        return covered(captured.run, cover)(*args)
+        return covered(function, cover)(*args)
 
     return run
 

@@ -21,6 +21,7 @@ from autolayout.torch_api.dispatcher import (
     redispatcher,
     register_kernels,
 )
+from autolayout.torch_api.features import OPERATORS
 from autolayout.torch_api.tensors import next_node_number, node_number
 
 # The autograd nodes whose backward may call an operator of the table.
@@ -57,27 +58,30 @@ def _kernel(operator: Operator, key: str) -> Kernel:
     return kernel
 
 
-def install(key: str = ONE_THREAD) -> None:
+def install(key: str = ONE_THREAD) -> bool:
+    """Register the kernels, unless that has been done. False if this torch does not allow it."""
     if key not in _removers:
+        if OPERATORS.obstacle():
+            return False
         with _lock:
             if key not in _removers:
                 kernels = [(name, _kernel(operator, key)) for name, operator in TABLE.items()]
                 _removers[key] = register_kernels(key, kernels)
+    return True
 
 
 def cover_everywhere(cover: Cover | None) -> None:
     """Start or end the patch. A kernel that another thread may be running must stay registered."""
     with _lock:
-        everywhere[0] = cover
-        if cover is not None:
-            install(ALL_THREADS)
-        elif threading.active_count() == 1 and ONE_THREAD != ALL_THREADS:
+        everywhere[0] = cover if cover and install(ALL_THREADS) else None
+        if cover is None and threading.active_count() == 1 and ONE_THREAD != ALL_THREADS:
             _removers.pop(ALL_THREADS, lambda: None)()
 
 
 def covered(function: Callable[..., Any], cover: Cover) -> Callable[..., Any]:
     """`function` with its operators tuned, those of its backward pass too."""
-    install()
+    if not install():
+        return function
 
     def run(*args: Any, **kwargs: Any) -> Any:
         first_node = next_node_number()

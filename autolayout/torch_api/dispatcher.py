@@ -7,25 +7,28 @@ from typing import Any
 
 import torch
 
+from autolayout.torch_api.lookup import find
 from autolayout.torch_api.schemas import overload
 
 _C: Any = torch._C
 _KEY = "autolayout"
 _local = threading.local()
-_has_state, _get_state, _set_state = _C._is_key_in_tls, _C._get_obj_in_tls, _C._stash_obj_in_tls
+_has_state = find("torch._C._is_key_in_tls", lambda key: False)
+_get_state, _set_state = find("torch._C._get_obj_in_tls"), find("torch._C._stash_obj_in_tls")
 
 # Both keys lie beneath autograd and above every device. Replacing a device's own kernel would not
 # do, since torch calls the original without letting other Python threads run.
 ALL_THREADS = "BackendSelect"
-_SPARE = _C._parse_dispatch_key("Fake")
-# A key that torch does not use, and that a thread can switch on for itself.
-ONE_THREAD = ALL_THREADS if _C._dispatch_has_backend_fallback(_SPARE) else "Fake"
-_DENSE = [_C.DispatchKeySet(getattr(_C.DispatchKey, x)) for x in ("CPU", "CUDA", "XPU", "MPS")]
+# A thread can switch this key on for itself, so that the others run no Python for their operators.
+# Torch has reserved it, and we give way as soon as torch registers a fall-back there.
+_SPARE = find("torch._C._parse_dispatch_key(Fake)")
+_is_taken = find("torch._C._dispatch_has_backend_fallback", bool)
+ONE_THREAD = ALL_THREADS if _SPARE is None or _is_taken(_SPARE) else "Fake"
 
 Kernel = Callable[..., Any]  # Takes the dispatch keys, and then the operator's arguments.
 
-without_autocast = _C._DisableAutocast
-onednn_enabled = _C._get_mkldnn_enabled
+without_autocast = find("torch._C._DisableAutocast")
+onednn_enabled = find("torch._C._get_mkldnn_enabled")
 
 
 def _state_in_torch() -> Any:
@@ -82,10 +85,14 @@ def keys_below(keys: Any, key: str) -> tuple[Any, bool]:
     """The keys to go on with, and whether all tensors are dense ones on a real device."""
     below = keys & _C._dispatch_keyset_full_after(_C._parse_dispatch_key(key))
     lowest = below.remove(_C.DispatchKey.BackendSelect)
-    is_dense = lowest.raw_repr() in [x.raw_repr() for x in _DENSE] or any(
-        lowest.raw_repr() == (x | _DENSE[0]).raw_repr() for x in _DENSE
-    )
-    return (lowest, True) if is_dense else (below, False)
+    return (lowest, True) if lowest.raw_repr() in _dense_keys() else (below, False)
+
+
+@functools.cache
+def _dense_keys() -> set[int]:
+    """The bits of each device's key, alone and with the CPU's."""
+    keys = [_C.DispatchKeySet(getattr(_C.DispatchKey, x)) for x in ("CPU", "CUDA", "XPU", "MPS")]
+    return {each.raw_repr() for x in keys for each in (x, x | keys[0])}
 
 
 def register_kernels(key: str, kernels: Iterable[tuple[str, Kernel]]) -> Callable[[], None]:

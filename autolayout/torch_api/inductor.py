@@ -10,8 +10,6 @@ from torch import Tensor, fx
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 
-_ABOVE_AUTOGRAD = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
-
 
 class _Table(dict[Any, Callable[..., Any]]):
     """Inductor pickles its decompositions for a cache's key, and an operator cannot be pickled."""
@@ -26,18 +24,14 @@ def compile_graph(
     settings: Mapping[str, Any],
     decompositions: Decompositions,
 ) -> Callable[..., Any]:
-    """Compile a graph of Dynamo's with settings that hold for its forward and backward alone.
-
-    Settings that this release of torch does not have are left out.
-    """
+    """Compile a graph of Dynamo's with settings that hold for its forward and backward alone."""
     from torch._functorch import config as autograd_config
-    from torch._inductor import compile_fx, config
+    from torch._inductor import compile_fx
 
-    known = {name: value for name, value in settings.items() if name in config._config}  # type: ignore[attr-defined]
     # The search for common subexpressions takes 0.0 and -0.0 for the same number.
     with autograd_config.patch(cse=False):
         compiled: Any = compile_fx.compile_fx(
-            graph, inputs, config_patches=known, decompositions=_Table(decompositions)
+            graph, inputs, config_patches=dict(settings), decompositions=_Table(decompositions)
         )
     return compiled
 
@@ -132,10 +126,11 @@ def tracing_whole(operators: Iterable[Any]) -> Iterator[None]:
 
     Only tracing reads the kernels that this sets aside, and Dynamo lets one thread trace at a time.
     """
+    keys = torch._C.DispatchKey
     kernels = {operator: dict(operator.py_kernels) for operator in operators}
     try:
         for operator in kernels:
-            for key in _ABOVE_AUTOGRAD:
+            for key in (keys.Autograd, keys.CompositeImplicitAutograd):
                 operator.py_kernels.pop(key, None)
                 if operator._overloadname == "vec":
                     operator.py_kernels[key] = functools.partial(_upsampled, operator)

@@ -6,16 +6,20 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.backends import mkldnn
+
+from autolayout.torch_api.features import HALF_PRODUCTS, MKL, ONEDNN
+from autolayout.torch_api.lookup import find
 
 _MKL_SPARE_BYTES = 8 << 20
 
 
 def has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+    return mkldnn.is_available() and bool(mkldnn.enabled) and not ONEDNN.obstacle()
 
 
 def has_mkl() -> bool:
-    return torch.backends.mkl.is_available() and has_onednn()
+    return torch.backends.mkl.is_available() and has_onednn() and not MKL.obstacle()
 
 
 def pack_for_convolution(
@@ -75,11 +79,11 @@ def bytes_held(tensor: Tensor) -> int:
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:
     """Whether oneDNN has matrix products in this half-precision dtype on this CPU."""
     name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
+    can_ask = mkldnn.is_available() and not HALF_PRODUCTS.obstacle()
+    return can_ask and bool(getattr(torch.ops.mkldnn, name)())
 
 
 @functools.cache
 def thread_pool() -> int:
-    """The address of `torch_parallel_for`, from torch's stable C interface."""
-    function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    """The address of `torch_parallel_for`, from torch's stable C interface. Else 0."""
+    return ctypes.cast(find("libtorch.torch_parallel_for"), ctypes.c_void_p).value or 0

@@ -8,48 +8,45 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autolayout.support.interrupts import import_whole
 from autolayout.torch_api.dynamo import is_dynamo_loaded
+from autolayout.torch_api.features import FAKING, FUNCTIONS, TUNING
+from autolayout.torch_api.lookup import find
+
+_any_autocast = find("torch._C._is_any_autocast_enabled")
+_graph_task = find("torch._C._current_graph_task_id")
+_saved_tensor_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")
+_DispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", object)
 
 
 def _autocast_on_mps_too() -> bool:
-    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+    return _any_autocast() or torch.is_autocast_enabled("mps")
 
 
 def autocast_getter() -> Callable[[], bool]:
     """The fastest way to ask whether any autocast is on. Torch's own forgets Apple's GPU."""
-    return (
-        _autocast_on_mps_too if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
-    )
+    return _autocast_on_mps_too if torch.backends.mps.is_built() else _any_autocast
 
 
 any_autocast_enabled = autocast_getter()
-
-deterministic_mode = torch._C._get_deterministic_algorithms
-
-without_subclasses = (
-    torch._C.DisableTorchFunctionSubclass
-)  # Their `__torch_function__` does not run.
-
-fp32_precision = torch._C._get_fp32_precision_getter
-
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-
-function_modes = torch._C._len_torch_function_stack
-
-_functorch_active = torch._C._are_functorch_transforms_active
-
-_jit_tracing = torch._C._is_tracing
+deterministic_mode = find("torch._C._get_deterministic_algorithms")
+# Inside it, no subclass's `__torch_function__` runs.
+without_subclasses = find("torch._C.DisableTorchFunctionSubclass")
+fp32_precision = find("torch._C._get_fp32_precision_getter")
+_dispatch_modes = find("torch._C._len_torch_dispatch_stack")
+function_modes = find("torch._C._len_torch_function_stack")
+_functorch_active = find("torch._C._are_functorch_transforms_active")
+_jit_tracing = find("torch._C._is_tracing")
 
 
 def interception() -> str | None:
-    """What is watching or transforming torch's operators now, if anything.
+    """Why calls must go to torch as they are, such as a mode that watches its operators.
 
     Callers test `torch.compiler.is_compiling()` first, since Dynamo cannot trace this.
     """
+    if not TUNING.is_on and (reason := TUNING.obstacle()):
+        return reason
     if _functorch_active():
         return "a torch.func transform is active"
     if _dispatch_modes():
@@ -59,7 +56,7 @@ def interception() -> str | None:
     if forward_ad._current_level >= 0:
         return "forward-mode autograd is active"
     if function_modes() and not all(
-        isinstance(mode, DeviceContext)
+        isinstance(mode, torch.utils._device.DeviceContext)
         for mode in torch.overrides._get_current_function_mode_stack()
     ):
         return "a torch function mode is active"
@@ -68,7 +65,7 @@ def interception() -> str | None:
 
 def in_backward() -> bool:
     """Whether this thread is inside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 def running_node() -> str | None:
@@ -79,10 +76,10 @@ def running_node() -> str | None:
 
 def saved_tensor_hooks_active() -> bool:
     """Whether saved-tensor hooks, such as those of checkpointing, are set."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _saved_tensor_hooks(True) is not None
 
 
-class _Watcher(TorchDispatchMode):
+class _Watcher(_DispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -111,13 +108,14 @@ def watching_operators(on_operator: Callable[..., Any]) -> Iterator[None]:
 
 def operators_are_watched() -> bool:
     """Whether the innermost dispatch mode is that of `watching_operators`."""
-    depth = _dispatch_modes()
+    depth = _dispatch_modes() if FUNCTIONS.is_on else 0
     return depth > 0 and isinstance(torch._C._get_dispatch_stack_at(depth - 1), _Watcher)
 
 
 @contextlib.contextmanager
 def faking_tensors() -> Iterator[Callable[[Tensor], Tensor]]:
     """Run a block without data. Yields the function that makes a tensor's stand-in."""
+    FAKING.require()
     import_whole("torch._dynamo")
     from torch._subclasses.fake_tensor import FakeTensorMode
 

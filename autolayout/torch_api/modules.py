@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from autolayout.torch_api.lookup import find
+
 # From a module's `__dict__`: its submodules, parameters and buffers, and its four tables of hooks.
 module_tables = itemgetter(
     *("_modules", "_parameters", "_buffers"),
@@ -21,6 +23,11 @@ def module_parts(
     submodules, parameters, buffers, *hooks = module_tables(module.__dict__)
     ids = tuple(itertools.chain(*hooks)) if any(hooks) else ()
     return submodules.values(), parameters.values(), buffers.values(), ids
+
+
+def submodules_in(attributes: dict[str, Any]) -> Any:
+    """The table of submodules among a module's attributes."""
+    return attributes.get("_modules", {})
 
 
 def module_with_parts(module: Any, submodules: list[Any], buffers: list[Any]) -> torch.nn.Module:
@@ -51,4 +58,5 @@ def scripted_code(value: Any) -> str:
 
 def script_as(function: Any, operator: str) -> None:
     """Make TorchScript compile a call of `function` to an operator, such as `aten::einsum`."""
-    torch.jit._builtins._register_builtin(function, operator)
+    if register := find("torch.jit._builtins._register_builtin"):
+        register(function, operator)

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.autograd import profiler
+
+from autolayout.torch_api.features import ALLOCATIONS
 
 logger = logging.getLogger("autolayout")
 
@@ -20,7 +23,7 @@ def named_range(name: str) -> contextlib.AbstractContextManager[object]:
 
 def profiler_enabled() -> bool:
     """Whether `torch.profiler` is recording."""
-    return torch.autograd.profiler._is_profiler_enabled
+    return profiler._is_profiler_enabled
 
 
 @contextlib.contextmanager
@@ -31,7 +34,7 @@ def recording_allocations() -> Iterator[list[int]]:
     """
     sizes: list[int] = []
     autograd: Any = torch.autograd
-    if autograd._profiler_enabled():
+    if ALLOCATIONS.obstacle() or autograd._profiler_enabled():
         yield sizes
         return
     extras = torch._C._profiler._ExperimentalConfig()

@@ -5,6 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+_PREFIXES = {
+    "torch._C._fft": "fft_",
+    "torch._C._linalg": "linalg_",
+    "torch._C._special": "special_",
+}
+
 
 class Parameter(NamedTuple):
     name: str
@@ -13,9 +19,10 @@ class Parameter(NamedTuple):
     is_written: bool  # As the schema says. `written_arguments` knows more.
 
 
-def aten_operator(name: str) -> Any:
-    """The entry of `torch.ops.aten` with this name, or None."""
-    found = getattr(torch.ops.aten, name, None)
+def aten_operator(name: str, home: str = "") -> Any:
+    """The entry of `torch.ops.aten` for a function with this name and module, or None."""
+    prefix = _PREFIXES.get(home, "")
+    found = getattr(torch.ops.aten, prefix + name.removeprefix(prefix), None)
     return found if isinstance(found, torch._ops.OpOverloadPacket) and overloads_of(found) else None
 
 

@@ -8,9 +8,14 @@ import torch
 from torch import Tensor
 
 from autolayout.support.interrupts import own
+from autolayout.torch_api.lookup import find
 
 # Some gradients, such as that of `sgn`, are zeros with a shape and strides but no memory.
-is_zero_without_memory = Tensor._is_zerotensor
+is_zero_without_memory = find("torch.Tensor._is_zerotensor")
+# The number that this thread's next autograd node will get.
+next_node_number: Callable[[], int] = find("torch._C._autograd._get_sequence_nr")
+_storage_address = find("torch._C._storage_address")
+_use_count = find("torch._C._storage_Use_Count")
 
 
 def is_batched_gradient(tensor: Tensor) -> bool:
@@ -21,7 +26,7 @@ def is_batched_gradient(tensor: Tensor) -> bool:
 def storage_id(tensor: Tensor) -> int:
     """Equal for live tensors that share memory. One without a storage has an id of its own."""
     try:
-        return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+        return _storage_address(tensor)
     except own(RuntimeError):
         return id(tensor)
 
@@ -56,7 +61,10 @@ def share_write_count(one: Tensor, other: Tensor) -> bool:
 
 def tensors_on_storage(storage: torch.UntypedStorage) -> int:
     """A count that is higher by one for each tensor, in Python or not, that uses `storage`."""
-    return torch._C._storage_Use_Count(storage._cdata)
+    try:
+        return _use_count(storage._cdata)
+    except own(AttributeError, TypeError):  # Tuning is off, yet an import may ask.
+        return 0
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -83,11 +91,6 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
     """The live table of the hooks that `register_hook` put on a tensor."""
     return tensor._backward_hooks or {}
-
-
-def next_node_number() -> int:
-    """The number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()
 
 
 def node_number(node: Any) -> int:

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from autolayout.torch_api.modules import submodules_in
+
 COLLECTIONS = (tuple, list, set, frozenset, deque)
 
 _NAMESPACE, _BASES = (vars(type)[name] for name in ("__dict__", "__mro__"))
@@ -88,7 +90,7 @@ def modules_in(root: nn.Module) -> Iterator[nn.Module]:
         if id(module := waiting.pop()) not in seen and module is not None:
             seen.add(id(module))
             yield module
-            children = attributes_of(module).get("_modules", {})
+            children = submodules_in(attributes_of(module))
             # Torch keeps those of a scripted module in a wrapper of its own.
             waiting += reversed([child for _, child in children.items()])
 

@@ -61,6 +61,7 @@ from autolayout.hardware.memory import is_out_of_memory
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
 from autolayout.support.interrupts import finishing, own
+from autolayout.torch_api.features import OPERATORS
 from autolayout.torch_api.tensors import next_node_number
 from autolayout.units import format_bytes
 
@@ -87,7 +88,9 @@ class Tuner:
         self._described = described
         self._callee = described.callee
         self._strategies = strategies_of(described.callee)
-        self._has_operators = described.callee.options.allows(operators.NAME)
+        self._has_operators = (
+            described.callee.options.allows(operators.NAME) and not OPERATORS.obstacle()
+        )
         self._effort = effort
         # Where the plain call may not win, the user wants the others tried.
         known = list(nearby) if not hints and described.callee.options.allows("native") else []
@@ -123,7 +126,9 @@ class Tuner:
         if not described.plain_fits():
             return self._decide_on_shrunken_inputs()
         adopted = self._strategies.get(self._adopted)
-        if adopted and adopted.tunes and self._keeps_strides and self._needs_no_run():
+        is_off = graph.obstacle if self._adopted == graph.NAME else OPERATORS.obstacle
+        may_adopt = adopted and adopted.tunes and self._keeps_strides and self._needs_no_run()
+        if may_adopt and not is_off():
             return Decision(Choice(self._adopted), "the winner").after_neighbour()
         if self._losing and (decision := self._without_a_race()):
             return decision

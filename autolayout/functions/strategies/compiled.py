@@ -28,9 +28,9 @@ from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
-from autolayout.support.interrupts import import_whole
 from autolayout.support.tables import BoundedTable
 from autolayout.targets.cpu.kernels import toolchain
+from autolayout.torch_api.features import INDUCTOR
 from autolayout.torch_api.modules import module_parts
 
 if TYPE_CHECKING:
@@ -59,7 +59,8 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def _unavailable(described: CallSpec) -> str | None:
-    return described.callee.compile_failure or lost_in_fork() or missing_compiler(described.device)
+    failure = described.callee.compile_failure or lost_in_fork()
+    return failure or missing_compiler(described.device) or INDUCTOR.obstacle()
 
 
 def works(described: CallSpec) -> bool:
@@ -209,7 +210,6 @@ def _backend(graph: Any, examples: list[Any]) -> Function:
 
 class Compiled:
     def __init__(self, function: Function, source: str, dynamic: bool) -> None:
-        import_whole("torch._inductor.compile_fx")
         from autolayout.capture.capture import Capture
 
         self.source = source

@@ -12,8 +12,8 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
-from autolayout.support.interrupts import import_whole
 from autolayout.torch_api.dynamo import drop_hook_guards
+from autolayout.torch_api.features import CAPTURES, GRAPHS
 from autolayout.torch_api.modes import any_autocast_enabled
 from autolayout.torch_api.modules import module_parts
 
@@ -67,10 +67,14 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     return "the call is too short to gain from a capture" if evidence.best_seconds < worth else None
 
 
+def obstacle() -> str | None:
+    """Why this process can run no graph, if so. It imports Dynamo."""
+    return lost_in_fork() or GRAPHS.obstacle() or CAPTURES.obstacle()
+
+
 def bind(described: CallSpec, recipe: Recipe) -> Route:
-    if reason := lost_in_fork():
+    if reason := obstacle():
         raise UnfitPlanError(reason)
-    import_whole("torch._dynamo")
     from autolayout.capture.capture import Capture, Terms
     from autolayout.operators.interception import covered
 

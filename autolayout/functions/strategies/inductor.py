@@ -20,53 +20,12 @@ from autolayout.errors import CompilerError
 from autolayout.functions.strategies import decompositions
 from autolayout.functions.strategies.fusible import is_fusible
 from autolayout.targets.cpu.kernels import toolchain
+from autolayout.torch_api import compiler_settings
 from autolayout.torch_api import inductor as torch_inductor
 from autolayout.torch_api.dynamo import example_of
 from autolayout.torch_api.inductor import value_of
 
-_FLAGS = "-fno-fast-math", "-ffp-contract=off", "-fwrapv"
-_TRIAL_FLAGS = "-shared", "-fPIC", "-O3", *_FLAGS
-# Each is set even where it is the default, since a variable or the program may have changed that.
-_SETTINGS: dict[str, Any] = {
-    # Without these, seeded random numbers and half-precision rounding differ from the plain call's.
-    "fallback_random": True,
-    "emulate_precision_casts": True,
-    # A forked child inherits Inductor's pool without its threads, and would wait on it for ever.
-    "compile_threads": 1,
-    # These rewrite by the algebra of real numbers, in which x + 0 is x and 0 * x is 0.
-    "pattern_matcher": False,
-    "joint_graph_constant_folding": False,
-    "constant_and_index_propagation": False,
-    "use_pre_grad_passes": False,
-    "freezing": False,
-    "joint_custom_pre_pass": None,
-    "joint_custom_post_pass": None,
-    "post_grad_custom_pre_pass": None,
-    # Torch's kernels get their tensors as in the plain call, and what they return is checked.
-    "layout_optimization": False,
-    "force_layout_optimization": False,
-    "comprehensive_padding": False,
-    "keep_output_stride": True,
-    "size_asserts": True,
-    "implicit_fallbacks": True,
-    "use_post_grad_passes": True,
-    "nan_asserts": False,
-    "unsafe_skip_cache_dynamic_shape_guards": False,
-    "assume_32bit_indexing": False,
-    # The code is that which the sweep has run.
-    "cpu_backend": "cpp",
-    "cuda_backend": "triton",
-    "cpp_wrapper": False,
-    "triton.cudagraphs": False,
-    "use_fast_math": False,
-    "eager_numerics.division_rounding": True,
-    "eager_numerics.disable_ftz": True,
-    "cpp.use_decompose_tanh": False,
-    "cpp.enable_unsafe_math_opt_flag": False,
-    # Inductor puts this after "-ffp-contract=", at the end of its flags for arithmetic. With flags
-    # of our own, no library is shared with a compilation whose compiler had no trial.
-    "cpp.enable_floating_point_contract_flag": " ".join(["off", *_FLAGS]),
-}
+_TRIAL_FLAGS = "-shared", "-fPIC", "-O3", *compiler_settings.FLAGS
 # The tracer has formulas of its own for these, which differ at ties and for NaN and infinity.
 _TRACED_WHOLE = (
     *("hardshrink", "softshrink", "multi_margin_loss", "multilabel_margin_loss_forward"),
@@ -85,7 +44,7 @@ def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """The backend for Dynamo: `torch.compile(function, backend=backend)`."""
     _refuse_unfaithful_compiler(graph)
     last_pass = torch_inductor.last_pass(_keep_to_fusible, _version())
-    settings = _SETTINGS | {"post_grad_custom_post_pass": last_pass}
+    settings = compiler_settings.INDUCTOR | {"post_grad_custom_post_pass": last_pass}
     packets = [getattr(torch.ops.aten, name) for name in _TRACED_WHOLE]
     whole = [getattr(packet, name) for packet in packets for name in packet.overloads()]
     with torch_inductor.tracing_whole(whole):
@@ -120,4 +79,5 @@ def _version() -> str:
     """Inductor's caches see neither the lists nor the decompositions, so their text stands in."""
     package = resources.files("autolayout")
     own = [f"functions/strategies/{name}.py" for name in ("inductor", "fusible", "decompositions")]
-    return digest([package.joinpath(path).read_text() for path in (*own, "torch_api/inductor.py")])
+    own += [f"torch_api/{name}.py" for name in ("inductor", "compiler_settings")]
+    return digest([package.joinpath(path).read_text() for path in own])

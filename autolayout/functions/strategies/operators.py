@@ -5,6 +5,7 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.torch_api.cover import Cover, cover_of
+from autolayout.torch_api.features import OPERATORS
 
 NAME = "operators"
 NOTHING_TO_TUNE = "it calls no operator that is long enough to tune"
@@ -32,4 +33,5 @@ def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
 def bind(described: CallSpec, recipe: Recipe) -> Route:
     from autolayout.operators.interception import covered  # Other plans need no table.
 
+    OPERATORS.require()
     return Route(covered(described.callee.function, cover_for(described)))

@@ -31,11 +31,6 @@ _DROPOUTS = (
     *("dropout", "dropout1d", "dropout2d", "dropout3d"),
     *("alpha_dropout", "feature_dropout", "feature_alpha_dropout"),
 )
-_PREFIXES = {
-    "torch._C._fft": "fft_",
-    "torch._C._linalg": "linalg_",
-    "torch._C._special": "special_",
-}
 _LEARNING_FLAGS = ("training", "train", "use_input_stats")
 
 
@@ -68,8 +63,7 @@ def operator_of(node: fx.Node) -> Any:
     )
     if not (is_method or (type(target) is BuiltinFunctionType and home.startswith("torch"))):
         return None
-    prefix = _PREFIXES.get(home, "")
-    return aten_operator(prefix + name_of(node).removeprefix(prefix))
+    return aten_operator(name_of(node), home)
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:

@@ -8,45 +8,32 @@ import contextlib
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-import torch._dynamo
-from torch._dynamo import config, convert_frame, output_graph, symbolic_convert
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.variables import builder, functions, misc, user_defined
-from torch._dynamo.variables import torch as torch_variables
-from torch._functorch import config as autograd_config
-from torch.fx import _symbolic_trace
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import DimDynamic
 
+from autolayout.support.interrupts import suppress
+from autolayout.torch_api import compiler_settings
 from autolayout.torch_api.dynamo import keeping_distribution_checks
 from autolayout.torch_api.tracing.generators import without_rewinding
 from autolayout.torch_api.tracing.guards import guard_value, more_guards
 from autolayout.torch_api.tracing.handlers import may_catch
 from autolayout.torch_api.tracing.hooks import Place, before, break_graph, with_hooks
 
+with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off.
+    from torch._dynamo import config, convert_frame, output_graph, symbolic_convert
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+    from torch._dynamo.variables import builder, functions, misc, user_defined
+    from torch._dynamo.variables import torch as torch_variables
+    from torch._functorch import config as autograd_config
+    from torch.fx import _symbolic_trace
+    from torch.fx.experimental import _config as shape_config
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
 T = TypeVar("T")
 Convert = Callable[[], Any]  # Traces a frame. Dynamo runs what it returns.
-
-_SETTINGS = {
-    "specialize_float": True,  # A symbolic float can go stale unguarded.
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,  # Or `weight.data = ...` goes unseen.
-    "skip_guards_on_constant_func_defaults": False,
-    "assume_dunder_attributes_remain_unchanged": False,
-    "use_recursive_dict_tags_for_guards": False,
-    "rewrite_assert_with_torch_assert": False,  # Or an `assert` would raise `RuntimeError`.
-    "replay_side_effects": True,
-    "suppress_errors": False,
-    "error_on_recompile": False,
-    "recompile_limit": sys.maxsize,
-    "accumulated_recompile_limit": sys.maxsize,
-}
 
 
 class Caller(NamedTuple):
@@ -172,11 +159,10 @@ def tracing_lock() -> contextlib.AbstractContextManager[Any]:
 
 def traced(convert: Callable[[], T], listener: Listener, any_size: bool) -> T:
     """Trace a frame. With `any_size`, sizes that are equal now are not taken to be so always."""
-    settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     shapes = {"use_duck_shape": False} if any_size else {}
     with (
         tracing_lock(),
-        config.patch(settings),
+        config.patch(compiler_settings.DYNAMO),
         shape_config.patch(shapes),  # type: ignore[attr-defined]
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):

@@ -10,13 +10,16 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
-from torch._dynamo import exc, symbolic_convert
-from torch._dynamo import variables as kinds
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource, is_constant_source
-from torch._dynamo.variables import builder, dicts, user_defined
 
+from autolayout.support.interrupts import suppress
 from autolayout.torch_api.tracing.hooks import Place, before, break_graph
+
+with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off.
+    from torch._dynamo import exc, symbolic_convert
+    from torch._dynamo import variables as kinds
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource, is_constant_source
+    from torch._dynamo.variables import builder, dicts, user_defined
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
 # They keep a class's special methods for the whole process. Not each torch has them all.

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from torch._dynamo import exc
+import torch
 
 from autolayout.support.interrupts import finishing
 
@@ -14,7 +14,7 @@ _INHERITED = object()
 
 
 def with_hooks(hooks: list[Place], work: Callable[[], T]) -> T:
-    """Do `work` with these stand-ins in place. It fails if torch lacks one of the names."""
+    """Do `work` with these stand-ins in place."""
     originals = [(holder, name, _own_value(holder, name)) for holder, name, _ in hooks]
 
     def hooked() -> T:
@@ -52,4 +52,4 @@ def before(holder: Any, name: str, first: Callable[..., None]) -> Place:
 
 def break_graph(reason: str, /, *_: Any, **__: Any) -> NoReturn:
     """End the graph before the present instruction, which Python then runs."""
-    exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+    torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])

@@ -25,6 +25,7 @@ from autolayout.settings import current
 from autolayout.support.interrupts import own, suppress
 from autolayout.targets.cpu.kernels import compiler, meaning
 from autolayout.targets.cpu.kernels.folder import KernelFolder, checksum, kernel_folder
+from autolayout.torch_api.features import KERNELS
 from autolayout.torch_api.profiling import named_range
 
 C_TYPES = {
@@ -103,7 +104,7 @@ def header(package: str, name: str) -> str:
 def works() -> bool:
     """Whether there is a compiler, and it builds a library that loads and is right."""
     try:
-        return not failure_of(compiler.find())
+        return not (failure_of(compiler.find()) or KERNELS.obstacle())
     except CompilerError:
         return False
 
@@ -116,7 +117,7 @@ def missing(kernels: Iterable[Kernel]) -> list[Kernel]:
     folder = kernel_folder(current().kernels)
     for kernel in new:
         key = _key(kernel)
-        if found := folder.find(key, repair=current().stores):
+        if (found := folder.find(key, repair=current().stores)) and not KERNELS.obstacle():
             with suppress(CompilerError):  # The folder may be on a mount that allows no code.
                 _open(kernel, key, *found)
                 _in_folder.add((kernel, folder))
@@ -212,7 +213,7 @@ def _build(kernels: list[Kernel]) -> None:
         if failure := _failures.get((command, kernel)):
             raise CompilerError(failure)
     try:
-        if failure := failure_of(command):
+        if failure := KERNELS.obstacle() or failure_of(command):
             raise CompilerError(failure)
         with named_range("compile"), compiler.scratch_folder() as scratch:
             paths = {kernel: scratch / f"{_key(kernel)}.so" for kernel in kernels}
