@@ -24,11 +24,14 @@ def once(call, wait=lambda: None):
     return time.perf_counter() - start
 
 
-def interleaved(calls, seconds=1.0, min_rounds=5, max_rounds=25, warm=False, wait=lambda: None):
+def interleaved(
+    calls, seconds=1.0, min_rounds=5, max_rounds=25, warm=False, wait=lambda: None, cool=None
+):
     """The median seconds per call of each entry of `calls`, timed in turn.
 
     A sample repeats a short call for 5 ms. A call that alone exceeds `seconds` runs twice, and
-    one of over 3 s once if all are `warm`: their compiling and tuning are done.
+    one of over 3 s once if all are `warm`: their compiling and tuning are done. With `cool`, which
+    empties caches, a sample is one call after that.
     """
     first = {name: once(call, wait) for name, call in calls.items()}
     first = {n: t if warm and t > 3 else min(t, once(calls[n], wait)) for n, t in first.items()}
@@ -39,7 +42,9 @@ def interleaved(calls, seconds=1.0, min_rounds=5, max_rounds=25, warm=False, wai
         if done >= min_rounds and time.perf_counter() > deadline:
             break
         for name in names[:: -1 if done % 2 else 1]:
-            call, repeats = calls[name], max(1, int(5e-3 / first[name]))
+            call, repeats = calls[name], 1 if cool else max(1, int(5e-3 / first[name]))
+            if cool:
+                cool()
             start = time.perf_counter()
             for _ in range(repeats):
                 call()

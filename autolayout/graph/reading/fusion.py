@@ -18,10 +18,12 @@ from autolayout.layers.convolution import ACTIVATIONS, IDENTITY, Activation
 from autolayout.support.strides import dense_strides
 from autolayout.targets.cpu.routines.chain import MAX_INPUTS, MAX_STEPS, Step
 
+Absorbed = tuple[Layer, list[Any]] | None  # The operation and the inputs of a fused layer.
+
 
 def fuse(graph: Graph) -> None:
-    early = _prune, _absorb_padding, join_attention
-    for rewrite in (*early, _fuse_into_layers, _join_chains, _join_siblings):
+    _prune(graph)
+    for rewrite in REWRITES.values():
         rewrite(graph)
         _prune(graph)
 
@@ -83,22 +85,27 @@ def _fuse_into_layers(graph: Graph) -> None:
             _as_chain(node)
 
 
-def _absorbed(layer: Node, node: Node) -> tuple[Layer, list[Any]] | None:
-    x, weight, bias, residual = layer.inputs
-    if node.shape != layer.shape:
+def _absorbed(layer: Node, node: Node) -> Absorbed:
+    if node.shape != layer.shape or (type(node.op) is Chain and len(node.op.steps) > 1):
         return None
-    if type(node.op) is nodes.BatchNorm:
-        return _with_batch_norm(layer, *node.inputs[1:])
-    step, *others = node.op.steps
-    if step.name in ACTIVATIONS and not others:
-        return replace(layer.op, activation=Activation(step.name, *step[3:])), layer.inputs
-    if step.name == "add" and not others and residual is None and len(node.inputs) == 2:
-        return layer.op, [x, weight, bias, next(each for each in node.inputs if each is not layer)]
-    return None
+    absorb = EPILOGUES.get(node.op.steps[0].name if type(node.op) is Chain else "batch_norm")
+    return absorb(layer, node) if absorb else None
 
 
-def _with_batch_norm(layer: Node, scale: Node, shift: Node) -> tuple[Layer, list[Any]] | None:
+def _with_activation(layer: Node, node: Node) -> Absorbed:
+    (step,) = node.op.steps
+    return replace(layer.op, activation=Activation(step.name, *step[3:])), layer.inputs
+
+
+def _with_residual(layer: Node, node: Node) -> Absorbed:
+    x, weight, bias, residual = layer.inputs
+    others = [each for each in node.inputs if each is not layer]
+    return (layer.op, [x, weight, bias, *others]) if others and residual is None else None
+
+
+def _with_batch_norm(layer: Node, node: Node) -> Absorbed:
     x, weight, added, residual = layer.inputs
+    _, scale, shift = node.inputs
     if residual or not _is_constant(added) or not (layer.op.settings or len(layer.shape) == 2):
         return None
     bias, first_scale, first_shift = vectors_of(added)
@@ -194,3 +201,19 @@ def _joined(vectors: Sequence[Node | None], neutral: float, widths: list[int]) -
 
 def _cat(*parts: Tensor) -> Tensor:
     return torch.cat(parts)
+
+
+# What a layer absorbs, by the name of the step that follows it.
+EPILOGUES = {
+    "batch_norm": _with_batch_norm,
+    "add": _with_residual,
+    **dict.fromkeys(ACTIVATIONS, _with_activation),
+}
+# In the order in which they run.
+REWRITES = {
+    "padding": _absorb_padding,
+    "written attention": join_attention,
+    "epilogues": _fuse_into_layers,
+    "joined chains": _join_chains,
+    "joined siblings": _join_siblings,
+}

@@ -14,7 +14,7 @@ from autolayout.contraction.arguments import Options
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import try_variant
 from autolayout.contraction.prepare import Unplanned, prepare
-from benchmarks.einsum import arguments, chosen_cases
+from benchmarks.einsum import chosen_cases
 from benchmarks.harness import empty_cache, interleaved
 
 
@@ -42,11 +42,9 @@ def tuned(case, operands, effort):
     return functools.partial(found.bound.entry(), operands), lowerings
 
 
-def main():
-    parser = arguments(__doc__)
-    parser.add_argument("--effort", default="normal")
-    options = parser.parse_args()
-    cases = chosen_cases(options)
+def main(options):
+    if not (cases := chosen_cases(options)):
+        return
     losses = {name: [] for name in LOWERINGS}
     for case in cases:
         operands = make_operands(case)
@@ -62,7 +60,3 @@ def main():
     for name, ratios in losses.items():
         mean = geometric_mean(ratios + [1.0] * (len(cases) - len(ratios)))
         print(f"{name:10} {len(ratios):5} {max(ratios, default=1):10.2f}x {mean:14.2f}x")
-
-
-if __name__ == "__main__":
-    main()
