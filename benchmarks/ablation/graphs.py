@@ -2,8 +2,10 @@
 
 A block is captured once, and its graph is read again without each. The graphs that differ from the
 whole one get plans of their own, from the same times of layers, and are timed side by side.
+The control is the whole graph with a second plan, so its ratios show the noise.
 """
 
+import contextlib
 import functools
 import math
 import sys
@@ -26,7 +28,7 @@ from benchmarks.ablation.setups import SETUPS, is_chosen
 from benchmarks.cases.blocks import BLOCKS
 from benchmarks.harness import empty_cache, interleaved
 
-WHOLE = "nothing"
+WHOLE, CONTROL = "whole", "nothing (control)"
 
 
 def dropping(table, *names):
@@ -71,7 +73,7 @@ ABLATIONS = {
     "join kernel": lambda: by_torch(nodes.Join),
     "pad kernel": lambda: by_torch(nodes.Pad),
 }
-_CONTEXTS = {WHOLE: lambda: dropping(REWRITES), **ABLATIONS}
+_CONTEXTS = dict.fromkeys((WHOLE, CONTROL), contextlib.nullcontext) | ABLATIONS
 
 
 def outline(graph):
@@ -98,7 +100,7 @@ class Variants:
                 captured = backend.Captured(module, examples, is_dispatched=True)
                 assert captured.graph, captured.reason
                 outlines[name] = outline(captured.graph)
-            if name == WHOLE or outlines[name] != outlines[WHOLE]:
+            if name not in ABLATIONS or outlines[name] != outlines[WHOLE]:
                 self.graphs[name] = captured
         return module.forward
 
@@ -128,16 +130,16 @@ def main(options):
     for block in BLOCKS:
         variants = Variants(block)
         met |= variants.graphs.keys()
-        names = [x for x in variants.graphs if x != WHOLE and is_chosen(options, block, x)]
+        names = [x for x in variants.graphs if x in ABLATIONS and is_chosen(options, block, x)]
         for setup, context in SETUPS.items() if names else ():
             with empty_cache(), context():
-                times = variants.times([WHOLE, *names], options.seconds / 2)
-            for name in names:
+                times = variants.times([WHOLE, CONTROL, *names], options.seconds / 2)
+            for name in (CONTROL, *names):
                 ratios[name][setup][block] = times[name] / times[WHOLE]
             if options.verbose:
                 print(f"  {block}, {setup}:", {x: f"{t:.2e}" for x, t in times.items()}, flush=True)
     print(f"\n{'without':20} {'setup':19} {'best':>6}  each block")
-    for name in filter(ratios.__contains__, ABLATIONS):
+    for name in filter(ratios.__contains__, _CONTEXTS):
         for setup, found in ratios[name].items():
             each = ", ".join(f"{x} {found[x]:.2f}" for x in sorted(found, key=found.get)[::-1])
             print(f"{name:20} {setup:19} {max(found.values()):5.2f}x  {each}")
