@@ -295,7 +295,7 @@ class EinsumCall(Call[Bound, Recipe]):
             return Decision(NATIVE, "the plain call won on another machine")
         guide = None if hinted or "native" not in self.strategies else guiding(self.binder, nearby)
         if guide is not None:
-            hinted = self._recipes_from(guide.plan.decision)
+            hinted = self._recipes_from(guide)
         depth = depth_for(effort, self.names_compiled, len(nearby.others) > 1 or self._is_gradient)
         try:
             with torch.no_grad(), ProgressBar(f"tuning {self.spec.name}") as bar:

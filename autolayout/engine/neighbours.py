@@ -7,28 +7,33 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autolayout.engine.plan import Cause, Plan
+from autolayout.engine.plan import Cause, Decision, Plan
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 
 NEAR = 2  # Buckets. One says little about tensors over four times as large.
+FAR = 6  # The reach of what hardly depends on the size, such as the gain of a whole graph.
 
 _MAX_NEIGHBOURS = 24
 
 
 @dataclass(frozen=True)
 class Neighbour:
-    plan: Plan
+    spec: ArgumentSpec
+    decision: Decision
     # For each dimension of each tensor: by how many buckets ours is larger.
     steps: list[list[int]]
 
     @property
     def was_searched(self) -> bool:
         """Only such a plan is passed on, so that a choice does not drift from size to size."""
-        return self.plan.decision.cause not in (Cause.GUIDED, Cause.ADOPTED)
+        return self.decision.cause not in (Cause.GUIDED, Cause.ADOPTED)
 
-    @property
-    def is_near(self) -> bool:
-        return max(sum(map(abs, steps)) for steps in self.steps) <= NEAR
+    def is_within(self, reach: int) -> bool:
+        """Whether each tensor, and each of its dimensions, is at most so many buckets from ours.
+
+        So 32x64 and 32x16 are within 2 of 8x64, and 32x128 and 64x8 are not.
+        """
+        return all(abs(n) <= reach for steps in self.steps for n in (*steps, sum(steps)))
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Nearby:
     spec: ArgumentSpec
     others: Sequence[ArgumentSpec]  # All that are stored for its function or equation.
     plan_of: Callable[[ArgumentSpec], Plan | None]
+
+    def guide(self, reach: int = NEAR) -> Decision | None:
+        """What spares this call a search: the decision of the nearest searched bucket in reach."""
+        return next((x.decision for x in self if x.was_searched and x.is_within(reach)), None)
 
     def __iter__(self) -> Iterator[Neighbour]:
         rest, sizes, strides = _parts(self.spec)
@@ -55,7 +64,7 @@ class Nearby:
         alike = (x for x in found if all(map(_lie_alike, strides, x[2])))
         for _, steps, _, other in itertools.islice(alike, _MAX_NEIGHBOURS):
             if (plan := self.plan_of(other)) is not None:
-                yield Neighbour(plan, steps)
+                yield Neighbour(other, plan.decision, steps)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -41,6 +41,11 @@ def inheriting(decide: Callable[[], Decision]) -> Decision:
     return decision.under(*(condition for condition in met if condition.kind not in kinds))
 
 
+def is_deciding() -> bool:
+    """Whether this thread is making a decision, and so is in one of its trials."""
+    return threading.get_ident() in _heirs
+
+
 def pass_on(conditions: Iterable[Condition]) -> None:
     """Tell the decision that this thread is making, if any, of a plan that it rests on.
 

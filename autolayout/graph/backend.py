@@ -153,7 +153,8 @@ class Captured:
                 raise
             return self._bindings.remember(key, _Binding(lambda args: None, None, steady))
         run = functools.partial(_result, found.bound)
-        return self._bindings.bind(key, run, found.uses, None, lambda x: _Binding(x, found, steady))
+        kept = self._bindings.bind(key, run, found.uses, None, lambda x: _Binding(x, found, steady))
+        return kept if call.made is None else kept._replace(run=lambda args: call.made)
 
 
 def _result(program: Program | None, args: tuple[Any, ...]) -> Any:

@@ -9,6 +9,7 @@ import torch
 from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Choice, Decision
+from autolayout.engine.provisional import is_deciding
 from autolayout.engine.recipes import parse_recipe
 from autolayout.engine.spec.argument_spec import GRAPH, ArgumentSpec
 from autolayout.engine.spec.context import context_fields, convolution_fields, this_machine
@@ -51,6 +52,8 @@ class GraphCall(Call[Program | None, Recipe]):
         search: Callable[["GraphCall", Nearby], Decision],
     ) -> None:
         self._search = search
+        self.is_trial = cover.is_inner and is_deciding()  # The dispatched call is checked whole.
+        self.made: Any = None  # The call's result, if the check of its plan has computed that.
         self.graph, self.plain, self.args, self.steady = graph, plain, args, steady
         self.cover, self.settings, self.is_inner = cover, settings, cover.is_inner
         self.may_compile = settings.effort != "quick"

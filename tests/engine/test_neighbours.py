@@ -2,13 +2,23 @@
 
 import itertools
 import time
+from dataclasses import replace
+from unittest import mock
 
+import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 import autolayout
 from autolayout.contraction.search import allowance
+from autolayout.engine.neighbours import NEAR, Neighbour
 from autolayout.engine.plan import Cause, Skip
+from autolayout.engine.tuning.timing import Timing
+from autolayout.functions.runtime.guard import Route
+from autolayout.functions.strategies import STRATEGIES, graph
+from autolayout.graph.log import GraphLog
+from autolayout.graph.runtime.program import Program
 from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.like_torch import assert_like_torch
 from tests.marks import needs_compiler
@@ -107,3 +117,151 @@ def test_token_ids_are_not_raced_with_whole_passes():
     fast = autolayout.dispatch(lambda ids: slow(table[ids]))
     report = autolayout.explain(fast, torch.randint(100, (64, 8)).T)
     assert not tried(report) and "too small to matter" in str(report)
+
+
+def network():
+    return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).eval()
+
+
+def explained(fast, model, rows):
+    """The report of the first call with so many rows, whose result must be the plain one."""
+    x = torch.randn(rows, 256)
+    report = autolayout.explain(fast, x)
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    return report
+
+
+def spoil_programs(monkeypatch):
+    real = Program.__call__
+    monkeypatch.setattr(Program, "__call__", lambda *args: [x + 1 for x in real(*args)])
+
+
+def spoil_operators(monkeypatch):
+    def bind(described, recipe):
+        return Route(lambda *args: described.callee.function(*args) + 1)
+
+    monkeypatch.setitem(STRATEGIES, "operators", replace(STRATEGIES["operators"], bind=bind))
+
+
+@pytest.mark.parametrize(
+    ("winner", "sizes"), [("graph", (4, 256, 512)), ("operators", (256, 1024, 2048))]
+)
+@torch.no_grad()
+def test_a_winner_that_tunes_itself_is_adopted_only_within_its_reach(winner, sizes, prefer):
+    prefer(winner)
+    autolayout.configure(effort="quick")
+    fast = autolayout.dispatch(model := network(), strategies=["native", winner])
+    searched, near, far = (explained(fast, model, rows) for rows in sizes)
+    assert {x.winner for x in (searched, near, far)} == {winner}
+    assert (searched.cause, near.cause, far.cause) == (None, Cause.ADOPTED, None)
+    assert (tried(near), tried(far)) == (set(), {winner}) and "not timed" in near.reason
+
+
+@pytest.mark.parametrize(
+    ("winner", "spoil", "sizes"),
+    [("graph", spoil_programs, (4, 1)), ("operators", spoil_operators, (256, 512))],
+)
+@torch.no_grad()
+def test_a_wrong_winner_is_not_adopted(winner, spoil, sizes, prefer, monkeypatch):
+    prefer(winner)
+    autolayout.configure(effort="quick")
+    fast = autolayout.dispatch(model := network(), strategies=["native", winner])
+    assert explained(fast, model, sizes[0]).winner == winner
+    spoil(monkeypatch)
+    wrong = explained(fast, model, sizes[1])
+    assert (wrong.winner, wrong.cause) == ("native", Cause.GUIDED)
+    assert [row["status"] for row in wrong.rows() if row["strategy"] == winner] == ["rejected"]
+
+
+@pytest.mark.parametrize("rows", [8, 128])  # The graph's own plan is adopted, or searched for.
+@torch.no_grad()
+def test_a_wrong_program_in_an_adopted_graph_never_makes_a_call(rows, prefer, monkeypatch):
+    prefer("graph")
+    autolayout.configure(effort="quick")
+    fast = autolayout.dispatch(model := network(), strategies=["native", "graph"])
+    assert explained(fast, model, 4).winner == "graph"
+    spoil_programs(monkeypatch)
+    report = explained(fast, model, rows)
+    assert report.cause is Cause.ADOPTED and "its values differ" in report.details["layers"][0]
+
+
+@torch.no_grad()
+def test_a_function_that_has_an_effect_only_in_a_near_bucket_has_it_once(prefer):
+    model, long_calls = network(), []
+
+    def function(x):
+        if len(x) > 256:
+            long_calls.append(len(x))
+        return model(x)
+
+    prefer("operators")
+    autolayout.configure(effort="quick")
+    fast = autolayout.dispatch(function, strategies=["native", "operators"])
+    assert autolayout.explain(fast, torch.randn(256, 256)).winner == "operators"
+    assert autolayout.explain(fast, torch.randn(512, 256)).cause is Cause.LEFT_ALONE
+    assert long_calls == [512]
+
+
+@torch.no_grad()
+def test_where_a_graph_has_won_a_far_bucket_tries_nothing_else(prefer, shared_kernels, monkeypatch):
+    monkeypatch.setitem(graph._WORTH_SECONDS, "normal", 0.0)
+    fast = autolayout.dispatch(model := network())
+    with monkeypatch.context() as patch:  # Its end takes the preference back.
+        patch.setattr(Timing, "run_seconds", Timing.run_seconds)
+        prefer("graph")
+        assert explained(fast, model, 8).winner == "graph"
+    prefer("native")
+    far = explained(fast, model, 1024)
+    assert (far.winner, tried(far)) == ("native", {"graph"})
+
+
+@pytest.mark.parametrize("is_spoilt", [False, True])
+@torch.no_grad()
+def test_torch_compile_checks_the_graph_that_it_adopts(is_spoilt, prefer, monkeypatch):
+    prefer("graph")
+    autolayout.configure(effort="quick")
+    torch.compiler.reset()
+    compiled = torch.compile(model := network(), backend="autolayout", dynamic=True)
+    compiled(torch.randn(64, 256))
+    if is_spoilt:
+        spoil_programs(monkeypatch)
+    log, x = GraphLog(), torch.randn(128, 256)
+    torch.testing.assert_close(log.record(lambda: compiled(x)), model(x), rtol=1e-4, atol=1e-4)
+    (found,) = log.plans.values()
+    outcome = found.decision.choice.strategy, found.decision.cause
+    assert outcome == (("native", None) if is_spoilt else ("graph", Cause.ADOPTED))
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_near"),
+    [([2, 0], True), ([2, -2], True), ([-1, -1], True), ([2, 1], False), ([3, -3], False)],
+)
+def test_near_is_within_four_times_for_each_tensor_and_dimension(steps, is_near):
+    assert Neighbour(None, None, [[0], steps]).is_within(NEAR) is is_near
+
+
+@pytest.mark.parametrize("rows", [1, 8])  # The whole call is checked, or only its graph.
+@torch.no_grad()
+def test_the_checked_run_gives_the_callers_result(rows, prefer):
+    prefer("graph")
+    autolayout.configure(effort="quick")
+    fast = autolayout.dispatch(network(), strategies=["native", "graph"])
+    fast(torch.randn(4, 256))
+    ran, real, x = [], Program.__call__, torch.randn(rows, 256)
+    with mock.patch.object(Program, "__call__", lambda *args: ran.append(1) or real(*args)):
+        first = fast(x)
+    assert len(ran) == 1 and torch.equal(first, fast(x))
+
+
+def test_a_winner_is_adopted_with_its_gradients_checked(prefer, monkeypatch):
+    def bind(described, recipe):
+        function = described.callee.function
+        return Route(lambda *args: 2 * (y := function(*args)) - y.detach())
+
+    prefer("operators")
+    autolayout.configure(effort="quick")
+    fast = autolayout.dispatch(model := network(), strategies=["native", "operators"])
+    assert [explained(fast, model, rows).cause for rows in (256, 512)] == [None, Cause.ADOPTED]
+    monkeypatch.setitem(STRATEGIES, "operators", replace(STRATEGIES["operators"], bind=bind))
+    report = explained(fast, model, 128)
+    assert report.winner == "native" and "in a gradient" in str(report)

@@ -3,14 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autolayout.engine.neighbours import Neighbour
+from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import (
     NATIVE,
     Cause,
@@ -42,16 +42,17 @@ from autolayout.functions.runtime.required_copies import (
     on_copies,
     rest_of,
 )
+from autolayout.functions.search.adoption import adopt
 from autolayout.functions.search.backward import Backward
 from autolayout.functions.search.candidates import Candidates
 from autolayout.functions.search.draft import Draft
 from autolayout.functions.search.nearby import (
+    is_unguarded_graph,
     keeps_losing,
-    kept_strides,
     likely_winners,
-    tuning_winner,
+    winners_of,
 )
-from autolayout.functions.search.reference import Checker
+from autolayout.functions.search.reference import Checker, StepResult
 from autolayout.functions.search.room import Room, ShrunkenRoom
 from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
 from autolayout.functions.strategies import NATIVE_STRATEGY, graph, operators, strategies_of
@@ -82,7 +83,7 @@ class Tuner:
     candidates: Candidates
 
     def __init__(
-        self, described: CallSpec, effort: str, hints: Sequence[Choice], nearby: Iterable[Neighbour]
+        self, described: CallSpec, effort: str, hints: Sequence[Choice], nearby: Nearby
     ) -> None:
         self.room = Room(described)
         self._described = described
@@ -92,27 +93,26 @@ class Tuner:
             described.callee.options.allows(operators.NAME) and not OPERATORS.obstacle()
         )
         self._effort = effort
-        # Where the plain call may not win, the user wants the others tried.
-        known = list(nearby) if not hints and described.callee.options.allows("native") else []
-        self._likely = likely_winners(known)
-        self._adopted = tuning_winner(nearby if not hints else ())
-        # A size of 1 changes the strides that torch's kernels give, and not its fake ones.
-        self._keeps_strides = self._adopted != "graph" or any(
-            each.plan.decision.choice.strategy == "graph"
-            and _strides(each.plan.spec) == _strides(described.spec)
-            and kept_strides(each.plan.decision.choice)
-            for each in nearby
+        neighbours = [] if hints else list(nearby)
+        winners = likely_winners(nearby) if neighbours else []
+        # Only a race measures a candidate's memory, so nothing is adopted under a limit.
+        first = self._strategies.get(winners[0].strategy) if winners else None
+        self._to_adopt = first if first and first.tunes and described.allowed is None else None
+        # A size of 1 may hide strides that the function cannot take. It also changes the strides
+        # that torch's kernels give, and Dynamo captures anew for it.
+        self._alike = [
+            x.decision for x in neighbours if _strides(x.spec) == _strides(described.spec)
+        ]
+        if not described.callee.options.allows("native"):  # The user wants the others tried.
+            neighbours, winners = [], []
+        self._likely, self._hints = winners, hints or winners
+        self._losing = {
+            x for x, strategy in self._strategies.items() if keeps_losing(strategy, neighbours)
+        } - {"native"}
+        self._graph_has_won = any(
+            x.strategy == graph.NAME for each in neighbours for x in winners_of(each.decision)
         )
         self._has_graph = False
-        # A size of 1 may have hidden the strides that the function cannot take.
-        self._takes_strides = any(
-            _ran_plain(each.plan.decision) and _strides(each.plan.spec) == _strides(described.spec)
-            for each in known
-        )
-        self._hints = hints or self._likely
-        self._losing = {
-            x for x, strategy in self._strategies.items() if keeps_losing(strategy, known)
-        } - {"native"}
         self._tried: list[Orders] = []
 
     def decide(self) -> Decision:
@@ -125,11 +125,9 @@ class Tuner:
             warn_once(("unpredictable", described.spec.target), message)
         if not described.plain_fits():
             return self._decide_on_shrunken_inputs()
-        adopted = self._strategies.get(self._adopted)
-        is_off = graph.obstacle if self._adopted == graph.NAME else OPERATORS.obstacle
-        may_adopt = adopted and adopted.tunes and self._keeps_strides and self._needs_no_run()
-        if may_adopt and not is_off():
-            return Decision(Choice(self._adopted), "the winner").after_neighbour()
+        if self._needs_only_programs():
+            reason = "the winner, with each of its graphs checked once"
+            return Decision(Choice(graph.NAME), reason).after_neighbour()
         if self._losing and (decision := self._without_a_race()):
             return decision
         strided = bool(contiguous_steps(call))
@@ -164,9 +162,21 @@ class Tuner:
         has_graph = any(tensor.requires_grad for tensor in tensors_in(result))
         checker = Checker(described, probe, Backward.of(result, call, first_node))
         held = result_bytes(result)
+        is_reference = self._to_adopt and not (has_graph or findings.has_state or findings.effect)
+        probed = StepResult(result, []) if is_reference else None
         del result
-        decide = functools.partial(self._decide_at_full_size, checker, held, has_graph)
+        decide = functools.partial(self._decide_at_full_size, checker, held, has_graph, probed)
         return finishing(decide, checker.sandbox.give_back)
+
+    def _needs_only_programs(self) -> bool:
+        """Whether a neighbour's `graph` has a capture that was checked, and serves these sizes.
+
+        Its new programs are checked as they first run. That spares the probe, which takes as long
+        as ten calls of a small model. A graph with gradients has no program.
+        """
+        is_graph = self._to_adopt is not None and self._to_adopt.name == graph.NAME
+        was_checked = any(is_unguarded_graph(each.choice) for each in self._alike)
+        return is_graph and was_checked and not torch.is_grad_enabled() and not graph.obstacle()
 
     def _after_effect(self, findings: Findings, is_long: bool = False) -> Decision:
         is_long |= findings.has_long_operators
@@ -182,7 +192,7 @@ class Tuner:
         interception.install()
         log, first_node = OperatorLog(), next_node_number()
         cover = operators.cover_for(self._described)
-        probe.cover = cover.noting if self._is_served() else cover
+        probe.cover = cover.noting if self._to_adopt or self._is_served() else cover
         result = log.record(lambda: probe.run(function))
         probe.findings.has_long_operators = log.has_met_any
         if log.has_met_any and (probe.findings.effect or probe.findings.has_state):
@@ -202,20 +212,19 @@ class Tuner:
         gets_operators = self._has_operators and may_have_long_operators
         return Decision(_OPERATORS if gets_operators else NATIVE, reason, cause=Cause.LEFT_ALONE)
 
-    def _needs_no_run(self) -> bool:
-        """Only a run shows a call's memory, and whether it takes these strides."""
-        is_strided = bool(contiguous_steps(self._described.call))
-        return self._described.allowed is None and (self._takes_strides or not is_strided)
-
     def _without_a_race(self) -> Decision | None:
         """The plain call, if all that could enter keeps losing. Nothing has to run for that."""
         anything = Evidence(Findings(has_long_operators=True), self._effort, False, math.inf, None)
         for name, strategy in self._strategies.items():
             if name not in self._losing and strategy is not NATIVE_STRATEGY:
                 proposals = strategy.propose(self._described, anything)
-                if strategy.compiles or any(proposal.refusal is None for proposal in proposals):
+                may_enter = any(proposal.refusal is None for proposal in proposals)
+                if may_enter or strategy.compiles or strategy.tunes:
                     return None
-        if not self._needs_no_run():
+        # Only a run shows a call's memory, and whether it takes these strides.
+        is_strided = bool(contiguous_steps(self._described.call))
+        takes_strides = any(map(_ran_plain, self._alike))
+        if self._described.allowed is not None or (is_strided and not takes_strides):
             return None
         trials = [
             Trial(name, name, Status.SKIPPED, reason=Skip.KEEPS_LOSING)
@@ -224,7 +233,9 @@ class Tuner:
         trials.insert(0, Trial("native", "native", Status.WON))
         return Decision(NATIVE, "nothing else is worth a trial", tuple(trials)).after_neighbour()
 
-    def _decide_at_full_size(self, checker: Checker, held: int, has_graph: bool) -> Decision:
+    def _decide_at_full_size(
+        self, checker: Checker, held: int, has_graph: bool, probed: StepResult | None
+    ) -> Decision:
         described, need = self._described, self._described.plain_need
         is_long = checker.probe.findings.has_long_operators
         self.room = Room(described, held)
@@ -242,6 +253,8 @@ class Tuner:
         except own(Exception) as error:
             decision = self._left_alone(f"it fails in a trial ({summary(error)})", is_long)
             return decision.under(OUT_OF_MEMORY) if is_out_of_memory(error) else decision
+        if self._to_adopt and (adopted := adopt(described, checker, self._to_adopt, probed)):
+            return adopted
         calls, seconds = _ALLOWANCES[self._effort]
         self.candidates = Candidates(described, checker, budget := Budget(seconds))
         race = self.candidates.race
@@ -369,7 +382,10 @@ class Tuner:
             self._admit(candidate)
 
     def _enter_graph(self, draft: Draft) -> Candidate[Draft] | None:
-        """A graph with layers that gains has all that operators and compiling could add."""
+        """A graph with layers that gains has all that operators and compiling could add.
+
+        A gain in another bucket counts too, so that a server does not stop to compile.
+        """
         from autolayout.graph.log import GraphLog
 
         log, race = GraphLog(), self.candidates.race
@@ -379,7 +395,8 @@ class Tuner:
                 race.reject(candidate, log.why_idle())
                 return None
             is_served = all(x.graph for x in log.plans if x.has_work)
-            self._has_graph = is_served and race.standings()[0] is candidate
+            leads = self._graph_has_won or race.standings()[0] is candidate
+            self._has_graph = is_served and leads
         return candidate
 
     def _admit(self, candidate: Candidate[Draft]) -> None:

@@ -1,6 +1,8 @@
 """Makes a graph's plan from its layers' times."""
 
+import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -36,10 +38,11 @@ _ROUNDING = 1e-3  # In norm.
 
 
 def decide(call: GraphCall, nearby: Nearby) -> Decision:
-    for neighbour in nearby:
-        decision = neighbour.plan.decision
-        if neighbour.was_searched and neighbour.is_near and decision.choice.strategy == NAME:
-            return replace(decision, reason="the winner", trials=()).after_neighbour()
+    guide = nearby.guide()
+    if guide is not None and guide.choice.strategy == NAME:
+        with contextlib.suppress(UnfitPlanError):
+            if _checked(call, guide.choice) is None:
+                return replace(guide, reason="the winner", trials=()).after_neighbour()
     times = LayerTimes(call)
     options = {node: times.options(node) for node in call.graph.layers()}
     trials, fallback = [Trial(NAME, NAME, Status.WON)], None
@@ -58,7 +61,10 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
     conditions = tuple(sorted(times.conditions, key=str))
     reason = "the fastest layers, with the copies between them"
     decision = Decision(choice, reason, tuple(trials), fallback, conditions)
-    return decision if call.is_inner else _raced(call, decision)
+    if not call.is_inner:
+        return _raced(call, decision)
+    fault = _checked(call, choice)
+    return decision if fault is None else Decision(NATIVE, f"its program failed a check: {fault}")
 
 
 def _recipe(
@@ -101,15 +107,14 @@ def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
     return replace(recipe, kernels=names_of(kernels))
 
 
-def _raced(call: GraphCall, decision: Decision) -> Decision:
-    """Under `torch.compile`, no `dispatch` checks and times the whole.
+def _rivals(call: GraphCall, choice: Choice) -> tuple[Callable[[], Any], Callable[[], Any]] | None:
+    """Two ways to run a graph: as it was captured, and by `choice`, if that has a program.
 
-    The trials are part of the real call, and share its random numbers: see `graph.once`.
+    Their runs are part of the real call, and share its random numbers: see `graph.once`.
     """
-    if (program := call.bind(decision.choice)) is None:
-        return decision
+    if (program := call.bind(choice)) is None:
+        return None
     tensors = [call.args[at] for at in program.positions]
-    race: Race[Choice] = Race(backend_for(torch.device("cpu")).seconds, Budget(0.1))
 
     @torch.no_grad()
     def plain() -> Any:
@@ -119,6 +124,28 @@ def _raced(call: GraphCall, decision: Decision) -> Decision:
     def ours() -> Any:
         return program(tensors, program.runner.fetch(tensors))
 
+    return plain, ours
+
+
+def _checked(call: GraphCall, choice: Choice) -> str | None:
+    """How a choice differs from the graph as it was captured. If not at all, it makes the call."""
+    if call.is_trial or (rivals := _rivals(call, choice)) is None:
+        return None
+    try:
+        plain, ours = (run() for run in rivals)
+    except DeclinedError:  # These values say nothing about the plan.
+        return None
+    if (fault := _fault(plain, ours)) is None:
+        call.made = ours
+    return fault
+
+
+def _raced(call: GraphCall, decision: Decision) -> Decision:
+    """Under `torch.compile`, no `dispatch` checks and times the whole."""
+    if (rivals := _rivals(call, decision.choice)) is None:
+        return decision
+    plain, ours = rivals
+    race: Race[Choice] = Race(backend_for(torch.device("cpu")).seconds, Budget(0.1))
     try:
         made = plain(), ours()
     except DeclinedError:  # These values say nothing about the plan.

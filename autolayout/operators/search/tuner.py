@@ -64,7 +64,7 @@ class Tuner:
 
     def decide(self, hints: Sequence[Choice], nearby: Nearby) -> Decision:
         """Raises `UnsuitedError` if the plain call fails."""
-        likely = {hint.strategy for hint in hints} or _likely(nearby)
+        likely = {hint.strategy for hint in hints} or _likely(nearby.guide())
         if likely == {"native"}:
             decision = Decision(NATIVE, "the plain call is far ahead")
         elif not self._has_room(self._held):
@@ -217,12 +217,9 @@ class Tuner:
         return field
 
 
-def _likely(nearby: Nearby) -> set[str]:
+def _likely(guide: Decision | None) -> set[str]:
     """The strategies that did well in a near bucket, and the best that needs no compiler."""
-    for neighbour in nearby:
-        decision = neighbour.plan.decision
-        times = [(x.seconds, x.strategy) for x in decision.trials if x.seconds]
-        if neighbour.was_searched and neighbour.is_near and times:
-            close = {name for seconds, name in times if seconds <= _CLOSE * min(times)[0]}
-            return close | {x.strategy for x in (decision.choice, decision.fallback) if x}
-    return set()
+    if guide is None or not (times := [(x.seconds, x.strategy) for x in guide.trials if x.seconds]):
+        return set()
+    close = {name for seconds, name in times if seconds <= _CLOSE * min(times)[0]}
+    return close | {x.strategy for x in (guide.choice, guide.fallback) if x}
