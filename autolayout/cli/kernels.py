@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autolayout import settings
 from autolayout.engine.spec.argument_spec import GRAPH, OPERATOR
@@ -39,7 +39,7 @@ def build(entries: "list[Entry]") -> Built:
     from autolayout.operators import plan_kernels
     from autolayout.targets.cpu.kernels import toolchain
 
-    here, report, wanted = this_machine(torch.device("cpu")), Built(), set[toolchain.Kernel]()
+    here, report, wanted = this_machine(torch.device("cpu")), Built(), set[Any]()
     for entry in entries:
         spec, choice = entry.spec, entry.plan().decision.choice
         if spec.kind not in ("einsum", OPERATOR, GRAPH):

@@ -26,14 +26,14 @@ from autolayout.contraction.out import (
     scratch_for,
 )
 from autolayout.contraction.prepare import Run, Unplanned, prepare, transposes, without_autocast
-from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.bound import Bound
-from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
 from autolayout.contraction.runtime.stored import Stored
 from autolayout.contraction.templates import Key, templates_for
 from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.context import context_signature
 from autolayout.errors import one_of
+from autolayout.hardware import memmaps
+from autolayout.hardware.memmaps import is_mapped, is_read_only
 from autolayout.settings import LAYOUTS, current
 from autolayout.support.tables import BoundedTable
 from autolayout.torch_api.einsum import einsum_path_search

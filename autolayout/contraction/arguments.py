@@ -11,10 +11,10 @@ from torch import Tensor
 
 from autolayout.contraction.planning.equation import symbol
 from autolayout.contraction.planning.optimizers import Optimize, read_optimize
-from autolayout.contraction.runtime.memmaps import is_read_only, shared
 from autolayout.contraction.runtime.stored import Converted, Stored, is_stored_array
 from autolayout.errors import one_of
 from autolayout.hardware.devices import with_index
+from autolayout.hardware.memmaps import is_read_only, shared
 from autolayout.settings import EINSUM_STRATEGIES, LAYOUTS, current, strategy_list
 from autolayout.units import MemoryLimit, parse_limit
 

@@ -42,7 +42,7 @@ from autolayout.support.lazy import lazy
 from autolayout.support.progress import ProgressBar
 from autolayout.support.tables import BoundedTable
 from autolayout.targets import kept_memory
-from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.lookup import on_host
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
 
 # Makes a call from its equation, operands, options and `out`.
@@ -94,7 +94,7 @@ class EinsumCall(Call[Bound, Recipe]):
         if not (self.binder.has_out or self.only_plans or limit == MemoryLimit()):
             nbytes = problem.result.nbytes()
             # An accelerator's allocator refuses for itself, and callers know its error.
-            if nbytes > SURELY_FREE_BYTES and problem.result.device.type == "cpu":
+            if nbytes > SURELY_FREE_BYTES and on_host(problem.result.device):
                 self._refuse_huge_result(nbytes)
             taken = nbytes if problem.result.device == problem.device else 0
         if limit.share is None:
@@ -119,7 +119,7 @@ class EinsumCall(Call[Bound, Recipe]):
         return "meta tensors are only planned" if self.only_plans else super().timing_obstacle()
 
     def has_compiler(self) -> bool:
-        return toolchain.works()
+        return self.problem.target.can_compile()
 
     def compiles(self, choice: Choice) -> bool:
         return choice.strategy == "compiled"
@@ -231,7 +231,7 @@ class EinsumCall(Call[Bound, Recipe]):
         if not self.only_plans:
             if binder.bucket is not None:  # All at once, so that no later size waits.
                 with contextlib.suppress(CompilerError):
-                    toolchain.load(binder.bucket.kernels or ())
+                    self.problem.target.load(binder.bucket.kernels or ())
             runner.prepare()
         return Bound(binder, recipe, runner)
 

@@ -13,19 +13,19 @@ from autolayout.contraction.planning import torch_rules
 from autolayout.contraction.planning.equation import Equation
 from autolayout.contraction.planning.optimizers import settled
 from autolayout.contraction.planning.path_search import good_paths
-from autolayout.contraction.planning.problem import HALF_DTYPES, Operand, Problem
+from autolayout.contraction.planning.problem import Operand, Problem
 from autolayout.contraction.runtime.binding import Binder
-from autolayout.contraction.runtime.memmaps import is_mapped
 from autolayout.contraction.runtime.stored import Converted, Stored
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.context import autocast_dtype, context_fields, this_machine
 from autolayout.engine.spec.tensors import tensor_fields
+from autolayout.hardware.devices import CPU, is_present
+from autolayout.hardware.memmaps import is_mapped
 from autolayout.settings import current
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.interrupts import own
 from autolayout.support.strides import dense_strides
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit
-
-CPU = torch.device("cpu")
 
 _NO_LIMIT = MemoryLimit()
 _FLOATS = (*HALF_DTYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -126,12 +126,7 @@ def make_spec(
         optimize = "path " + hashlib.sha256(repr(optimize).encode()).hexdigest()[:16]
     if optimize is not None and len(tensors) > 2:
         fields += (("optimize", optimize),)
-    absent = tensors[0].is_meta and not _is_present(problem.device)
+    absent = tensors[0].is_meta and not is_present(problem.device)
     machine = this_machine(CPU if absent else problem.device)
     equation = problem.equation
     return ArgumentSpec("einsum", equation.canonical, tuple(fields), machine, equation.name)
-
-
-def _is_present(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator is not None and accelerator.type == device.type

@@ -16,7 +16,6 @@ from autolayout.contraction.api import (
     runnable,
     signature,
 )
-from autolayout.contraction.describe import CPU
 from autolayout.contraction.out import can_write_directly
 from autolayout.contraction.planning.problem import Home, Operand, Problem
 from autolayout.contraction.prepare import Unplanned, prepare
@@ -28,6 +27,7 @@ from autolayout.engine.report import Report
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.context import this_machine
 from autolayout.hardware import devices
+from autolayout.hardware.devices import CPU
 from autolayout.targets import kept_memory
 from autolayout.torch_api.modes import interception
 from autolayout.units import format_bytes

@@ -21,7 +21,6 @@ from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.equation import LETTERS
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.paths import PathStep, left_to_right, path_seconds, walk
-from autolayout.contraction.planning.problem import HALF_DTYPES
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.stepwise import in_letters
 from autolayout.contraction.planning.torch_rules import along, torch_einsum
@@ -33,6 +32,7 @@ from autolayout.errors import PlanMissError
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import SURELY_FREE_BYTES
 from autolayout.settings import Settings
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import order_of
 from autolayout.torch_api.einsum import einsum_along
@@ -70,14 +70,15 @@ def by_torchs_autograd(binder: Binder, options: Options) -> Run | None:
     problem = binder.problem
     is_free = options.strategies is None and options.group is None and not binder.limited
     is_exact = all(x.dtype == problem.dtype for x in problem.operands) and binder.plain_order
-    if not (is_free and is_exact and problem.is_local() and problem.device.type == "cpu"):
+    if not (is_free and is_exact and problem.is_local() and problem.target.is_host):
         return None
     path = binder.torch_path
     if not problem.equation.suits_torch:
         path = good_paths(problem, path)[0]
     if path_seconds(problem, path) > SHORT_STEP_SECONDS * len(path):
         return None
-    return along(problem.equation, [x.shape for x in problem.operands], path)
+    plain = along(problem.equation, [x.shape for x in problem.operands], path).bound()
+    return lambda operands: plain(*operands)
 
 
 class Differentiable:

@@ -10,10 +10,10 @@ from autolayout.contraction.planning.equation import EquationError, brief, parse
 from autolayout.contraction.planning.optimizers import Optimize, settled
 from autolayout.contraction.planning.torch_rules import along, torch_einsum, torch_path
 from autolayout.contraction.runtime.aliasing import may_overlap
-from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
 from autolayout.contraction.runtime.staged import in_scratch_file
 from autolayout.contraction.runtime.stored import Stored, slabs
 from autolayout.hardware.devices import backend_for
+from autolayout.hardware.memmaps import is_mapped, release_pages
 from autolayout.settings import current
 from autolayout.support.interrupts import own
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit
@@ -57,7 +57,7 @@ def _beyond_torch(text: str, operands: Sequence[Any], optimize: Optimize) -> Ten
     path = settled(optimize, equation, sizes)
     if not isinstance(path, tuple):
         path = torch_path(equation, sizes)
-    return along(equation, shapes, path)(operands)
+    return along(equation, shapes, path).bound()(*operands)
 
 
 def check_out(

@@ -9,23 +9,24 @@ from dataclasses import replace
 import torch
 
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.describe import CPU, make_binder
+from autolayout.contraction.describe import make_binder
 from autolayout.contraction.lowerings import has_kernels
 from autolayout.contraction.lowerings.lower import Bucket, cheapest, lower, try_variant
 from autolayout.contraction.planning.equation import EquationError, parse
 from autolayout.contraction.planning.paths import NETWORK_STEPS
 from autolayout.contraction.planning.problem import Operand, Problem
-from autolayout.contraction.planning.recipe import Recipe, Variant, read_recipe
+from autolayout.contraction.planning.recipe import Recipe, read_recipe
 from autolayout.contraction.planning.splitting import effective
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.engine.plan import Choice
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.tensors import bucket, strides_like
 from autolayout.errors import UnfitPlanError, summary
-from autolayout.layers.steps.builder import Builder, Step
+from autolayout.hardware.devices import CPU
+from autolayout.layers.steps.builder import Step, StepBuilder
+from autolayout.layers.steps.variant import SCALAR, Variant
+from autolayout.program.operations import Kernel
 from autolayout.support.interrupts import own
-from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.targets.cpu.steps import indexed, loops
 
 
 def tuned_on(problem: Problem, recipe: Recipe) -> Recipe:
@@ -72,11 +73,11 @@ def bucket_of(binder: Binder, recipe: Recipe) -> Bucket:
 def retiled(problem: Problem, recipe: Recipe) -> Recipe:
     """The recipe with the tiles that suit this CPU's registers and these sizes."""
 
-    def choose(index: int, builder: Builder, step: Step) -> Variant:
+    def choose(index: int, builder: StepBuilder, step: Step) -> Variant:
         variant = recipe.steps[index]
-        lowering = {"loops": loops, "indexed": indexed}.get(variant.lowering)
-        if lowering and variant != indexed.SCALAR and try_variant(builder, step, variant):
-            variant = lowering.with_best_tile(builder, step, variant)
+        adapted = builder.lowerings[variant.lowering].adapted
+        if adapted and variant != SCALAR and try_variant(builder, step, variant):
+            variant = adapted(builder, step, variant)
         return variant if try_variant(builder, step, variant) else cheapest(index, builder, step)
 
     if not has_kernels(recipe):

@@ -11,19 +11,21 @@ from torch import Tensor
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.call import Contract, EinsumCall
-from autolayout.contraction.describe import CPU, DtypeError, describe, make_binder, make_spec
+from autolayout.contraction.describe import DtypeError, describe, make_binder, make_spec
 from autolayout.contraction.out import check_out, plain_call
 from autolayout.contraction.planning import torch_rules
 from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, brief, parse
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.runtime.bound import Bound
-from autolayout.contraction.runtime.memmaps import is_mapped, is_read_only
 from autolayout.engine.dispatcher import Resolution, history_of, resolve
 from autolayout.errors import MemoryLimitError
+from autolayout.hardware.devices import CPU, META
+from autolayout.hardware.memmaps import is_mapped, is_read_only
 from autolayout.hardware.memory import DeviceMemoryError
 from autolayout.settings import Settings, current
 from autolayout.support.interrupts import own
 from autolayout.support.tables import BoundedTable
+from autolayout.targets.lookup import on_host
 from autolayout.torch_api.einsum import einsum_along
 from autolayout.torch_api.modes import any_autocast_enabled
 
@@ -91,14 +93,14 @@ def prepare(
         try:
             resolution = resolve(call, call.settings)
         except MemoryLimitError as error:
-            if call.binder.limited or problem.device.type == "cpu":
+            if call.binder.limited or problem.target.is_host:
                 raise
             if not problem.is_local():
                 raise DeviceMemoryError.of(problem.device, error) from None
             # Nobody asked for this limit. If the device is really full, torch says so.
             return left_to_torch(str(error), uses=1)
     needed = resolution.bound.runner.peak_bytes + problem.result.nbytes()
-    if call.limit.share and problem.device.type == "cpu" and needed > _RECHECKED_FROM_BYTES:
+    if call.limit.share and problem.target.is_host and needed > _RECHECKED_FROM_BYTES:
         return replace(resolution, uses=1)
     if call.squeezed and resolution.uses is None:
         return replace(resolution, uses=history_of(call.spec, call.settings).uses())
@@ -127,7 +129,7 @@ def _reason_to_leave(
 ) -> str | None:
     """Why `torch.einsum` gets the call as it is, if so."""
     devices = {tensor.device for tensor in tensors}
-    if any(device.type == "meta" for device in devices) and not (plans_meta and len(devices) == 1):
+    if any(device == META for device in devices) and not (plans_meta and len(devices) == 1):
         return "meta tensors hold no data"
     if len(devices) > 1 and options.device is None:
         return "the operands are on different devices"
@@ -199,6 +201,6 @@ def describe_call(
 
 def _indexed(device: torch.device, only_plans: bool) -> torch.device:
     """`device` as tensors on it report it. This fails if there is no such device."""
-    if device.type == "cpu":
+    if on_host(device):
         return CPU
     return device if only_plans else torch.empty(0, device=device).device

@@ -17,23 +17,23 @@ from torch import Tensor
 
 from autolayout.contraction.arguments import Arguments, Options
 from autolayout.contraction.call import EinsumCall
-from autolayout.contraction.describe import CPU
 from autolayout.contraction.lowerings.lower import default_recipe
 from autolayout.contraction.out import can_write_directly
 from autolayout.contraction.planning.equation import brief
-from autolayout.contraction.planning.problem import Problem, widened
+from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import Split, shared_among
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.chunks import Chunked
-from autolayout.contraction.runtime.memmaps import file_range, is_mapped, release_pages
 from autolayout.engine.dispatcher import Resolution, resolve
 from autolayout.engine.spec.context import context_fields
 from autolayout.errors import UnfitPlanError, summary
 from autolayout.hardware.allocation import empty_strided
-from autolayout.hardware.devices import with_index
+from autolayout.hardware.devices import CPU, with_index
+from autolayout.hardware.memmaps import file_range, is_mapped, release_pages
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.settings import current
+from autolayout.support.dtypes import widened
 from autolayout.support.interrupts import own
 from autolayout.support.strides import memory_order
 from autolayout.targets.transfers import pieces

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.planning.paths import PathStep, walk
-from autolayout.contraction.planning.problem import Home, Operand, Problem
+from autolayout.contraction.planning.problem import Home, Problem
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.hardware.allocation import empty_strided
+from autolayout.program.windows import dense
 from autolayout.support.strides import span
 from autolayout.targets.kept_memory import new_result
 
@@ -92,7 +93,7 @@ def _copied(x: Tensor, recycle: bool) -> Tensor:
     if x.is_conj():
         return _copied(x.conj(), recycle).conj()
     if (reach := span(x)) <= x.numel():
-        memory = new_result(Operand("a", (reach,), (1,), x.dtype, x.device), recycle)
+        memory = new_result(dense((reach,), x.dtype), x.device, recycle)
         return memory.copy_(x.as_strided((reach,), (1,))).as_strided(x.shape, x.stride())
     strides = _with_narrow_gaps(x)
     compact = x[tuple([slice(None if step else 1) for step in strides])]

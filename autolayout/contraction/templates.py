@@ -13,18 +13,17 @@ from typing import Any
 
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.describe import make_binder
+from autolayout.contraction.lowerings import Lowered
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.bound import Bound
-from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.contraction.runtime.whole import Whole
 from autolayout.engine.dispatcher import Resolution
 from autolayout.engine.plan import Source
 from autolayout.engine.spec.tensors import layout_in_spec
 from autolayout.hardware.memory import SURELY_FREE_BYTES
-from autolayout.program.operations import Program
 from autolayout.program.symbolic import trace
 from autolayout.support.tables import BindingTable, BoundedTable
-from autolayout.targets.cpu.kernels import toolchain
 
 # A tuple of what concerns the whole call, then one for each tensor that starts with shape, strides.
 Key = tuple[Any, ...]
@@ -49,9 +48,10 @@ class Templates:
             if filled := fill(*numbers):
                 if entry is not fills[0]:
                     self._fills = [entry, *(other for other in fills if other is not entry)]
-                binder, program = filled
-                if all(map(toolchain.functions.__contains__, program.kernels())):
-                    return Bound(binder, recipe, BoundProgram(program, bool(recipe.steps)))
+                binder, lowered = filled
+                runner = Whole(binder.problem, lowered, bool(recipe.steps))
+                if all(map(runner.target.loaded().__contains__, runner.kernels())):
+                    return Bound(binder, recipe, runner)
         return None
 
     def learn(self, numbers: Sequence[int], found: Resolution[Bound], options: Options) -> None:
@@ -91,15 +91,9 @@ def templates_for(key: Key) -> tuple[Templates, list[int]]:
     return found, numbers
 
 
-def _needs_little(program: Program) -> bool:
-    """Whether it fits the default limit without a look at the free memory."""
-    needed = program.workspace_bytes + program.hidden_bytes + program.problem.result.nbytes()
-    return needed <= SURELY_FREE_BYTES
-
-
 def _lower_again(
     like: Binder, recipe: Recipe, options: Options, numbers: list[int]
-) -> tuple[Binder, Program] | None:
+) -> tuple[Binder, Lowered] | None:
     """What `prepare` makes of these numbers. They are symbols, so each decision leaves a guard."""
     operands, taken = [], iter(numbers)
     for operand in like.problem.operands:
@@ -111,5 +105,7 @@ def _lower_again(
     binder = replace(
         make_binder(like.problem.equation, tuple(operands), options), bucket=like.bucket
     )
-    program = binder.program(recipe)
-    return (binder, program) if _needs_little(program) else None
+    lowered = binder.lowered(recipe)
+    # It must fit the default limit without a look at the free memory.
+    needed = lowered.program.peak_bytes + binder.problem.result.nbytes()
+    return (binder, lowered) if needed <= SURELY_FREE_BYTES else None

@@ -29,10 +29,11 @@ from autolayout.functions.effects.shrinking import plain_need
 from autolayout.functions.implicit_self import accepting_self
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
-from autolayout.hardware.devices import Backend, backend_for
+from autolayout.hardware.devices import CPU, Backend, backend_for
 from autolayout.settings import current
 from autolayout.support.lazy import lazy
 from autolayout.support.tables import BoundedTable
+from autolayout.targets.lookup import on_host
 from autolayout.units import format_bytes
 
 _ASKS_FOR_STRIDES = frozenset({"stride", "is_contiguous", "storage_offset"})
@@ -300,4 +301,4 @@ def _parameter_names(function: Function) -> tuple[list[str], int]:
 def _computing_device(found: ArgumentFields) -> torch.device:
     weights = [next(module.parameters(), None) for module in found.modules]
     devices = [t.device for t in (*found.tensors.values(), *weights) if t is not None]
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    return next((device for device in devices if not on_host(device)), CPU)

@@ -23,6 +23,7 @@ from autolayout.functions.options import Function, Options
 from autolayout.functions.runtime import required_copies
 from autolayout.functions.runtime.guard import after_drop
 from autolayout.functions.runtime.outputs import make_contiguous
+from autolayout.hardware.devices import META
 from autolayout.settings import Settings, current
 from autolayout.torch_api.dynamo import is_compiler_failure, is_dynamo_mark
 from autolayout.torch_api.features import FUNCTIONS
@@ -106,7 +107,7 @@ class Dispatched:
 
         def call() -> tuple[Resolution[Function], Any]:
             found, _ = self._resolve(self.callee.signature(args, kwargs), described)
-            is_meta = described.device.type == "meta"
+            is_meta = described.device == META
             return found, None if is_meta else self._run(found.bound, described.call)
 
         found, result = log.record(lambda: graphs.record(call))
@@ -132,7 +133,7 @@ class Dispatched:
         """Find and bind the plan. Also returns what makes this call."""
         key, guard = signature[0], tensor_guard(signature[1])  # The call may change its tensors.
         spec, settings = described.spec, current()
-        if described.device.type == "meta":
+        if described.device == META:
             decision = Decision(NATIVE, "meta tensors cannot be timed")
             return Resolution(self._plain, spec, Source.UNTUNED, decision), self._plain
         call = FunctionCall(described, settings, functools.partial(self._drop, spec, settings))

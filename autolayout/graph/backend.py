@@ -21,7 +21,7 @@ from autolayout.graph.call import GraphCall, hash_of
 from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.reading.fusion import fuse
 from autolayout.graph.reading.reader import Reader
-from autolayout.graph.runtime.program import Program
+from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.operators.interception import covered
 from autolayout.settings import Settings, current
 from autolayout.targets.weights import Policy, may_copy
@@ -54,7 +54,7 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
 
 class _Binding(NamedTuple):
     run: Callable[..., Any]  # Takes the arguments. Without a result, the graph is still to run.
-    found: Resolution[Program | None] | None
+    found: Resolution[BoundGraph | None] | None
     steady: frozenset[int]
 
 
@@ -157,12 +157,11 @@ class Captured:
         return kept if call.made is None else kept._replace(run=lambda args: call.made)
 
 
-def _result(program: Program | None, args: tuple[Any, ...]) -> Any:
+def _result(program: BoundGraph | None, args: tuple[Any, ...]) -> Any:
     if program is None:
         return None
-    tensors = [args[at] for at in program.positions]
     try:
-        return program(tensors, program.runner.fetch(tensors))
+        return program(args)
     except DeclinedError:
         return None
 

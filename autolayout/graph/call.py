@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Choice, Decision
@@ -19,14 +17,13 @@ from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe, kernels_of
-from autolayout.graph.runtime.program import Program
+from autolayout.graph.runtime.bound import BoundGraph
+from autolayout.hardware.devices import CPU
+from autolayout.layers.convolution import Layer
 from autolayout.settings import Settings
-from autolayout.targets.cpu.kernels import toolchain
-from autolayout.targets.cpu.methods import METHODS
+from autolayout.targets.lookup import HOST
 from autolayout.targets.weights import Keeper, Policy
 from autolayout.torch_api.cover import Cover
-
-_CPU = torch.device("cpu")
 
 
 def hash_of(graph: Graph) -> str:
@@ -37,8 +34,8 @@ def hash_of(graph: Graph) -> str:
     return digest(repr((layers, others)))
 
 
-class GraphCall(Call[Program | None, Recipe]):
-    device = _CPU
+class GraphCall(Call[BoundGraph | None, Recipe]):
+    device = CPU
 
     def __init__(
         self,
@@ -65,26 +62,28 @@ class GraphCall(Call[Program | None, Recipe]):
             for at, node in enumerate(given)
             for field in tensor_fields(f"input{at}", args[node.op.position], False)[:-1]
         ]
-        fields += *context_fields(_CPU)[1:], *convolution_fields(_CPU)
+        fields += *context_fields(CPU)[1:], *convolution_fields(CPU)
         name = f"graph {source[:8]}"
-        self.spec = ArgumentSpec(GRAPH, source, tuple(fields), this_machine(_CPU), name)
+        self.spec = ArgumentSpec(GRAPH, source, tuple(fields), this_machine(CPU), name)
 
     def has_compiler(self) -> bool:
-        return toolchain.works()
+        return HOST.can_compile()
 
     def parse(self, choice: Choice) -> Recipe:
         recipe = parse_recipe(Recipe, choice)
         methods = {layer.method for layer in recipe.layers} - {BY_TORCH, AS_CAPTURED}
-        if choice.strategy not in ("native", NAME) or not methods <= METHODS.keys():
+        if choice.strategy not in ("native", NAME) or not methods <= HOST.lowerings[Layer].keys():
             raise UnknownNameError("it names an unknown strategy or method")
         return recipe
 
-    def program(self, recipe: Recipe) -> Program:
+    def program(self, recipe: Recipe) -> BoundGraph:
         """Raises `UnsupportedError`. Its kernels are not loaded yet."""
         keep = functools.partial(Keeper, policy=self.policy)
-        return Program(self.graph, recipe, self.args, self.steady, keep, self.policy.limit is None)
+        return BoundGraph(
+            self.graph, recipe, self.args, self.steady, keep, self.policy.limit is None
+        )
 
-    def bind(self, choice: Choice) -> Program | None:
+    def bind(self, choice: Choice) -> BoundGraph | None:
         """None for the graph as it was captured."""
         recipe = self.read(choice)
         if choice.strategy == "native":
@@ -95,9 +94,9 @@ class GraphCall(Call[Program | None, Recipe]):
             program = self.program(recipe)
         except UnsupportedError:
             return None
-        if self.policy.limit is not None and program.runner.peak_bytes > self.policy.limit:
+        if self.policy.limit is not None and program.program.peak_bytes > self.policy.limit:
             return None
-        toolchain.load(kernels_of(choice) | program.runner.kernels)  # No other size compiles.
+        HOST.load(kernels_of(choice) | program.kernels())  # No other size compiles.
         return program
 
     def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:

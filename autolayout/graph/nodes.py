@@ -1,100 +1,34 @@
 """A graph as we hold it. Nodes are values: none is written to, unless torch alone handles it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor
-from torch.fx.node import map_aggregate
-
-from autolayout.graph.sizes import Form, Open, Sizes
+from autolayout.graph.formulas import Formula, Literal, Template
+from autolayout.graph.sizes import Form
+from autolayout.layers.chain import Step
 from autolayout.layers.convolution import IDENTITY, Activation
+from autolayout.program.call import Call
 from autolayout.support.lazy import lazy
-from autolayout.targets.cpu.routines.chain import Step
 
 
 class UnsupportedError(Exception):
     """A graph must run as it was captured, for this reason."""
 
 
-@dataclass(frozen=True)
-class Place:
-    """In a call's arguments: the tensor at this position."""
-
-    at: int
-
-
-@dataclass(frozen=True)
-class Template:
-    """A call of torch, with places for its tensors."""
-
-    target: Any  # A function, or the name of a method.
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    item: int | None = None  # Only this element of its result counts.
-
-    def bound(self, sizes: Sizes | None) -> Callable[..., Any]:
-        target, item, given = self.target, self.item, (self.args, self.kwargs)
-        if sizes is not None and self._is_open:
-            given = map_aggregate(given, sizes.value)
-
-        def call(*tensors: Any) -> Any:
-            args, kwargs = map_aggregate(given, lambda x: tensors[x.at] if type(x) is Place else x)
-            function = getattr(args[0], target) if type(target) is str else target
-            result = function(*args[type(target) is str :], **kwargs)
-            return result if item is None else result[item]
-
-        return call
-
-    @lazy
-    def _is_open(self) -> bool:
-        kinds: list[type] = []
-        map_aggregate((self.args, self.kwargs), lambda x: kinds.append(type(x)))
-        return Open in kinds
-
-    def is_fixed(self) -> bool:
-        return not self._is_open
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Formula:
-    """A weight, or a function of other formulas. Several may share a part, at any depth."""
-
-    function: Any  # None for a weight.
-    parts: tuple["Formula | None", ...]
-    weight: "Node | None" = None
-
-    def steps(self) -> list["Formula"]:
-        """All that it is made of, each once and after its own parts. It is the last itself."""
-        done: dict[Formula, None] = {}
-        waiting = [(self, False)]
-        while waiting:
-            step, is_ready = waiting.pop()
-            if is_ready:
-                done[step] = None
-            elif step not in done:
-                waiting += [(step, True), *[(part, False) for part in step.parts if part]]
-        return list(done)
-
-    def __call__(self, weights: dict["Node", Tensor]) -> Tensor:
-        """Each step is computed once, and dropped after its last reader."""
-        steps, values = self.steps(), dict[Any, Any]()
-        last_reader = {part: step for step in steps for part in step.parts if part}
-        for step in steps:
-            parts = map(values.get, step.parts)
-            values[step] = weights[step.weight] if step.weight else step.function(*parts)
-            for part in step.parts:
-                if part and last_reader[part] is step:
-                    values.pop(part, None)
-        return values[self]
-
-
-class Constant(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Constant:
     """A value that follows from weights alone."""
 
     key: str  # Equal for equal formulas, and short however long they are.
     sources: tuple["Node", ...]
-    evaluate: Formula
+    formula: Formula
+
+    @lazy
+    def call(self) -> Call:
+        """It takes the sources."""
+        return self.formula.flattened(
+            [x.constant.formula for x in self.sources if x.constant], lambda call: call
+        )
 
 
 @dataclass(frozen=True)
@@ -105,26 +39,6 @@ class Input:
 @dataclass(frozen=True)
 class Folded:
     """Its node's constant, computed once."""
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Literal:
-    """It follows from sizes alone, as positions and masks do. Its parts are literals too."""
-
-    template: Template
-    parts: tuple["Literal", ...]
-    depth: int
-    kept: list[Tensor] = field(default_factory=list)  # Its value, if no size is open.
-
-    @lazy
-    def is_fixed(self) -> bool:
-        return self.template.is_fixed() and all(part.is_fixed for part in self.parts)
-
-    def evaluate(self, sizes: Sizes, known: dict["Literal", Tensor]) -> Tensor:
-        if self not in known:
-            parts = [part.evaluate(sizes, known) for part in self.parts]
-            known[self] = self.template.bound(sizes)(*parts)
-        return known[self]
 
 
 @dataclass(frozen=True)

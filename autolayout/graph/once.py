@@ -15,10 +15,11 @@ from torch import Tensor, fx
 from torch.fx.node import map_arg
 
 from autolayout.engine.spec.containers import map_tensors, tensors_in
+from autolayout.graph.formulas import call_of
 from autolayout.graph.nodes import Graph, Opaque
-from autolayout.graph.reading.aliases import written_by
 from autolayout.graph.reading.reader import is_torchs
-from autolayout.graph.reading.writes import name_of
+from autolayout.graph.reading.writes import name_of, written_by
+from autolayout.program.call import Call, named
 from autolayout.support.interrupts import finishing
 from autolayout.torch_api.dynamo import is_seedless_operator, is_usage_log
 
@@ -62,8 +63,9 @@ def restrict(module: fx.GraphModule, graph: Graph) -> Callable[..., Any] | None:
     for node in graph.nodes:
         source = captured.get(node.name)
         if type(node.op) is Opaque and source is not None and not _is_repeatable(source):
-            functions[source] = _once(source)
-            template = replace(node.op.template, target=functions[source])
+            call = _once(source)
+            functions[source] = _as_function(call)
+            template = replace(node.op.template, target=call)
             node.op = replace(node.op, template=template)
     if not functions:
         return None
@@ -83,29 +85,36 @@ def _is_repeatable(node: fx.Node) -> bool:
     )
 
 
-def _once(node: fx.Node) -> Callable[..., Any]:
-    target, name, written = node.target, node.name, written_by(node)
+def _once(node: fx.Node) -> Call:
+    written = written_by(node)
     places: list[Any] = [
         place
         for place, given in (*enumerate(node.args), *node.kwargs.items())
         if any(x in written for x in _nodes_in(given))
     ]
+    return named(_run_once, call_of(node.target), node.name, places)
+
+
+def _as_function(call: Call) -> Callable[..., Any]:
+    """FX needs a function with a name."""
+    bound = call.bound()
 
     def once(*args: Any, **kwargs: Any) -> Any:
-        given = dict(enumerate(args)) | kwargs
-        if (record := _thread.records.get(name)) is not None:
-            return _replayed(record, given)
-        if isinstance(target, str):
-            result = getattr(args[0], target)(*args[1:], **kwargs)
-        else:
-            result = target(*args, **kwargs)
-        values = {place: [x.clone() for x in tensors_in(given[place])] for place in places}
-        returned = next((place for place in places if given[place] is result), None)
-        kept = map_tensors(result, torch.clone) if returned is None else None
-        _thread.records[name] = _Record(kept, values, returned)
-        return result
+        return bound(*args, **kwargs)
 
     return once
+
+
+def _run_once(function: Any, name: str, places: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = dict(enumerate(args)) | kwargs
+    if (record := _thread.records.get(name)) is not None:
+        return _replayed(record, given)
+    result = function(*args, **kwargs)
+    values = {place: [x.clone() for x in tensors_in(given[place])] for place in places}
+    returned = next((place for place in places if given[place] is result), None)
+    kept = map_tensors(result, torch.clone) if returned is None else None
+    _thread.records[name] = _Record(kept, values, returned)
+    return result
 
 
 def _replayed(record: _Record, given: dict[int | str, Any]) -> Any:

@@ -3,10 +3,22 @@
 import math
 from collections.abc import Collection
 
+import torch
+
 from autolayout.graph.nodes import Graph, Node
 from autolayout.graph.sizes import Sizes
-from autolayout.targets.cpu.bands import band_floats
-from autolayout.targets.cpu.routines.geometry import cached_floats
+from autolayout.layers.convolution import Layer
+from autolayout.targets.lookup import HOST
+
+
+def band_floats() -> int:
+    """What the threads' caches hold of a band."""
+    return 2 * HOST.cached_floats() * torch.get_num_threads()
+
+
+def writes_parts(method: str) -> bool:
+    lowering = HOST.lowerings[Layer].get(method)
+    return lowering is not None and lowering.writes_parts
 
 
 def runs_of(graph: Graph, sizes: Sizes, able: Collection[Node]) -> dict[Node, list[Node]]:
@@ -26,6 +38,6 @@ def runs_of(graph: Graph, sizes: Sizes, able: Collection[Node]) -> dict[Node, li
         run = runs.get(node, [node]) + runs.get(user, [user])
         weights = [x.inputs[1].form.shape for x in run]
         overlaps = sum(len(shape) > 3 and shape[-2] > 1 for shape in weights[1:])
-        if overlaps <= 1 and sum(map(math.prod, weights)) <= cached_floats():
+        if overlaps <= 1 and sum(map(math.prod, weights)) <= HOST.cached_floats():
             runs.update(dict.fromkeys(run, run))
     return runs

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import platform
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,6 +16,8 @@ from autolayout.units import MemoryLimit
 
 # Every time that the tuner sees on the host comes from here; tests inject their own.
 clock: Callable[[], float] = time.perf_counter
+
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 _CUDA_HEADROOM_BYTES = 64 << 20  # For the allocator's segments and cuBLAS's workspace.
 
@@ -146,6 +149,15 @@ class Cuda(Accelerator):
 BACKENDS: dict[str, type[Backend]] = {"cpu": Backend, "meta": Backend, "cuda": Cuda}
 
 
+@functools.cache
+def registers() -> tuple[int, int]:
+    """The number of the CPU's vector registers, and the bytes in each."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability in ("AVX512", "AVX2"):
+        return (32, 64) if capability == "AVX512" else (16, 32)
+    return (32 if platform.machine() in ("aarch64", "arm64") else 16), 16
+
+
 def stopwatch_for(backends: Iterable[Backend]) -> Callable[[Callable[[], object]], float]:
     """Times work that may be queued on any of these devices."""
     host = backend_for(torch.device("cpu"))
@@ -177,3 +189,8 @@ def with_index(device: torch.device) -> torch.device:
 @functools.cache
 def backend_for(device: torch.device) -> Backend:
     return BACKENDS.get(device.type, Accelerator)(device)
+
+
+def is_present(device: torch.device) -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == device.type

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
-from autolayout.program.operations import Window
+from autolayout.program.builder import Builder
+from autolayout.program.call import named
 from autolayout.program.windows import (
+    Window,
     channels_last,
     permuted,
     sliced,
@@ -76,6 +78,7 @@ class Layer(NamedTuple):
     is_product: bool = False  # Its rows are the pixels of one line.
     scale: Window | None = None  # It comes with a shift.
     shift: Window | None = None
+    out: Window | None = None  # Only for a lowering that writes parts.
 
     @property
     def affine(self) -> tuple[Window | None, Window | None, Window | None]:
@@ -101,6 +104,26 @@ class Layer(NamedTuple):
         each = count // self.groups
         weight = viewed(self.weight, (self.groups, each, *shape), (each * step, step, *strides))
         return permuted(weight, (0, 2, 1, 3, 4, 5)) if self.is_transposed else weight
+
+
+class WeightGradient(NamedTuple):
+    layer: Layer
+    y: Window  # The gradient of the layer's result.
+
+
+def finished(builder: Builder, layer: Layer, out: Window) -> Window:
+    """Applies what follows the bias with torch. oneDNN's fused operators turn NaN into numbers."""
+    if layer.scale is not None and layer.shift is not None:
+        builder.write(named(_scale), out, *(with_ones(x, 1, 3) for x in (layer.scale, layer.shift)))
+    if layer.residual is not None:
+        builder.write(named(Tensor.add_), out, layer.residual)
+    if layer.activation != IDENTITY:
+        builder.write(named(Activation.apply, layer.activation), out)
+    return out
+
+
+def _scale(out: Tensor, scale: Tensor, shift: Tensor) -> None:
+    torch.addcmul(shift, out, scale, out=out)
 
 
 def product_layer(x: Window, weight: Window, added: Window | None) -> Layer:

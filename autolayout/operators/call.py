@@ -31,7 +31,6 @@ from autolayout.settings import Settings
 from autolayout.support.interrupts import own
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import memory_order
-from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.weights import Keeper, Policy
 from autolayout.torch_api.cover import Cover
 from autolayout.torch_api.dispatcher import onednn_enabled
@@ -82,7 +81,7 @@ class OperatorCall(Call[Made | None, Recipe]):
         return backend_for(self.site.device).allowed_bytes(self._limit)
 
     def has_compiler(self) -> bool:
-        return toolchain.works()
+        return self.site.target.can_compile()
 
     def parse(self, choice: Choice) -> Recipe:
         if choice.strategy != "native" and choice.strategy not in self._strategies:
@@ -108,7 +107,7 @@ class OperatorCall(Call[Made | None, Recipe]):
         if is_tight and self.allowed is not None and made.peak_bytes > self.allowed:
             return None
         # All at once, so that no later size waits.
-        toolchain.load(made.kernels | kernels_at(self.site) if recipe.compiled else ())
+        self.site.target.load(made.kernels | kernels_at(self.site) if recipe.compiled else ())
         return made
 
     def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
@@ -135,7 +134,7 @@ def _fields(site: Site, values: Values) -> Fields:
         if value is not None and not any(isinstance(x, Tensor | float | complex) for x in items):
             texts = [str(bucket(x) if name in operator.sizes else x) for x in items]
             fields.append((name, ",".join(texts).removeprefix("torch.")))
-    if site.on_cpu and not onednn_enabled():
+    if site.target.is_host and not onednn_enabled():
         fields.append(("onednn", "off"))
     return *fields, *context_fields(site.device)[1:], *convolution_fields(site.device)
 

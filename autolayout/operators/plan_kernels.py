@@ -9,22 +9,19 @@ from autolayout.engine.plan import Choice
 from autolayout.engine.recipes import parse_recipe
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.errors import UnfitPlanError, summary
+from autolayout.hardware.devices import CPU
 from autolayout.operators.recipe import Recipe
+from autolayout.operators.rules.layouts import kernels_to_copy
 from autolayout.operators.site import Site, stand_in, with_tensors
 from autolayout.operators.table import TABLE
+from autolayout.program.operations import Kernel
 from autolayout.support.interrupts import own
-from autolayout.targets.cpu.kernels.checksum import ChecksumKernel
-from autolayout.targets.cpu.kernels.sequence import Sequencer
-from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.targets.cpu.routines import copy
 
 
 def kernels_at(site: Site) -> frozenset[Kernel]:
     """What any compiled candidate may need for some size."""
-    own_copy = copy.routine_for(next(iter(site.tensors.values())).dtype)
-    return frozenset(
-        filter(None, (Sequencer(), own_copy, ChecksumKernel() if site.steady else None))
-    )
+    dtype = next(iter(site.tensors.values())).dtype
+    return kernels_to_copy(site.target, dtype, bool(site.steady))
 
 
 def note_of(site: Site) -> dict[str, Any]:
@@ -55,7 +52,7 @@ def kernels_of(spec: ArgumentSpec, choice: Choice) -> frozenset[Kernel]:
         recipe, operator = parse_recipe(Recipe, choice), TABLE[spec.target.removeprefix("aten.")]
         values = {x.name: _read(recipe.tuned_on[x.name]) for x in operator.parameters}
         steady = frozenset(x for x in operator.weights if f"{x}.steady" in dict(spec.fields))
-        site = Site(operator, values, torch.device("cpu"), steady)
+        site = Site(operator, values, CPU, steady)
         (strategy,) = [each for each in operator.strategies if each.name == choice.strategy]
         return strategy.bind(site, recipe).kernels | kernels_at(site)
     except own(Exception) as error:  # Anyone may have written the plan.

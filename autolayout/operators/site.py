@@ -9,9 +9,11 @@ from torch import Tensor
 
 from autolayout.engine.spec.argument_spec import Fields
 from autolayout.operators.recipe import Recipe
-from autolayout.program.builder import Keep
+from autolayout.program.operations import Kernel
 from autolayout.support.lazy import lazy
-from autolayout.targets.cpu.kernels.toolchain import Kernel
+from autolayout.targets.lookup import target_for
+from autolayout.targets.runner import Keep
+from autolayout.targets.target import Target
 from autolayout.torch_api.schemas import Parameter, overload, parameters_of
 
 Values = dict[str, Any]  # The arguments of a call, by the names in the operator's schema.
@@ -86,9 +88,9 @@ class Site:
     def tensors(self) -> dict[str, Tensor]:
         return tensors_of(self.values)
 
-    @property
-    def on_cpu(self) -> bool:
-        return self.device.type == "cpu"
+    @lazy
+    def target(self) -> Target:
+        return target_for(self.device)
 
     def position(self, name: str) -> int:
         return list(self.tensors).index(name)

@@ -1,31 +1,36 @@
 """Places buffers in one block of memory, so that those with separate lifetimes share it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from autolayout.layers.steps.builder import ALIGNMENT
+ALIGNMENT = 64  # Of each buffer, in bytes.
 
 
 class Lifetime(NamedTuple):
-    first: int  # Steps.
+    slot: int
+    first: int  # Operations.
     last: int
     nbytes: int
 
 
-def plan(lifetimes: dict[int, Lifetime]) -> tuple[dict[int, int], int]:
-    """The offset of each buffer, and the size of the whole. Each takes the lowest gap that fits.
+class Arena(NamedTuple):
+    starts: dict[int, int]  # By slot, in bytes.
+    nbytes: int
 
-    >>> plan({0: Lifetime(0, 1, 640), 1: Lifetime(1, 2, 64), 2: Lifetime(2, 3, 128)})
-    ({0: 0, 1: 640, 2: 0}, 704)
+
+def plan(lifetimes: Iterable[Lifetime], margin: int = 0) -> Arena:
+    """Each buffer, in the order of their first uses, takes the lowest gap that fits.
+
+    >>> plan([Lifetime(0, 0, 1, 640), Lifetime(1, 1, 2, 64), Lifetime(2, 2, 3, 128)])
+    Arena(starts={0: 0, 1: 640, 2: 0}, nbytes=704)
     """
-    offsets, size = {}, 0
-    living: list[tuple[int, int, int]] = []  # Start, end and last step, by address.
-    for slot, (first, last, nbytes) in sorted(lifetimes.items(), key=lambda item: item[1].first):
+    starts, size = {}, 0
+    living: list[tuple[int, int, int]] = []  # Start, end and last operation, by address.
+    for slot, first, last, nbytes in lifetimes:
         living = [entry for entry in living if entry[2] >= first]
-        start, nbytes = 0, nbytes + -nbytes % ALIGNMENT
-        for taken_from, taken_to, _ in living:
-            if start + nbytes <= taken_from:
-                break
-            start = taken_to
-        living = sorted([*living, (start, start + nbytes, last)])
-        offsets[slot], size = start, max(size, start + nbytes)
-    return offsets, size
+        start, at, nbytes = 0, 0, nbytes + -nbytes % ALIGNMENT
+        while at < len(living) and start + nbytes > living[at][0]:
+            start, at = living[at][1], at + 1
+        living.insert(at, (start, start + nbytes, last))
+        starts[slot], size = start, max(size, start + nbytes + margin)
+    return Arena(starts, size)

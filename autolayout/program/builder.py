@@ -1,166 +1,207 @@
-"""A layer's work as data: launches of routines and calls of torch, over windows of slots.
+"""Collects the buffers and operations of a program.
 
->>> import torch
->>> from autolayout.targets.runner import Runner
->>> schedule = Schedule(compiles=False)
->>> x = schedule.given(torch.empty(2, 3))
->>> doubled = schedule.new((2, 3))
->>> schedule.write(lambda x, out: torch.add(x, x, out=out), x, doubled)
->>> Runner(schedule, [doubled])(torch.ones(2, 3))[0].sum()
-tensor(12.)
+>>> from autolayout.program.call import named
+>>> builder = Builder()
+>>> x = builder.given((2, 3), (1, 2), torch.float32)
+>>> rows = builder.laid_out(x, (0, 1))
+>>> doubled = builder.call(named(torch.mul, 2), [rows], like=rows)
+>>> print(builder.finish([doubled]))
+%0: input float32 [2, 3]
+%1: temporary float32 [2, 3] at byte 0
+%2: made float32 [2, 3]
+copy %0[2:1 3:2], %1[2:3 3:1]
+%2 = mul(2) %1[2:3 3:1]
+return %2[2:3 3:1]
 """
 
-import math
+import copy
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
-from autolayout.program.operations import Window
+from autolayout.program.arena import Arena, Lifetime, plan
+from autolayout.program.call import Call, named
+from autolayout.program.operations import Copy, Launch, Library, Operation
+from autolayout.program.program import Buffer, Packed, Program, Role
+from autolayout.program.windows import Window, dense, is_dense, reshaped, sliced, viewed
 from autolayout.support.strides import Order, dense_strides
-from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.targets.cpu.routines.routine import Routine, packed
+from autolayout.support.tables import BindingTable
 
+B = TypeVar("B", bound="Builder")
 
-class Derivation(NamedTuple):
-    """How to make a packed or transformed copy of a weight."""
-
-    key: Hashable  # Equal keys make equal copies of one tensor.
-    make: Callable[..., Tensor]  # Takes the weight, and any others that are folded into it.
-    nbytes: int
-
-
-class Wanted(NamedTuple):
-    """A kept copy, with the positions of its weights among a run's tensors. The first owns it."""
-
-    derivation: Derivation
-    sources: tuple[int, ...]
-
-
-# Makes the function that finds some copies, or makes them, given a run's tensors.
-Keep = Callable[[Sequence[Wanted]], Callable[[Sequence[Tensor]], list[Tensor]]]
+# A target's kernel for a copy, if it has one. Without a source, it writes zeros.
+Copier = Callable[[Window | None, Window], Launch | None]
+Emit = Callable[["Builder", Window], Window]
 
 
 class Folding(NamedTuple):
     """A function of steady weights. It runs only when a copy is made from its result."""
 
-    key: Hashable
-    function: Callable[..., Tensor]
+    key: str  # Equal for equal functions.
+    call: Call
     sources: tuple[int, ...]  # Slots.
 
 
-class Launch(NamedTuple):
-    routine: Routine
-    parameters: bytes
-    windows: tuple[Window | None, ...]
+_packings: BindingTable[Program] = BindingTable(4096)  # They serve every shape of a model's input.
 
 
-class TorchCall(NamedTuple):
-    function: Callable[..., Any]
-    windows: tuple[Window | None, ...]
-    makes: int | None = None  # The slot that takes its result.
+class Builder:
+    """With a `copier`, the program may have kernels."""
 
+    def __init__(self, copier: Copier | None = None) -> None:
+        self.copier = copier
+        self.buffers: list[Buffer] = []
+        self.operations: list[Operation] = []
+        self.steady: set[int] = set()  # The slots of weights of which a copy may be kept.
+        self.margin = 0  # Kernels may read so many bytes beyond a temporary buffer.
+        self._foldings: dict[int, Folding] = {}  # By the slot that stands for one.
+        self._packed: list[Packed] = []
+        self._derived: dict[Hashable, Window] = {}  # Copies that several operations may need.
 
-class Fetch(NamedTuple):
-    """Takes a kept copy, given the whole slots of its weights."""
+    def fork(self: B) -> B:
+        """A builder with the same buffers, and no operations yet. It must pack no weights."""
+        fork = copy.copy(self)
+        fork.buffers, fork.operations, fork._derived = list(self.buffers), [], {}
+        return fork
 
-    derivation: Derivation
-    windows: tuple[Window, ...]
-    makes: int
+    def buffer(self, role: Role, like: Window) -> Window:
+        _, dtype, _, shape, strides = like
+        self.buffers.append(Buffer(role, dtype, shape, strides))
+        return Window(len(self.buffers) - 1, dtype, 0, shape, strides)
 
+    def whole(self, slot: int) -> Window:
+        _, dtype, shape, strides = self.buffers[slot]
+        return Window(slot, dtype, 0, shape, strides)
 
-Step = Launch | TorchCall | Fetch
+    def given(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Window:
+        """The next input. They come before all other buffers."""
+        return self.buffer(Role.INPUT, Window(-1, dtype, 0, tuple(shape), tuple(strides)))
 
-
-@dataclass
-class Schedule:
-    compiles: bool  # Copies may use a kernel.
-    steady: set[int] = field(default_factory=set)  # The slots of weights that may be copied.
-    steps: list[Step] = field(default_factory=list)
-    slots: list[Window] = field(default_factory=list)  # Each as a whole.
-    foldings: dict[int, Folding] = field(default_factory=dict)  # By the slot that stands for one.
-    inputs: list[int] = field(default_factory=list)
-    buffers: set[int] = field(default_factory=set)  # The slots that the runner must allocate.
-    derived: dict[tuple[Window, Hashable], Window] = field(default_factory=dict)  # From weights.
-    kernels: set[Kernel] = field(default_factory=set)
-
-    def given(self, tensor: Tensor) -> Window:
-        """The next argument of the runner, which will lie as `tensor` does."""
-        return self.given_as(tensor.shape, tensor.stride(), tensor.dtype)
-
-    def given_as(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Window:
-        self.inputs.append(len(self.slots))
-        return self._slot(shape, strides, dtype)
-
-    def new(
-        self, shape: Sequence[int], order: Order | None = None, dtype: torch.dtype = torch.float32
-    ) -> Window:
+    def new(self, shape: Sequence[int], dtype: torch.dtype, order: Order | None = None) -> Window:
         """A dense buffer, which lives from its first use to its last."""
-        self.buffers.add(len(self.slots))
-        return self._slot(shape, dense_strides(shape, order or range(len(shape))), dtype)
+        return self.buffer(Role.TEMPORARY, dense(shape, dtype, order))
 
-    def launch(
-        self, routine: Routine, threads: int, parameters: Any, *windows: Window | None
-    ) -> None:
-        self.kernels.add(routine)
-        self.steps.append(Launch(routine, packed(threads, parameters), windows))
+    def emit(self, operation: Operation) -> None:
+        self.operations.append(operation)
 
-    def write(self, function: Callable[..., Any], *windows: Window | None) -> None:
+    def write(self, call: Call, *windows: Window | None) -> None:
         """Call a function of tensors, which writes to one of them."""
-        self.steps.append(TorchCall(function, windows))
+        self.emit(Library(windows, call))
 
     def call(
-        self,
-        function: Callable[..., Any],
-        windows: Sequence[Window | None],
-        shape: Sequence[int],
-        strides: Sequence[int],
-        dtype: torch.dtype = torch.float32,
+        self, call: Call, windows: Sequence[Window | None], like: Window, role: Role = Role.MADE
     ) -> Window:
-        """Call a function that returns a tensor which lies so, in memory other than the arena."""
-        made = self._slot(shape, strides, dtype)
-        self.steps.append(TorchCall(function, tuple(windows), made.slot))
+        """Call a function whose result has the form of `like`, and is no view of the arena."""
+        made = self.buffer(role, like)
+        self.emit(Library(tuple(windows), call, made.slot))
         return made
 
+    def copy(self, source: Window | None, target: Window) -> None:
+        """Without a source, it writes zeros."""
+        if 0 in target.shape:
+            return
+        if launch := self.copier and self.copier(source, target):
+            self.emit(launch)
+        elif source is None:
+            self.write(named(torch.Tensor.zero_), target)
+        else:
+            self.emit(Copy((source, target)))
+
+    def laid_out(self, window: Window, order: Order) -> Window:
+        """The same values, dense in `order`: a copy, unless they already are."""
+        if is_dense(window, order):
+            return viewed(window, window.shape, dense_strides(window.shape, order))
+        if (key := (window, tuple(order))) not in self._derived:
+            self._derived[key] = self.new(window.shape, window.dtype, order)
+            self.copy(window, self._derived[key])
+        return self._derived[key]
+
+    def reshaped(self, window: Window, shape: Sequence[int]) -> Window:
+        found = reshaped(window, shape)
+        if found is None:
+            window = self.laid_out(window, tuple(range(len(window.shape))))
+            return viewed(window, shape, dense_strides(shape, range(len(shape))))
+        return found
+
+    def padded(self, x: Window, margins: Sequence[tuple[int, int]], order: Order) -> Window:
+        """With zeros before and after each of the last dimensions."""
+        margins = [*[(0, 0)] * (len(x.shape) - len(margins)), *margins]
+        shape = [size + sum(pair) for size, pair in zip(x.shape, margins, strict=True)]
+        out = inner = self.new(shape, x.dtype, order)
+        for dim, (size, (before, after)) in enumerate(zip(x.shape, margins, strict=True)):
+            if before or after:
+                self.copy(None, sliced(inner, dim, 0, before))
+                self.copy(None, sliced(inner, dim, before + size, after))
+                inner = sliced(inner, dim, before, size)
+        self.copy(x, inner)
+        return out
+
     def folded(self, folding: Folding, like: Window) -> Window:
-        """A steady weight that needs no memory, unless a step reads it directly."""
-        made = self._slot(like.shape, like.strides, like.dtype)
-        self.foldings[made.slot] = folding
+        """A steady weight that needs no memory, unless an operation reads it directly."""
+        made = self.buffer(Role.PACKED, like)
+        self._foldings[made.slot] = folding
         self.steady.add(made.slot)
         return made
 
-    def fetch(self, weight: Window, derivation: Derivation, like: Window | None = None) -> Window:
-        """The kept copy of a steady weight. Without `like`, only torch can read it."""
-        made = self._slot(*((like.shape, like.strides) if like else ((), ())), weight.dtype)
-        self.steps.append(self.fetching(weight, derivation, made.slot))
-        return made
+    def derived(self, weight: Window, key: Hashable, emit: Emit, nbytes: int = 0) -> Window:
+        """What `emit` makes of a weight: a kept copy if the weight is steady, else in every run.
 
-    def fetching(self, weight: Window, derivation: Derivation, makes: int) -> Fetch:
-        key, function, sources = self.foldings.get(weight.slot) or ((), _itself, (weight.slot,))
+        Equal keys must make equal copies. `nbytes` is for a copy whose shape does not tell.
+        """
+        if weight.slot not in self.steady:
+            return emit(self, weight)
+        if (weight, key, Packed) not in self._derived:
+            packed = self._packing(len(self.buffers), weight, key, emit, nbytes)
+            self._packed.append(packed)
+            self._derived[weight, key, Packed] = self.buffer(Role.PACKED, *packed.program.results)
+        return self._derived[weight, key, Packed]
 
-        def make(*tensors: Tensor) -> Tensor:
-            whole = function(*tensors)
-            start = whole.storage_offset() + weight.offset
-            return derivation.make(whole.as_strided(weight.shape, weight.strides, start))
+    def _packing(self, slot: int, weight: Window, key: Hashable, emit: Emit, nbytes: int) -> Packed:
+        folding = self._foldings.get(weight.slot)
+        sources = folding.sources if folding else (weight.slot,)
+        text = repr((key, folding and folding.key, weight[1:]))  # A string keeps its hash.
+        wholes = [self.buffers[source] for source in sources]
+        kind = text, self.copier, self.buffers[weight.slot], *wholes
+        if (program := _packings.get(kind)) is None:
+            own = Builder(self.copier)
+            whole, *_ = given = [own.given(x.shape, x.strides, x.dtype) for x in wholes]
+            if folding:
+                whole = own.call(folding.call, given, self.whole(weight.slot))
+            made = emit(own, weight._replace(slot=whole.slot))
+            program = _packings.remember(kind, own.finish([made]))
+        return Packed(slot, sources, text, program, nbytes or program.results[0].nbytes())
 
-        text = repr((derivation.key, key, weight[2:]))  # A string keeps its hash.
-        windows = tuple([self.slots[slot] for slot in sources])
-        return Fetch(Derivation(text, make, derivation.nbytes), windows, makes)
+    def arena(self, first: int = 0) -> Arena:
+        """Places the temporary buffers from the slot `first` on, by their first and last uses."""
+        begins: dict[int, int] = {}
+        ends: dict[int, int] = {}
+        for index, operation in enumerate(self.operations):
+            for window in operation.windows:
+                if window is not None:
+                    begins.setdefault(window.slot, index)
+                    ends[window.slot] = index
+        lifetimes = [
+            Lifetime(slot, begin, ends[slot], self.buffers[slot].nbytes())
+            for slot, begin in begins.items()
+            if slot >= first and self.buffers[slot].role is Role.TEMPORARY
+        ]
+        return plan(lifetimes, self.margin)
 
-    def _slot(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Window:
-        self.slots.append(Window(len(self.slots), dtype, 0, tuple(shape), tuple(strides)))
-        return self.slots[-1]
-
-
-def nbytes_of(window: Window) -> int:
-    return math.prod(window.shape) * window.dtype.itemsize
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def as_it_is(window: Window) -> Derivation:
-    return Derivation("itself", _itself, nbytes_of(window))
+    def finish(self, results: Sequence[Window], name: str = "") -> Program:
+        """Each of `results` must cover a buffer of its own. Nothing may be added afterwards."""
+        buffers, operations = self.buffers, self.operations
+        for slot, dtype, _, shape, strides in results:
+            if buffers[slot].role is Role.TEMPORARY:
+                buffers[slot] = Buffer(Role.RESULT, dtype, shape, strides)
+        if self._foldings:
+            read = {x.slot for each in operations for x in each.windows if x}
+            for slot in filter(read.__contains__, self._foldings):
+                self._packed.append(self._packing(slot, self.whole(slot), "", lambda _, x: x, 0))
+        launches = [x for each in operations for x in getattr(each, "launches", (each,))]
+        kernels = [launch.kernel for launch in launches if type(launch) is Launch]
+        kernels += [kernel for packed in self._packed for kernel in packed.program.kernels]
+        made = {x.makes for x in operations if type(x) is Library} - {x.slot for x in results}
+        made_bytes = sum(buffers[slot].nbytes() for slot in made if slot is not None)
+        parts = tuple(buffers), tuple(self._packed), tuple(operations), tuple(results)
+        return Program(*parts, self.arena(), made_bytes, tuple(dict.fromkeys(kernels)), name)

@@ -1,67 +1,79 @@
-"""The cost model's time for each operation."""
+"""The cost model's time for each operation. It only has to rank: the race has the last word."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-from autolayout.contraction.planning.costs import Rates, rates_of
 from autolayout.program.operations import (
     Copy,
-    Dim,
     Launch,
     Matmul,
     Multiply,
     MultiplySum,
     Operation,
     Pieces,
-    Program,
     Sum,
-    TorchEinsum,
-    Window,
+    turns,
 )
+from autolayout.program.program import Program
+from autolayout.program.windows import Window
 from autolayout.support.strides import is_contiguous
 
 _LAUNCH_SECONDS = 1.5e-6
 _NAIVE_BELOW = 400  # Torch multiplies smaller matrices in a plain loop, without BLAS.
 
 
-def program_seconds(program: Program) -> float:
-    rates = rates_of(program.problem, program.dtype)
+@dataclass(frozen=True)
+class Rates:
+    """A target's speeds in one dtype."""
+
+    products: float  # Multiply-adds per second in a large matrix product.
+    elements: float  # Elements per second through memory.
+    call: float  # Seconds per torch operator.
+    threads: int
+    on_host: bool
+
+    def step_seconds(self, products: float, elements: float) -> float:
+        return 3 * self.call + products / self.products + elements / self.elements
+
+
+def program_seconds(program: Program, rates: Rates) -> float:
+    """For the steps of a contraction. The times of layers are measured instead."""
     return sum(_seconds(operation, rates) for operation in program.operations)
 
 
 def _seconds(operation: Operation, rates: Rates) -> float:
     match operation:
-        case Copy(source, target) | Sum(source, target):
-            return _elementwise(rates, source, target)
-        case Multiply(left, right, target, ()):
-            return _elementwise(rates, left, right, target)
-        case Multiply(left, right, target, terms):
-            count = _count(terms)
+        case Copy(windows) | Sum(windows):
+            return _elementwise(rates, *windows)
+        case Multiply(three, ()):
+            return _elementwise(rates, *three)
+        case Multiply((left, right, target), terms):
+            count = turns(terms)
             further_reads = (count - 1) * (left.elements() + right.elements()) / rates.elements
             return 0.7 * count * (_elementwise(rates, left, right, target) + further_reads)
-        case MultiplySum(left, right, target, scratch, axis):
+        case MultiplySum((left, right, target, scratch), axis):
             volume, blocks = math.prod(left.shape), left.shape[axis] // scratch.shape[axis]
             seconds = _elementwise(rates, left, right) + _elementwise(rates, target)
             if rates.on_host and len(left.shape) > 3:  # Torch sums these one by one.
                 seconds += volume * 1e-9
             return seconds + volume / rates.elements + 6 * rates.call * blocks
-        case Matmul(left, right, target, looped, terms):
+        case Matmul((left, right, target), looped, terms):
             moved = left.elements() + right.elements() + target.elements()
             arithmetic = math.prod(left.shape[:-2]) * _one_product(rates, left.shape[-1], target)
-            return _count(looped + terms) * (arithmetic + moved / rates.elements + 4 * rates.call)
-        case Launch(kernel, parameters):
-            return parameters.seconds(kernel, rates) + _LAUNCH_SECONDS
-        case Pieces(launches, loops, threads):
+            return turns(looped + terms) * (arithmetic + moved / rates.elements + 4 * rates.call)
+        case Launch():
+            return _kernel_seconds(operation, rates) + _LAUNCH_SECONDS
+        case Pieces(launches, loops, room):
+            threads = room.shape[0]
             alone = replace(rates, products=rates.products / threads, threads=1)
-            piece = sum(x.parameters.seconds(x.kernel, alone) for x in launches)
+            piece = sum(_kernel_seconds(launch, alone) for launch in launches)
             return piece * math.prod([-(-dim.size // step) for dim, step in loops]) / threads
-        case TorchEinsum(work=work):
-            return sum(rates.step_seconds(*step) + 5 * rates.call for step in work)
+    return 0.0  # Whoever emits a library call knows its work.
 
 
-def _count(dims: Sequence[Dim]) -> int:
-    return math.prod([dim.size for dim in dims])
+def _kernel_seconds(launch: Any, rates: Rates) -> float:
+    return launch.parameters.seconds(launch.kernel, rates)
 
 
 def _elementwise(rates: Rates, *windows: Window) -> float:

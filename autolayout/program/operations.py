@@ -1,35 +1,16 @@
-"""A program as data: operations over windows of its operands, its result and its workspace.
+"""The operations of a program. Each lists the windows that it reads or writes.
 
-Lowerings write these, `operation_costs.py` estimates them, and `runtime/calls.py` binds them to
-torch's operators. They are named tuples, since every new signature makes its own.
+They are named tuples, since every new signature makes its own.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
+from autolayout.program.call import Call
+from autolayout.program.windows import Window
 
-from autolayout.contraction.planning.costs import Rates
-from autolayout.contraction.planning.paths import Path
-from autolayout.contraction.planning.problem import Problem
-from autolayout.contraction.planning.recipe import Variant
-from autolayout.targets.cpu.kernels.sequence import PiecesKernel, Sequencer
-from autolayout.targets.cpu.kernels.toolchain import Kernel
-
-
-class Window(NamedTuple):
-    """Part of a slot as a tensor. The slots are the operands, the result, and the workspace."""
-
-    slot: int
-    dtype: torch.dtype
-    offset: int  # In elements. Only in the workspace is it ever above 0.
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def elements(self) -> int:
-        """How many distinct elements it shows."""
-        return math.prod([n for n, stride in zip(self.shape, self.strides, strict=True) if stride])
+Kernel = Hashable  # It describes code that a target can build.
 
 
 class Dim(NamedTuple):
@@ -42,63 +23,59 @@ class Dim(NamedTuple):
 
 
 class Copy(NamedTuple):
-    source: Window
-    target: Window
+    windows: tuple[Window, Window]  # The source and the target.
 
 
 class Sum(NamedTuple):
     """Sums the dimensions in which the target has stride 0."""
 
-    source: Window
-    target: Window
-    by_slices: bool = False  # Add the terms one by one, each a long slice.
+    windows: tuple[Window, Window]
+    by_slices: bool  # Add the terms one by one, each a long slice.
 
 
 class Multiply(NamedTuple):
     """An elementwise product. With `terms`, one for each shift along those, added up."""
 
-    left: Window
-    right: Window
-    target: Window
+    windows: tuple[Window, Window, Window]  # The factors and the target.
     terms: tuple[Dim, ...] = ()
 
 
 class MultiplySum(NamedTuple):
-    """`Multiply` into `scratch`, then `Sum`, block by block along `axis`."""
+    """`Multiply` into scratch memory, then `Sum`, block by block along `axis`."""
 
-    left: Window
-    right: Window
-    target: Window
-    scratch: Window
+    windows: tuple[Window, Window, Window, Window]  # The factors, the target and the scratch.
     axis: int
 
 
 class Matmul(NamedTuple):
     """`mm` or `bmm`: one for each shift along `looped`, and added up along `terms`."""
 
-    left: Window
-    right: Window
-    target: Window
-    looped: tuple[Dim, ...] = ()
-    terms: tuple[Dim, ...] = ()
+    windows: tuple[Window, Window, Window]
+    looped: tuple[Dim, ...]
+    terms: tuple[Dim, ...]
+
+
+class Library(NamedTuple):
+    """Calls a function with a tensor for each window. Whatever a target lacks is one of these."""
+
+    windows: tuple[Window | None, ...]
+    call: Call
+    makes: int | None = None  # The slot that takes its result.
 
 
 class Parameters(Protocol):
-    """What a kernel is told at run time."""
+    """What a kernel is told at run time. That of a contraction's step has `seconds` too."""
 
-    def numbers(self) -> list[int]:
-        """In the order in which the kernel reads them."""
-
-    def seconds(self, kernel: Any, rates: Rates) -> float:
-        """The cost model's time for the kernel's work."""
+    def packed(self) -> bytes:
+        """As the kernel reads them."""
 
 
 class Launch(NamedTuple):
     """Calls a kernel with its parameters, and a pointer to the start of each window."""
 
-    kernel: Kernel
+    windows: tuple[Window | None, ...]
+    kernel: Any
     parameters: Parameters
-    pointers: tuple[Window, ...]
 
 
 class Pieces(NamedTuple):
@@ -108,39 +85,19 @@ class Pieces(NamedTuple):
     """
 
     launches: tuple[Launch, ...]
-    loops: tuple[tuple[Dim, int], ...]  # With strides in the operands and the result; and a step.
-    threads: int
-    start: int  # From this byte of the workspace on, each thread has its own,
-    room: int  # this far apart.
+    loops: tuple[tuple[Dim, int], ...]  # With a stride in each of the first slots; and a step.
+    room: Window  # A row of bytes for each thread. Windows in its slot lie in the thread's own.
+
+    @property
+    def windows(self) -> list[Window | None]:
+        return [self.room, *(window for launch in self.launches for window in launch.windows)]
 
 
-class TorchEinsum(NamedTuple):
-    """The whole contraction by `torch.einsum`, along a path."""
-
-    path: Path
-    work: tuple[tuple[int, float], ...]  # For each step, its products and the elements it moves.
-    returns_result: bool  # Torch's result has the strides that are wanted, and needs no copy.
+Operation = Copy | Sum | Multiply | MultiplySum | Matmul | Library | Launch | Pieces
 
 
-Operation = Copy | Sum | Multiply | MultiplySum | Matmul | Launch | Pieces | TorchEinsum
-
-
-class Program(NamedTuple):
-    problem: Problem
-    dtype: torch.dtype  # The working dtype.
-    operations: tuple[Operation, ...]
-    steps: tuple[Variant, ...]
-    buffers: tuple[tuple[frozenset[str], int], ...]  # The labels and the bytes of each.
-    copied_bytes: int
-    workspace_bytes: int
-    hidden_bytes: int  # The most that a torch operator allocates for itself.
-
-    def kernels(self) -> list[Kernel]:
-        found = [operation.kernel for operation in self.operations if type(operation) is Launch]
-        joining = [Sequencer()] * (len(found) > 1)
-        if self.operations and type(last := self.operations[-1]) is Pieces:
-            found += PiecesKernel(), *[launch.kernel for launch in last.launches]
-        return found + joining
+def turns(dims: Sequence[Dim]) -> int:
+    return math.prod([dim.size for dim in dims])
 
 
 def shifts(dims: Sequence[Dim], views: int) -> list[list[int]]:

@@ -132,6 +132,9 @@ class Symbol:
     def __neg__(self) -> "Symbol":
         return 0 - self
 
+    def __abs__(self) -> "Symbol":
+        return self if self >= 0 else -self
+
     def __bool__(self) -> bool:
         return self != 0
 

@@ -1,9 +1,38 @@
-"""Views of windows, as torch has them of tensors. A stride may be negative, for kernels."""
+"""Windows of buffers, and their views, as torch has them of tensors."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from autolayout.program.operations import Window
+import torch
+
 from autolayout.support.strides import Order, dense_strides
+
+
+class Window(NamedTuple):
+    """Part of a buffer as a tensor. For a kernel, a stride may be negative."""
+
+    slot: int  # The buffer's number, or -1 for a mere form.
+    dtype: torch.dtype
+    offset: int  # In elements.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def elements(self) -> int:
+        """How many distinct elements it shows."""
+        return math.prod([n for n, stride in zip(self.shape, self.strides, strict=True) if stride])
+
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        dims = " ".join(f"{n}:{stride}" for n, stride in zip(self.shape, self.strides, strict=True))
+        return f"%{self.slot}" + f"+{self.offset}" * bool(self.offset) + f"[{dims}]" * bool(dims)
+
+
+def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Window:
+    """The form of a tensor without gaps."""
+    return Window(-1, dtype, 0, tuple(shape), dense_strides(shape, order or range(len(shape))))
 
 
 def viewed(window: Window, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Window:

@@ -61,3 +61,9 @@ def is_inflated(tensor: Tensor) -> bool:
     return tensor.numel() > span(tensor) or any(
         stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
+
+
+def even_blocks(size: int, largest: int, unit: int = 1) -> int:
+    """The size of the fewest equal blocks of about `largest` at most, as a multiple of `unit`."""
+    each = -(-size // -(-size // max(largest, 1)))
+    return -(-each // unit) * unit

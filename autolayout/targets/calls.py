@@ -1,6 +1,7 @@
-"""Binds each operation of a program to torch's operators, or through `launches` to kernels."""
+"""Binds the operations that are no kernels to torch's own operators."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -8,93 +9,92 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout.contraction.planning.paths import Path
-from autolayout.contraction.planning.problem import Problem
-from autolayout.contraction.planning.torch_rules import along
 from autolayout.hardware.allocation import copy_into
 from autolayout.program.operations import (
     Copy,
     Dim,
-    Launch,
+    Library,
     Matmul,
     Multiply,
     MultiplySum,
     Operation,
-    Pieces,
-    Program,
     Sum,
-    TorchEinsum,
-    Window,
     shifts,
 )
+from autolayout.program.program import Program, Role
+from autolayout.program.windows import Window
 from autolayout.support.strides import is_contiguous
-from autolayout.targets.cpu import launches
+from autolayout.targets.target import Action, Slots
 from autolayout.torch_api.profiling import logger, named_range
 
-Slots = Sequence[Tensor]  # The operands, the result, and the workspace in two dtypes.
-Call = Callable[[Slots], Any]
-Getter = Callable[[Slots], Tensor]
+Getter = Callable[[Any], Any]  # Of the slots.
+
+# By the text of their calls. Programs for other sizes often need the same.
+_constants: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
 
 
-def bind(operation: Operation, problem: Problem) -> Call:
+def bind(operation: Operation, program: Program) -> Action:
     """A function that carries the operation out, and decides nothing."""
-    return _BINDERS[type(operation)](operation, problem)
+    return _BINDERS[type(operation)](operation, program)
 
 
-def bind_all(program: Program) -> list[Call]:
-    """Kernels that follow each other run as one call."""
-    calls = []
-    for kind, group in itertools.groupby(program.operations, type):
-        operations: list[Any] = list(group)
-        if kind is Launch and len(operations) > 1:
-            calls.append(launches.in_turn(operations, program.problem))
-        else:
-            calls += [bind(operation, program.problem) for operation in operations]
-    return calls
+def bind_allocating(program: Program) -> Callable[[Sequence[Tensor]], Tensor] | None:
+    """The program as a function of its inputs, if it is one torch operator that can allocate.
 
-
-def bind_allocating(operation: Operation, problem: Problem) -> Getter | None:
-    """For a program of this one operation: a function of the operands alone, if there is one.
-
-    Letting torch allocate the result spares a tiny call a third of its time.
+    That spares a tiny call a third of its time.
     """
-    match operation:
-        case TorchEinsum(path, returns_result=True):
-            return _torch_einsum(path, problem)
-        case Matmul(left, right, target, (), ()):
+    match program.operations, program.results:
+        case [Library(windows, call, makes)], [result] if makes == result.slot and _are_inputs(
+            windows, program
+        ):
+            function = call.bound()
+            return lambda inputs: function(*inputs)
+        case [Matmul((left, right, target), (), ())], [result]:
             product = torch.mm if len(target.shape) == 2 else torch.bmm
-            x, y = _getter(left, problem), _getter(right, problem)
-            return _as_result(lambda slots: product(x(slots), y(slots)), target, problem)
-        case Sum(source, target, False):
-            read, axes, dtype = _getter(source, problem), _summed_axes(target), target.dtype
-            call = lambda slots: torch.sum(read(slots), axes, dtype=dtype)  # noqa: E731
-            return _as_result(call, _where_kept(target, target), problem)
+            x, y = _getters((left, right), program)
+            return _as_result(lambda inputs: product(x(inputs), y(inputs)), target, result)
+        case [Sum((source, target), False)], [result]:
+            read, axes, dtype = _getter(source, program), _summed_axes(target), target.dtype
+            summing = lambda inputs: torch.sum(read(inputs), axes, dtype=dtype)  # noqa: E731
+            return _as_result(summing, _where_kept(target, target), result)
     return None
 
 
-def _as_result(call: Getter, made: Window, problem: Problem) -> Getter | None:
+def _are_inputs(windows: Sequence[Any], program: Program) -> bool:
+    wholes = [
+        Window(slot, x.dtype, 0, x.shape, x.strides) for slot, x in enumerate(program.buffers)
+    ]
+    return list(windows) == wholes[:-1]
+
+
+def _as_result(call: Getter, made: Window, result: Window) -> Getter | None:
     """`call` returns a contiguous tensor in the shape of `made`."""
-    shape, strides = problem.result.shape, problem.result.strides
+    shape, strides = result.shape, result.strides
     if not is_contiguous(made.shape, made.strides):
         return None
     if (shape, strides) == (made.shape, made.strides):
         return call
-    return lambda slots: call(slots).as_strided(shape, strides)
+    return lambda inputs: call(inputs).as_strided(shape, strides)
 
 
-def _getter(window: Window, problem: Problem) -> Getter:
-    slot, _, offset, shape, strides = window
-    result_slot = len(problem.operands)
-    if slot > result_slot:
-        return lambda slots: slots[slot].as_strided(shape, strides, offset)
-    held = problem.result if slot == result_slot else problem.operands[slot]
-    if held.shape == shape and held.strides == strides:
+def _getter(window: Window | None, program: Program) -> Getter:
+    if window is None:
+        return lambda slots: None
+    slot, dtype, offset, shape, strides = window
+    if slot in program.arena.starts:
+        start = program.arena.starts[slot] // dtype.itemsize + offset
+        return lambda slots: slots[-1][dtype].as_strided(shape, strides, start)
+    if offset:
+        return lambda slots: (x := slots[slot]).as_strided(
+            shape, strides, x.storage_offset() + offset
+        )
+    if program.buffers[slot][2:] == (shape, strides):
         return itemgetter(slot)
     return lambda slots: slots[slot].as_strided(shape, strides)
 
 
-def _getters(windows: Sequence[Window], problem: Problem) -> list[Getter]:
-    return [_getter(window, problem) for window in windows]
+def _getters(windows: Sequence[Window | None], program: Program) -> list[Getter]:
+    return [_getter(window, program) for window in windows]
 
 
 def _shifted(tensor: Tensor, shift: int) -> Tensor:
@@ -111,25 +111,25 @@ def _where_kept(window: Window, target: Window) -> Window:
     return window._replace(shape=shape, strides=strides)
 
 
-def _copy(operation: Copy, problem: Problem) -> Call:
-    source, target = _getters(operation, problem)
-    nbytes = operation.target.elements() * operation.target.dtype.itemsize
+def _copy(operation: Copy, program: Program) -> Action:
+    source, target = _getters(operation.windows, program)
+    nbytes = operation.windows[1].nbytes()
 
     def call(slots: Slots) -> None:
-        logger.debug("%s: copy of %d bytes", problem.equation.name, nbytes)
+        logger.debug("%s: copy of %d bytes", program.name, nbytes)
         with named_range("copy"):
             copy_into(target(slots), source(slots))
 
     return call
 
 
-def _sum(operation: Sum, problem: Problem) -> Call:
-    source, target, by_slices = operation
-    axes, write = _summed_axes(target), _getter(_where_kept(target, target), problem)
+def _sum(operation: Sum, program: Program) -> Action:
+    (source, target), by_slices = operation
+    axes, write = _summed_axes(target), _getter(_where_kept(target, target), program)
     if not by_slices:
-        read = _getter(source, problem)
+        read = _getter(source, program)
         return lambda slots: torch.sum(read(slots), axes, dtype=target.dtype, out=write(slots))
-    first_slice = _getter(_where_kept(source, target), problem)
+    first_slice = _getter(_where_kept(source, target), program)
     terms = shifts([Dim("", source.shape[axis], (source.strides[axis],)) for axis in axes], 1)
 
     def call(slots: Slots) -> None:
@@ -141,8 +141,8 @@ def _sum(operation: Sum, problem: Problem) -> Call:
     return call
 
 
-def _multiply(operation: Multiply, problem: Problem) -> Call:
-    x, y, z = _getters(operation[:3], problem)
+def _multiply(operation: Multiply, program: Program) -> Action:
+    x, y, z = _getters(operation.windows, program)
     further_terms = shifts(operation.terms, 2)[1:]
 
     def call(slots: Slots) -> None:
@@ -154,12 +154,12 @@ def _multiply(operation: Multiply, problem: Problem) -> Call:
     return call
 
 
-def _multiply_sum(operation: MultiplySum, problem: Problem) -> Call:
-    left, right, target, scratch, axis = operation
+def _multiply_sum(operation: MultiplySum, program: Program) -> Action:
+    (left, right, target, scratch), axis = operation
     axes, rows, dtype = _summed_axes(target), scratch.shape[axis], target.dtype
     shape = tuple([n if s else 1 for n, s in zip(target.shape, target.strides, strict=True)])
     written = target._replace(shape=shape, strides=tuple([s or 1 for s in target.strides]))
-    x, y, z, room = _getters((left, right, written, scratch), problem)
+    x, y, z, room = _getters((left, right, written, scratch), program)
 
     def whole(slots: Slots) -> None:
         products = torch.mul(x(slots), y(slots), out=room(slots))
@@ -174,20 +174,18 @@ def _multiply_sum(operation: MultiplySum, problem: Problem) -> Call:
     return whole if rows == left.shape[axis] else by_blocks
 
 
-def _matmul(operation: Matmul, problem: Problem) -> Call:
-    left, right, target, looped, terms = operation
+def _matmul(operation: Matmul, program: Program) -> Action:
+    (left, right, target), looped, terms = operation
+    getters = x, y, z = _getters(operation.windows, program)
     is_batched = len(target.shape) == 3
     product = torch.bmm if is_batched else torch.mm
     if not (looped or terms):
-        x, y, z = _getters((left, right, target), problem)
         return lambda slots: product(x(slots), y(slots), out=z(slots))
     accumulate = Tensor.baddbmm_ if is_batched else Tensor.addmm_
 
     def call(slots: Slots) -> None:
-        x, y, z = [slots[window.slot] for window in (left, right, target)]
-        x_at, y_at, z_at = [
-            slots[w.slot].storage_offset() + w.offset for w in (left, right, target)
-        ]
+        x, y, z = firsts = [get(slots) for get in getters]
+        x_at, y_at, z_at = map(Tensor.storage_offset, firsts)
         offsets = shifts(terms, 3)
         for i, j, k in shifts(looped, 3):
             out = z.as_strided(target.shape, target.strides, z_at + k)
@@ -202,25 +200,33 @@ def _matmul(operation: Matmul, problem: Problem) -> Call:
     return call
 
 
-def _torch_einsum(path: Path, problem: Problem) -> Getter:
-    run = along(problem.equation, [operand.shape for operand in problem.operands], path)
-    if (dtype := problem.dtype) is None or all(x.dtype == dtype for x in problem.operands):
-        return run
-    return lambda operands: run([x.to(dtype) for x in operands])
+def _library(operation: Library, program: Program) -> Action:
+    windows, call, makes = operation
+    function, getters = call.bound(), _getters(windows, program)
+    if makes is None:
+        return lambda slots: function(*[get(slots) for get in getters])
+    if program.buffers[makes].role is Role.CONSTANT:
+        function = _remembering(function, repr(call))
+    return lambda slots: slots.__setitem__(makes, function(*[get(slots) for get in getters]))
 
 
-def _torch_einsum_and_copy(operation: TorchEinsum, problem: Problem) -> Call:
-    contract, count = _torch_einsum(operation.path, problem), len(problem.operands)
-    return lambda slots: copy_into(slots[count], contract(slots[:count]))
+def _remembering(function: Callable[[], Tensor], key: str) -> Callable[[], Tensor]:
+    held: list[Tensor] = []
+
+    def value() -> Tensor:
+        if not held:
+            known = _constants.get(key)
+            held.append(_constants.setdefault(key, function()) if known is None else known)
+        return held[0]
+
+    return value
 
 
-_BINDERS: dict[type, Callable[[Any, Problem], Call]] = {
+_BINDERS: dict[type, Callable[[Any, Program], Action]] = {
     Copy: _copy,
     Sum: _sum,
     Multiply: _multiply,
     MultiplySum: _multiply_sum,
     Matmul: _matmul,
-    Launch: launches.single,
-    Pieces: launches.in_pieces,
-    TorchEinsum: _torch_einsum_and_copy,
+    Library: _library,
 }

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autolayout.contraction.planning.problem import Operand
 from autolayout.hardware.allocation import empty_strided
 from autolayout.hardware.memory import can_spare
-from autolayout.layers.steps.builder import ALIGNMENT
+from autolayout.program.arena import ALIGNMENT
+from autolayout.program.windows import Window
 from autolayout.support.lazy import lazy
 from autolayout.torch_api.tensors import tensors_on_storage
 
@@ -96,18 +96,19 @@ _blocks: list[list[_Block]] = []
 _UNHELD = _block_of(torch.empty(1, device="cpu")).holders()
 
 
-def new_result(result: Operand, recycle: bool) -> Tensor:
+def new_result(result: Window, device: torch.device, recycle: bool) -> Tensor:
     """An uninitialised dense tensor that shares memory with no living one."""
     nbytes = result.nbytes()
-    wanted = recycle and result.device.type == "cpu"
-    if not (wanted and RECYCLED_FROM_BYTES <= nbytes <= MAX_RECYCLED_BYTES):
-        return empty_strided(result.shape, result.strides, result.dtype, result.device)
+    if not (
+        recycle and device.type == "cpu" and RECYCLED_FROM_BYTES <= nbytes <= MAX_RECYCLED_BYTES
+    ):
+        return empty_strided(result.shape, result.strides, result.dtype, device)
     blocks = [block for block in _take() if block.storage.nbytes() == block.nbytes]
     free = next((b for b in blocks[::-1] if b.nbytes == nbytes and b.holders() == _UNHELD), None)
     if free is not None:
         blocks.remove(free)
     if free is not None and free.is_unchanged():
-        tensor = torch.empty(0, dtype=result.dtype, device=result.device)
+        tensor = torch.empty(0, dtype=result.dtype, device=device)
         tensor.set_(free.storage, 0, result.shape, result.strides)
     else:
         while (
@@ -117,8 +118,8 @@ def new_result(result: Operand, recycle: bool) -> Tensor:
             del blocks[0]
         if not can_spare(nbytes + sum(block.nbytes for block in blocks)):
             blocks.clear()
-            return empty_strided(result.shape, result.strides, result.dtype, result.device)
-        tensor = empty_strided(result.shape, result.strides, result.dtype, result.device)
+            return empty_strided(result.shape, result.strides, result.dtype, device)
+        tensor = empty_strided(result.shape, result.strides, result.dtype, device)
     _blocks[:] = [[*blocks, _block_of(tensor)]]
     return tensor
 

@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from autolayout.errors import DeclinedError
-from autolayout.hardware.devices import backend_for
+from autolayout.hardware.devices import CPU, backend_for
 from autolayout.hardware.memory import free_host_bytes
-from autolayout.program.builder import Derivation, Wanted
+from autolayout.program.program import Packed
 from autolayout.settings import Settings
 from autolayout.support.strides import span
 from autolayout.support.tables import BoundedTable
 from autolayout.targets.cpu.kernels.checksum import SUM_BYTES, Checksums
+from autolayout.targets.runner import Runner
 from autolayout.torch_api.cover import pausing
 from autolayout.torch_api.libraries import bytes_held
 from autolayout.torch_api.modes import in_backward
@@ -44,7 +45,7 @@ class Policy(NamedTuple):
     def of(settings: Settings, room: int | None) -> "Policy":
         """`room` is what a dispatched call's limit leaves. Else the setting's limit holds."""
         if room is None and (limit := settings.memory_limit) is not None:
-            room = backend_for(torch.device("cpu")).allowed_bytes(limit)
+            room = backend_for(CPU).allowed_bytes(limit)
         return Policy(settings.weight_copies, None if room is None else room // 2)
 
 
@@ -153,17 +154,15 @@ def may_copy(tensor: Tensor, policy: Policy) -> bool:
 
 
 class Keeper:
-    """Gives the copies that a schedule wants of its inputs, whose shapes and strides are fixed.
+    """Gives the copies that a program wants of its inputs, whose shapes and strides are fixed.
 
     Raises `DeclinedError` if one cannot be made after all.
     """
 
-    def __init__(self, wanted: Sequence[Wanted], policy: Policy) -> None:
+    def __init__(self, wanted: Sequence[Packed], policy: Policy) -> None:
         self._positions = sorted({at for each in wanted for at in each.sources})
-        self._wanted = [
-            Wanted(derivation, tuple(map(self._positions.index, sources)))
-            for derivation, sources in wanted
-        ]
+        place = {at: index for index, at in enumerate(self._positions)}
+        self._wanted = [(packed, [place[at] for at in packed.sources]) for packed in wanted]
         self._policy = policy
         self._name = object()  # Unlike an `id`, no later keeper gets it.
 
@@ -193,12 +192,12 @@ class Keeper:
         if keeps_changing:
             raise DeclinedError("a weight keeps changing")
         copies, has_copied = [], False
-        for derivation, sources in self._wanted:
-            record, key = records[sources[0]], (derivation.key, views[sources[0]])
+        for packed, sources in self._wanted:
+            record, key = records[sources[0]], (packed.key, views[sources[0]])
             state = [(storage_id(weights[at]), views[at], stamp_of[at]) for at in sources]
             if key not in record.copies or record.copies[key][1] != state:
-                _require_room(weights[sources[0]], derivation.nbytes, self._policy)
-                made = pausing(derivation.make, *[weights[at] for at in sources])
+                _require_room(weights[sources[0]], packed.nbytes, self._policy)
+                made = pausing(_made, packed, [weights[at] for at in sources])
                 record.copies[key], has_copied = (made, state), True
                 record.nbytes = sum(bytes_held(copy) for copy, _ in record.copies.values())
             copies.append(record.copies[key][0])
@@ -210,15 +209,15 @@ class Keeper:
 
 
 def kept_for_trials(
-    copies: dict[Hashable, Tensor], policy: Policy, wanted: Sequence[Wanted]
+    copies: dict[Hashable, Tensor], policy: Policy, wanted: Sequence[Packed]
 ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
     """Like a `Keeper`, and at its cost, but the copies go when `copies` does."""
     stamps: dict[tuple[int, ...], Stamps] = {}
     readings: list[object] = []  # The last two.
 
-    def copy_of(derivation: Derivation, sources: list[Tensor]) -> Tensor:
-        if (key := (derivation.key, *map(storage_id, sources))) not in copies:
-            copies[key] = derivation.make(*sources)
+    def copy_of(packed: Packed, sources: list[Tensor]) -> Tensor:
+        if (key := (packed.key, *map(storage_id, sources))) not in copies:
+            copies[key] = _made(packed, sources)
         return copies[key]
 
     def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -228,7 +227,7 @@ def kept_for_trials(
         readings[:] = *readings[-1:], stamps[addresses].read(weights)
         if readings[0] != readings[-1]:  # Another thread has written to a weight.
             copies.clear()
-        return [copy_of(how, [tensors[at] for at in sources]) for how, sources in wanted]
+        return [copy_of(packed, [tensors[at] for at in packed.sources]) for packed in wanted]
 
     return fetch
 
@@ -242,6 +241,10 @@ def kept_bytes(tensor: Tensor) -> int:
 def why_passed_over(tensor: Tensor) -> str | None:
     refusal = _refusals.get(storage_id(tensor))
     return None if refusal is None else refusal.reason
+
+
+def _made(packed: Packed, weights: list[Tensor]) -> Tensor:
+    return Runner(packed.program, CPU, recycles=False)(weights)
 
 
 def _view_of(tensor: Tensor) -> Hashable:

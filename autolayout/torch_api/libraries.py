@@ -56,7 +56,7 @@ def linear(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 
-def pack_for_mkl(weight: Tensor, rows: int) -> Tensor:
+def pack_for_mkl(rows: int, weight: Tensor) -> Tensor:
     return torch.ops.mkl._mkl_reorder_linear_weight(weight.contiguous(), rows)
 
 
@@ -65,7 +65,7 @@ def mkl_packed_bytes(nbytes: int) -> int:
     return 2 * nbytes + _MKL_SPARE_BYTES
 
 
-def mkl_linear(x: Tensor, packed: Tensor, bias: Tensor | None, columns: int) -> Tensor:
+def mkl_linear(columns: int, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     """For the rows that it was packed for, it reads no more of the weight than its shape."""
     weight = x.as_strided((columns, x.size(1)), (0, 0))
     return torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, len(x))

@@ -7,9 +7,9 @@ import autolayout
 from autolayout.contraction import gradients
 from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.lowerings.lower import default_recipe
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
+from autolayout.layers.steps.variant import Variant
+from autolayout.support.dtypes import HALF_DTYPES
 from tests.contraction.like_torch import counting_launches
 
 

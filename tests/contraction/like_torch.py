@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.targets.cpu import launches as binding
+from autolayout.targets.lookup import HOST
 from tests.contraction.random_calls import assert_right, live_strides
 from tests.marks import needs_compiler
 
@@ -89,12 +89,14 @@ def run_script(source, **variables):
 
 @contextlib.contextmanager
 def counting_launches():
-    """Yields a list that gets the kernel of each launch, in programs bound within the block."""
-    launches, launcher = [], binding.launcher
+    """Yields a list that gets an entry for each entry into compiled code, in programs bound within
+    the block: the kernel, or None if there are several."""
+    launches, bind = [], HOST.bind
 
-    def counted(kernel, *rest):
-        call = launcher(kernel, *rest)
-        return lambda slots: (launches.append(kernel), call(slots))
+    def counted(operations, program):
+        action = bind(operations, program)
+        kernel = getattr(operations[0], "kernel", None) if len(operations) == 1 else None
+        return lambda slots: (launches.append(kernel), action(slots))
 
-    with mock.patch.object(binding, "launcher", counted):
+    with mock.patch.object(HOST, "bind", counted):
         yield launches

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.planning.recipe import Recipe
 from autolayout.engine.dispatcher import replace_plan
 from autolayout.engine.plan import Decision
+from autolayout.layers.steps.variant import Variant
 from autolayout.settings import current
 from autolayout.support.tables import forget_bindings
 from tests.contraction.like_torch import assert_like_torch, counting_launches

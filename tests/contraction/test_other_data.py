@@ -15,10 +15,11 @@ from autolayout.contraction.arguments import read_out
 from autolayout.contraction.describe import describe
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import cheapest, default_recipe, lower, try_variant
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.bound import Bound
+from autolayout.layers.steps.variant import Variant
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.random_calls import binder_of, random_call, strided
 from tests.data_kinds import (

@@ -62,7 +62,7 @@ def test_a_filled_template_equals_the_program_of_the_long_way(layout):
             others = list(resized(rng, equation, tensors, rng.choice(labels)))
             if found := fill(*numbers_of(others)):
                 slow = binder_of(equation, others, layout=layout)
-                assert found == (slow, slow.program(recipe)), equation
+                assert found == (slow, slow.lowered(recipe)), equation
                 assert again(numbers_of(others)), "it is of another spec"
             filled += bool(found) and numbers_of(others) != numbers
             refused += not found

@@ -24,7 +24,9 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 import autolayout
 from autolayout.hardware import devices
-from autolayout.targets import transfers
+from autolayout.targets.cuda.transfers import CudaTransfer
+from autolayout.targets.lookup import TARGETS
+from autolayout.targets.target import Target
 
 aten = torch.ops.aten
 
@@ -302,7 +304,7 @@ _libraries = []
 def install():
     """Register the device with torch, and have autolayout treat it as it treats CUDA."""
 
-    class SimTransfer(transfers.CudaTransfer):
+    class SimTransfer(CudaTransfer):
         def pinned(self, nbytes):
             return machine.pin(torch.full((nbytes,), 255, dtype=torch.uint8))
 
@@ -319,7 +321,7 @@ def install():
     library.impl("_copy_from", lambda source, to, flag=False: _copy(to, source), "PrivateUse1")
     _libraries.append(library)
     devices.BACKENDS["sim"] = devices.Cuda
-    transfers.TRANSFERS["sim"] = SimTransfer
+    TARGETS["sim"] = type("Sim", (Target,), {"transfer": SimTransfer})()
     _count_as_plain()
 
 

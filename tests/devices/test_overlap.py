@@ -6,8 +6,9 @@ import torch
 import autolayout
 from autolayout.contraction.planning import overlap
 from autolayout.contraction.search import candidates
-from autolayout.targets import transfers
-from autolayout.targets.transfers import CudaTransfer
+from autolayout.targets.cuda import transfers
+from autolayout.targets.cuda.transfers import CudaTransfer
+from autolayout.targets.lookup import target_for
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
 from tests.devices import simulator
@@ -49,7 +50,7 @@ def test_several_splits_race(device, monkeypatch):
 @pytest.mark.parametrize("split", [{}, {"i": 16}, {"j": 16}, {"i": 24, "k": 16}])
 def test_pinned_memory_crosses_as_it_lies(device, monkeypatch, split):
     monkeypatch.setattr(transfers, "DIRECT_FROM_BYTES", 32)
-    monkeypatch.setattr(type(transfers.transfer_for(device, 1)), "pinned", None)
+    monkeypatch.setattr(target_for(device).transfer, "pinned", None)
     a, b, out = [pinned(torch.randn(shape)) for shape in ((64, 48), (48, 40), (64, 40))]
     in_chunks(MATMUL, [a, b], split, out=out, device=device)
     assert_right(out, MATMUL, [a, b])

@@ -6,7 +6,7 @@ import torch
 import autolayout
 from autolayout.contraction.runtime import streaming
 from autolayout.targets import transfers
-from autolayout.targets.transfers import CudaTransfer
+from autolayout.targets.cuda.transfers import CudaTransfer
 from tests.contraction.random_calls import assert_right
 from tests.contraction.splits import in_chunks
 

@@ -18,7 +18,7 @@ from autolayout.engine.tuning.timing import Timing
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import STRATEGIES, graph
 from autolayout.graph.log import GraphLog
-from autolayout.graph.runtime.program import Program
+from autolayout.program.program import Program
 from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.like_torch import assert_like_torch
 from tests.marks import needs_compiler

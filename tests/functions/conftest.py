@@ -48,9 +48,9 @@ def aot():
 @pytest.fixture
 def inductor():
     """The real Inductor."""
-    from autolayout.functions.strategies.compiled import missing_compiler
+    from autolayout.targets.lookup import HOST
 
-    if reason := missing_compiler(torch.device("cpu")):
+    if reason := HOST.inductor_obstacle():
         pytest.skip(reason)
 
 

@@ -12,7 +12,7 @@ from autolayout.engine.plan import Decision
 from autolayout.graph.call import GraphCall
 from autolayout.graph.log import GraphLog
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice, Recipe
-from autolayout.graph.runtime.program import Program
+from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.torch_api import libraries
 from tests.operators.forcing import assert_same
@@ -46,14 +46,14 @@ def batch_norm(channels, kind=nn.BatchNorm2d, **options):
 @contextlib.contextmanager
 def programs_run():
     """Yields a list that gets each program as it gives a result."""
-    ran, real = [], Program.__call__
+    ran, real = [], BoundGraph.__call__
 
     def run(program, *args):
         result = real(program, *args)
         ran.append(program)
         return result
 
-    with mock.patch.object(Program, "__call__", run):
+    with mock.patch.object(BoundGraph, "__call__", run):
         yield ran
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from autolayout.errors import DeclinedError
-from autolayout.graph.runtime.program import Program
+from autolayout.graph.runtime.bound import BoundGraph
 from tests.graph.forcing import Net, forced
 
 calls = []
@@ -56,14 +56,14 @@ def test_a_graph_that_declines_at_its_end(middle):
     model, x = model_with(MIDDLES[middle]), torch.randn(4, 16)
     compiled = torch.compile(model, backend="autolayout")
     with forced("torch", compiled=False) as ran:
-        real = Program.__call__
+        real = BoundGraph.__call__
 
         def declining(*args):
             real(*args)
             raise DeclinedError
 
         compiled(x), ran.clear()
-        with mock.patch.object(Program, "__call__", declining):
+        with mock.patch.object(BoundGraph, "__call__", declining):
             assert_close(seeded(compiled, x), seeded(model, x))
     assert ran
 
@@ -72,7 +72,9 @@ def test_a_graph_that_declines_at_its_end(middle):
 def test_the_trials_of_the_backend_are_part_of_the_call(middle):
     model, x = model_with(MIDDLES[middle]), torch.randn(4, 16)
     compiled = torch.compile(model, backend="autolayout")
-    with mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as run:
+    with mock.patch.object(
+        BoundGraph, "__call__", autospec=True, side_effect=BoundGraph.__call__
+    ) as run:
         assert_close(seeded(compiled, x), seeded(model, x))
     assert run.call_count > 1
 

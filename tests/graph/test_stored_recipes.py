@@ -10,13 +10,14 @@ import autolayout
 from autolayout.engine.plan import Choice
 from autolayout.graph.log import GraphLog
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH
-from autolayout.targets.cpu.methods import METHODS
+from autolayout.layers.convolution import Layer
+from autolayout.targets.lookup import HOST
 from tests.graph.forcing import Net, batch_norm, is_available, programs_run
 from tests.marks import needs_compiler
 from tests.operators.forcing import assert_same
 from tests.stored_recipes import NUMBERS, alter, with_plan
 
-NAMES = [*METHODS, BY_TORCH, AS_CAPTURED]
+NAMES = [*HOST.lowerings[Layer], BY_TORCH, AS_CAPTURED]
 SOURCES = ["copy", "chain", "norm", "panels", "winograd", "depthwise", "../../evil"]
 
 

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 
 import autolayout
 from autolayout.engine.plan import Choice
+from autolayout.layers.convolution import Layer
 from autolayout.operators import entry
 from autolayout.operators.log import OperatorLog
 from autolayout.operators.recipe import Recipe
 from autolayout.operators.search.inputs import orders_of
-from autolayout.targets.cpu.methods import METHODS
+from autolayout.targets.lookup import HOST
 from tests.operators.forcing import assert_same, everything_long, everywhere
 from tests.operators.table.test_layers import parameter
 from tests.stored_recipes import NUMBERS, alter, with_plan
@@ -166,7 +167,7 @@ def test_altered_recipes(name, monkeypatch, results):
 @pytest.mark.parametrize("name", ["3x3", "depthwise", "addmm"])
 def test_methods_decline_half_precision_or_are_right(name, dtype, monkeypatch):
     call = Planted(monkeypatch, *layers(dtype)[name])
-    for method in METHODS:
+    for method in HOST.lowerings[Layer]:
         for compiled, size in [(False, 0), (False, 9), (True, 0), (True, 2), (True, 4)]:
             choice = Recipe(compiled, size=size, results=orders_of(call.want)).choice(method)
             got, is_refused = call.run(choice)

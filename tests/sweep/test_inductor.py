@@ -7,12 +7,12 @@ from torch._dynamo.utils import counters
 
 import autolayout
 from autolayout.functions.strategies import decompositions, fusible, inductor
-from autolayout.functions.strategies.compiled import missing_compiler
+from autolayout.targets.lookup import HOST
 from tests.data_kinds import KINDS, assert_same_elements, like
 from tests.sweep.fusible import differences, recording
 
 pytestmark = [
-    pytest.mark.skipif(bool(missing_compiler(torch.device("cpu"))), reason="needs a C++ compiler"),
+    pytest.mark.skipif(bool(HOST.inductor_obstacle()), reason="needs a C++ compiler"),
     pytest.mark.filterwarnings("ignore::FutureWarning"),
 ]
 

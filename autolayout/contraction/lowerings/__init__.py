@@ -1,33 +1,36 @@
-"""The ways to make one step of a path."""
+"""From a recipe to a program."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from autolayout.contraction.planning.recipe import Recipe, Variant
-from autolayout.layers.steps import gemm, multiply, reduce, unrolled
-from autolayout.layers.steps.builder import Builder, Step, View
-from autolayout.targets.cpu.steps import indexed, loops, tiles
+import torch
 
+from autolayout.contraction.planning.problem import Problem
+from autolayout.contraction.planning.recipe import Recipe
+from autolayout.layers.steps.builder import Step
+from autolayout.layers.steps.variant import Variant
+from autolayout.program.builder import Builder
+from autolayout.program.program import Program
+from autolayout.targets.lookup import all_lowerings
 
-@dataclass(frozen=True)
-class Lowering:
-    # The variants worth trying for a step.
-    variants: Callable[[Builder, Step], Iterable[Variant]]
-    # Adds the step's operations, frees its inputs and returns its output. For any variant at
-    # all, it does so rightly or raises `UnfitPlanError`.
-    emit: Callable[[Builder, Step, Variant], View]
-    compiled: bool = False
+LOWERINGS = all_lowerings(Step)
 
 
-LOWERINGS = {
-    "reduce": Lowering(reduce.variants, reduce.emit),
-    "gemm": Lowering(gemm.variants, gemm.emit),
-    "multiply": Lowering(multiply.variants, multiply.emit),
-    "unrolled": Lowering(unrolled.variants, unrolled.emit),
-    "loops": Lowering(loops.variants, loops.emit, compiled=True),
-    "tiles": Lowering(tiles.variants, tiles.emit, compiled=True),
-    "indexed": Lowering(indexed.variants, indexed.emit, compiled=True),
-}
+class Lowered(NamedTuple):
+    """A program, with what the planning of chunks and `explain` need to know of it."""
+
+    program: Program
+    dtype: torch.dtype  # What it computes in.
+    steps: tuple[Variant, ...]
+    buffers: tuple[tuple[frozenset[str], int], ...]  # The labels and the bytes of each.
+    copied_bytes: int
+    work: tuple[tuple[int, float], ...] = ()  # For torch's steps: products and elements moved.
+
+
+def with_operands(problem: Problem) -> Builder:
+    builder = Builder()
+    for operand in problem.operands:
+        builder.given(operand.shape, operand.strides, operand.dtype)
+    return builder
 
 
 def has_kernels(recipe: Recipe) -> bool:

@@ -2,14 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+import torch
+from torch import Tensor
+
+from autolayout.contraction.lowerings import Lowered, with_operands
 from autolayout.contraction.planning.paths import Path, PathStep, walk
-from autolayout.contraction.planning.problem import HALF_DTYPES, Problem
-from autolayout.program.operations import Program, TorchEinsum
+from autolayout.contraction.planning.problem import Problem
+from autolayout.contraction.planning.torch_rules import along
+from autolayout.hardware.allocation import copy_into
+from autolayout.program.call import named
+from autolayout.program.program import Role
+from autolayout.support.dtypes import HALF_DTYPES
 
 
-def plain_program(problem: Problem, path: Path, returns_result: bool) -> Program:
+def plain_program(problem: Problem, path: Path, returns_result: bool) -> Lowered:
     """`returns_result`: torch's result has the strides that are wanted, and needs no copy."""
     dtype, count = problem.dtype or problem.result.dtype, problem.count
     buffers: list[tuple[frozenset[str], int]] = []
@@ -29,7 +37,7 @@ def plain_program(problem: Problem, path: Path, returns_result: bool) -> Program
     work, peak, copied = [], 0, 0
     for index, step in enumerate(walk(terms, problem.result.labels, path)):
         copies = sum(allocate(x, count(x) * dtype.itemsize) for x in _copied(problem, step))
-        if dtype in HALF_DTYPES and problem.device.type == "cpu":
+        if dtype in HALF_DTYPES and problem.target.is_host:
             copies += sum(allocate(x, count(x) * 4) for x in _summed_in_float32(step))
         is_result = returns_result and index == len(path) - 1
         held.append(0 if is_result else allocate(step.output, count(step.output) * dtype.itemsize))
@@ -39,8 +47,26 @@ def plain_program(problem: Problem, path: Path, returns_result: bool) -> Program
         for number in step.numbers:
             if number >= len(terms):
                 held[number] = 0
-    operation = TorchEinsum(path, tuple(work), returns_result)
-    return Program(problem, dtype, (operation,), (), tuple(buffers), copied, 0, peak)
+    builder = with_operands(problem)
+    windows = list(map(builder.whole, range(len(terms))))
+    call = along(problem.equation, [operand.shape for operand in problem.operands], path)
+    if problem.dtype is not None and any(x.dtype != dtype for x in problem.operands):
+        call = named(_converting, call, dtype)
+    if returns_result:
+        result = builder.call(call, windows, problem.result.window())
+    else:
+        result = builder.buffer(Role.RESULT, problem.result.window())
+        builder.write(named(_into, call), result, *windows)
+    program = builder.finish([result])._replace(made_bytes=peak)
+    return Lowered(program, dtype, (), tuple(buffers), copied, tuple(work))
+
+
+def _converting(contract: Callable[..., Tensor], dtype: torch.dtype, *operands: Tensor) -> Tensor:
+    return contract(*[x.to(dtype) for x in operands])
+
+
+def _into(contract: Callable[..., Tensor], out: Tensor, *operands: Tensor) -> None:
+    copy_into(out, contract(*operands))
 
 
 def _copied(problem: Problem, step: PathStep) -> Iterator[frozenset[str]]:

@@ -9,8 +9,8 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 
-from autolayout.contraction.planning.costs import Rates
 from autolayout.contraction.planning.paths import walk
+from autolayout.program.costs import Rates
 
 _HUGE = 1e100
 _FIRST_TEMPERATURE = 0.3  # A move that makes its two steps this much slower passes 1 time in e.

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.planning.equation import Equation
+from autolayout.program.windows import Window
 from autolayout.support.strides import dense_strides, order_of
-
-HALF_DTYPES = (torch.float16, torch.bfloat16)
+from autolayout.targets.lookup import target_for
+from autolayout.targets.target import Target
 
 
 class Home(enum.Enum):
@@ -56,6 +57,9 @@ class Operand:
     def nbytes(self) -> int:
         return math.prod(self.compact_shape()) * self.dtype.itemsize
 
+    def window(self, slot: int = -1) -> Window:
+        return Window(slot, self.dtype, 0, self.shape, self.strides)
+
     def cut(self, sizes: Mapping[str, int]) -> "Operand":
         """A block of it. A dimension of size 1 broadcasts, so it stays."""
         shape = [min(n, sizes.get(x, n)) for x, n in zip(self.labels, self.shape, strict=True)]
@@ -88,6 +92,10 @@ class Problem:
     threads: int
     optimize: str | tuple[tuple[int, ...], ...] | None = None  # The caller's path search, or path.
 
+    @property
+    def target(self) -> Target:
+        return target_for(self.device)
+
     def count(self, labels: Iterable[str]) -> int:
         return math.prod([self.sizes[label] for label in labels])
 
@@ -105,7 +113,7 @@ class Problem:
     def streams(self) -> bool:
         """Whether blocks cross a bus to the accelerator that computes."""
         wholes = (*self.operands, self.result)
-        return self.device.type != "cpu" and any(x.device != self.device for x in wholes)
+        return not self.target.is_host and any(x.device != self.device for x in wholes)
 
     def cut(self, sizes: Mapping[str, int]) -> "Problem":
         """The contraction of blocks of at most `sizes`, where they lie."""
@@ -131,8 +139,3 @@ class Problem:
                 holders = (i for i, x in enumerate(self.operands) if label in x.labels)
                 live[min(holders, key=lambda i: self.count(live[i]))][label] = 0
         return live
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which sums of `dtype` accumulate."""
-    return torch.float32 if dtype in HALF_DTYPES else dtype

@@ -1,21 +1,20 @@
 """The plain call of an equation whose labels torch does not take: torch's einsum for each step."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from autolayout.contraction.planning.equation import LETTERS, Equation
 from autolayout.contraction.planning.paths import Path, walk
+from autolayout.program.call import Call, named
 from autolayout.torch_api.einsum import einsum_along
 
 _Step = tuple[str, tuple[int, ...], int]  # An equation, the numbers of its inputs and its output.
 
 
-def stepwise(
-    equation: Equation, shapes: Sequence[Sequence[int]], path: Path
-) -> Callable[[Sequence[Tensor]], Tensor]:
+def stepwise(equation: Equation, shapes: Sequence[Sequence[int]], path: Path) -> Call:
     """For operands of these shapes. Their dtypes are promoted, and the result is contiguous."""
     terms = [
         "".join([label for label, size in zip(term, shape, strict=True) if size != 1])
@@ -38,17 +37,17 @@ def stepwise(
         kept = "".join([x for x in dict.fromkeys("".join(inputs)) if x in step.output])
         terms.append(output if made == len(shapes) + len(path) - 1 else kept)
         steps.append((in_letters(inputs, terms[-1]), step.numbers, made))
+    return named(_run, squeezes, steps, shape)
 
-    def run(operands: Sequence[Tensor]) -> Tensor:
-        dtype = promoted([x.dtype for x in operands])
-        given = zip(operands, squeezes, strict=True)
-        held = dict(enumerate([(x.squeeze() if ones else x).to(dtype) for x, ones in given]))
-        for text, numbers, made in steps:
-            result = einsum_along(text, [held.pop(number) for number in numbers], None)
-            held[made] = result if dtype.is_floating_point else result.to(dtype)
-        return held.popitem()[1].contiguous().view(shape)
 
-    return run
+def _run(squeezes: list[bool], steps: list[_Step], shape: list[int], *operands: Tensor) -> Tensor:
+    dtype = promoted([x.dtype for x in operands])
+    given = zip(operands, squeezes, strict=True)
+    held = dict(enumerate([(x.squeeze() if ones else x).to(dtype) for x, ones in given]))
+    for text, numbers, made in steps:
+        result = einsum_along(text, [held.pop(number) for number in numbers], None)
+        held[made] = result if dtype.is_floating_point else result.to(dtype)
+    return held.popitem()[1].contiguous().view(shape)
 
 
 def in_letters(inputs: Sequence[str], output: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import opt_einsum
@@ -14,8 +14,10 @@ from torch import Tensor
 from autolayout.contraction.planning.equation import Equation
 from autolayout.contraction.planning.path_search import quick_path
 from autolayout.contraction.planning.paths import Path, left_to_right, walk
-from autolayout.contraction.planning.problem import HALF_DTYPES, Operand
+from autolayout.contraction.planning.problem import Operand
 from autolayout.contraction.planning.stepwise import promoted, stepwise
+from autolayout.program.call import Call, named
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.strides import order_of
 from autolayout.torch_api.einsum import einsum_along, einsum_path_search
 
@@ -57,14 +59,15 @@ def flat_path(path: Path) -> list[int] | None:
     return [int(position) for step in opt_einsum.paths.ssa_to_linear(path) for position in step]
 
 
-def along(
-    equation: Equation, shapes: Sequence[Sequence[int]], path: Path
-) -> Callable[[Sequence[Tensor]], Tensor]:
-    """Torch's own computation of any equation along a path."""
+def along(equation: Equation, shapes: Sequence[Sequence[int]], path: Path) -> Call:
+    """Torch's own computation of any equation along a path, as a function of the operands."""
     if not equation.suits_torch:
         return stepwise(equation, shapes, path)
-    text, flat = equation.text, flat_path(path)
-    return lambda operands: einsum_along(text, operands, flat)
+    return named(_einsum, equation.text, flat_path(path))
+
+
+def _einsum(text: str, path: list[int] | None, *operands: Tensor) -> Tensor:
+    return einsum_along(text, operands, path)
 
 
 def torch_result(

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.stored import Converted, Stored
+from autolayout.hardware import memmaps
 from autolayout.support.interrupts import own
 from autolayout.support.strides import span
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from autolayout.contraction.lowerings import LOWERINGS
+from autolayout.contraction.lowerings import LOWERINGS, Lowered
 from autolayout.contraction.lowerings.lower import Bucket, build, default_recipe
 from autolayout.contraction.lowerings.plain import plain_program
 from autolayout.contraction.planning.overlap import overlapping
@@ -20,12 +20,11 @@ from autolayout.contraction.planning.splitting import (
 )
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.chunks import Chunked
-from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.contraction.runtime.whole import Whole
 from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
-from autolayout.program.operations import Program
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
 
-Runner = BoundProgram | Chunked
+Runner = Whole | Chunked
 
 # So many chunks of so little work would spend minutes in Python: the limit is refused instead.
 _MANY_CHUNKS = 1 << 18
@@ -67,7 +66,7 @@ class Binder:
             self.problem, recipe, self.torch_path
         )
 
-    def program(self, recipe: Recipe) -> Program:
+    def lowered(self, recipe: Recipe) -> Lowered:
         """The program of a recipe that needs no chunks."""
         if recipe.steps:
             return build(self.problem, recipe, self.bucket)
@@ -80,7 +79,7 @@ class Binder:
         if split or not self.problem.is_local():
             path = recipe.path or self.torch_path
             return self.chunked(recipe, in_convertible_blocks(self.problem, path, split))
-        return BoundProgram(self.program(recipe), self.keep_workspace and bool(recipe.steps))
+        return Whole(self.problem, self.lowered(recipe), self.keep_workspace and bool(recipe.steps))
 
     def chunked(self, recipe: Recipe, split: Split) -> Chunked:
         # In float16, the sum of one chunk can overflow where the whole sum does not.
@@ -90,10 +89,10 @@ class Binder:
         if widens and recipe.steps:
             recipe = replace(recipe, widen=True)
 
-        def make_inner(chunk: Problem) -> BoundProgram:
+        def make_inner(chunk: Problem) -> Whole:
             if widens and not recipe.steps:
                 chunk = replace(chunk, dtype=torch.float32)
-            return BoundProgram(replace(self, problem=chunk, plain_order=False).program(recipe))
+            return Whole(chunk, replace(self, problem=chunk, plain_order=False).lowered(recipe))
 
         return Chunked(self.problem, split, make_inner, self.keep_workspace)
 

@@ -88,13 +88,13 @@ class Bound:
         Mostly something else is large just now, and the next call will find room again.
         """
         binder, runner = replace(self.binder, keep_workspace=False), self.runner
-        recipe = self.recipe.without_kernels()
+        recipe, result = self.recipe.without_kernels(), binder.problem.result
         most = _MAX_FURTHER_CHUNKS + chunk_count(binder.problem, recipe.split)
         kept_memory.release()
         while chunk_count(binder.problem, recipe.split) <= most:
             try:
                 if out is None and runner is not self.runner:  # No chunk makes it smaller.
-                    out = new_result(binder.problem.result, recycle=False)
+                    out = new_result(result.window(), result.device, recycle=False)
                 return runner(operands, out)
             except own(RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

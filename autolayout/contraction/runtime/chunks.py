@@ -7,19 +7,19 @@ from dataclasses import replace
 from torch import Tensor
 
 from autolayout.contraction.planning.overlap import streamed_seconds
-from autolayout.contraction.planning.problem import Home, Operand, Problem, widened
+from autolayout.contraction.planning.problem import Home, Operand, Problem
 from autolayout.contraction.planning.splitting import Split, chunk_count, loop_order
 from autolayout.contraction.runtime import streaming
-from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.runtime.streaming import Chunk, Traffic
+from autolayout.contraction.runtime.whole import Whole
 from autolayout.hardware.allocation import copy_into, empty_strided
+from autolayout.program.operations import Kernel
+from autolayout.support.dtypes import widened
 from autolayout.support.interrupts import finishing
 from autolayout.support.progress import ProgressBar
 from autolayout.targets import kept_memory
-from autolayout.targets.cpu.kernels import toolchain
-from autolayout.targets.cpu.kernels.toolchain import Kernel
 from autolayout.targets.kept_memory import Workspace, new_result
-from autolayout.targets.transfers import Transfer, transfer_for
+from autolayout.targets.transfers import Transfer
 
 _FAN = 32  # No running sum of chunks gets more terms.
 
@@ -66,16 +66,16 @@ class Chunked:
         self,
         problem: Problem,
         split: Split,
-        make_inner: Callable[[Problem], BoundProgram],
+        make_inner: Callable[[Problem], Whole],
         keep_workspace: bool = False,
     ) -> None:
         self.problem = problem
         self.count = chunk_count(problem, split)
         self._make_inner = make_inner
         self._recycles = keep_workspace
-        self._keep_workspace = keep_workspace and problem.device.type == "cpu"
+        self._keep_workspace = keep_workspace and problem.target.is_host
         self.traffic = Traffic()  # Of the latest call.
-        self._inners: dict[tuple[int, ...], BoundProgram] = {}
+        self._inners: dict[tuple[int, ...], Whole] = {}
         output = problem.result.labels
         self.split = {label: split[label] for label in loop_order(problem, split)}
         self._sums = any(label not in output for label in split)
@@ -120,7 +120,7 @@ class Chunked:
         return [kernel for inner in self._inners.values() for kernel in inner.kernels()]
 
     def prepare(self) -> None:
-        toolchain.load(self.kernels())
+        self.problem.target.load(self.kernels())
 
     def _partial(self, sizes: Split) -> Operand:
         key = tuple(sizes.values())
@@ -129,7 +129,7 @@ class Chunked:
             self._partials[key] = replace(block, dtype=widened(block.dtype))
         return self._partials[key]
 
-    def _inner(self, sizes: Split) -> BoundProgram:
+    def _inner(self, sizes: Split) -> Whole:
         key = tuple(sizes.values())
         if key not in self._inners:
             chunk = self.problem.cut(sizes)
@@ -159,9 +159,10 @@ class Chunked:
         """Compute the chunks in `share`, by default all. The rest of `out` is left alone."""
         problem, result = self.problem, self.problem.result
         if out is None:
-            out = new_result(result, self._recycles)
+            out = new_result(result.window(), result.device, self._recycles)
         traffic = self.traffic = Traffic()
-        transfer = transfer_for(problem.device, self._largest_block)
+        kind = problem.target.transfer if self._largest_block else Transfer
+        transfer = kind(problem.device, self._largest_block)
         nbytes = self.workspace_bytes
         workspace = (kept_memory.borrow if self._keep_workspace else Workspace)(
             nbytes, transfer.device

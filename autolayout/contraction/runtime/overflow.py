@@ -16,10 +16,11 @@ from torch import Tensor
 from autolayout.contraction.planning.paths import Path, path_seconds, walk
 from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe
-from autolayout.contraction.runtime import memmaps
-from autolayout.contraction.runtime.memmaps import is_mapped, release_pages
 from autolayout.contraction.runtime.stored import Stored, slabs
+from autolayout.hardware import memmaps
+from autolayout.hardware.memmaps import is_mapped, release_pages
 from autolayout.support.strides import memory_order
+from autolayout.targets.lookup import on_host
 
 _SLAB_BYTES = 1 << 18
 _MAGNITUDES_BYTES = 1 << 20  # So many are made at a time, and stay in the cache.
@@ -37,7 +38,7 @@ _ORDINARY = {
 def can_be_checked(problem: Problem) -> bool:
     """Looking at a result on an accelerator would stall its queue."""
     dtype = problem.result.dtype
-    return (dtype.is_floating_point or dtype.is_complex) and problem.result.device.type == "cpu"
+    return (dtype.is_floating_point or dtype.is_complex) and on_host(problem.result.device)
 
 
 def has_other_intermediates(problem: Problem, recipe: Recipe, torch_path: Path) -> bool:

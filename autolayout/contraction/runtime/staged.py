@@ -12,9 +12,9 @@ from torch import Tensor
 
 from autolayout.contraction.planning.problem import Operand
 from autolayout.contraction.planning.stages import Stage
-from autolayout.contraction.runtime.memmaps import mark_mapped, mark_private
 from autolayout.contraction.runtime.stored import Stored
 from autolayout.errors import summary, warn_once
+from autolayout.hardware.memmaps import mark_mapped, mark_private
 from autolayout.support.interrupts import own
 from autolayout.targets.kept_memory import new_result
 from autolayout.units import format_bytes
@@ -49,7 +49,8 @@ class Staged:
             return self._in_one_stage(operands, out)
         first, second = self._stages
         self._contract(first.problem.equation.text, [operands[i] for i in first.numbers], scratch)
-        out = new_result(second.problem.result, recycle=False) if out is None else out
+        result = second.problem.result
+        out = new_result(result.window(), result.device, recycle=False) if out is None else out
         rest = [*(operands[i] for i in second.numbers), scratch]
         self._contract(second.problem.equation.text, rest, out)
         return out

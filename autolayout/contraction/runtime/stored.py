@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autolayout.contraction.runtime import memmaps
+from autolayout.hardware import memmaps
 from autolayout.hardware.allocation import empty_strided
+from autolayout.hardware.devices import CPU
 from autolayout.support.strides import Order, dense_strides, order_of
 
 _LIBRARIES = ("h5py", "zarr")
@@ -30,7 +31,7 @@ class Stored:
     starts: tuple[int, ...]
     shape: tuple[int, ...]
 
-    device = torch.device("cpu")
+    device = CPU
     is_cpu = True
     is_meta = requires_grad = False
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from autolayout.contraction.planning.problem import Home, Operand, Problem
 from autolayout.contraction.planning.splitting import touched_bytes
-from autolayout.contraction.runtime.memmaps import read_ahead, release_pages
 from autolayout.contraction.runtime.stored import Stored
 from autolayout.hardware import devices
 from autolayout.hardware.allocation import empty_strided
+from autolayout.hardware.memmaps import read_ahead, release_pages
 from autolayout.support.strides import order_of
 from autolayout.targets.transfers import Event, Transfer
 from autolayout.torch_api.profiling import logger, named_range

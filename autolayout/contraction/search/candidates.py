@@ -25,6 +25,7 @@ from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import backend_for
 from autolayout.support.progress import ProgressBar
 from autolayout.targets import kept_memory
+from autolayout.targets.lookup import on_host
 from autolayout.units import format_bytes
 
 _WHOLE_UP_TO_SECONDS = 0.03  # A call that the cost model puts above this is first timed on a slice.
@@ -76,14 +77,14 @@ class Candidates:
         self.strategies = strategies
         self.stopwatch: Stopwatch = backend_for(binder.problem.device).seconds
         self._plain = binder.runner(Recipe())
-        on_host = binder.problem.device.type == "cpu"
+        is_host = binder.problem.target.is_host
         largest = max([binder.problem.result.nbytes(), *(n for _, n in self._plain.buffers)])
-        is_mapped_afresh = on_host and largest >= _FRESH_FROM_BYTES
+        is_mapped_afresh = is_host and largest >= _FRESH_FROM_BYTES
         if is_mapped_afresh or (binder.limited and (allowed or 0) >= _TRIM_FROM_BYTES):
             self.stopwatch = functools.partial(_then_trim, self.stopwatch)
         self.budget = Budget(_HINT_BUDGET_SECONDS)
         self.race: Race[Recipe] = Race(
-            self.stopwatch, self.budget, on_host, "native" in strategies, not is_mapped_afresh
+            self.stopwatch, self.budget, is_host, "native" in strategies, not is_mapped_afresh
         )
         self.wanted_bytes = 0  # The most that a candidate with a chance would take if it could.
         self._tensors = tensors
@@ -170,12 +171,12 @@ class Candidates:
 
     def _settle_first_use(self) -> None:
         """On an accelerator a warm-up may take the whole budget, which a sample then refunds."""
-        if self.binder.problem.device.type != "cpu":
+        if not self.binder.problem.target.is_host:
             self.race.time_newcomers()
 
     def _check(self, result: Tensor) -> str | None:
         """On an accelerator, a check's time is mostly the first use of its own kernels."""
-        with contextlib.nullcontext() if result.is_cpu else self.budget.paused():
+        with contextlib.nullcontext() if on_host(result.device) else self.budget.paused():
             return self.trial.check(result)
 
     def _unlimited_bytes(self, recipe: Recipe) -> int:
@@ -210,7 +211,7 @@ class Candidates:
 
     def _trial(self, recipe: Recipe, fraction: float) -> TrialInputs:
         path = recipe.path or self.binder.torch_path
-        with contextlib.nullcontext() if self._tensors[0].is_cpu else self.budget.paused():
+        with contextlib.nullcontext() if on_host(self._tensors[0].device) else self.budget.paused():
             if fraction < 0.75:
                 return trial_inputs(self.binder, self._tensors, self.allowed, path, fraction)
             if self._whole is None:

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from autolayout.contraction.planning.paths import Path, path_seconds, walk
-from autolayout.contraction.planning.problem import Operand, Problem, widened
+from autolayout.contraction.planning.problem import Operand, Problem
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import CONVERTED_BLOCK_BYTES, sliced_until
 from autolayout.contraction.runtime.binding import Binder
-from autolayout.contraction.runtime.memmaps import release_pages
 from autolayout.contraction.runtime.stored import Stored
 from autolayout.engine.spec.context import float32_precision
 from autolayout.engine.tuning.check import mismatch
 from autolayout.engine.tuning.noise import noise_like
+from autolayout.hardware.memmaps import release_pages
+from autolayout.support.dtypes import widened
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import span
 

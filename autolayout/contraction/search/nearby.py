@@ -13,7 +13,6 @@ from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Decision
-from autolayout.targets.cpu.kernels import toolchain
 
 _SHORT_SECONDS = 3e-4
 _MANY = 3  # With so many neighbours, a short call takes the nearest, however far that is.
@@ -49,7 +48,7 @@ def recipes_like(binder: Binder, theirs: Sequence[Recipe], may_compile: bool) ->
             steps = tuple(replace(step, general=False) for step in recipe.steps)
             found.append(retiled(problem, replace(recipe, steps=steps)))
         elif may_compile:
-            loaded = Bucket(problem.sizes, problem.result, frozenset(toolchain.functions))
+            loaded = Bucket(problem.sizes, problem.result, frozenset(problem.target.loaded()))
             steps = tuple(replace(step, general=True) for step in recipe.steps)
             twin = replace(recipe, steps=steps, pieces={})
             found.append(replace(twin, steps=build(problem, twin, loaded).steps))

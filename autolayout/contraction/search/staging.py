@@ -4,12 +4,13 @@ import math
 
 from autolayout.contraction.planning.path_search import good_paths, quick_path
 from autolayout.contraction.planning.paths import Path, path_seconds, walk
-from autolayout.contraction.planning.problem import HALF_DTYPES, Problem
+from autolayout.contraction.planning.problem import Problem
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import split_seconds
 from autolayout.contraction.planning.stages import inside_out, stages
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.errors import MemoryLimitError
+from autolayout.support.dtypes import HALF_DTYPES
 
 _WRITING_BYTES_PER_SECOND = 1.5e9  # Into new pages of a file.
 _WORTH = 1.3
@@ -22,7 +23,7 @@ def staged(binder: Binder, allowed: int | None) -> Recipe | None:
     problem, dtype = binder.problem, binder.problem.dtype
     is_exact = dtype is not None and dtype not in HALF_DTYPES and dtype.to_real().is_floating_point
     is_out_of_core = any(x.in_file for x in (*problem.operands, problem.result))
-    if allowed is None or len(problem.operands) < 3 or problem.device.type != "cpu":
+    if allowed is None or len(problem.operands) < 3 or not problem.target.is_host:
         return None
     if not (is_exact and is_out_of_core and all(x.dtype == dtype for x in problem.operands)):
         return None

@@ -13,22 +13,21 @@ from autolayout.contraction.lowerings.lower import Draft, lower, ranked_variants
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
 from autolayout.contraction.planning.problem import Problem
-from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime import streaming
-from autolayout.contraction.runtime.program import BoundProgram
 from autolayout.contraction.search.inputs import TrialInputs
 from autolayout.engine.tuning.budget import Budget
 from autolayout.engine.tuning.race import Race, Stopwatch
 from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import UnfitPlanError
 from autolayout.hardware.allocation import empty_strided
-from autolayout.layers.steps.builder import Builder, Step
-from autolayout.program.operations import Launch
+from autolayout.layers.steps.builder import Step, StepBuilder
+from autolayout.layers.steps.variant import SCALAR, Variant
+from autolayout.program.operations import Kernel, Launch
 from autolayout.targets import kept_memory
-from autolayout.targets.cpu.kernels import toolchain
-from autolayout.targets.cpu.kernels.sequence import Sequencer
-from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.targets.cpu.steps import indexed
+from autolayout.targets.lookup import target_for
+from autolayout.targets.runner import Runner
+from autolayout.targets.target import Target
 
 _HOPELESS = 5.0  # The cost model is not wrong by this factor.
 _LONG_SECONDS = 0.001  # From here on it is right to within half of that, and trials are dear.
@@ -59,28 +58,23 @@ def shortlist(ranked: list[Draft], count: int) -> list[Draft]:
     return (sorted(leaders.values(), key=_by_seconds) + others)[:count]
 
 
-def available_variants(
-    builder: Builder, step: Step, compiled: bool, may_build: bool, leaving: str = ""
-) -> list[Draft]:
-    """`ranked_variants`, if need be only those whose kernels are built."""
-    ranked = ranked_variants(builder, step, compiled, leaving)
-    return [
-        draft for draft in ranked if may_build or not toolchain.missing(draft.program.kernels())
-    ]
+def available(target: Target, drafts: list[Draft], may_build: bool) -> list[Draft]:
+    """If need be, only those whose kernels are built."""
+    return [x for x in drafts if may_build or not target.missing(target.kernels(x.program))]
 
 
-def compile_drafts(drafts: list[Draft]) -> None:
-    toolchain.load([kernel for draft in drafts for kernel in draft.program.kernels()])
+def compile_drafts(target: Target, drafts: list[Draft]) -> None:
+    target.load([kernel for draft in drafts for kernel in target.kernels(draft.program)])
 
 
-def _as_launches(builder: Builder, drafts: list[Draft]) -> Iterator[Draft]:
+def _as_launches(target: Target, builder: StepBuilder, drafts: list[Draft]) -> Iterator[Draft]:
     """Those that can run within a piece, as they would: with kernels for their copies and sums."""
     for draft in drafts:
         fork = builder.fork()
-        fork.workspace_bytes = draft.program.workspace_bytes
+        fork.program.buffers = list(draft.program.buffers)
         with contextlib.suppress(UnfitPlanError):
-            fork.operations = [indexed.as_launch(fork, x) for x in draft.program.operations]
-            yield draft._replace(program=fork.program())
+            fork.program.operations = [target.as_launch(fork, x) for x in draft.program.operations]
+            yield draft._replace(program=fork.finish())
 
 
 def _only_copies_more(variant: Variant, other: Variant) -> bool:
@@ -90,21 +84,21 @@ def _only_copies_more(variant: Variant, other: Variant) -> bool:
     return same and more and (variant.lowering != "tiles" or variant.pack == other.pack)
 
 
-def _ideal_seconds(builder: Builder, step: Step) -> float:
+def _ideal_seconds(builder: StepBuilder, step: Step) -> float:
     labels = [view.strides.keys() for view in step.inputs]
     elements = sum(map(builder.count, [*labels, step.output]))
     rates = builder.rates
     return builder.count(set().union(*labels)) / rates.products + elements / rates.elements
 
 
-def _likeness(builder: Builder, step: Step) -> tuple[Hashable, list[str]]:
+def _likeness(builder: StepBuilder, step: Step) -> tuple[Hashable, list[str]]:
     """A key that is equal for steps which differ only in names, and the labels in its order."""
     views = [*step.inputs, *filter(None, [step.target])]
     labels = list(dict.fromkeys([x for view in views for x in view.order(view.strides)]))
     rows = [(builder.sizes[x], *[view.strides.get(x) for view in views]) for x in labels]
     lifetimes = [labels.index(label) for label in builder.by_lifetime(step.output)]
-    places = [(view.dtype, view.slot > builder.result_slot) for view in views]
-    return (*rows, *lifetimes, *places, builder.problem.threads), labels
+    places = [(view.dtype, view.slot > builder.result.slot) for view in views]
+    return (*rows, *lifetimes, *places, builder.rates.threads), labels
 
 
 def _relabelled(variant: Variant, old: list[str], new: list[str]) -> Variant:
@@ -126,7 +120,7 @@ class StepTuner:
     def tune(self, recipe: Recipe, seconds: float, compiled: bool, forced: bool) -> Recipe:
         """New steps for `recipe`. Its own step takes part, unless kernels are `forced`."""
         problem, tensors = self._first_chunk(recipe)
-        result = problem.result
+        result, target = problem.result, problem.target
         out = empty_strided(result.shape, result.strides, result.dtype, result.device)
         overhead = rates_of(problem).step_seconds(0, 0) * len(recipe.path)
         total = path_seconds(problem, recipe.path) - overhead
@@ -140,52 +134,52 @@ class StepTuner:
         planned: set[Kernel] = set()
 
         def price_of(kernel: Kernel) -> float:
-            is_free = kernel in planned or kernel in toolchain.functions or not is_long
+            is_free = kernel in planned or kernel in target.loaded() or not is_long
             return 0.0 if is_free else _KERNEL_SHARE * total
 
         def priced(draft: Draft, repeats: float) -> Draft:
-            price = sum(map(price_of, set(draft.program.kernels()) - {Sequencer()}))
+            price = sum(map(price_of, draft.program.kernels))
             return draft._replace(seconds=draft.seconds + price / repeats)
 
-        def choose(index: int, builder: Builder, step: Step) -> Variant:
-            planned.update(x.kernel for x in builder.operations[-3:] if type(x) is Launch)
+        def choose(index: int, builder: StepBuilder, step: Step) -> Variant:
+            planned.update(x.kernel for x in builder.program.operations[-3:] if type(x) is Launch)
             key, labels = _likeness(builder, step)
             if key in decided:
                 return _relabelled(*decided[key], labels)
             decided[key] = decide(index, builder, step), labels
             return decided[key][0]
 
-        def decide(index: int, builder: Builder, step: Step) -> Variant:
+        def decide(index: int, builder: StepBuilder, step: Step) -> Variant:
             repeats = problem.count(recipe.pieces) / builder.count(recipe.pieces)
             builder.price_of = lambda kernel: price_of(kernel) / repeats
-            is_in_piece = builder.problem is not problem
             share = min(_ideal_seconds(builder, step) * repeats / total, 1.0)
             # Nearly every loop nest is a kernel of its own.
             leaving = "loops" if is_long and share < _OWN_KERNEL_SHARE else ""
             with self.budget.paused() if compiled and not is_long else contextlib.nullcontext():
-                ranked = available_variants(builder, step, compiled, self.may_build, leaving)
+                ranked = ranked_variants(builder, step, compiled, leaving)
+                ranked = available(target, ranked, self.may_build)
             ranked = [priced(draft, repeats) for draft in ranked]
-            is_tiny = is_long and any(draft.variant == indexed.SCALAR for draft in ranked)
-            if compiled and not ((forced or is_in_piece or is_tiny) and ranked):
+            is_tiny = is_long and any(draft.variant == SCALAR for draft in ranked)
+            if compiled and not ((forced or builder.is_piece or is_tiny) and ranked):
                 own = try_variant(builder, step, recipe.steps[index])
                 ranked = sorted(
                     [*ranked, own or ranked_variants(builder, step)[0]], key=_by_seconds
                 )
-            fitting = [x for x in ranked if allowed is None or x.program.workspace_bytes <= allowed]
+            fitting = [x for x in ranked if allowed is None or x.program.arena.nbytes <= allowed]
             if not fitting:
-                return min(ranked, key=lambda draft: draft.program.workspace_bytes).variant
+                return min(ranked, key=lambda draft: draft.program.arena.nbytes).variant
             field = shortlist(fitting, self.count)
-            if is_in_piece:
-                field = list(_as_launches(builder, field)) or field[:1]
+            if builder.is_piece:
+                field = list(_as_launches(target, builder, field)) or field[:1]
             minor = min(_MINOR_SHARE, 0.3 / len(recipe.path))
             if share < _MINOR_SHARE:  # Nothing is built just to be timed.
-                field[1:] = [x for x in field[1:] if not any(map(price_of, x.program.kernels()))]
+                field[1:] = [x for x in field[1:] if not any(map(price_of, x.program.kernels))]
             if len(field) == 1 or share < minor or field[0].seconds < _TINY_SECONDS:
                 return field[0].variant
             return self._race(field, tensors, out, seconds * share)
 
-        program = lower(problem, recipe.path, recipe.widen, choose, None, recipe.pieces)
-        return replace(recipe, steps=program.steps)
+        lowered = lower(problem, recipe.path, recipe.widen, choose, None, recipe.pieces)
+        return replace(recipe, steps=lowered.steps)
 
     def _first_chunk(self, recipe: Recipe) -> tuple[Problem, list[Tensor]]:
         """One chunk, with its blocks on the computing device."""
@@ -208,20 +202,21 @@ class StepTuner:
     def _race(
         self, field: list[Draft], tensors: Sequence[Tensor], out: Tensor, seconds: float
     ) -> Variant:
+        target = target_for(out.device)
         with self.budget.paused():
-            compile_drafts(field)
-        nbytes = max(draft.program.workspace_bytes for draft in field)
-        keep = self.trial.binder.keep_workspace and out.is_cpu
+            compile_drafts(target, field)
+        nbytes = max(draft.program.arena.nbytes for draft in field)
+        keep = self.trial.binder.keep_workspace and target.is_host
         workspace = (kept_memory.borrow if keep else kept_memory.Workspace)(nbytes, out.device)
         workspace[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
-        race: Race[Variant] = Race(self.stopwatch, self.budget, watches_load=out.is_cpu)
+        race: Race[Variant] = Race(self.stopwatch, self.budget, watches_load=target.is_host)
         deadline = self.budget.spent() + seconds
         for index, draft in enumerate(field):
             if index > 1 and self.budget.spent() > deadline:
                 break
-            run = functools.partial(BoundProgram(draft.program), tensors, out, workspace)
+            run = functools.partial(Runner(draft.program, out.device), tensors, out, workspace)
             race.enter(Candidate(str(draft.variant), "lowered", draft.variant, run))
-            if not out.is_cpu:  # There a first use may take the whole time, and is refunded.
+            if not target.is_host:  # There a first use may take the whole time, and is refunded.
                 race.time_newcomers()
         race.run(deadline - self.budget.spent(), rounds=4)
         if keep:

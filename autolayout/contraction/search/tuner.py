@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from autolayout.contraction.lowerings import has_kernels
-from autolayout.contraction.lowerings.lower import Draft, cheapest, lower
+from autolayout.contraction.lowerings.lower import Draft, cheapest, lower, ranked_variants
 from autolayout.contraction.planning.costs import CACHE_BYTES, rates_of
 from autolayout.contraction.planning.overlap import finer_splits, overlapping
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.paths import NETWORK_STEPS, path_seconds
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.splitting import (
     Split,
     cached_pieces,
@@ -23,14 +22,15 @@ from autolayout.contraction.search import allowance
 from autolayout.contraction.search.candidates import Candidates
 from autolayout.contraction.search.steps import (
     StepTuner,
-    available_variants,
+    available,
     compile_drafts,
     shortlist,
 )
 from autolayout.engine.plan import Decision
 from autolayout.errors import MemoryLimitError, UnfitPlanError
-from autolayout.layers.steps.builder import Builder, Step
-from autolayout.targets.cpu.kernels import compiler
+from autolayout.layers.steps.builder import Step, StepBuilder
+from autolayout.layers.steps.variant import Variant
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.units import format_seconds
 
 
@@ -88,7 +88,8 @@ class Tuner:
         candidates, strategies = self.candidates, self.candidates.strategies
         starts = self._starts()
         candidates.open(starts[0], self.depth.budget)
-        compiles = "compiled" in strategies and self.problem.device.type == "cpu"
+        lowerings = self.problem.target.lowerings[Step].values()
+        compiles = "compiled" in strategies and any(x.compiled for x in lowerings)
         if self._is_network and compiles and self.depth.compile_from_seconds < math.inf:
             candidates.enter(starts[0])  # It is likely to end as the fall-back.
         elif "lowered" in strategies or "chunked" in strategies:
@@ -119,7 +120,7 @@ class Tuner:
         if problem.streams() and "chunked" not in self.candidates.strategies:
             starts = [replace(start, split={}) for start in starts]
         # Where the CPU has half-precision products, float32 may still be faster.
-        if problem.dtype in HALF_DTYPES and not starts[0].widen and problem.device.type == "cpu":
+        if problem.dtype in HALF_DTYPES and not starts[0].widen and problem.target.is_host:
             starts.append(replace(starts[0], widen=True))
         return starts
 
@@ -141,7 +142,7 @@ class Tuner:
             return
         with self.budget.paused() if compiled else contextlib.nullcontext():
             field = shortlist(self._ranked(start, compiled), self.depth.variants)
-            compile_drafts(field)
+            compile_drafts(self.problem.target, field)
         deadline = self.budget.spent() + seconds
         for index, draft in enumerate(field):
             if index < 2 or self.budget.spent() < deadline:
@@ -151,12 +152,12 @@ class Tuner:
     def _ranked(self, start: Recipe, compiled: bool) -> list[Draft]:
         ranked: list[Draft] = []
 
-        def collect(index: int, builder: Builder, step: Step) -> Variant:
-            ranked.extend(available_variants(builder, step, compiled, self._may_build))
+        def collect(index: int, builder: StepBuilder, step: Step) -> Variant:
+            ranked.extend(ranked_variants(builder, step, compiled))
             return cheapest(index, builder, step)
 
         lower(self.problem.cut(self._streaming_split(start)), start.path, start.widen, collect)
-        return ranked
+        return available(self.problem.target, ranked, self._may_build)
 
     def _streaming_split(self, start: Recipe) -> Split:
         """The chunks that every variant shares. Those for the limit are each variant's own."""
@@ -181,7 +182,7 @@ class Tuner:
             reason = 'this process has built many for short calls; the effort "full" builds more'
             race.exclude("new kernels", "compiled", reason)
         try:
-            compiler.find()
+            self.problem.target.require_compiler()
             with allowance.charged() if is_charged else contextlib.nullcontext():
                 for start in starts:
                     start = replace(start, widen=widen, uncompiled=start.steps)
@@ -244,7 +245,7 @@ class Tuner:
         runner = self.binder.runner(leader)
         peak = runner.peak_bytes
         tries = [(self.candidates.allowed, next(iter(leader.split)))] if leader.split else []
-        if self.problem.device.type == "cpu":
+        if self.problem.target.is_host:
             tries += [(n, "") for n in (CACHE_BYTES, CACHE_BYTES // 4) if peak > 1.5 * n]
         elif leader.split:
             tries.append((peak // 4, ""))

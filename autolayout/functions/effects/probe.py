@@ -19,7 +19,8 @@ from autolayout.functions.effects.watch import Effect, Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import fingerprint
-from autolayout.hardware.devices import Backend, backend_for, with_index
+from autolayout.hardware.devices import CPU, META, Backend, backend_for, with_index
+from autolayout.targets.lookup import on_host
 from autolayout.torch_api.cover import Cover
 from autolayout.torch_api.layouts import depends_on_layout
 from autolayout.torch_api.modes import in_backward, watching_operators
@@ -82,7 +83,7 @@ class Probe:
         self.sandbox = Sandbox(call) if rehearsal is True else rehearsal or None
         self.call = self.sandbox.inside(call) if self.sandbox else call
         # The host, and each device that the function has used.
-        self.backends = list(dict.fromkeys((backend_for(torch.device("cpu")), backend)))
+        self.backends = list(dict.fromkeys((backend_for(CPU), backend)))
         self.watch = Watch(function, self.call, bool(rehearsal), harmless)
         self.findings = Findings(path=self.watch.path)
         self._arguments = {storage_id(tensor) for tensor in call.tensors}
@@ -216,7 +217,7 @@ class Probe:
     def _on_devices(self, devices: set[torch.device | None]) -> None:
         """A function may compute on a device that none of its arguments is on."""
         for device in devices:
-            if device is not None and device.type not in ("cpu", "meta"):
+            if device is not None and device != META and not on_host(device):
                 backend = backend_for(with_index(device))
                 if backend not in self.backends:
                     self.backends.append(backend)

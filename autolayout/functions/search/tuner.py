@@ -62,6 +62,7 @@ from autolayout.hardware.memory import is_out_of_memory
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
 from autolayout.support.interrupts import finishing, own
+from autolayout.targets.lookup import target_for
 from autolayout.torch_api.features import OPERATORS
 from autolayout.torch_api.tensors import next_node_number
 from autolayout.units import format_bytes
@@ -76,7 +77,6 @@ _SHRUNKEN_SECONDS = 1.0
 _ENTRY_SHARE = 0.6  # Of the budget. The rest is for telling the close ones apart.
 # No copy is faster than this, with its guard; a shorter call cannot gain from one.
 _COPY_SECONDS = 1.5e-5
-_HOST_BYTES_PER_SECOND, _DEVICE_BYTES_PER_SECOND = 3e10, 3e12
 
 
 class Tuner:
@@ -414,8 +414,9 @@ class Tuner:
         if not is_forced and sum(map(_most_at_stake, tensors)) < race.best_seconds():
             return "the arguments are too small to matter to so long a call"
         nbytes = sum(tensor.nbytes for tensor in tensors)
-        on_host = self._described.device.type == "cpu"
-        rate = _HOST_BYTES_PER_SECOND if on_host else _DEVICE_BYTES_PER_SECOND
+        rate = (
+            target_for(self._described.device).rates(torch.uint8, torch.get_num_threads()).elements
+        )
         if not is_forced and _COPY_SECONDS + nbytes / rate > race.best_seconds():
             return "the copy alone would take longer than the best call"
         return None

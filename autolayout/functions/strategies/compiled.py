@@ -5,14 +5,8 @@ dynamic compilation. Both hold the Python values that were checked as constants,
 other values is the plain one. So which code runs depends on the plan and the call alone.
 """
 
-import importlib.util
-import os
-import shutil
-import sys
 import time
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from autolayout.capture.outcome import lost_in_fork, too_long
 from autolayout.engine.plan import Condition, Passing
@@ -29,7 +23,7 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.support.tables import BoundedTable
-from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.lookup import target_for
 from autolayout.torch_api.features import INDUCTOR
 from autolayout.torch_api.modules import module_parts
 
@@ -48,24 +42,14 @@ _LIBRARY_CALLS = frozenset(
 _VALUES_FOLLOW = " with values "  # In a recipe's `static_for`, after the layouts.
 
 
-def missing_compiler(device: torch.device) -> str | None:
-    """Why Inductor cannot compile for a device here. It takes `CXX` as one word, or its default."""
-    if device.type != "cpu":
-        lacks_triton = device.type == "cuda" and importlib.util.find_spec("triton") is None
-        return "Triton is not installed" if lacks_triton else None
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    compiler = os.environ.get("CXX", default)
-    return None if shutil.which(compiler) else f"there is no C++ compiler ({compiler})"
-
-
 def _unavailable(described: CallSpec) -> str | None:
     failure = described.callee.compile_failure or lost_in_fork()
-    return failure or missing_compiler(described.device) or INDUCTOR.obstacle()
+    return failure or target_for(described.device).inductor_obstacle() or INDUCTOR.obstacle()
 
 
 def works(described: CallSpec) -> bool:
     """Whether compiling is worth another try, where it once was not possible."""
-    return not _unavailable(described) and (described.device.type != "cpu" or toolchain.works())
+    return not _unavailable(described) and target_for(described.device).can_compile()
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:

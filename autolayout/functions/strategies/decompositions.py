@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autolayout.functions.strategies.fusible import HALVES, WIDE, has_swept_dtypes, names
-from autolayout.targets.cpu.kernels import toolchain
+from autolayout.hardware.devices import CPU, registers
 from autolayout.torch_api.inductor import Decompositions, inductors_decompositions
 
 # For these, Inductor's own decompositions pass the sweep.
@@ -82,7 +82,7 @@ def _sum(x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = Non
 
 def _cascade(x: Tensor, axes: list[int]) -> Tensor:
     """A sum in stages of few terms each: 5,000 terms become 100 sums of 50, 2 of 50, and 1 of 2."""
-    has_lanes = x.stride(axes[-1]) == 1 and toolchain.registers()[1] >= 32
+    has_lanes = x.stride(axes[-1]) == 1 and registers()[1] >= 32
     axes, limit = list(axes), _MAX_LANE_TERMS if has_lanes else _MAX_TERMS
     while axes:
         stage, terms = list[int](), 1.0
@@ -198,7 +198,7 @@ def _arange(*numbers: Any, dtype: Any = None, device: Any = None, **_: Any) -> A
     is_whole = all(type(number) in (int, torch.SymInt) for number in numbers)
     if not is_whole or type(step) is not int or step < 1 or dtype not in (None, torch.int64):
         return NotImplemented
-    where = device or torch.device("cpu")
+    where = device or CPU
     return torch.ops.prims.iota(
         (end - start + step - 1) // step,
         start=start,

@@ -12,6 +12,7 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
+from autolayout.targets.lookup import on_host
 from autolayout.torch_api.dynamo import drop_hook_guards
 from autolayout.torch_api.features import CAPTURES, GRAPHS
 from autolayout.torch_api.modes import any_autocast_enabled
@@ -34,7 +35,7 @@ def may_apply(described: CallSpec, effort: str) -> bool:
     """What can be told without running the function."""
     options = described.callee.options
     is_wanted = options.names(NAME) or (options.allows(NAME) and effort != "quick")
-    return is_wanted and described.device.type == "cpu"
+    return is_wanted and on_host(described.device)
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
@@ -49,11 +50,7 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     found = evidence.findings
     if evidence.effort == "quick":
         return 'the effort is "quick"'
-    if (
-        described.device.type != "cpu"
-        or any_autocast_enabled()
-        or torch.float32 not in found.dtypes
-    ):
+    if not on_host(described.device) or any_autocast_enabled() or torch.float32 not in found.dtypes:
         return "its kernels are for float32 on the CPU"
     has_weights = described.arguments.modules or described.callee.code_facts.has_parameters
     layers = _CONVOLUTIONS if evidence.needs_grad else _CONVOLUTIONS | _PRODUCTS

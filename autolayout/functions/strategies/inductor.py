@@ -19,7 +19,7 @@ from autolayout.engine.spec.identity import digest
 from autolayout.errors import CompilerError
 from autolayout.functions.strategies import decompositions
 from autolayout.functions.strategies.fusible import is_fusible
-from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.lookup import HOST, on_host
 from autolayout.torch_api import compiler_settings
 from autolayout.torch_api import inductor as torch_inductor
 from autolayout.torch_api.dynamo import example_of
@@ -54,9 +54,9 @@ def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
 def _refuse_unfaithful_compiler(graph: fx.GraphModule) -> None:
     """A wrapper script or a variable may add options that none of ours overrides."""
     tensors = tensors_in([example_of(node) for node in graph.graph.nodes])
-    if sys.platform == "win32" or not any(x.device.type == "cpu" and x.dim() for x in tensors):
+    if sys.platform == "win32" or not any(on_host(x.device) and x.dim() for x in tensors):
         return
-    if failure := toolchain.failure_of((torch_inductor.cpp_compiler(),), _TRIAL_FLAGS):
+    if failure := HOST.failure_of((torch_inductor.cpp_compiler(),), _TRIAL_FLAGS):
         raise CompilerError(failure)
 
 

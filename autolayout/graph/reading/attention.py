@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Place, Reshape, WrittenAttention
+from autolayout.graph.formulas import Place
+from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Reshape, WrittenAttention
 
 _BATCHED = (torch.bmm, "bmm")
 _PRODUCTS = (*_BATCHED, torch.matmul, operator.matmul, "matmul")

@@ -1,14 +1,16 @@
 """Values that follow from weights alone, or from sizes alone."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autolayout.engine.spec.identity import digest
-from autolayout.graph.nodes import Constant, Folded, Formula, Graph, Literal, Node, Opaque, Template
+from autolayout.graph.formulas import Formula, Literal, Place, Template
+from autolayout.graph.nodes import Constant, Folded, Graph, Node, Opaque
 from autolayout.graph.sizes import Form
+from autolayout.program.call import Call, named
 
 _OF_WEIGHTS = (
     *("add", "sub", "mul", "div", "truediv", "neg", "exp", "pow", "sqrt", "rsqrt", "tanh"),
@@ -26,7 +28,7 @@ _OF_LITERALS = (
 )
 _MAY_RAISE = ("getitem", "embedding", "div", "floordiv", "masked_fill")  # Of those, for a value.
 _MAX_GROWTH = 4  # A folded constant may be so many times as large as the weights that it is from.
-_MAX_DEPTH = 64  # Of a literal, which is evaluated by recursion.
+_MAX_DEPTH = 64  # Of a literal. Each is computed from the start.
 _MAX_REPEATS = 8  # How often, on average, folding may compute a step that constants share.
 
 MAX_STEPS = 1024  # Of one constant. What follows them is computed in each call.
@@ -34,51 +36,44 @@ FEW_STEPS = 8  # The same in a graph whose constants share too many.
 
 
 def weight(node: Node) -> Constant:
-    return Constant(node.name, (node,), Formula(None, (), node))
+    return Constant(node.name, (node,), Formula(None, ()))
 
 
-def combined(key: Hashable, function: Callable[..., Tensor], parts: Sequence[Any]) -> Constant:
+def combined(call: Call, parts: Sequence[Any]) -> Constant:
     """A function of nodes that are constant, or None. The first one's weight keeps the copy."""
     constants = [part and part.constant for part in parts]
     sources = dict.fromkeys(x for each in constants if each for x in each.sources)
-    formula = Formula(function, tuple([each and each.evaluate for each in constants]))
+    formula = Formula(call, tuple([each and each.formula for each in constants]))
     keys = [each and each.key for each in constants]
-    return Constant(digest((key, *keys)), tuple(sources), formula)
-
-
-def key_of(template: Template) -> str:
-    return repr(
-        (getattr(template.target, "__name__", template.target), template.args, template.kwargs)
-    )
+    return Constant(digest((repr(call), *keys)), tuple(sources), formula)
 
 
 def laid_out(source: Node, form: Form) -> Constant | None:
     """The constant of a copy with these strides, on which a later `view` may depend."""
-    if not (source.constant and form.is_fixed()):
-        return None
+    is_constant = source.constant and form.is_fixed()
+    return combined(named(_with_strides, form.strides), [source]) if is_constant else None
 
-    def copy(x: Tensor) -> Tensor:
-        return x.new_empty_strided(form.shape, form.strides).copy_(x)
 
-    return combined(("strides", form.strides), copy, [source])
+def _with_strides(strides: tuple[int, ...], x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 def reshaped(source: Node, form: Form) -> Constant | None:
     if not (source.constant and form.is_fixed()):
         return None
-    return combined(("shape", form.shape), lambda x: x.reshape(form.shape), [source])
+    return combined(Template("reshape", (Place(0), form.shape), {}).call(), [source])
 
 
 def folded(name: str, plain: Node, max_steps: int) -> Node | None:
     template, form = plain.op.template, plain.form
     if name not in _OF_WEIGHTS or not plain.inputs or not all(x.constant for x in plain.inputs):
         return None
-    if form is None or not (form.is_fixed() and template.is_fixed()):
+    if form is None or not (form.is_fixed() and template.is_fixed):
         return None
-    constant = combined(key_of(template), template.bound(None), plain.inputs)
+    constant = combined(template.call(), plain.inputs)
     given = sum(torch.Size(x.form.shape).numel() for x in constant.sources if x.form)
     is_small = 0 < torch.Size(form.shape).numel() <= max(_MAX_GROWTH * given, 1 << 18)
-    if not is_small or len(constant.evaluate.steps()) - len(constant.sources) > max_steps:
+    if not is_small or len(constant.formula.steps()) - len(constant.sources) > max_steps:
         return None
     return Node(plain.name, Folded(), [], form, constant, plain=plain)
 
@@ -111,5 +106,5 @@ def repeat_too_much(graph: Graph) -> bool:
         if node in needed or type(node.op) is Opaque:
             needed.update(node.sources())
     folded = [node.constant for node in needed if type(node.op) is Folded]
-    steps = [step for each in folded if each for step in each.evaluate.steps() if step.function]
+    steps = [step for each in folded if each for step in each.formula.steps() if step.function]
     return len(steps) > max(_MAX_REPEATS * len(set(steps)), FEW_STEPS * len(folded))

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from autolayout.graph import nodes
 from autolayout.graph.affine import affine, vectors_of
+from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Chain, Graph, Layer, Node
 from autolayout.graph.reading.attention import join_attention
 from autolayout.graph.reading.constants import combined
 from autolayout.graph.sizes import Form
+from autolayout.layers.chain import MAX_INPUTS, MAX_STEPS, Step
 from autolayout.layers.convolution import ACTIVATIONS, IDENTITY, Activation
+from autolayout.program.call import Call, named
 from autolayout.support.strides import dense_strides
-from autolayout.targets.cpu.routines.chain import MAX_INPUTS, MAX_STEPS, Step
 
 Absorbed = tuple[Layer, list[Any]] | None  # The operation and the inputs of a fused layer.
 
@@ -51,9 +53,9 @@ def _list(node: Node, listed: dict[Node, None]) -> None:
     listed[node] = None
 
 
-def _folded(key: Any, function: Any, parts: list[Any], shape: tuple[int, ...]) -> Node:
+def _folded(call: Call, parts: list[Any], shape: tuple[int, ...]) -> Node:
     form = Form(shape, dense_strides(shape, range(len(shape))), torch.float32)
-    return Node(parts[0].name, nodes.Folded(), [], form, combined(key, function, parts))
+    return Node(parts[0].name, nodes.Folded(), [], form, combined(call, parts))
 
 
 def _absorb_padding(graph: Graph) -> None:
@@ -110,8 +112,8 @@ def _with_batch_norm(layer: Node, node: Node) -> Absorbed:
         return None
     bias, first_scale, first_shift = vectors_of(added)
     if first_scale is not None:
-        shift = _folded("addcmul", torch.addcmul, [shift, first_shift, scale], shift.shape)
-        scale = _folded("mul", torch.mul, [first_scale, scale], scale.shape)
+        shift = _folded(named(torch.addcmul), [shift, first_shift, scale], shift.shape)
+        scale = _folded(named(torch.mul), [first_scale, scale], scale.shape)
     return layer.op, [x, weight, affine(bias, scale, shift), None]
 
 
@@ -175,7 +177,7 @@ def _join_siblings(graph: Graph) -> None:
             continue
         widths = [node.inputs[1].shape[0] for node in family]
         depth, total = family[0].inputs[1].shape[1], sum(widths)
-        weight = _folded("cat", _cat, [node.inputs[1] for node in family], (total, depth))
+        weight = _folded(named(_cat), [node.inputs[1] for node in family], (total, depth))
         columns = zip(*(vectors_of(node.inputs[2]) for node in family), strict=True)
         bias, scale, shift = map(_joined, columns, (0.0, 1.0, 0.0), [widths] * 3)
         bias = affine(bias, scale, shift) if scale and shift else bias
@@ -183,20 +185,23 @@ def _join_siblings(graph: Graph) -> None:
         whole = Node(family[0].name, Layer(), [x, weight, bias, None], form)
         whole.fused = [f"{len(family)} projections"]
         for at, node in enumerate(family):
-            part = nodes.Template("narrow", (nodes.Place(0), -1, sum(widths[:at]), widths[at]), {})
+            part = Template("narrow", (Place(0), -1, sum(widths[:at]), widths[at]), {})
             node.op, node.inputs, node.plain = nodes.View(part), [whole], None
 
 
 def _joined(vectors: Sequence[Node | None], neutral: float, widths: list[int]) -> Node | None:
     """The vectors in a row, with `neutral` in the place of those that are absent."""
-    present, places = [x for x in vectors if x], tuple([x is not None for x in vectors])
+    present, places = [x for x in vectors if x], [x is not None for x in vectors]
+    return (
+        _folded(named(_in_a_row, places, neutral, widths), present, (sum(widths),))
+        if present
+        else None
+    )
 
-    def join(*parts: Tensor) -> Tensor:
-        given, pairs = iter(parts), zip(places, widths, strict=True)
-        return _cat(*(next(given) if has else parts[0].new_full((n,), neutral) for has, n in pairs))
 
-    key = "joined", places, neutral, tuple(widths)
-    return _folded(key, join, present, (sum(widths),)) if present else None
+def _in_a_row(places: list[bool], neutral: float, widths: list[int], *parts: Tensor) -> Tensor:
+    given, pairs = iter(parts), zip(places, widths, strict=True)
+    return _cat(*(next(given) if has else parts[0].new_full((n,), neutral) for has, n in pairs))
 
 
 def _cat(*parts: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from torch.fx.node import map_aggregate, map_arg
 
 from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.graph import nodes
-from autolayout.graph.nodes import Graph, Node, Opaque, Place, Template, UnsupportedError
+from autolayout.graph.formulas import Place, Template, call_of
+from autolayout.graph.nodes import Graph, Node, Opaque, UnsupportedError
 from autolayout.graph.reading import constants
 from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.recognisers import RECOGNISERS
@@ -24,7 +25,8 @@ from autolayout.graph.reading.writes import (
     written_by,
 )
 from autolayout.graph.sizes import Form, Open, is_number, number_of
-from autolayout.support.interrupts import own
+from autolayout.support.interrupts import own, suppress
+from autolayout.targets.lookup import on_host
 from autolayout.torch_api.dynamo import (
     example_of,
     is_autocast_switch,
@@ -140,7 +142,7 @@ class Reader:
         numbers = [x for x in leaves(example) if is_number(x)]
         for tensor in tensors_in(example):
             is_plain = type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided
-            if not is_plain or tensor.device.type != "cpu" or tensor.is_conj() or tensor.is_neg():
+            if not is_plain or not on_host(tensor.device) or tensor.is_conj() or tensor.is_neg():
                 raise UnsupportedError("it has tensors other than dense ones on the CPU")
             numbers += [*tensor.shape, *tensor.stride()]
         for number in map(number_of, numbers if node.op != "placeholder" else ()):
@@ -232,10 +234,8 @@ class Reader:
         ):
             raise UnsupportedError(f"it calls {name}, which gives a view of another kind")
         made = Node(node.name, nodes.View(template), plain.inputs, form)
-        if first.constant and len(plain.inputs) == 1 and template.is_fixed() and form:
-            made.constant = constants.combined(
-                constants.key_of(template), template.bound(None), [first]
-            )
+        if first.constant and len(plain.inputs) == 1 and template.is_fixed and form:
+            made.constant = constants.combined(template.call(), [first])
         return made
 
 
@@ -246,11 +246,12 @@ def _is_understood(node: fx.Node) -> bool:
     is_higher = "higher_order" in type(node.target).__module__ or "HigherOrder" in str(
         type(node.target).__mro__
     )
-    return (
-        node.op == "call_method"
-        or is_registered_operator(node.target)
-        or (is_own and not is_higher)
-    )
+    if node.op == "call_method":
+        return True
+    with suppress(LookupError):  # A program names its functions.
+        call_of(node.target)
+        return is_registered_operator(node.target) or (is_own and not is_higher)
+    return False
 
 
 def _changes_view(node: fx.Node) -> bool:

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from autolayout.graph import nodes
+from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Node
 from autolayout.graph.reading.constants import combined
 from autolayout.graph.sizes import Form
-from autolayout.targets.cpu.routines.chain import BINARY, MAX_INPUTS, UNARY, Step
+from autolayout.layers.chain import BINARY, MAX_INPUTS, UNARY, Step
+from autolayout.program.call import named
 
 Found = tuple[Any, list[Any]] | None
 
@@ -104,8 +106,8 @@ def _matmul(name: str, out: Form, input: Node, other: Node, bias: Any = None, /)
     if len(other.shape) != 2 or other.constant is None or other.form is None:
         return None
     form = Form(other.form.shape[::-1], other.form.strides[::-1], other.form.dtype)
-    view = nodes.View(nodes.Template("t", (nodes.Place(0),), {}))
-    weight = Node(other.name, view, [other], form, combined("t", torch.t, [other]))
+    view = nodes.View(Template("t", (Place(0),), {}))
+    weight = Node(other.name, view, [other], form, combined(named(torch.t), [other]))
     return _layer(input, weight, bias, None)
 
 
@@ -131,20 +133,22 @@ def _batch_norm(
     if training or type(eps) is not float or not all(x and x.constant for x in given):
         return None
 
-    def scale(variance: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
-        return torch.rsqrt(variance + eps) * (1 if weight is None else weight)
-
-    def shift(mean: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return -mean * scale if bias is None else bias - mean * scale
-
     form = Form(running_mean.shape, (1,), torch.float32)
     scales = Node(
-        "scale", nodes.Folded(), [], form, combined(("scale", eps), scale, [running_var, weight])
+        "scale", nodes.Folded(), [], form, combined(named(_scale, eps), [running_var, weight])
     )
     shifts = Node(
-        "shift", nodes.Folded(), [], form, combined("shift", shift, [running_mean, scales, bias])
+        "shift", nodes.Folded(), [], form, combined(named(_shift), [running_mean, scales, bias])
     )
     return nodes.BatchNorm(), [input, scales, shifts]
+
+
+def _scale(eps: float, variance: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    return torch.rsqrt(variance + eps) * (1 if weight is None else weight)
+
+
+def _shift(mean: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return -mean * scale if bias is None else bias - mean * scale
 
 
 @recognises("layer_norm")

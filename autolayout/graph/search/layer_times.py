@@ -15,9 +15,9 @@ from autolayout.errors import BadCallError, UnsuitedError
 from autolayout.graph.call import GraphCall
 from autolayout.graph.nodes import Node
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
-from autolayout.graph.runtime.program import sizes_of
-from autolayout.hardware.devices import backend_for
-from autolayout.layers.convolution import IDENTITY
+from autolayout.graph.runtime.bound import sizes_of
+from autolayout.hardware.devices import CPU, backend_for
+from autolayout.layers.convolution import IDENTITY, Layer
 from autolayout.operators.call import OperatorCall
 from autolayout.operators.site import Site, stand_in
 from autolayout.operators.table import TABLE
@@ -25,12 +25,11 @@ from autolayout.operators.table.convolution import SETTINGS
 from autolayout.program.windows import channels_last
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import dense_strides, order_of
-from autolayout.targets.cpu.methods import METHODS
+from autolayout.targets.lookup import HOST
 from autolayout.torch_api.cover import cover_of
 
-_CPU = torch.device("cpu")
 _PYTHON_SECONDS = 4e-5  # For leaving a run of kernels, with cold caches.
-_LIBRARIES = ("onednn", "mkl")
+METHODS = HOST.lowerings[Layer]
 _SHORT = 1 << 19  # Multiplications. A layer with fewer is not worth a race.
 
 
@@ -57,7 +56,7 @@ class LayerTimes:
     @lazy
     def seconds_per_element(self) -> float:
         """Of a copy that stays in the last cache."""
-        source = torch.ones(1 << 19, dtype=torch.float32, device=_CPU)
+        source = torch.ones(1 << 19, dtype=torch.float32, device=CPU)
         target = torch.empty_like(source)
         return _seconds(lambda: target.copy_(source)) / len(source)
 
@@ -74,7 +73,7 @@ class LayerTimes:
         plain = round(1e9 * (self._known[key][-1][2] + epilogue))
         found = []
         for method, size, seconds in self._known[key]:
-            is_ours = method in METHODS and method not in _LIBRARIES
+            is_ours = method in METHODS and METHODS[method].compiled
             seconds += 0.0 if is_ours else epilogue + _PYTHON_SECONDS
             choice = LayerChoice(method, size, round(1e9 * seconds), plain)
             found.append(Option(choice, seconds, is_ours))
@@ -134,11 +133,11 @@ class LayerTimes:
 
 
 def _noise(shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-    return noise_like(stand_in(shape, dense_strides(shape, order), torch.float32), 0, _CPU)
+    return noise_like(stand_in(shape, dense_strides(shape, order), torch.float32), 0, CPU)
 
 
 def _seconds(run: Any) -> float:
-    return min(backend_for(_CPU).seconds(run) for _ in range(3))
+    return min(backend_for(CPU).seconds(run) for _ in range(3))
 
 
 def _times(site: Site, decision: Decision) -> list[tuple[str, int, float]]:

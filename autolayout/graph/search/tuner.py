@@ -20,17 +20,14 @@ from autolayout.graph import nodes
 from autolayout.graph.call import GraphCall
 from autolayout.graph.nodes import Node, UnsupportedError
 from autolayout.graph.recipe import NAME, SOURCES, Recipe, kernels_of, names_of
-from autolayout.graph.runs import runs_of
+from autolayout.graph.runs import runs_of, writes_parts
 from autolayout.graph.search.layer_times import LayerTimes, Option
 from autolayout.graph.search.layouts import on_captured_side
 from autolayout.hardware.allocation import trim_heap
-from autolayout.hardware.devices import backend_for
+from autolayout.hardware.devices import CPU, backend_for
 from autolayout.program.windows import channels_last
 from autolayout.support.strides import follows, memory_order
-from autolayout.targets.cpu import bands
-from autolayout.targets.cpu.kernels import toolchain
-from autolayout.targets.cpu.routines import attention
-from autolayout.targets.cpu.routines.routine import routine, tiled
+from autolayout.targets.lookup import HOST
 
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
 _IN_BANDS = 0.55  # What remains of a time that was measured with data in memory.
@@ -50,7 +47,7 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
         choice = _recipe(call, times, options, compiled=False).choice()
         if call.may_compile:
             recipe = _with_kernels(call, _recipe(call, times, options, compiled=True))
-            toolchain.load(kernels_of(recipe.choice()))
+            HOST.load(kernels_of(recipe.choice()))
             choice, fallback = recipe.choice(), choice
     except UnsupportedError as error:
         return Decision(NATIVE, str(error))
@@ -70,16 +67,14 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
 def _recipe(
     call: GraphCall, times: LayerTimes, options: dict[Node, list[Option]], compiled: bool
 ) -> Recipe:
-    able = [
-        node for node in options if any(x.choice.method in bands.METHODS for x in options[node])
-    ]
+    able = [node for node in options if any(writes_parts(x.choice.method) for x in options[node])]
     runs = runs_of(call.graph, times.sizes, able if compiled else ())
 
     def best(node: Node) -> Option:
         usable = [x for x in options[node][:-1] if compiled or not x.is_compiled]
         if node in runs:
             usable = [
-                replace(x, seconds=x.seconds * _IN_BANDS) if x.choice.method in bands.METHODS else x
+                replace(x, seconds=x.seconds * _IN_BANDS) if writes_parts(x.choice.method) else x
                 for x in usable
             ]
         return min(usable or options[node], key=lambda option: option.seconds)
@@ -98,12 +93,13 @@ def _recipe(
 
 def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
     """Also those that only other sizes need."""
-    kernels = set(call.program(recipe).runner.kernels)
+    names = []
     for node in call.graph.nodes:
         if type(node.op) in SOURCES:
-            kernels.add(routine(SOURCES[type(node.op)]))
+            names.append((SOURCES[type(node.op)], 0, 0))
         elif type(node.op) in nodes.ATTENTIONS and type(node.shape[-1]) is int:
-            kernels.add(tiled(attention.SOURCE, node.shape[-1]))
+            names.append(("attention", node.shape[-1], 0))
+    kernels = call.program(recipe).kernels() | HOST.named_kernels(names)
     return replace(recipe, kernels=names_of(kernels))
 
 
@@ -114,7 +110,6 @@ def _rivals(call: GraphCall, choice: Choice) -> tuple[Callable[[], Any], Callabl
     """
     if (program := call.bind(choice)) is None:
         return None
-    tensors = [call.args[at] for at in program.positions]
 
     @torch.no_grad()
     def plain() -> Any:
@@ -122,7 +117,7 @@ def _rivals(call: GraphCall, choice: Choice) -> tuple[Callable[[], Any], Callabl
 
     @torch.no_grad()
     def ours() -> Any:
-        return program(tensors, program.runner.fetch(tensors))
+        return program(call.args)
 
     return plain, ours
 
@@ -145,7 +140,7 @@ def _raced(call: GraphCall, decision: Decision) -> Decision:
     if (rivals := _rivals(call, decision.choice)) is None:
         return decision
     plain, ours = rivals
-    race: Race[Choice] = Race(backend_for(torch.device("cpu")).seconds, Budget(0.1))
+    race: Race[Choice] = Race(backend_for(CPU).seconds, Budget(0.1))
     try:
         made = plain(), ours()
     except DeclinedError:  # These values say nothing about the plan.

@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import Builder, Step, View
+from autolayout.layers.steps.builder import Step, StepBuilder, View
 from autolayout.layers.steps.pairs import as_matrices, shared_sum, two_inputs
+from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Dim, Matmul
+from autolayout.support.dtypes import HALF_DTYPES
 
 _MAX_CALLS = 4096
 _BLAS_RUN = 256  # BLAS adds about so many terms to the result at a time.
@@ -19,7 +19,7 @@ _ABSENT = Dim("", 1, (0, 0, 0))
 _LEFT, _RIGHT, _OUT = range(3)
 
 
-def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
     if not shared_sum(step):
         return
     for pack in range(4):
@@ -32,7 +32,7 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
         yield Variant("gemm", 3, buffered=True)  # This one fits whatever `multiply` does not.
 
 
-def emit(builder: Builder, step: Step, variant: Variant) -> View:
+def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     inputs = two_inputs(builder, step)
     converts = (inputs[0].dtype != builder.dtype) | (inputs[1].dtype != builder.dtype) << 1
     m = as_matrices(builder, step, variant, inputs, builder.copy, variant.pack | converts)
@@ -70,14 +70,13 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
         return tuple(d._replace(strides=tuple(d.strides[s] for s, _, _ in sides)) for d in dims)
 
     left, right, target = windows
-    builder.emit(Matmul(left, right, target, by_side(looped), by_side(summed)))
-    builder.free(m.left, m.right)
+    builder.emit(Matmul((left, right, target), by_side(looped), by_side(summed)))
     return m.out
 
 
-def _shows_drift(builder: Builder) -> bool:
+def _shows_drift(builder: StepBuilder) -> bool:
     """Whether the CPU sums in the result's own precision."""
-    dtype = builder.problem.dtype or builder.dtype
+    dtype = builder.stored_dtype
     is_rounded = dtype.is_floating_point or dtype.is_complex
     return is_rounded and dtype not in HALF_DTYPES and builder.rates.on_host
 

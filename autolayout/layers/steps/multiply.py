@@ -3,45 +3,43 @@
 import math
 from collections.abc import Iterator
 
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import Builder, Step, View
+from autolayout.layers.steps.builder import Step, StepBuilder, View
 from autolayout.layers.steps.pairs import (
     following,
     in_working_dtype,
     shared_sum,
     two_inputs,
 )
+from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Multiply, MultiplySum
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.strides import dense_strides
 
 _BLOCK_BYTES = 1 << 19  # Per thread.
 _ACCELERATOR_BLOCK_BYTES = 256 << 20  # Long enough to hide its launches.
 
 
-def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
     if len(step.inputs) == 2:
         yield Variant("multiply")
 
 
-def emit(builder: Builder, step: Step, variant: Variant) -> View:
+def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     if shared_sum(step) and builder.dtype in HALF_DTYPES:
         raise UnfitPlanError("each product would be rounded to half precision")
     left, right = [in_working_dtype(builder, view) for view in two_inputs(builder, step)]
     order = following(builder, (left, right))
     out = step.target or builder.new([label for label in order if label in step.output])
     if len(order) == len(step.output):
-        x, y, z = builder.windows(out.order(order), (left, right, out))
-        builder.emit(Multiply(x, y, z))
+        builder.emit(Multiply(builder.windows(out.order(order), (left, right, out))))
     else:
         _multiply_and_sum(builder, order, left, right, out)
-    builder.free(left, right)
     return out
 
 
 def _multiply_and_sum(
-    builder: Builder, order: list[str], left: View, right: View, out: View
+    builder: StepBuilder, order: list[str], left: View, right: View, out: View
 ) -> None:
     """Blocks are cut along the outermost dimension that is kept, if there is one."""
     x, y, z = builder.windows(order, (left, right, out))
@@ -54,5 +52,4 @@ def _multiply_and_sum(
     shape = (*z.shape[:axis], rows, *z.shape[axis + 1 :])
     scratch = builder.scratch(math.prod(shape), builder.dtype, frozenset(order))
     block = scratch.window(shape, dense_strides(shape, range(len(shape))))
-    builder.emit(MultiplySum(x, y, z, block, axis))
-    builder.free(scratch)
+    builder.emit(MultiplySum((x, y, z, block), axis))

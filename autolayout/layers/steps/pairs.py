@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import Builder, Step, View
+from autolayout.layers.steps.builder import Step, StepBuilder, View
 from autolayout.layers.steps.reduce import summed
+from autolayout.layers.steps.variant import Variant
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Matrices:
     inner: list[str]
 
 
-def two_inputs(builder: Builder, step: Step) -> tuple[View, View]:
+def two_inputs(builder: StepBuilder, step: Step) -> tuple[View, View]:
     """The inputs, each summed over the labels that only it has and that the output lacks."""
     if len(step.inputs) != 2:
         raise UnfitPlanError("this lowering takes two inputs")
@@ -31,7 +31,7 @@ def two_inputs(builder: Builder, step: Step) -> tuple[View, View]:
     return first, summed(builder, second, step.output.union(first.strides))
 
 
-def in_working_dtype(builder: Builder, view: View) -> View:
+def in_working_dtype(builder: StepBuilder, view: View) -> View:
     return view if view.dtype == builder.dtype else builder.converted(view)
 
 
@@ -42,7 +42,7 @@ def shared_sum(step: Step) -> set[str]:
     return (step.inputs[0].strides.keys() & step.inputs[1].strides.keys()) - step.output
 
 
-def following(builder: Builder, views: Sequence[View]) -> list[str]:
+def following(builder: StepBuilder, views: Sequence[View]) -> list[str]:
     """All labels of the views: the largest one's in its order, inside those of the others."""
     order: list[str] = []
     for view in sorted(views, key=lambda view: -builder.usual_count(view.strides)):
@@ -51,7 +51,7 @@ def following(builder: Builder, views: Sequence[View]) -> list[str]:
 
 
 def as_matrices(
-    builder: Builder,
+    builder: StepBuilder,
     step: Step,
     variant: Variant,
     inputs: tuple[View, View],

@@ -4,37 +4,40 @@ import itertools
 import math
 from collections.abc import Collection, Iterator
 
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import Builder, Step, View
-from autolayout.program.operations import Sum, Window
+from autolayout.layers.steps.builder import Step, StepBuilder, View
+from autolayout.layers.steps.variant import Variant
+from autolayout.program.operations import Sum
+from autolayout.program.windows import Window
+from autolayout.support.dtypes import HALF_DTYPES
 
 _LONG_ROW = 64
 _LONG_SLICE = 1 << 16
 _FEW_TERMS = 32
 
 
-def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
     if len(step.inputs) == 1:
         yield Variant("reduce")
         if step.target is not None and len(step.output) > 1:
             yield Variant("reduce", buffered=True)
 
 
-def emit(builder: Builder, step: Step, variant: Variant) -> View:
+def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     if len(step.inputs) != 1:
         raise UnfitPlanError("reduce takes one input")
     return summed(builder, step.inputs[0], step.output, None if variant.buffered else step.target)
 
 
-def summed(builder: Builder, view: View, keep: Collection[str], target: View | None = None) -> View:
+def summed(
+    builder: StepBuilder, view: View, keep: Collection[str], target: View | None = None
+) -> View:
     """`view` with only the labels in `keep`. It is returned as it is if it has no others."""
     order = view.order(view.strides)
     kept = [label for label in order if label in keep]
     if len(kept) == len(order):
         return view
-    if builder.dtype in HALF_DTYPES and builder.problem.device.type == "cpu":
+    if builder.dtype in HALF_DTYPES and builder.rates.on_host:
         in_float32 = 4 * (builder.count(order) + builder.count(kept))  # Torch converts it first.
         builder.hidden_bytes = max(builder.hidden_bytes, in_float32)
     if view.dtype != builder.dtype:
@@ -46,12 +49,11 @@ def summed(builder: Builder, view: View, keep: Collection[str], target: View | N
         order = view.order(view.strides)
     out = target or builder.new(kept)
     source, written = builder.windows(order, (view, out))
-    builder.emit(Sum(source, written, _adds_slices(builder, source, written)))
-    builder.free(view)
+    builder.emit(Sum((source, written), _adds_slices(builder, source, written)))
     return out
 
 
-def _adds_slices(builder: Builder, source: Window, target: Window) -> bool:
+def _adds_slices(builder: StepBuilder, source: Window, target: Window) -> bool:
     """On the CPU, a few long slices add up several times faster than `sum` reduces them."""
     elements = target.elements()
     long_rows = source.strides[-1] == target.strides[-1] == 1 and source.shape[-1] >= _LONG_ROW
@@ -60,7 +62,7 @@ def _adds_slices(builder: Builder, source: Window, target: Window) -> bool:
     return exact and long_rows and few_terms and elements >= _LONG_SLICE
 
 
-def _sums_in_two_passes(builder: Builder, view: View, keep: Collection[str]) -> bool:
+def _sums_in_two_passes(builder: StepBuilder, view: View, keep: Collection[str]) -> bool:
     """Whether a big input has summed labels on both sides of a kept one."""
     runs = itertools.groupby(view.order(view.strides), key=keep.__contains__)
     scattered = sum(not is_kept for is_kept, _ in runs) > 1

@@ -2,29 +2,29 @@
 
 from collections.abc import Iterator
 
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import Builder, Step, View
+from autolayout.layers.steps.builder import Step, StepBuilder, View
 from autolayout.layers.steps.pairs import (
     following,
     in_working_dtype,
     shared_sum,
     two_inputs,
 )
+from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Multiply
+from autolayout.support.dtypes import HALF_DTYPES
 
 _MAX_TERMS = 8
 
 
-def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
     if 1 < builder.count(shared_sum(step)) <= _MAX_TERMS:
         yield Variant("unrolled")
         if len(step.output) > 1:
             yield Variant("unrolled", pack=3, buffered=True)
 
 
-def emit(builder: Builder, step: Step, variant: Variant) -> View:
+def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     summed = sorted(shared_sum(step))
     if builder.count(summed) > _MAX_TERMS or builder.dtype in HALF_DTYPES:
         raise UnfitPlanError("the sum is too long, or would accumulate in half precision")
@@ -39,7 +39,6 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
         else:
             inputs[i] = in_working_dtype(builder, view)
     out = (None if variant.buffered else step.target) or builder.new(order)
-    x, y, z = builder.windows(out.order(order), (*inputs, out))
-    builder.emit(Multiply(x, y, z, tuple(builder.dims(summed, inputs))))
-    builder.free(*inputs)
+    windows = builder.windows(out.order(order), (*inputs, out))
+    builder.emit(Multiply(windows, tuple(builder.dims(summed, inputs))))
     return out

@@ -38,7 +38,7 @@ def contraction(
             return describe_call(equation, operands, options, None)
 
     def propose(site: Site) -> list[Recipe]:
-        return [Recipe()] if site.on_cpu and equation_of(site) else []
+        return [Recipe()] if site.target.is_host and equation_of(site) else []
 
     def search(site: Site, tensors: Sequence[Tensor], effort: str) -> Iterator[Recipe]:
         call = describe(site, [tensors[site.position(name)] for name in names])

@@ -29,7 +29,7 @@ class Along(NamedTuple):
 
 def _is_valid(site: Site, along: Along) -> bool:
     x, index = site["self"], site.tensors[along.indices]
-    if not site.on_cpu or index.dim() != 1 or index.dtype != torch.int64 or x.dim() < 2:
+    if not site.target.is_host or index.dim() != 1 or index.dtype != torch.int64 or x.dim() < 2:
         return False
     if along.source is None:
         return True

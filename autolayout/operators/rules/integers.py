@@ -56,7 +56,11 @@ def product(left: Tensor, right: Tensor, multiply: Callable[[Tensor, Tensor], Te
 
 def _propose(site: Site) -> list[Recipe]:
     dtype = site["self"].dtype
-    return [Recipe()] if site.on_cpu and dtype in _DTYPES and site["mat2"].dtype == dtype else []
+    return (
+        [Recipe()]
+        if site.target.is_host and dtype in _DTYPES and site["mat2"].dtype == dtype
+        else []
+    )
 
 
 def _bind(site: Site, recipe: Recipe) -> Made:

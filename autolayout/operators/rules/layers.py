@@ -8,11 +8,13 @@ import torch
 
 from autolayout.errors import UnsuitedError
 from autolayout.layers.convolution import Layer
+from autolayout.layers.lowering import Lowering
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.rules import scheduled
+from autolayout.operators.rules import programs
 from autolayout.operators.site import Made, Site, Strategy
-from autolayout.program.operations import Window
-from autolayout.targets.cpu.methods import METHODS, Method, suits
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window
+from autolayout.targets.lookup import all_lowerings
 
 
 class Form(NamedTuple):
@@ -20,30 +22,43 @@ class Form(NamedTuple):
     view: Callable[[Window], Window]  # From the layer's result to the operator's.
 
 
-Lowering = Callable[[Site, dict[str, Window]], Form | None]  # None for a call that is no layer.
+Lower = Callable[[Site, dict[str, Window]], Form | None]  # None for a call that is no layer.
 
 
-def is_float32_on_cpu(site: Site) -> bool:
-    return site.on_cpu and all(x.dtype == torch.float32 for x in site.tensors.values())
+def is_float32_on_host(site: Site) -> bool:
+    return site.target.is_host and all(x.dtype == torch.float32 for x in site.tensors.values())
 
 
-def as_layer(lower: Lowering) -> list[Strategy]:
+def as_layer(lower: Lower) -> list[Strategy]:
     return [
-        Strategy(x.name, functools.partial(_propose, lower, x), functools.partial(_bind, lower, x))
-        for x in METHODS.values()
+        Strategy(
+            name, functools.partial(_propose, lower, name), functools.partial(_bind, lower, name)
+        )
+        for name in all_lowerings(Layer)
     ]
 
 
-def _propose(lower: Lowering, method: Method, site: Site) -> list[Recipe]:
-    schedule, windows = scheduled.start(site, False)
-    form = lower(site, windows) if is_float32_on_cpu(site) else None
-    return method.propose(form.layer, form.layer.weight.slot in schedule.steady) if form else []
+def _start(lower: Lower, name: str, site: Site) -> tuple[Builder, Form, Lowering] | None:
+    lowering = site.target.lowerings.get(Layer, {}).get(name)
+    if lowering is None or any(x.dtype != torch.float32 for x in site.tensors.values()):
+        return None
+    builder, windows = programs.start(site, lowering.compiled)
+    form = lower(site, windows)
+    return form and (builder, form, lowering)
 
 
-def _bind(lower: Lowering, method: Method, site: Site, recipe: Recipe) -> Made:
-    schedule, windows = scheduled.start(site, recipe.compiled)
-    form = lower(site, windows) if is_float32_on_cpu(site) else None
-    if not (form and suits(method, form.layer, form.layer.weight.slot in schedule.steady, recipe)):
+def _propose(lower: Lower, name: str, site: Site) -> list[Recipe]:
+    if (found := _start(lower, name, site)) is None:
+        return []
+    builder, form, lowering = found
+    return [Recipe(lowering.compiled, size=size) for size in lowering.variants(builder, form.layer)]
+
+
+def _bind(lower: Lower, name: str, site: Site, recipe: Recipe) -> Made:
+    if (found := _start(lower, name, site)) is None:
         raise UnsuitedError
-    result = form.view(method.emit(schedule, form.layer, recipe))
-    return scheduled.finish(site, schedule, [result], recipe.results)
+    builder, (layer, view), lowering = found
+    if recipe.compiled != lowering.compiled or not lowering.suits(builder, layer, recipe.size):
+        raise UnsuitedError
+    result = view(lowering.emit(builder, layer, recipe.size))
+    return programs.finish(site, builder, [result], recipe.results)

@@ -1,5 +1,6 @@
 """Copies of arguments into another order, and of results into the plain call's."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,48 +8,54 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
+from autolayout.operators.rules.programs import runner_of
 from autolayout.operators.site import Site
-from autolayout.program.builder import Derivation, Schedule, Wanted
+from autolayout.program.builder import Builder
+from autolayout.program.operations import Kernel
+from autolayout.program.windows import Window
 from autolayout.support.strides import Order, dense_strides, is_dense_in
-from autolayout.targets.cpu.kernels.sequence import Sequencer
-from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.targets.cpu.routines import copy
-from autolayout.targets.runner import Runner
+from autolayout.targets.target import Target
 
 Change = Callable[[Tensor], Tensor]
 
 
-def copier(site: Site, like: Tensor, order: Order, compiled: bool, recycles: bool = True) -> Change:
-    """Copies a tensor that lies as `like` does into `order`."""
-    shape, dtype, device = like.shape, like.dtype, site.device
-    strides = dense_strides(shape, order)
-    if not site.on_cpu:
-        return lambda x: torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(x)
-    schedule = Schedule(compiled)
-    source, target = schedule.given(like), schedule.new(shape, order, dtype)
-    copy.copy(schedule, source, target)
-    runner = Runner(schedule, [target], recycles=recycles and not site.is_limited)
-    return lambda x: runner(x)[0]
+def _copied(builder: Builder, x: Window, order: Order, is_kept: bool) -> Window:
+    def emit(builder: Builder, x: Window) -> Window:
+        builder.copy(x, copy := builder.new(x.shape, x.dtype, order))
+        return copy
+
+    builder.steady |= {x.slot} if is_kept else set()
+    return builder.derived(x, ("dense", order), emit)
+
+
+def copier(site: Site, like: Tensor, order: Order, compiled: bool, is_kept: bool = False) -> Change:
+    """Copies a tensor with the shape and the strides of `like` into `order`."""
+    builder = Builder(site.target.copier if compiled else None)
+    x = builder.given(like.shape, like.stride(), like.dtype)
+    runner = runner_of(site, builder, [_copied(builder, x, order, is_kept)])
+    return lambda x: runner((x,))
 
 
 def arranger(site: Site, name: str, order: Order, compiled: bool) -> Change:
     """Gives an argument the exact strides of `order`. The copy of a steady weight is kept."""
-    like, keep = site.tensors[name], site.keep
+    like = site.tensors[name]
     shape, strides = like.shape, dense_strides(like.shape, order)
     if is_dense_in(like, order):
         return lambda x: x.as_strided(shape, strides)
-    if name not in site.steady or keep is None:
-        return copier(site, like, order, compiled)
-    key = "dense", order, shape, like.stride()
-    derivation = Derivation(key, copier(site, like, order, compiled, recycles=False), like.nbytes)
-    fetch = keep([Wanted(derivation, (0,))])
-    return lambda x: fetch((x,))[0]
+    return copier(site, like, order, compiled, name in site.steady and site.keep is not None)
+
+
+@functools.cache
+def kernels_to_copy(target: Target, dtype: torch.dtype, is_kept: bool = False) -> frozenset[Kernel]:
+    """Those of a compiled copy of any size. There are none if torch must make it."""
+    builder = Builder(target.copier)
+    copy = _copied(builder, builder.given((2, 2), (1, 2), dtype), (0, 1), is_kept)
+    return frozenset(target.kernels(builder.finish([copy])))
 
 
 def copy_kernels(site: Site, compiled: bool, has_indices: bool = False) -> frozenset[Kernel]:
     dtypes = [x.dtype for x in site.tensors.values()] + [torch.int64] * has_indices
-    found = [Sequencer(), *map(copy.routine_for, dtypes)] if compiled else []
-    return frozenset(filter(None, found))
+    return frozenset().union(*(kernels_to_copy(site.target, x) for x in dtypes if compiled))
 
 
 def restorer(site: Site, orders: Sequence[Order | None], compiled: bool) -> Callable[[Any], Any]:

@@ -33,7 +33,7 @@ def moved_axis(
 
     def propose(site: Site) -> Iterator[Recipe]:
         first = site[names[0]]
-        if axis_of(site, names[0]) is None or not (site.on_cpu or on_any_device):
+        if axis_of(site, names[0]) is None or not (site.target.is_host or on_any_device):
             return
         if is_inflated(first) or any(site[x].dim() != first.dim() for x in names):
             return

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from autolayout.errors import DeclinedError, UnsuitedError
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.rules.layouts import arranger, copy_kernels, restorer
+from autolayout.operators.rules.layouts import arranger, copy_kernels, kernels_to_copy, restorer
 from autolayout.operators.site import Made, Site, Strategy
 from autolayout.program.windows import channels_last
 from autolayout.support.interrupts import own
 from autolayout.support.strides import Order, is_dense_in, is_inflated
-from autolayout.targets.cpu.routines.copy import routine_for
 from autolayout.torch_api.tensors import storage_id
 
 Orders = Callable[[Site, int], Iterable[Order]]  # Given the rank of the first argument.
@@ -30,7 +29,7 @@ def image_orders(site: Site, rank: int) -> list[Order]:
 
 def with_and_without_kernels(site: Site, dtype: Any, **fields: Any) -> Iterator[Recipe]:
     yield Recipe(**fields)
-    if site.on_cpu and routine_for(dtype):
+    if kernels_to_copy(site.target, dtype):
         yield Recipe(compiled=True, **fields)
 
 
@@ -44,7 +43,7 @@ def relayout(
     names: Sequence[str],
     orders: Orders = contiguous,
     has_indices: bool = False,
-    check_on_cpu: Check | None = None,
+    check_on_host: Check | None = None,
 ) -> Strategy:
     """Copies those of `names` that have the rank of the first. None of them may be written to."""
 
@@ -82,8 +81,8 @@ def relayout(
             result = call(*tensors)
             del tensors
             try:
-                if check_on_cpu and site.on_cpu:
-                    check_on_cpu(given, result)
+                if check_on_host and site.target.is_host:
+                    check_on_host(given, result)
                 return restore(result)
             except own(Exception):  # The plain call follows, and updates them again.
                 for statistic, old in before:

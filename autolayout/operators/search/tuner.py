@@ -26,7 +26,6 @@ from autolayout.operators.search.inputs import Inputs, orders_of
 from autolayout.operators.site import Made, Site, Strategy
 from autolayout.support.interrupts import own, suppress
 from autolayout.targets import kept_memory
-from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.weights import Policy, kept_for_trials
 from autolayout.torch_api.profiling import recording_allocations
 from autolayout.units import format_bytes
@@ -100,7 +99,7 @@ class Tuner:
             raise UnsuitedError from error
         orders, hidden = orders_of(result), peak_beside(sizes, result)
         self._held += 2 * result_bytes(result)
-        is_large = site.on_cpu and result_bytes(result) >= _FRESH_FROM_BYTES
+        is_large = site.target.is_host and result_bytes(result) >= _FRESH_FROM_BYTES
         del result
         calls, seconds = _ALLOWANCES[self._effort]
         sweep, budget = self._sweep(), Budget(seconds)
@@ -113,7 +112,7 @@ class Tuner:
             return self._backend.seconds(run)
 
         race: Race[Choice] = Race(
-            stopwatch, budget, site.on_cpu, repeats=sweep is None and not is_large
+            stopwatch, budget, site.target.is_host, repeats=sweep is None and not is_large
         )
         run = functools.partial(plain, *inputs.tensors)
         race.enter(Candidate("native", "native", NATIVE, run, True, False, hidden, hidden))
@@ -209,7 +208,9 @@ class Tuner:
         if not any(recipe.compiled for (_, recipe), _ in field):
             return field
         try:
-            toolchain.load(kernels_at(self._site).union(*(made.kernels for _, made in field)))
+            self._site.target.load(
+                kernels_at(self._site).union(*(made.kernels for _, made in field))
+            )
         except UnfitPlanError as error:
             race.conditions.add(Condition(Passing.COMPILER, "kernels could not be built"))
             race.exclude("compiled", "compiled", summary(error))

@@ -18,13 +18,13 @@ def _propose(site: Site) -> Iterator[Recipe]:
         is_straight = is_dense_in(x, memory_order(x))
     else:
         is_straight = x.is_contiguous(memory_format=wanted)
-    if site.on_cpu and not is_straight:
+    if site.target.is_host and not is_straight:
         yield from with_and_without_kernels(site, x.dtype)
 
 
 def _bind(site: Site, recipe: Recipe) -> Made:
     (order,) = recipe.results
-    if not site.on_cpu or order is None or len(order) != site["self"].dim():
+    if not site.target.is_host or order is None or len(order) != site["self"].dim():
         raise UnsuitedError
     copy = copier(site, site["self"], order, recipe.compiled)
     return Made(copy, kernels=copy_kernels(site, recipe.compiled))

@@ -11,13 +11,12 @@ from autolayout.engine.spec.argument_spec import Fields
 from autolayout.layers.convolution import Layer, drifts_with_channels_last
 from autolayout.layers.finite import require_finite
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.rules import scheduled
-from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_cpu
+from autolayout.operators.rules import programs
+from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_host
 from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.rules.relayout import contiguous, image_orders, relayout, require_proposed
 from autolayout.operators.site import Made, Operator, Site, Strategy, Values
-from autolayout.program.operations import Window
-from autolayout.program.windows import with_ones, without_ones
+from autolayout.program.windows import Window, with_ones, without_ones
 from autolayout.support.strides import Order
 from autolayout.torch_api.cover import resuming
 from autolayout.torch_api.dispatcher import convolution_route
@@ -89,7 +88,7 @@ def _propose_product(site: Site) -> list[Recipe]:
     x, weight = site["input"], site["weight"]
     is_pointwise = math.prod(weight.shape[2:]) == site["groups"] == 1 and not any(site["padding"])
     is_exact = x.itemsize > 2 and x.is_floating_point()  # Else adding the bias would round again.
-    suits = is_pointwise and is_exact and x.is_contiguous() and site.on_cpu
+    suits = is_pointwise and is_exact and x.is_contiguous() and site.target.is_host
     return [Recipe()] * (suits and set(site["stride"]) == {1} and not any(site["output_padding"]))
 
 
@@ -109,8 +108,8 @@ def _bind_product(site: Site, recipe: Recipe) -> Made:
 
 
 def _orders(site: Site, rank: int) -> list[Order]:
-    if is_float32_on_cpu(site):
-        layer = layer_of(site.values, scheduled.start(site, False)[1])
+    if is_float32_on_host(site):
+        layer = layer_of(site.values, programs.windows_of(site))
         if drifts_with_channels_last(layer):
             return contiguous(site, rank)
     return image_orders(site, rank)
@@ -127,7 +126,7 @@ OPERATORS = [
         (
             *as_layer(lower),
             Strategy("product", _propose_product, _bind_product, nests=True),
-            relayout(["input", "weight"], _orders, check_on_cpu=_check_weight),
+            relayout(["input", "weight"], _orders, check_on_host=_check_weight),
         ),
         weights=("weight",),
         noisy=("input", "weight", "bias"),

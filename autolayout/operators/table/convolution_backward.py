@@ -8,26 +8,27 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import UnsuitedError
+from autolayout.layers.convolution import WeightGradient
 from autolayout.layers.finite import require_finite
 from autolayout.operators.recipe import Recipe
-from autolayout.operators.rules import scheduled
-from autolayout.operators.rules.layers import is_float32_on_cpu
+from autolayout.operators.rules import programs
+from autolayout.operators.rules.layers import is_float32_on_host
 from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.rules.relayout import image_orders, relayout, require_proposed
 from autolayout.operators.site import Made, Operator, Site, Strategy
 from autolayout.operators.table import convolution
 from autolayout.operators.table.convolution import per_axis
+from autolayout.program.builder import Builder
 from autolayout.program.windows import with_ones, without_ones
-from autolayout.targets.cpu.routines import winograd
 from autolayout.torch_api.cover import resuming
 
 
 def _is_valid(site: Site) -> bool:
     """Whether the gradient has the shape of the result, and the bias one for each channel."""
-    layer = convolution.layer_of(site.values, scheduled.start(site, False)[1])
+    layer = convolution.layer_of(site.values, programs.windows_of(site))
     shape = (*layer.shape[:2], *convolution.result_sizes(site.values))
     has_bias = not site["output_mask"][2] or site["bias_sizes"] == [layer.columns]
-    return site["grad_output"].shape == shape and has_bias and site.on_cpu
+    return site["grad_output"].shape == shape and has_bias and site.target.is_host
 
 
 def _propose_apart(site: Site) -> list[Recipe]:
@@ -59,20 +60,24 @@ def _bind_apart(site: Site, recipe: Recipe) -> Made:
     return Made(run, site["grad_output"].nbytes + site["input"].nbytes)
 
 
+def _of_weight(site: Site) -> tuple[Builder, WeightGradient]:
+    builder, windows = programs.start(site, True)
+    y = with_ones(windows["grad_output"], 2, 5 - site["input"].dim())
+    return builder, WeightGradient(convolution.layer_of(site.values, windows), y)
+
+
 def _propose_winograd(site: Site) -> list[Recipe]:
-    if site["output_mask"][:2] != [False, True] or not is_float32_on_cpu(site):
+    if site["output_mask"][:2] != [False, True] or not is_float32_on_host(site):
         return []
-    layer = convolution.layer_of(site.values, scheduled.start(site, False)[1])
-    return [Recipe(compiled=True)] * (_is_valid(site) and winograd.suits_gradient(layer))
+    suits = _is_valid(site) and site.target.lowering_for(*_of_weight(site))
+    return [Recipe(compiled=True)] if suits else []
 
 
 def _bind_winograd(site: Site, recipe: Recipe) -> Made:
     require_proposed(recipe, _propose_winograd(site))
-    schedule, windows = scheduled.start(site, True)
-    rank = site["input"].dim()
-    y = with_ones(windows["grad_output"], 2, 5 - rank)
-    sums = winograd.emit_gradient(schedule, convolution.layer_of(site.values, windows), y)
-    made = scheduled.finish(site, schedule, [without_ones(sums, 2, 5 - rank)], recipe.results[1:2])
+    (builder, gradient), rank = _of_weight(site), site["input"].dim()
+    sums = site.target.emit(builder, gradient)
+    made = programs.finish(site, builder, [without_ones(sums, 2, 5 - rank)], recipe.results[1:2])
 
     def run(gradient: Tensor, x: Tensor, weight: Tensor) -> Any:
         return None, made.run(gradient, x, weight), _of_bias(site, gradient)
@@ -90,13 +95,13 @@ def _check_weights(given: Sequence[Tensor], result: Sequence[Tensor]) -> None:
 
 
 _TENSORS = ("input", "grad_output", "weight")
-_RELAYOUT = relayout(_TENSORS, image_orders, check_on_cpu=_check_weights)
+_RELAYOUT = relayout(_TENSORS, image_orders, check_on_host=_check_weights)
 
 
 def _bind_relayout(site: Site, recipe: Recipe) -> Made:
     """With the channels last, oneDNN takes the bias's gradient from one long sum, which drifts."""
     *others, has_bias = site["output_mask"]
-    if not (has_bias and site.on_cpu):
+    if not (has_bias and site.target.is_host):
         return _RELAYOUT.bind(site, recipe)
     if not (any(others) and _is_valid(site)):
         raise UnsuitedError

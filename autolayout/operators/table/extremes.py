@@ -1,9 +1,9 @@
 """Arg-reductions."""
 
+from autolayout.layers.across import EXTREME, Task
 from autolayout.operators.rules.across import across
 from autolayout.operators.rules.moved_axis import moved_axis
 from autolayout.operators.site import Operator, larger_than
-from autolayout.targets.cpu.routines.across import EXTREME, Task
 
 OPERATORS = [
     Operator(

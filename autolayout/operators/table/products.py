@@ -7,11 +7,10 @@ from torch import Tensor
 from autolayout.layers.convolution import IDENTITY, RELU, Activation, Layer, product_layer
 from autolayout.operators.rules.contraction import Epilogue, contraction
 from autolayout.operators.rules.integers import IN_FLOAT64
-from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_cpu
+from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_host
 from autolayout.operators.rules.relayout import relayout
 from autolayout.operators.site import Operator, Site
-from autolayout.program.operations import Window
-from autolayout.program.windows import broadcast, permuted
+from autolayout.program.windows import Window, broadcast, permuted
 from autolayout.support.strides import Order
 
 _LONG_FROM = 1 << 21  # Multiplications, where reading or writing an element counts as eight.
@@ -77,7 +76,7 @@ def _equation(site: Site) -> str | None:
     is_exact = dtype.itemsize > 2 or "mat1" not in site.values  # Else the sum would round twice.
     if not (_shape(site) and (dtype.is_floating_point or dtype.is_complex) and is_exact):
         return None
-    if site.steady and is_float32_on_cpu(site):
+    if site.steady and is_float32_on_host(site):
         return None
     return "bij,bjk->bik" if site.operator.name == "bmm" else "ij,jk->ik"
 
@@ -94,7 +93,9 @@ def _epilogue(site: Site) -> Epilogue | None:
 
 def _other_weight_orders(site: Site, rank: int) -> list[Order]:
     """On the CPU, only a kept copy of a weight can repay itself."""
-    is_worth_it = not site.on_cpu or ("mat2" in site.steady and not is_float32_on_cpu(site))
+    is_worth_it = not site.target.is_host or (
+        "mat2" in site.steady and not is_float32_on_host(site)
+    )
     by_rows = tuple(range(rank))
     return [by_rows, (*by_rows[:-2], rank - 1, rank - 2)] if is_worth_it and rank > 1 else []
 

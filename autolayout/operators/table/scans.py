@@ -1,9 +1,9 @@
 """Running sums, products and extremes."""
 
+from autolayout.layers.across import RUNNING_EXTREME, RUNNING_SUM, Task
 from autolayout.operators.rules.across import across
 from autolayout.operators.rules.moved_axis import moved_axis
 from autolayout.operators.site import Operator, larger_than
-from autolayout.targets.cpu.routines.across import RUNNING_EXTREME, RUNNING_SUM, Task
 
 
 def _row(name: str, task: Task | None = None) -> Operator:

@@ -33,7 +33,7 @@ def _put(site: Site) -> Along | None:
 def _source_orders(site: Site, rank: int) -> list[Order]:
     """As `self` lies, or with the axis innermost."""
     dim = axis_of(site)
-    if dim is None or rank != site["self"].dim() or not site.on_cpu:
+    if dim is None or rank != site["self"].dim() or not site.target.is_host:
         return []
     return list({memory_order(site["self"]): 0, (*(d for d in range(rank) if d != dim), dim): 0})
 

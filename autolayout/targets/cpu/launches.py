@@ -1,68 +1,47 @@
-"""Binds kernels to the addresses of a program's slots."""
+"""Binds kernels to the addresses of a run's buffers.
+
+A pointer is an offset from a base. The bases are the tensors of some slots, then null, the arena,
+and the arena again: `pieces.h` moves that last one to each thread's own row.
+"""
 
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from autolayout.contraction.planning.problem import Problem
+from autolayout.errors import DeclinedError
 from autolayout.program.operations import Launch, Pieces
+from autolayout.program.program import Program
+from autolayout.program.windows import Window
 from autolayout.support.strides import span
 from autolayout.targets.cpu.kernels import toolchain
-from autolayout.targets.cpu.kernels.sequence import Entry, PiecesKernel, Sequencer, packed, table
+from autolayout.targets.cpu.kernels.sequence import PiecesKernel, Sequencer, table, with_pool
 from autolayout.targets.cpu.kernels.toolchain import Kernel
-from autolayout.torch_api.libraries import thread_pool
+from autolayout.targets.target import Action, Slots
 from autolayout.torch_api.tensors import address_to_read, is_zero_without_memory
 
-Call = Callable[[Sequence[Tensor]], None]
 
-_OWN = -1  # Stands for a thread's own part of the workspace.
-
-
-def single(operation: Launch, problem: Problem) -> Call:
-    kernel, parameters, places = _entry(operation)
-    return launcher(kernel, parameters, [x for x, _ in places], [at for _, at in places])
+def in_turn(launches: Sequence[Launch], program: Program) -> Action:
+    """They run from one loop in C++, without Python in between."""
+    return _launcher(Sequencer(), *_table(launches, program))
 
 
-def in_turn(operations: Sequence[Launch], problem: Problem) -> Call:
-    entries = list(map(_entry, operations))
-    slots = list(dict.fromkeys([slot for *_, places in entries for slot, _ in places]))
-    return launcher(Sequencer(), _table(entries, slots), slots)
-
-
-def in_pieces(operation: Pieces, problem: Problem) -> Call:
+def in_pieces(operation: Pieces, program: Program) -> Action:
     """See `pieces.h` for the parameters."""
-    wholes, workspace = (*problem.operands, problem.result), len(problem.operands) + 1
-
-    def own(slot: int, at: int) -> tuple[int, int]:
-        return (_OWN if slot >= workspace and at >= operation.start else slot), at
-
-    entries = [
-        (kernel, parameters, list(itertools.starmap(own, places)))
-        for kernel, parameters, places in map(_entry, operation.launches)
-    ]
-    moving = [i for i in range(workspace) if any(dim.strides[i] for dim, _ in operation.loops)]
-    used = [slot for *_, places in entries for slot, _ in places if slot != _OWN]
-    slots = [*dict.fromkeys(moving + used), _OWN]
-    tasks = _tasks([(dim.size, step) for dim, step in operation.loops])
-    steps = [[x.strides[i] * wholes[i].dtype.itemsize for x, _ in operation.loops] for i in moving]
-    numbers = [
-        thread_pool(),
-        operation.threads,
-        len(tasks),
-        len(slots),
-        len(moving),
-        operation.room,
-    ]
+    launches, loops, room = operation
+    moving = [i for i in range(len(loops[0][0].strides)) if any(x.strides[i] for x, _ in loops)]
+    entries, bases = _table(launches, program, moving, room.slot)
+    tasks = _tasks([(dim.size, step) for dim, step in loops])
+    steps = [[x.strides[i] * program.buffers[i].dtype.itemsize for x, _ in loops] for i in moving]
+    threads, nbytes = room.shape
+    numbers = [threads, len(tasks), len(bases) + 3, len(moving), nbytes]
     numbers += itertools.accumulate(map(len, tasks), initial=0)
     for corner in itertools.chain(*tasks):
         numbers += [sum(a * b for a, b in zip(corner, each, strict=True)) for each in steps]
-    parameters = packed(numbers) + _table(entries, slots)
-    last = workspace if operation.start + operation.room else 0
-    return launcher(PiecesKernel(), parameters, [*slots[:-1], last])
+    return _launcher(PiecesKernel(), with_pool(numbers) + entries, bases)
 
 
 def _tasks(loops: Sequence[tuple[int, int]]) -> list[list[tuple[int, ...]]]:
@@ -83,34 +62,38 @@ def _tasks(loops: Sequence[tuple[int, int]]) -> list[list[tuple[int, ...]]]:
     return list(tasks.values())
 
 
-def _entry(operation: Launch) -> Entry:
-    """Its pointers count from the starts of slots."""
-    places = [(window.slot, window.offset * window.dtype.itemsize) for window in operation.pointers]
-    return operation.kernel, packed([thread_pool(), *operation.parameters.numbers()]), places
+def _table(
+    launches: Sequence[Launch], program: Program, first: Sequence[int] = (), own: int | None = None
+) -> tuple[bytes, list[int]]:
+    """Also returns the slots that are bases, with `first` first."""
+    starts = program.arena.starts
+    used = [x.slot for launch in launches for x in launch.windows if x and x.slot not in starts]
+    bases = {slot: index for index, slot in enumerate(dict.fromkeys([*first, *used]))}
+
+    def pointer(window: Window | None) -> tuple[int, int]:
+        if window is None:
+            return len(bases), 0
+        slot, offset = window.slot, window.offset * window.dtype.itemsize
+        if slot in bases:
+            return bases[slot], offset
+        return len(bases) + 1 + (slot == own), starts[slot] + offset
+
+    entries = [(x.kernel, x.parameters.packed(), list(map(pointer, x.windows))) for x in launches]
+    return table(entries), list(bases)
 
 
-def _table(entries: Sequence[Entry], slots: Sequence[int]) -> bytes:
-    base = {slot: index for index, slot in enumerate(slots)}
-    return table((*rest, [(base[x], at) for x, at in places]) for *rest, places in entries)  # type: ignore[misc]
+def _launcher(kernel: Kernel, parameters: bytes, bases: Sequence[int]) -> Action:
+    function, pack = toolchain.functions[kernel], struct.Struct(f"{len(bases) + 3}q").pack
 
-
-def launcher(
-    kernel: Kernel, parameters: bytes, slots: Sequence[int], offsets: Sequence[int] = ()
-) -> Call:
-    """Calls a kernel with the address of each slot, plus its offset in bytes."""
-    function, pack = toolchain.functions[kernel], struct.Struct(f"{len(slots)}q").pack
-    is_shifted = any(offsets)
-
-    def call(tensors: Sequence[Tensor]) -> None:
-        given = [tensors[slot] for slot in slots]
+    def launch(slots: Slots) -> None:
+        given = [slots[slot] for slot in bases]
         if any(map(is_zero_without_memory, given)):  # Autograd makes such tensors.
             given = [_zeros(x) if is_zero_without_memory(x) else x for x in given]
-        addresses = map(address_to_read, given)
-        function(
-            parameters, pack(*(map(int.__add__, addresses, offsets) if is_shifted else addresses))
-        )
+        arena = 0 if slots[-1] is None else slots[-1].address
+        if not function(parameters, pack(*map(address_to_read, given), 0, arena, arena)):
+            raise DeclinedError("a kernel leaves these values to torch")
 
-    return call
+    return launch
 
 
 def _zeros(like: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import cheapest, lower, try_variant
 from autolayout.contraction.planning.path_search import good_paths
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Variant
-from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.contraction.runtime.whole import Whole
+from autolayout.layers.steps.variant import Variant
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.routines import routine
 from autolayout.targets.cpu.steps import launch, tiles
 from tests.contraction.random_calls import assert_right, binder_of, live_strides, random_call
 from tests.marks import needs_compiler
@@ -54,13 +55,13 @@ def forced(rng, name, dtype, scramble, **shape):
         widen = dtype in HALF_DTYPES and (LOWERINGS[name].compiled or rng.random() < 0.5)
         program = lower(problem, path, widen, choose)
         if used:
-            return equation, tensors, problem, BoundProgram(program)
+            return equation, tensors, problem, Whole(problem, program)
     raise AssertionError(f"{name} never applies to {dtype}")
 
 
 def scrambled(rng, variant, builder):
     """Options that no tuner would pick, as an altered or a stranger's plan may hold."""
-    labels = list(builder.problem.sizes) or ["a"]
+    labels = list(builder.sizes) or ["a"]
     if variant.lowering == "indexed":
         tile = {rng.choice(("rows", "batch")): rng.choice((1, 4, 6)), "columns": rng.choice((1, 4))}
         pack, width = rng.randrange(4), rng.choice((1, 2, 4, 8))
@@ -75,13 +76,13 @@ def scrambled(rng, variant, builder):
         vector=rng.choice(labels),
         width=rng.choice((1, 2, 4, 8)),
         tile={rng.choice(labels): rng.randint(1, 3) for _ in range(2)},
-        fixed={label: rng.choice((2, builder.problem.sizes.get(label, 1))) for label in labels},
+        fixed={label: rng.choice((2, builder.sizes.get(label, 1))) for label in labels},
         terms=rng.choice((0, 0, 2, 5, 16)),
     )
 
 
 def check_all(cases):
-    toolchain.load([kernel for *_, bound in cases for kernel in bound.program.kernels()])
+    toolchain.load([kernel for *_, bound in cases for kernel in bound.kernels()])
     for equation, tensors, problem, program in cases:
         before = [tensor.clone() for tensor in tensors]
         # NaN shows an element that was never written, and the margins a write out of bounds.
@@ -145,7 +146,7 @@ def test_narrow_integers_wrap_around(name, dtype):
     def choose(index, builder, step):
         return next(iter(LOWERINGS[name].variants(builder, step)))
 
-    program = BoundProgram(lower(problem, ((0, 1),), False, choose))
+    program = Whole(problem, lower(problem, ((0, 1),), False, choose))
     program.prepare()
     assert torch.equal(program(tensors), tensors[0] @ tensors[1])
 
@@ -162,13 +163,13 @@ def test_narrow_integers_wrap_around(name, dtype):
 )
 @pytest.mark.parametrize("registers", [(32, 64), (16, 32), (32, 16)], ids=str)
 def test_packing_by_squares_with_edges(equation, shapes, pack, dtype, registers, monkeypatch):
-    for module in (launch, tiles):
+    for module in (launch, routine, tiles):
         monkeypatch.setattr(module, "registers", lambda: registers)
     tensors = [torch.randn(shape).to(dtype) for shape in shapes]
     problem = binder_of(equation, tensors).problem
     program = lower(problem, ((0, 1),), dtype in HALF_DTYPES, lambda *_: Variant("tiles", pack))
-    assert ("transpose<" in program.kernels()[0].text("copy")) == bool(pack)
-    check_all([(equation, tensors, problem, BoundProgram(program))])
+    assert (getattr(program.program.kernels[0], "name", "") == "copy") == bool(pack)
+    check_all([(equation, tensors, problem, Whole(problem, program))])
 
 
 @needs_compiler
@@ -176,7 +177,7 @@ def test_a_loop_nest_that_prefetches():
     tensors = [torch.randn(3000, 20, 20), torch.randn(3000, 20)]
     problem = binder_of("bij,bj->bi", tensors).problem
     variant = Variant("loops", vector="c", width=4, tile={"b": 2}, prefetch=True)
-    program = BoundProgram(lower(problem, ((0, 1),), False, lambda *_: variant))
+    program = Whole(problem, lower(problem, ((0, 1),), False, lambda *_: variant))
     assert program.kernels()[0].prefetched == 0
     check_all([("bij,bj->bi", tensors, problem, program)])
 
@@ -188,7 +189,7 @@ def test_every_float16_is_widened_exactly(width):
     tensors = [every, torch.ones_like(every)]
     variant = Variant("loops", vector="a", width=width)
     problem = binder_of("a,a->a", tensors).problem
-    program = BoundProgram(lower(problem, ((0, 1),), True, lambda *_: variant))
+    program = Whole(problem, lower(problem, ((0, 1),), True, lambda *_: variant))
     program.prepare()
     torch.testing.assert_close(program(tensors), every, rtol=0, atol=0, equal_nan=True)
 
@@ -210,5 +211,5 @@ def test_big_sums_over_scattered_labels(equation, shape, dtype):
     tensors = [(4 * torch.randn(shape)).to(dtype)]
     problem = binder_of(equation, tensors).problem
     check_all(
-        [(equation, tensors, problem, BoundProgram(lower(problem, ((0,),), False, cheapest)))]
+        [(equation, tensors, problem, Whole(problem, lower(problem, ((0,),), False, cheapest)))]
     )

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from autolayout.contraction.lowerings.lower import build, lower, ranked_variants
-from autolayout.contraction.planning.recipe import Recipe, Variant
-from autolayout.contraction.runtime.program import BoundProgram
+from autolayout.contraction.planning.recipe import Recipe
+from autolayout.contraction.runtime.whole import Whole
 from autolayout.contraction.search.inputs import trial_inputs
 from autolayout.contraction.search.steps import StepTuner
 from autolayout.engine.tuning.budget import Budget
 from autolayout.errors import UnfitPlanError
 from autolayout.hardware.devices import backend_for
+from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Pieces
 from tests.contraction.lowerings.test_lowerings import check_all
 from tests.contraction.random_calls import binder_of, random_call
@@ -34,11 +35,11 @@ def in_pieces(rng, dtype):
         labels = [x for x in problem.result.labels if problem.sizes[x] > 1][:2]
         pieces = {x: rng.randrange(1, problem.sizes[x]) for x in labels}
         try:
-            program = lower(problem, binder.torch_path, False, choose, None, pieces)
+            lowered = lower(problem, binder.torch_path, False, choose, None, pieces)
         except UnfitPlanError:
             continue
-        if type(program.operations[-1]) is Pieces:
-            return equation, tensors, problem, BoundProgram(program)
+        if type(lowered.program.operations[-1]) is Pieces:
+            return equation, tensors, problem, Whole(problem, lowered)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.int64], ids=str)
@@ -53,9 +54,9 @@ def test_a_step_without_the_pieces_labels_is_made_once():
     recipe = Recipe(
         ((0, 1), (2, 3)), (Variant("gemm", buffered=True), Variant("tiles")), pieces={"d": 64}
     )
-    program = build(problem, recipe)
-    assert [type(x).__name__ for x in program.operations] == ["Matmul", "Pieces"]
-    check_all([(equation, tensors, problem, BoundProgram(program))])
+    lowered = build(problem, recipe)
+    assert [type(x).__name__ for x in lowered.program.operations] == ["Matmul", "Pieces"]
+    check_all([(equation, tensors, problem, Whole(problem, lowered))])
 
 
 @pytest.mark.parametrize(
@@ -66,9 +67,9 @@ def test_a_step_without_the_pieces_labels_is_made_once():
 def test_a_recipe_that_cannot_be_in_pieces_runs_whole(step, pieces):
     equation, tensors = "ab,bc->ac", [torch.randn(50, 30), torch.randn(30, 40)]
     problem = binder_of(equation, tensors).problem
-    program = build(problem, Recipe(((0, 1),), (step,), pieces=pieces))
-    assert Pieces not in map(type, program.operations)
-    check_all([(equation, tensors, problem, BoundProgram(program))])
+    lowered = build(problem, Recipe(((0, 1),), (step,), pieces=pieces))
+    assert Pieces not in map(type, lowered.program.operations)
+    check_all([(equation, tensors, problem, Whole(problem, lowered))])
 
 
 def test_timing_a_pieces_steps_resizes_nothing(recwarn):
@@ -77,7 +78,7 @@ def test_timing_a_pieces_steps_resizes_nothing(recwarn):
     trial = trial_inputs(binder, tensors, None, binder.torch_path, 1.0)
     tuner = StepTuner(trial, backend_for(tensors[0].device).seconds, Budget(60), 12, True)
     start = Recipe(((0, 1),), (Variant("gemm"),), pieces={"c": 8})
-    program = build(binder.problem, tuner.tune(start, 60, True, True))
+    lowered = build(binder.problem, tuner.tune(start, 60, True, True))
     assert not recwarn.list
-    assert type(program.operations[-1]) is Pieces
-    check_all([(equation, tensors, binder.problem, BoundProgram(program))])
+    assert type(lowered.program.operations[-1]) is Pieces
+    check_all([(equation, tensors, binder.problem, Whole(binder.problem, lowered))])

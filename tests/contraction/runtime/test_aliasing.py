@@ -14,9 +14,9 @@ import zarr
 import autolayout
 from autolayout.contraction import out as out_module
 from autolayout.contraction.arguments import read_call, read_out
-from autolayout.contraction.runtime import memmaps
 from autolayout.contraction.runtime.aliasing import may_overlap
 from autolayout.contraction.runtime.stored import Stored
+from autolayout.hardware import memmaps
 
 pytestmark = pytest.mark.usefixtures("frozen")
 

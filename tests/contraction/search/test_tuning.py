@@ -14,8 +14,10 @@ import torch
 import autolayout
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.engine.statistics import Ledger, ledger
+from autolayout.layers.steps.builder import Step
 from autolayout.program.operations import Copy
 from autolayout.targets import calls
+from autolayout.targets.lookup import HOST
 from tests.contraction.like_torch import (
     assert_like_torch,
     every_strategy,
@@ -144,8 +146,8 @@ class Spoil(Copy):
 
 
 def spoil_lowerings(spoil, monkeypatch):
-    def bind(operation, problem):
-        read = calls._getter(operation.target, problem)
+    def bind(operation, program):
+        read = calls._getter(operation.windows[1], program)
         return lambda slots: spoil(read(slots))
 
     monkeypatch.setitem(calls._BINDERS, Spoil, bind)
@@ -154,10 +156,10 @@ def spoil_lowerings(spoil, monkeypatch):
         def emit(builder, step, variant, right=lowering.emit):
             view = right(builder, step, variant)
             (window,) = builder.windows(sorted(view.strides), [view])
-            builder.emit(Spoil(window, window))
+            builder.emit(Spoil((window, window)))
             return view
 
-        monkeypatch.setitem(LOWERINGS, name, dataclasses.replace(lowering, emit=emit))
+        monkeypatch.setitem(HOST.lowerings[Step], name, dataclasses.replace(lowering, emit=emit))
 
 
 @pytest.mark.parametrize(

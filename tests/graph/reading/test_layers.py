@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autolayout.graph import runs
-from autolayout.targets.cpu import bands
+from autolayout.layers import bands
 from tests.graph.forcing import COMPILED, FEW, UNCOMPILED, Net, batch_norm, check, forced
 from tests.marks import needs_compiler
 
@@ -110,7 +110,10 @@ def test_weight_norm_is_folded_once():
     net = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 16, 3)).eval()
     x = torch.randn(1, 8, 30)
     (program, _) = check(net, x).programs
-    assert program.methods == ["onednn"] and program.runner.kept_bytes == 16 * 8 * 3 * 4
+    assert (
+        program.methods == ["onednn"]
+        and sum(x.nbytes for x in program.program.packed) == 16 * 8 * 3 * 4
+    )
 
 
 @pytest.mark.parametrize("pad", [(0, 0, 0, 0), (1, 1, 2, 2), (0, 1, 0, 1), (2, 0, 1, 3), (-1, 1)])
@@ -151,7 +154,7 @@ def test_bands_give_the_bits_of_whole_layers(middle, pad, floats, monkeypatch):
             monkeypatch.setattr(module, "band_floats", lambda cached=cached: cached)
         with forced() as ran:
             results.append(torch.compile(net, backend="autolayout")(x))
-        launches.append(len(ran[0].runner._steps))
+        launches.append(len(ran[0].program.operations))
     torch.testing.assert_close(results[0], net(x))
     assert torch.equal(*results) and launches[1] > launches[0]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.kernels.toolchain import Kernel, header
+from autolayout.torch_api.libraries import thread_pool
 
 # A loaded kernel, its parameters, and each pointer as the index of a base and an offset in bytes.
 Entry = tuple[Kernel, bytes, Sequence[tuple[int, int]]]
@@ -47,3 +48,8 @@ def table(entries: Iterable[Entry]) -> bytes:
 
 def packed(numbers: Sequence[int]) -> bytes:
     return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def with_pool(numbers: Sequence[int]) -> bytes:
+    """Those of a kernel start with torch's thread pool. `numbers` start with the threads."""
+    return packed([thread_pool(), *numbers])

@@ -81,15 +81,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-@functools.cache
-def registers() -> tuple[int, int]:
-    """The number of vector registers, and the bytes in each."""
-    capability = torch.backends.cpu.get_cpu_capability()
-    if capability in ("AVX512", "AVX2"):
-        return (32, 64) if capability == "AVX512" else (16, 32)
-    return (32 if platform.machine() in ("aarch64", "arm64") else 16), 16
-
-
 def lanes_type(dtype: torch.dtype, width: int) -> str:
     """The struct of `lanes.h` for `width` elements."""
     indices = ", ".join(map(str, range(width)))
@@ -99,6 +90,11 @@ def lanes_type(dtype: torch.dtype, width: int) -> str:
 @functools.cache
 def header(package: str, name: str) -> str:
     return resources.files(package).joinpath(name).read_text()
+
+
+def shared_headers(name: str) -> tuple[str, str]:
+    """`lanes.h`, and a header of this folder that builds on it."""
+    return header(__package__, "lanes.h"), header(__package__, name)
 
 
 def works() -> bool:

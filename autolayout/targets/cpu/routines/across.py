@@ -5,17 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.support.strides import Order, order_of
-from autolayout.targets.cpu.routines.copy import laid_out
-from autolayout.targets.cpu.routines.geometry import even_blocks
-from autolayout.targets.cpu.routines.routine import Source, routine, threads_for
+from autolayout.layers.across import EXTREME, RUNNING_SUM, Across
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window
+from autolayout.support.strides import Order, even_blocks, order_of
+from autolayout.targets.cpu.routines.routine import Source, launch, routine, threads_for
 
-EXTREME, RUNNING_EXTREME, RUNNING_SUM = range(3)  # As in the header.
 DTYPES = (torch.float32, torch.float64)
 
-_STRIP = 2048  # Likewise.
+_STRIP = 2048  # As in the header.
 
 
 class _Parameters(NamedTuple):
@@ -27,16 +25,14 @@ class _Parameters(NamedTuple):
     strip: int
 
 
-class Task(NamedTuple):
-    kind: int
-    largest: bool = True
-    has_values: bool = True
-
-
 SOURCE = Source("across", _Parameters, 3)
 
 
-def order_for(x: Window, dim: int) -> Order | None:
+def suits(layer: Across) -> bool:
+    return _order_for(layer.x, layer.dim) is not None
+
+
+def _order_for(x: Window, dim: int) -> Order | None:
     """An order in which `dim` has a register of elements inside it: that of `x`, if it will do."""
     own = order_of(x.shape, x.strides)
     for order in (own, (dim, *(d for d in own if d != dim))):
@@ -46,16 +42,17 @@ def order_for(x: Window, dim: int) -> Order | None:
     return None
 
 
-def emit(schedule: Schedule, x: Window, dim: int, order: Order, task: Task) -> list[Window]:
-    """Returns the values and the indices, as far as there are any. A reduced axis has size 1."""
-    x, kernel = laid_out(schedule, x, order), routine(SOURCE, x.dtype)
+def emit(builder: Builder, layer: Across) -> list[Window]:
+    x, dim, task = layer
+    order = _order_for(x, dim) or ()
+    x, kernel = builder.laid_out(x, order), routine(SOURCE, x.dtype)
     at, sizes = order.index(dim), [x.shape[d] for d in order]
     outer, inner = math.prod(sizes[:at]), math.prod(sizes[at + 1 :])
     shape = [1 if d == dim and task.kind == EXTREME else n for d, n in enumerate(x.shape)]
-    values = schedule.new(shape, order, x.dtype) if task.has_values else None
-    indices = schedule.new(shape, order, torch.int64) if task.kind != RUNNING_SUM else None
+    values = builder.new(shape, x.dtype, order) if task.has_values else None
+    indices = builder.new(shape, torch.int64, order) if task.kind != RUNNING_SUM else None
     threads = threads_for(math.prod(sizes))
     strip = even_blocks(inner, min(_STRIP, -(-inner * outer // threads)), 2 * kernel.width)
     parameters = _Parameters(task.kind, task.largest, outer, sizes[at], inner, strip)
-    schedule.launch(kernel, threads, parameters, x, values, indices)
+    launch(builder, kernel, threads, parameters, x, values, indices)
     return [window for window in (values, indices) if window is not None]

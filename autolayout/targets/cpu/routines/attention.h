@@ -2,7 +2,7 @@
 // MR queries at a time, whose scores stay in the cache. Strides are for the batch, head and row.
 
 // A mask is added, except that a FILLED one replaces the scores where it is not zero.
-enum Masking { AS_IN_SDPA, ADDED, FILLED };  // As in attention.py.
+enum Masking { AS_IN_SDPA, ADDED, FILLED };  // As in layers/transformers.py.
 constexpr Index PANEL = NV * W, BLOCK = 128;
 constexpr float MINUS_INFINITY = -__builtin_inff();
 

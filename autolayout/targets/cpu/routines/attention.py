@@ -2,15 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.program.windows import broadcast
-from autolayout.targets.cpu.routines.copy import laid_out
-from autolayout.targets.cpu.routines.geometry import even_blocks
-from autolayout.targets.cpu.routines.routine import Source, Triple, threads_for, tiled
-from autolayout.targets.cpu.steps.tiles_source import padded
-
-AS_IN_SDPA, ADDED, FILLED = range(3)  # As in the header.
+from autolayout.layers.transformers import Attention
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window, broadcast
+from autolayout.support.strides import even_blocks
+from autolayout.targets.cpu.kernels.tiles import padded
+from autolayout.targets.cpu.routines.routine import Source, Triple, launch, threads_for, tiled
 
 _MAX_HEAD_FLOATS = 1 << 18  # Of keys and values. Torch works on longer ones block by block.
 _FEW_QUERIES = 4  # They would not repay the packing.
@@ -38,7 +35,8 @@ class _Parameters(NamedTuple):
 SOURCE = Source("attention", _Parameters, 6, ("floats", "activations", "squares"))
 
 
-def suits(q: Window, k: Window, v: Window) -> bool:
+def suits(layer: Attention) -> bool:
+    q, k, v = layer[:3]
     if not len(q.shape) == len(k.shape) == len(v.shape) == 4 or k.shape[:3] != v.shape[:3]:
         return False
     fits = k.shape[2] * (k.shape[3] + v.shape[3]) <= _MAX_HEAD_FLOATS
@@ -46,24 +44,18 @@ def suits(q: Window, k: Window, v: Window) -> bool:
     return fits and is_batched_alike and (q.shape[2] > _FEW_QUERIES or k.shape[2] <= 64)
 
 
-def emit(
-    schedule: Schedule,
-    heads: tuple[Window, Window, Window],
-    mask: Window | None,
-    scale: float | None,
-    is_causal: bool,
-    masking: int = AS_IN_SDPA,
-) -> Window:
-    """The result has its heads side by side, as a projection takes them."""
+def emit(builder: Builder, layer: Attention) -> Window:
+    mask, scale, is_causal, masking = layer[3:]
 
     def by_rows(x: Window) -> Window:
         is_fine = x.strides[3] == 1 or x.shape[3] == 1
-        return x if is_fine else laid_out(schedule, x, (0, 1, 2, 3))
+        return x if is_fine else builder.laid_out(x, (0, 1, 2, 3))
 
-    q, k, v = map(by_rows, heads)
+    q, k, v = map(by_rows, layer[:3])
     (batch, count, queries, depth), (_, shared, keys, width) = q.shape, v.shape
     mask = mask and by_rows(broadcast(mask, (batch, count, queries, keys)))
-    kernel, out = tiled(SOURCE, width), schedule.new((batch, count, queries, width), (0, 2, 1, 3))
+    kernel = tiled(SOURCE, q.dtype, width)
+    out = builder.new((batch, count, queries, width), q.dtype, (0, 2, 1, 3))
     threads = threads_for(batch * count * queries * keys * (depth + width + 32) / kernel.width)
     runs = -(-4 * threads // (batch * count))
     block = even_blocks(queries, -(-queries // runs), kernel.tile.rows)
@@ -74,6 +66,6 @@ def emit(
         *(x.strides[:3] for x in (q, k, v, mask or q)),
         *(masking, is_causal, depth**-0.5 if scale is None else scale, block, step),
     )
-    scratch = schedule.new((threads * step,))
-    schedule.launch(kernel, threads, _Parameters(*numbers), q, k, v, mask, out, scratch)
+    scratch = builder.new((threads * step,), kernel.dtype)
+    launch(builder, kernel, threads, _Parameters(*numbers), q, k, v, mask, out, scratch)
     return out

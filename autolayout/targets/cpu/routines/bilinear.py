@@ -1,16 +1,22 @@
 """Bilinear interpolation with the channels last, by `bilinear.h`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.program.windows import channels_last, with_ones, without_ones
+from autolayout.layers.resampling import Bilinear
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window, channels_last, with_ones, without_ones
 from autolayout.targets.cpu.routines.geometry import with_channels_inside
-from autolayout.targets.cpu.routines.routine import Source, Triple, routine, threads_for
+from autolayout.targets.cpu.routines.routine import (
+    Source,
+    Triple,
+    lanes,
+    launch,
+    routine,
+    threads_for,
+)
 
 
 class _Parameters(NamedTuple):
@@ -32,16 +38,14 @@ def _scale(size: int, wanted: int, factor: float | None, aligns_corners: bool) -
     return 1 / factor if factor else float(np.float32(size) / np.float32(wanted))
 
 
-def emit(
-    schedule: Schedule,
-    x: Window,
-    shape: Sequence[int],
-    factors: Sequence[float | None],
-    aligns_corners: bool,
-) -> Window:
-    """`x` has four dimensions, and a register of channels or more. `shape` is the result's."""
-    x = without_ones(with_channels_inside(schedule, with_ones(x, 2, 1)), 2, 1)
-    out = schedule.new(shape, channels_last(4))
+def suits(layer: Bilinear) -> bool:
+    return layer.x.shape[1] >= lanes(layer.x.dtype)
+
+
+def emit(builder: Builder, layer: Bilinear) -> Window:
+    x, shape, factors, aligns_corners = layer
+    x = without_ones(with_channels_inside(builder, with_ones(x, 2, 1)), 2, 1)
+    out = builder.new(shape, x.dtype, channels_last(4))
     axes = zip(x.shape[2:], shape[2:], factors, strict=True)
     scales = tuple([_scale(*axis, aligns_corners) for axis in axes])
     sizes: Any = (
@@ -52,5 +56,5 @@ def emit(
         scales,
     )
     parameters = _Parameters(*sizes, aligns_corners=aligns_corners)  # type: ignore[misc]
-    schedule.launch(routine(SOURCE), threads_for(math.prod(shape)), parameters, x, out)
+    launch(builder, routine(SOURCE, x.dtype), threads_for(math.prod(shape)), parameters, x, out)
     return out

@@ -2,12 +2,13 @@
 // one before it is the source's if that is another. Without a source, it writes zeros.
 
 // Register K of the three that W pixels of an image with three channels fill.
-template <int K, int... I> INLINE V interleave(Real<T, I...>, V a, V b, V c) {
-  const V ab = L::mix<((K * W + I) / 3 + W * ((K * W + I) % 3 == 1))...>(a, b);
-  return L::mix<((K * W + I) % 3 == 2 ? W + (K * W + I) / 3 : I)...>(ab, c);
+template <int K, class U> INLINE V interleave(Scalar<U>, V a, V b, V c) { return K == 0 ? a : K == 1 ? b : c; }
+template <int K, int... I> INLINE V interleave(Real<T, I...> lanes, V a, V b, V c) {
+  const V ab = lanes.template mix<((K * W + I) / 3 + W * ((K * W + I) % 3 == 1))...>(a, b);
+  return lanes.template mix<((K * W + I) % 3 == 2 ? W + (K * W + I) / 3 : I)...>(ab, c);
 }
 
-static bool run(const P& p, const T* source, T* target) {
+static bool run(const P& p, const From* source, T* target) {
   const Index rows = p.sizes[5], columns = p.sizes[6];
   const Index from_row = p.source[5], from_column = p.source[6], to_row = p.target[5], to_column = p.target[6];
   const Index row_blocks = blocks(rows, p.block_rows), column_blocks = blocks(columns, p.block_columns);
@@ -16,7 +17,7 @@ static bool run(const P& p, const T* source, T* target) {
   share(p, tasks, [&](Index, Index task, Index&) {
     const Index c0 = task % column_blocks * p.block_columns, c1 = least(c0 + p.block_columns, columns);
     const Index r0 = task / column_blocks % row_blocks * p.block_rows, r1 = least(r0 + p.block_rows, rows);
-    const T* from = source;
+    const From* from = source;
     T* to = target;
     task /= column_blocks * row_blocks;
     for (int d = 4; task; task /= p.sizes[d--]) {
@@ -51,11 +52,11 @@ static bool run(const P& p, const T* source, T* target) {
       }
     } else if (source && c1 - c0 < r1 - r0) {
       for (Index c = c0; c < c1; c++)
-        for (Index r = r0; r < r1; r++) to[r * to_row + c * to_column] = from[r * from_row + c * from_column];
+        for (Index r = r0; r < r1; r++) to[r * to_row + c * to_column] = value(from[r * from_row + c * from_column]);
     } else {
       for (Index r = r0; r < r1; r++)
         for (Index c = c0; c < c1; c++)
-          to[r * to_row + c * to_column] = source ? from[r * from_row + c * from_column] : 0;
+          to[r * to_row + c * to_column] = source ? value(from[r * from_row + c * from_column]) : T{};
     }
   });
   return true;

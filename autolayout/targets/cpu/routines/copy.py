@@ -1,21 +1,28 @@
-"""Copies between layouts, by `copy.h` where a kernel may run."""
+"""Copies between layouts, by `copy.h`. It can widen half precision on the way."""
 
 import math
 from typing import NamedTuple
 
 import torch
 
-from autolayout.hardware.allocation import copy_into
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.program.windows import is_dense, viewed
-from autolayout.support.strides import Order, dense_strides
-from autolayout.targets.cpu.routines.routine import Routine, Source, routine, threads_for
+from autolayout.program.costs import Rates
+from autolayout.program.operations import Launch
+from autolayout.program.windows import Window
+from autolayout.support.dtypes import HALF_DTYPES
+from autolayout.targets.cpu.routines.routine import Parameters, Routine, Source, lanes, threads_for
 
 _Seven = tuple[int, int, int, int, int, int, int]
 _RANK = 7
 _BLOCK = 8192  # Elements in a task.
-_MOVED_AS = {4: torch.float32, 8: torch.float64}  # By the size of an element.
+_SECONDS_PER_ELEMENT = 4e-10
+# By the size of an element.
+_MOVED_AS = {
+    1: torch.uint8,
+    2: torch.int16,
+    4: torch.float32,
+    8: torch.float64,
+    16: torch.complex128,
+}
 
 
 class _Parameters(NamedTuple):
@@ -35,26 +42,33 @@ class _Dim(NamedTuple):
 SOURCE = Source("copy", _Parameters, 2, ("squares",))
 
 
-def routine_for(dtype: torch.dtype) -> Routine | None:
-    return routine(SOURCE, _MOVED_AS[dtype.itemsize]) if dtype.itemsize in _MOVED_AS else None
+class _Timed(Parameters):
+    def seconds(self, kernel: Routine, rates: Rates) -> float:
+        each = _SECONDS_PER_ELEMENT / self.threads + 2 / rates.elements
+        return math.prod(self.values.sizes) * each
 
 
-def copy(schedule: Schedule, source: Window | None, target: Window) -> None:
-    """Without a source, it writes zeros."""
-    if 0 in target.shape:
-        return
-    dims, kernel = _merged(source or target, target), routine_for(target.dtype)
+def routine_for(source: torch.dtype, target: torch.dtype) -> Routine | None:
+    if source in HALF_DTYPES and target == torch.float32:
+        return Routine(SOURCE, target, lanes(target), widens=source)
+    moved = _MOVED_AS[target.itemsize]
+    width = 1 if moved.is_complex else min(lanes(moved), 16)
+    return Routine(SOURCE, moved, width) if source == target else None
+
+
+def launch_of(source: Window | None, target: Window, threads: int | None = None) -> Launch | None:
+    """Without a source, it writes zeros. It uses at most `threads`, if those are given."""
+    dims, kernel = (
+        _merged(source or target, target),
+        routine_for((source or target).dtype, target.dtype),
+    )
     columns = dims.pop()
     rows = min(dims[::-1], key=lambda dim: abs(dim.source) or math.inf, default=_Dim(1, 0, 0))
     transposes = rows.source == 1 and columns.source != 1
     rows = rows if transposes or not dims else dims[-1]
     outer = [dim for dim in dims if dim is not rows]
-    if not schedule.compiles or kernel is None or len(outer) > _RANK - 2:
-        if source is None:
-            schedule.write(torch.Tensor.zero_, target)
-        else:
-            schedule.write(copy_into, target, source)
-        return
+    if kernel is None or len(outer) > _RANK - 2:
+        return None
     if transposes and columns.source > rows.target:
         block_columns = min(columns.size, 64)
         block_rows = _BLOCK // block_columns // 16 * 16
@@ -67,7 +81,8 @@ def copy(schedule: Schedule, source: Window | None, target: Window) -> None:
     dims = [*[_Dim(1, 0, 0)] * (_RANK - 2 - len(outer)), *outer, rows, columns]
     sizes, from_strides, to_strides = zip(*dims, strict=True)
     parameters = _Parameters(sizes, from_strides, to_strides, block_rows, block_columns)
-    schedule.launch(kernel, threads_for(math.prod(sizes)), parameters, source, target)
+    wanted = threads_for(math.prod(sizes))
+    return Launch((source, target), kernel, _Timed(min(wanted, threads or wanted), parameters))
 
 
 def _merged(source: Window, target: Window) -> list[_Dim]:
@@ -79,12 +94,3 @@ def _merged(source: Window, target: Window) -> list[_Dim]:
             dim = dim._replace(size=dim.size * dims.pop().size)
         dims.append(dim)
     return dims or [_Dim(1, 1, 1)]
-
-
-def laid_out(schedule: Schedule, window: Window, order: Order) -> Window:
-    """The same values, dense in `order`: a copy, unless they already lie so."""
-    if is_dense(window, order):
-        return viewed(window, window.shape, dense_strides(window.shape, order))
-    target = schedule.new(window.shape, order, window.dtype)
-    copy(schedule, window, target)
-    return target

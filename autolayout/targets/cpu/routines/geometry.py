@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from autolayout.hardware.devices import registers
 from autolayout.layers.convolution import (
     ACTIVATIONS,
     CHANNELS_LAST,
@@ -10,10 +11,8 @@ from autolayout.layers.convolution import (
     Layer,
     Part,
 )
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.targets.cpu.kernels.toolchain import registers
-from autolayout.targets.cpu.routines.copy import laid_out
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window
 from autolayout.targets.cpu.routines.routine import Quadruple, Triple
 
 
@@ -53,30 +52,24 @@ def _of_pixels(numbers: tuple[int, ...]) -> Any:
     return numbers[0], *numbers[2:]
 
 
-def with_channels_inside(schedule: Schedule, window: Window) -> Window:
+def with_channels_inside(builder: Builder, window: Window) -> Window:
     if window.shape[1] == 1 or window.strides[1] == 1:
         return window
-    return laid_out(schedule, window, CHANNELS_LAST)
+    return builder.laid_out(window, CHANNELS_LAST)
 
 
-def readable(schedule: Schedule, layer: Layer) -> Layer:
+def readable(builder: Builder, layer: Layer) -> Layer:
     """The layer with its channels innermost, as routines read them."""
-    bias, scale, shift = (x and laid_out(schedule, x, (0,)) for x in layer.affine)
+    bias, scale, shift = (x and builder.laid_out(x, (0,)) for x in layer.affine)
     return layer._replace(
-        x=with_channels_inside(schedule, layer.x),
+        x=with_channels_inside(builder, layer.x),
         bias=bias,
         scale=scale,
         shift=shift,
-        residual=layer.residual and with_channels_inside(schedule, layer.residual),
+        residual=layer.residual and with_channels_inside(builder, layer.residual),
     )
 
 
 def cached_floats() -> int:
     """About a quarter of the second-level cache, which CPUs with wider registers have more of."""
     return 1024 * max(registers()[1], 32)
-
-
-def even_blocks(size: int, largest: int, unit: int = 1) -> int:
-    """The size of the fewest equal blocks of about `largest` at most, as a multiple of `unit`."""
-    each = -(-size // -(-size // max(largest, 1)))
-    return -(-each // unit) * unit

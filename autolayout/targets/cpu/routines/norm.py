@@ -1,13 +1,14 @@
 """Layer norm and RMS norm, by `norm.h`."""
 
+import math
 from typing import NamedTuple
 
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.targets.cpu.routines.copy import laid_out
-from autolayout.targets.cpu.routines.routine import Source, routine, threads_for
+from autolayout.layers.transformers import Norm
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window
+from autolayout.targets.cpu.routines.routine import Source, launch, routine, threads_for
 
-MAX_COLUMNS = 1 << 14  # A longer row would leave the cache between its passes.
+_MAX_COLUMNS = 1 << 14  # A longer row would leave the cache between its passes.
 
 
 class _Parameters(NamedTuple):
@@ -22,19 +23,21 @@ class _Parameters(NamedTuple):
 SOURCE = Source("norm", _Parameters, 4)
 
 
-def emit(
-    schedule: Schedule,
-    x: Window,
-    weight: Window | None,
-    bias: Window | None,
-    eps: float,
-    centres: bool,
-) -> Window:
-    """Of the rows of a matrix."""
-    rows, columns = x.shape
-    x = x if x.strides[1] == 1 else laid_out(schedule, x, (0, 1))
-    vectors = [vector and laid_out(schedule, vector, (0,)) for vector in (weight, bias)]
-    out = schedule.new(x.shape)
-    parameters = _Parameters(rows, columns, x.strides[0], -(-2048 // columns), centres, eps)
-    schedule.launch(routine(SOURCE), threads_for(4 * rows * columns), parameters, x, *vectors, out)
+def suits(layer: Norm) -> bool:
+    return layer.columns <= _MAX_COLUMNS
+
+
+def emit(builder: Builder, layer: Norm) -> Window:
+    shape, columns = layer.x.shape, layer.columns
+    rows = math.prod(shape) // columns
+    x = builder.reshaped(layer.x, (rows, columns))
+    x = x if x.strides[1] == 1 else builder.laid_out(x, (0, 1))
+    vectors = [
+        each and builder.laid_out(builder.reshaped(each, (columns,)), (0,))
+        for each in (layer.weight, layer.bias)
+    ]
+    out, kernel = builder.new(shape, x.dtype), routine(SOURCE, x.dtype)
+    block = -(-2048 // columns)
+    parameters = _Parameters(rows, columns, x.strides[0], block, layer.centres, layer.eps)
+    launch(builder, kernel, threads_for(4 * rows * columns), parameters, x, *vectors, out)
     return out

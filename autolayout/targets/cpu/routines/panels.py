@@ -4,25 +4,24 @@ import functools
 import math
 from typing import NamedTuple
 
-from autolayout.layers.convolution import CHANNELS_LAST, Layer, Part, parts
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.program.windows import permuted, sliced, split
-from autolayout.targets.cpu.routines.copy import copy
+from autolayout.layers.convolution import CHANNELS_LAST, Layer, Part, has_parts, parts
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window, permuted, sliced, split
+from autolayout.support.strides import even_blocks
+from autolayout.targets.cpu.kernels.tiles import padded
+from autolayout.targets.cpu.routines import depthwise
 from autolayout.targets.cpu.routines.geometry import (
     Finish,
     Geometry,
     cached_floats,
-    even_blocks,
     finish,
     geometry,
     readable,
 )
-from autolayout.targets.cpu.routines.routine import Source, threads_for, tiled
-from autolayout.targets.cpu.steps.tiles_source import padded
-from autolayout.targets.runner import derived
+from autolayout.targets.cpu.routines.routine import Source, launch, threads_for, tiled
 
 _FEW_CHANNELS = 8  # Up to here, the taps of a line are read as one run.
+_MAX_TAPS = 2048  # For each row of a block, a thread holds a pointer to each.
 _MAX_TERMS = 256  # In one pass. A longer sum of one sign would drift.
 _TASK_CYCLES = 20_000
 _TASKS_PER_THREAD = 4
@@ -45,46 +44,46 @@ class _Parameters(NamedTuple):
 SOURCE = Source("panels", _Parameters, 8, ("floats", "activations", "affine"))
 
 
-def emit(schedule: Schedule, layer: Layer, out: Window | None = None) -> Window:
+def suits(layer: Layer) -> bool:
+    return has_parts(layer) and not depthwise.suits(layer) and math.prod(layer.taps) <= _MAX_TAPS
+
+
+def emit(builder: Builder, layer: Layer) -> Window:
     """Returns the result, with its channels last."""
     is_narrow = layer.x.shape[1] <= _FEW_CHANNELS and layer.taps[2] > 1
     joins_taps = is_narrow and layer.groups == layer.dilation[2] == 1 and not layer.is_transposed
-    layer = readable(schedule, _with_padding(schedule, layer) if joins_taps else layer)
-    out = out or schedule.new(layer.shape, CHANNELS_LAST)
+    layer = readable(builder, _with_padding(builder, layer) if joins_taps else layer)
+    out = layer.out or builder.new(layer.shape, layer.x.dtype, CHANNELS_LAST)
     for part in parts(layer, out):
-        _launch(schedule, layer, part, joins_taps)
+        _launch(builder, layer, part, joins_taps)
     return out
 
 
-def _with_padding(schedule: Schedule, layer: Layer) -> Layer:
+def _with_padding(builder: Builder, layer: Layer) -> Layer:
     """The same layer on a dense copy of its input, with the padding of each line written out."""
-    *shape, width = layer.x.shape
-    margin = layer.padding[2]
+    margin, width = layer.padding[2], layer.x.shape[4]
     end = max((layer.sizes[2] - 1) * layer.stride[2] + layer.taps[2] - margin - width, 0)
-    x = schedule.new((*shape, margin + width + end), CHANNELS_LAST)
-    copy(schedule, None, sliced(x, 4, 0, margin))
-    copy(schedule, None, sliced(x, 4, margin + width, end))
-    copy(schedule, layer.x, sliced(x, 4, margin, width))
+    x = builder.padded(layer.x, [(margin, end)], CHANNELS_LAST)
     return layer._replace(x=x, padding=(*layer.padding[:2], 0))
 
 
-def _pack(panel: int, schedule: Schedule, weight: Window) -> Window:
+def _pack(panel: int, builder: Builder, weight: Window) -> Window:
     groups, columns, channels, *taps = weight.shape
     whole, rest = divmod(columns, panel)
-    packed = schedule.new((groups, whole + bool(rest), *taps, channels, panel))
+    packed = builder.new((groups, whole + bool(rest), *taps, channels, panel), weight.dtype)
     target = permuted(packed, (0, 1, 6, 5, 2, 3, 4))
-    copy(schedule, split(weight, 1, whole, panel), sliced(target, 1, 0, whole))
+    builder.copy(split(weight, 1, whole, panel), sliced(target, 1, 0, whole))
     if rest:
         last = sliced(target, 1, whole, 1)
-        copy(schedule, None, last)
+        builder.copy(None, last)
         source = split(sliced(weight, 1, whole * panel, rest), 1, 1, rest)
-        copy(schedule, source, sliced(last, 2, 0, rest))
+        builder.copy(source, sliced(last, 2, 0, rest))
     return packed
 
 
-def _launch(schedule: Schedule, layer: Layer, part: Part, joins_taps: bool) -> None:
+def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool) -> None:
     groups, columns, channels = part.weight.shape[:3]
-    kernel, shape = tiled(SOURCE, columns), geometry(layer, part)
+    kernel, shape = tiled(SOURCE, layer.x.dtype, columns), geometry(layer, part)
     panel, tile_rows = kernel.panel, kernel.tile.rows
     if joins_taps:
         channels, shape = channels * shape.taps[2], shape._replace(taps=(*shape.taps[:2], 1))
@@ -95,7 +94,7 @@ def _launch(schedule: Schedule, layer: Layer, part: Part, joins_taps: bool) -> N
     )
     weights = None
     if taps:
-        weights = derived(schedule, part.weight, ("panels", panel), functools.partial(_pack, panel))
+        weights = builder.derived(part.weight, ("panels", panel), functools.partial(_pack, panel))
     block_channels = even_blocks(channels, _MAX_TERMS)
     block_taps = even_blocks(max(taps, 1), _MAX_TERMS // channels)
     cycles = max(taps, 1) * channels * kernel.tile.registers / 2  # For one row of one panel.
@@ -117,6 +116,6 @@ def _launch(schedule: Schedule, layer: Layer, part: Part, joins_taps: bool) -> N
     parameters = _Parameters(
         shape, finish(layer.activation), groups, columns, channels, *blocks, zeros, step
     )
-    scratch = schedule.new((threads * step,))
+    scratch = builder.new((threads * step,), kernel.dtype)
     pointers = layer.x, weights, *layer.affine, part.residual, part.out, scratch
-    schedule.launch(kernel, threads, parameters, *pointers)
+    launch(builder, kernel, threads, parameters, *pointers)

@@ -3,26 +3,20 @@
 import math
 from typing import Any, NamedTuple
 
-from autolayout.layers.convolution import CHANNELS_LAST, Sizes
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
+from autolayout.layers.convolution import CHANNELS_LAST
+from autolayout.layers.resampling import Pool, Pooling
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window
 from autolayout.targets.cpu.routines.geometry import with_channels_inside
 from autolayout.targets.cpu.routines.routine import (
     Quadruple,
     Source,
     Triple,
+    lanes,
+    launch,
     routine,
     threads_for,
 )
-
-
-class Pooling(NamedTuple):
-    taps: Triple
-    stride: Triple
-    padding: Triple
-    dilation: Triple
-    largest: int
-    counts_padding: int
 
 
 class _Parameters(NamedTuple):
@@ -37,12 +31,16 @@ class _Parameters(NamedTuple):
 SOURCE = Source("pool", _Parameters, 2, ("floats",))
 
 
-def emit(schedule: Schedule, x: Window, pooling: Pooling, sizes: Sizes) -> Window:
-    """`x` has five dimensions, and a register of channels or more. `sizes` are the result's."""
-    x, (images, channels) = with_channels_inside(schedule, x), x.shape[:2]
-    out, kernel = schedule.new((images, channels, *sizes), CHANNELS_LAST), routine(SOURCE)
+def suits(layer: Pool) -> bool:
+    return layer.x.shape[1] >= lanes(layer.x.dtype)
+
+
+def emit(builder: Builder, layer: Pool) -> Window:
+    x, pooling, sizes = layer
+    x, (images, channels) = with_channels_inside(builder, x), x.shape[:2]
+    out = builder.new((images, channels, *sizes), x.dtype, CHANNELS_LAST)
     rest: Any = (images, *sizes), x.shape[2:], (x.strides[0], *x.strides[2:]), channels, 256
     parameters = _Parameters(pooling, *rest)
     threads = threads_for(math.prod(out.shape) * math.prod(pooling.taps) / 4)
-    schedule.launch(kernel, threads, parameters, x, out)
+    launch(builder, routine(SOURCE, x.dtype), threads, parameters, x, out)
     return out

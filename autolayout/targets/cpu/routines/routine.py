@@ -11,8 +11,12 @@ from typing import Any, NamedTuple, get_args, get_type_hints
 
 import torch
 
-from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, registers
-from autolayout.targets.cpu.steps.tiles_source import TILES, Tile, padded
+from autolayout.hardware.devices import registers
+from autolayout.program.builder import Builder
+from autolayout.program.operations import Launch
+from autolayout.program.windows import Window
+from autolayout.targets.cpu.kernels.tiles import TILES, Tile, padded
+from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, shared_headers
 from autolayout.torch_api.libraries import thread_pool
 
 Triple = tuple[int, int, int]
@@ -20,7 +24,6 @@ Quadruple = tuple[int, int, int, int]
 
 _MAX_THREADS = 256  # As in tasks.h.
 _PARALLEL_FROM_CYCLES = 30_000
-_SHARED = "autolayout.targets.cpu.steps"
 _POINTER = "struct Pointer { char* at; template <class U> operator U*() const { return (U*)at; } };"
 
 
@@ -39,13 +42,18 @@ class Routine(NamedTuple):
     width: int  # W
     tile: Tile = Tile(1, 1, 1.0)  # MR and NV
     size: int = 0  # M
+    widens: torch.dtype | None = None  # From, if that is not T.
+
+    @property
+    def name(self) -> str:
+        return self.source.name
 
     @property
     def panel(self) -> int:
         return self.tile.registers * self.width
 
     def headers(self) -> tuple[str, ...]:
-        return header(_SHARED, "lanes.h"), header(_SHARED, "product.h")
+        return shared_headers("product.h")
 
     def text(self, name: str) -> str:
         source = self.source
@@ -56,7 +64,8 @@ class Routine(NamedTuple):
         pointers = "".join(f", Pointer{{at[{i}]}}" for i in range(source.pointers))
         lines = [
             f"typedef {C_TYPES[self.dtype]} T;",
-            f"typedef {lanes_type(self.dtype, self.width)} L;",
+            f"typedef {C_TYPES[self.widens or self.dtype]} From;",
+            f"typedef {lanes_type(self.dtype, self.width) if self.width > 1 else 'Scalar<T>'} L;",
             f"constexpr int MR = {self.tile.rows}, NV = {self.tile.registers}, M = {self.size};",
             f"struct P {{ Index pool, threads; {' '.join(fields)} }};",
             *(header(__package__, f"{x}.h") for x in ("tasks", *source.needs, source.name)),
@@ -66,33 +75,44 @@ class Routine(NamedTuple):
         return "\n".join(lines)
 
 
-def lanes(dtype: torch.dtype = torch.float32) -> int:
+class Parameters(NamedTuple):
+    """The struct `P`."""
+
+    threads: int
+    values: Any
+
+    def packed(self) -> bytes:
+        kind: Any = type(self.values)
+        return _layout(kind).pack(thread_pool(), self.threads, *_flat(self.values))
+
+
+def launch(
+    builder: Builder, kernel: Routine, threads: int, values: Any, *windows: Window | None
+) -> None:
+    builder.emit(Launch(windows, kernel, Parameters(threads, values)))
+
+
+def lanes(dtype: torch.dtype) -> int:
     return registers()[1] // dtype.itemsize
 
 
-def routine(source: Source, dtype: torch.dtype = torch.float32) -> Routine:
+def routine(source: Source, dtype: torch.dtype) -> Routine:
     return Routine(source, dtype, lanes(dtype))
 
 
 @functools.lru_cache(maxsize=1024)
-def tiled(source: Source, columns: int, size: int = 0) -> Routine:
+def tiled(source: Source, dtype: torch.dtype, columns: int, size: int = 0) -> Routine:
     """With the tile that suits a product of so many columns. Each further tile costs a build."""
-    width, (usual, *others) = lanes(), TILES[registers()[0]]
+    width, (usual, *others) = lanes(dtype), TILES[registers()[0]]
 
     def work(tile: Tile) -> float:
         return padded(columns, tile.registers * width) / tile.share * (1 if tile is usual else 1.1)
 
-    return Routine(source, torch.float32, width, min(usual, *others, key=work), size)
+    return Routine(source, dtype, width, min(usual, *others, key=work), size)
 
 
 def threads_for(cycles: float) -> int:
     return 1 if cycles < _PARALLEL_FROM_CYCLES else min(torch.get_num_threads(), _MAX_THREADS)
-
-
-def packed(threads: int, parameters: Any) -> bytes:
-    """The struct `P`."""
-    kind: Any = type(parameters)
-    return _layout(kind).pack(thread_pool(), threads, *_flat(parameters))
 
 
 def _fields(kind: Any) -> Iterator[tuple[str, str, int]]:

@@ -1,6 +1,6 @@
 // Transposes squares of W by W elements in registers.
 
-INLINE void copy_square(T* to, Index to_step, const T* from, Index from_step) {
+template <class U> INLINE void copy_square(T* to, Index to_step, const U* from, Index from_step) {
   V v[W];
   UNROLLED for (int i = 0; i < W; i++) v[i] = L::load(from + i * from_step);
   transpose<W / 2>(L{}, v);

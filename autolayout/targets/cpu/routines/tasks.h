@@ -22,7 +22,7 @@ template <class U> INLINE V load_first(const U* from, Index count) {
     if (i < count) lanes[i] = from[i];
   return L::load(lanes);
 }
-template <class U> INLINE void store_first(U* to, V v, Index count) {
+template <class U, class Lanes> INLINE void store_first(U* to, Lanes v, Index count) {
   if (count >= W) return L::store(to, v);
 #ifdef __AVX512F__
   if constexpr (W == 16 && sizeof(U) == 4) return __builtin_ia32_storeups512_mask(to, v, (1 << most(count, 0)) - 1);

@@ -5,24 +5,27 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from autolayout.layers.convolution import CHANNELS_LAST, Layer, has_parts, parts
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.program.windows import viewed
+from autolayout.layers.convolution import CHANNELS_LAST, Layer, WeightGradient, has_parts, parts
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window, viewed
+from autolayout.support.strides import even_blocks
+from autolayout.targets.cpu.kernels.tiles import padded
 from autolayout.targets.cpu.routines.geometry import (
     Finish,
     Geometry,
-    even_blocks,
     finish,
     geometry,
     readable,
     with_channels_inside,
 )
-from autolayout.targets.cpu.routines.routine import Quadruple, Source, lanes, threads_for, tiled
-from autolayout.targets.cpu.steps.tiles_source import padded
-from autolayout.targets.runner import derived
-
-SIZES = (4, 2)  # Of a tile of the result.
+from autolayout.targets.cpu.routines.routine import (
+    Quadruple,
+    Source,
+    lanes,
+    launch,
+    threads_for,
+    tiled,
+)
 
 _BLOCK_TILES = 24
 _MAX_TILES = 64  # As in the header. Twice `_BLOCK_TILES` must fit, rounded up to whole rows.
@@ -84,7 +87,12 @@ GRADIENT = Source(
 def suits(layer: Layer) -> bool:
     is_square = layer.taps[1:] == (3, 3) and layer.stride[1:] == layer.dilation[1:] == (1, 1)
     is_whole = not layer.is_transposed or (layer.stride[0] == 1 and has_parts(layer))
-    return is_square and is_whole and layer.groups == 1 and layer.x.shape[1] >= lanes()
+    return is_square and is_whole and layer.groups == 1 and layer.x.shape[1] >= lanes(layer.x.dtype)
+
+
+def sizes(builder: Builder, layer: Layer) -> list[int]:
+    """Of a tile of the result."""
+    return [4, 2] * suits(layer)
 
 
 def count_tiles(shape: Geometry, size: int) -> int:
@@ -92,26 +100,26 @@ def count_tiles(shape: Geometry, size: int) -> int:
     return images * planes * -(-lines // size) * -(-columns // size)
 
 
-def _transform(size: int, schedule: Schedule, weight: Window) -> Window:
+def _transform(size: int, builder: Builder, weight: Window) -> Window:
     _, columns, channels, planes, _, _ = weight.shape
-    kernel = tiled(WEIGHTS, columns, size)
+    kernel = tiled(WEIGHTS, weight.dtype, columns, size)
     depth = planes * channels
     filters = padded(columns, kernel.panel) * depth
-    packed = schedule.new(((size + 2) ** 2 * (filters + _SPARE) + depth + 1,))
+    packed = builder.new(((size + 2) ** 2 * (filters + _SPARE) + depth + 1,), kernel.dtype)
     parameters = _WeightParameters(columns, channels, planes, weight.strides[1:])  # type: ignore[arg-type]
-    extremes = schedule.new((2 * filters,))
-    schedule.launch(kernel, threads_for(packed.shape[0]), parameters, weight, packed, extremes)
+    extremes = builder.new((2 * filters,), kernel.dtype)
+    launch(builder, kernel, threads_for(packed.shape[0]), parameters, weight, packed, extremes)
     return packed
 
 
-def emit(schedule: Schedule, layer: Layer, size: int) -> Window:
+def emit(builder: Builder, layer: Layer, size: int) -> Window:
     """Returns the result, with its channels last."""
-    layer, out = readable(schedule, layer), schedule.new(layer.shape, CHANNELS_LAST)
+    layer, out = readable(builder, layer), builder.new(layer.shape, layer.x.dtype, CHANNELS_LAST)
     (part,) = parts(layer, out)
     _, columns, channels, planes, _, _ = part.weight.shape
-    kernel, shape = tiled(SOURCE, columns, size), geometry(layer, part)
+    kernel, shape = tiled(SOURCE, out.dtype, columns, size), geometry(layer, part)
     key = "winograd", size, kernel.panel
-    weights = derived(schedule, part.weight, key, functools.partial(_transform, size))
+    weights = builder.derived(part.weight, key, functools.partial(_transform, size))
     tiles, elements = count_tiles(shape, size), (size + 2) ** 2
     threads = threads_for(tiles * elements * planes * channels * columns / kernel.width)
     # Large weights come from memory once for each block, so their blocks are larger.
@@ -139,23 +147,23 @@ def emit(schedule: Schedule, layer: Layer, size: int) -> Window:
         *layer.affine,
         part.residual,
         out,
-        schedule.new((threads * step,)),
+        builder.new((threads * step,), kernel.dtype),
     )
-    schedule.launch(kernel, threads, parameters, *pointers)
+    launch(builder, kernel, threads, parameters, *pointers)
     return out
 
 
-def suits_gradient(layer: Layer) -> bool:
+def suits_gradient(gradient: WeightGradient) -> bool:
+    layer = gradient.layer
     is_flat = layer.x.shape[2] == layer.taps[0] == layer.sizes[0] == 1 and not layer.is_transposed
-    return suits(layer) and is_flat and layer.columns % lanes() == 0
+    return suits(layer) and is_flat and layer.columns % lanes(layer.x.dtype) == 0
 
 
-def emit_gradient(schedule: Schedule, layer: Layer, y: Window) -> Window:
-    """The gradient of the layer's weight, given that of its result."""
-    layer, y = readable(schedule, layer), with_channels_inside(schedule, y)
+def emit_gradient(builder: Builder, gradient: WeightGradient) -> Window:
+    layer, y = readable(builder, gradient.layer), with_channels_inside(builder, gradient.y)
     (part,) = parts(layer, y)
     columns, channels = layer.weight.shape[:2]
-    kernel, shape = tiled(GRADIENT, columns, 4), geometry(layer, part)
+    kernel, shape = tiled(GRADIENT, y.dtype, columns, 4), geometry(layer, part)
     tiles = count_tiles(shape, 4)
     threads = threads_for(tiles * 36 * channels * columns / kernel.width)
     block_channels = even_blocks(channels, _GRADIENT_CHANNELS, kernel.width)
@@ -175,12 +183,13 @@ def emit_gradient(schedule: Schedule, layer: Layer, y: Window) -> Window:
     least_share = min(max(math.sqrt(pixels) / 2**15, 2**-9), 2**-6)
     proof = _scattering_step(pixels), line_step, least_share
     parameters = _GradientParameters(shape, shape.out_strides, columns, channels, *blocks, *proof)
-    sums = total = schedule.new((count, channels * 9 * columns))
+    sums = total = builder.new((count, channels * 9 * columns), y.dtype)
     bounds = None
     if count > 1:
-        bounds, total = schedule.new((count, channels * columns)), schedule.new(sums.shape[1:])
-    pointers = layer.x, y, sums, bounds, total, schedule.new((threads * step,))
-    schedule.launch(kernel, threads, parameters, *pointers)
+        bounds = builder.new((count, channels * columns), y.dtype)
+        total = builder.new(sums.shape[1:], y.dtype)
+    pointers = layer.x, y, sums, bounds, total, builder.new((threads * step,), kernel.dtype)
+    launch(builder, kernel, threads, parameters, *pointers)
     return viewed(total, layer.weight.shape, (1, 9 * columns, 0, 3 * columns, columns))
 
 

@@ -14,12 +14,12 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import SPARE_LABEL, Builder, Step, View
+from autolayout.layers.steps.builder import SPARE_LABEL, Step, StepBuilder, View
 from autolayout.layers.steps.pairs import following
+from autolayout.layers.steps.variant import SCALAR, Variant
 from autolayout.program.operations import Copy, Dim, Launch, Operation, Sum
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu.steps import launch
 from autolayout.targets.cpu.steps.indexed_loops import (
     OVERREAD_BYTES,
@@ -30,15 +30,14 @@ from autolayout.targets.cpu.steps.indexed_loops import (
 from autolayout.targets.cpu.steps.indexed_source import Tile
 from autolayout.targets.cpu.steps.nests import MAX_TERMS, Nest, cut_sum
 
-SCALAR = Variant("indexed")  # One kernel for all the steps of up to so many products.
-TINY_PRODUCTS = 512
+TINY_PRODUCTS = 512  # A step with no more takes the variant `SCALAR`.
 
 _PACK_FROM_REUSE = 6
 _NEAR_BYTES = 20 << 10
 _INPUTS_PER_PARTIAL_SUM = 10
 
 
-def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
     volume = builder.count(set().union(*[view.strides for view in step.inputs]))
     if not launch.can_compile(builder):
         return
@@ -63,7 +62,7 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
                     yield with_best_tile(builder, step, replace(variant, pack=bits, terms=terms))
 
 
-def _lengths_of_sums(builder: Builder, step: Step, volume: int) -> list[int]:
+def _lengths_of_sums(builder: StepBuilder, step: Step, volume: int) -> list[int]:
     """A long sum is cut where its part of the inputs fills the nearest cache."""
     outputs = builder.count(step.output)
     terms, inputs = volume // outputs, sum(builder.count(view.strides) for view in step.inputs)
@@ -73,20 +72,20 @@ def _lengths_of_sums(builder: Builder, step: Step, volume: int) -> list[int]:
     return [part] if terms >= 8 * part else [0, part] if terms >= 2 * part else [0]
 
 
-def with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
+def with_best_tile(builder: StepBuilder, step: Step, variant: Variant) -> Variant:
     fork = builder.fork()
-    options = shapes(_product(_arrange(fork, step, variant)), builder.problem)
+    options = shapes(_product(_arrange(fork, step, variant)), builder)
     _, kernel, is_mirrored = min(options, key=lambda x: x[0] + builder.price_of(x[1]))
     rows, columns, is_batched = kernel.tile
     counts = {"batch" if is_batched else "rows": rows, "columns": columns}
     return replace(variant, width=kernel.width, tile=counts, mirror=is_mirrored)
 
 
-def emit(builder: Builder, step: Step, variant: Variant) -> View:
+def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     if not launch.can_compile(builder) or len(step.inputs) > 2:
         raise UnfitPlanError("there is no such kernel")
     nest, counts = _arrange(builder, step, variant), variant.tile
-    product, (*inputs, out) = _product(nest), nest.views
+    product, out = _product(nest), nest.views[-1]
     rows = counts.get("batch", counts.get("rows", 1))
     tile = Tile(rows, counts.get("columns", 1), "batch" in counts)
     product = product.mirrored() if variant.mirror and product.has_two_inputs else product
@@ -95,8 +94,7 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
         if variant.general
         else variant.width
     )
-    _launch(builder, arranged(product, width, tile, builder.problem))
-    builder.free(*inputs)
+    _launch(builder, arranged(product, width, tile, builder))
     if SPARE_LABEL in out.strides:
         return _moved(
             builder, variant.general, out, step.target or builder.new(out.order(step.output))
@@ -104,23 +102,24 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     return out if step.target in (None, out) else _moved(builder, variant.general, out, step.target)
 
 
-def as_launch(builder: Builder, operation: Operation) -> Launch:
+def as_launch(builder: StepBuilder, operation: Operation) -> Launch:
     """A kernel in place of torch's copy or sum. Raises `UnfitPlanError` for anything else."""
     if type(operation) is Launch:
         return operation
     if isinstance(operation, Copy | Sum):
-        source, target = operation[:2]
-        is_lazy = any(x.lazy for x in builder.problem.operands[source.slot : source.slot + 1])
-        is_readable = source.dtype in (builder.dtype, *HALF_DTYPES) and not is_lazy
+        source, target = operation.windows
+        is_readable = (
+            source.dtype in (builder.dtype, *HALF_DTYPES) and source.slot not in builder.lazy
+        )
         if is_readable and target.dtype == builder.dtype and launch.can_compile(builder):
             triples = zip(source.shape, source.strides, target.strides, strict=True)
             dims = [Dim("", size, (a, 0, c)) for size, a, c in triples if size > 1]
-            builder.workspace_bytes += OVERREAD_BYTES
+            builder.program.margin = OVERREAD_BYTES
             return _best(builder, Product(dims, (source, source, target), False), False)
     raise UnfitPlanError("a step needs an operator of torch's")
 
 
-def _output_order(builder: Builder, step: Step, variant: Variant) -> list[str]:
+def _output_order(builder: StepBuilder, step: Step, variant: Variant) -> list[str]:
     if step.target is not None and not variant.buffered:
         return step.target.order(step.output)
     if variant.swap:
@@ -128,7 +127,7 @@ def _output_order(builder: Builder, step: Step, variant: Variant) -> list[str]:
     return builder.by_lifetime(step.output)
 
 
-def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
+def _arrange(builder: StepBuilder, step: Step, variant: Variant) -> Nest:
     """Pack the inputs, place the output, and cut a long sum."""
     order, inputs = _output_order(builder, step, variant), []
     volume = builder.usual_count(set().union(*[view.strides for view in step.inputs]))
@@ -153,7 +152,7 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
     return Nest(views, builder.dims(order, views) + sums)
 
 
-def _sums(builder: Builder, inputs: Sequence[View], kept: Collection[str]) -> list[Dim]:
+def _sums(builder: StepBuilder, inputs: Sequence[View], kept: Collection[str]) -> list[Dim]:
     summed = [label for label in following(builder, inputs) if label not in kept]
     return [dim._replace(strides=(*dim.strides, 0)) for dim in builder.dims(summed, inputs)]
 
@@ -170,30 +169,28 @@ def _product(nest: Nest) -> Product:
     return Product(dims, windows, has_two, parts, parts.size * first.size - nest.cut_size)
 
 
-def _moved(builder: Builder, is_general: bool, source: View, target: View) -> View:
-    """Copy `source` into `target`, summed over the labels that it lacks, and free it."""
+def _moved(builder: StepBuilder, is_general: bool, source: View, target: View) -> View:
+    """Copy `source` into `target`, summed over the labels that it lacks."""
     views = [source, target]
     dims = builder.dims(target.order(target.strides), views)
     product = _product(Nest(views, dims + _sums(builder, [source], target.strides)))
     _launch(builder, _best(builder, product, is_general))
     builder.copied_bytes += builder.count(target.strides) * target.dtype.itemsize
-    builder.free(source)
     return target
 
 
-def _best(builder: Builder, product: Product, is_general: bool) -> Launch:
+def _best(builder: StepBuilder, product: Product, is_general: bool) -> Launch:
     """For one input."""
-    problem = builder.problem
     if is_general:
         width = min(_widest_in_bucket(builder, product), launch.widest(builder.dtype))
-        return arranged(product, width, Tile(4, 1), problem)
+        return arranged(product, width, Tile(4, 1), builder)
     if math.prod([dim.size for dim in product.dims]) <= TINY_PRODUCTS:
-        return arranged(product, 1, Tile(), problem)
-    _, kernel, _ = min(shapes(product, problem))
-    return arranged(product, kernel.width, kernel.tile, problem)
+        return arranged(product, 1, Tile(), builder)
+    _, kernel, _ = min(shapes(product, builder))
+    return arranged(product, kernel.width, kernel.tile, builder)
 
 
-def _widest_in_bucket(builder: Builder, product: Product) -> int:
+def _widest_in_bucket(builder: StepBuilder, product: Product) -> int:
     """The lanes that every size of the bucket fills in the same way."""
     count = 1
     for dim in sorted(product.dims, key=lambda dim: dim.strides[-1]):
@@ -204,6 +201,6 @@ def _widest_in_bucket(builder: Builder, product: Product) -> int:
     return 1 << count.bit_length() - 1
 
 
-def _launch(builder: Builder, operation: Launch) -> None:
+def _launch(builder: StepBuilder, operation: Launch) -> None:
     builder.emit(operation)
-    builder.keep_margin(OVERREAD_BYTES)
+    builder.program.margin = OVERREAD_BYTES

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from autolayout.contraction.planning.problem import Problem
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import ALIGNMENT
-from autolayout.program.operations import Dim, Launch, Window
-from autolayout.targets.cpu.kernels.toolchain import registers
+from autolayout.hardware.devices import registers
+from autolayout.layers.steps.builder import StepBuilder
+from autolayout.program.arena import ALIGNMENT
+from autolayout.program.operations import Dim, Launch
+from autolayout.program.windows import Window
 from autolayout.targets.cpu.steps import launch
 from autolayout.targets.cpu.steps.indexed_source import (
     ABSENT,
@@ -62,7 +63,7 @@ class _Lanes(NamedTuple):
     readings: tuple[str, ...]
 
 
-def shapes(product: Product, problem: Problem) -> Iterator[tuple[float, IndexedKernel, bool]]:
+def shapes(product: Product, builder: StepBuilder) -> Iterator[tuple[float, IndexedKernel, bool]]:
     """The seconds of each kernel that fits, and whether the inputs change places for it."""
     dtype = product.windows[OUT].dtype
     sums = registers()[0] * 3 // 4 // (1 + dtype.is_complex)
@@ -72,7 +73,7 @@ def shapes(product: Product, problem: Problem) -> Iterator[tuple[float, IndexedK
         own, fitting = product.mirrored() if is_mirrored else product, 0
         dtypes = tuple([window.dtype for window in own.windows])
         for width in widths:
-            if fitting == 2 or (lanes := _lanes(own, width, problem)) is None:
+            if fitting == 2 or (lanes := _lanes(own, width, builder)) is None:
                 continue
             fitting += 1
             for tile in _TILES if product.has_two_inputs else (Tile(4, 1),):
@@ -84,11 +85,11 @@ def shapes(product: Product, problem: Problem) -> Iterator[tuple[float, IndexedK
                     yield cycles / launch.CYCLES_PER_SECOND, kernel, is_mirrored
 
 
-def arranged(product: Product, width: int, tile: Tile, problem: Problem) -> Launch:
+def arranged(product: Product, width: int, tile: Tile, builder: StepBuilder) -> Launch:
     """Raises `UnfitPlanError`."""
     terms = [_loop(dim) for dim in reversed(product.dims) if not dim.strides[OUT]]
     is_known = tile in (*_TILES, Tile()) and (product.has_two_inputs or tile[1:] == (1, False))
-    lanes = _lanes(product, width, problem) if is_known and width in (1, 2, 4, 8, 16) else None
+    lanes = _lanes(product, width, builder) if is_known and width in (1, 2, 4, 8, 16) else None
     if lanes is None or turns(terms) > MAX_TERMS:
         raise UnfitPlanError("there is no such kernel")
     dtypes = tuple([window.dtype for window in product.windows])
@@ -98,15 +99,15 @@ def arranged(product: Product, width: int, tile: Tile, problem: Problem) -> Laun
     groups = lanes.loops, (*rest, _loop(product.parts)), rows, columns, tuple(terms)
     parameters = IndexedParameters(1, kernel, *groups, product.missing, sizes)
     serial = parameters.computing_seconds() + sum(sizes) * dtypes[OUT].itemsize * 2e-11
-    threads = 1 if serial < _PARALLEL_FROM_SECONDS else problem.threads
-    return Launch(kernel, parameters._replace(threads=threads), product.windows)
+    threads = 1 if serial < _PARALLEL_FROM_SECONDS else builder.rates.threads
+    return Launch(product.windows, kernel, parameters._replace(threads=threads))
 
 
 def _loop(dim: Dim, step: int = 1) -> Loop:
     return Loop(-(-dim.size // step), step, dim.size - step, dim.strides)
 
 
-def _lanes(product: Product, width: int, problem: Problem) -> _Lanes | None:
+def _lanes(product: Product, width: int, builder: StepBuilder) -> _Lanes | None:
     """The innermost `width` elements of the output, if its dimensions give so many."""
     loops, others, count = [], [], 1
     kept = [dim for dim in product.dims if dim.strides[OUT]]
@@ -124,7 +125,7 @@ def _lanes(product: Product, width: int, problem: Problem) -> _Lanes | None:
             return SPLAT
         if places == list(range(width)):
             return LOAD
-        is_in_workspace = product.windows[side].slot > len(problem.operands)
+        is_in_workspace = product.windows[side].slot > builder.result.slot
         return PERMUTE if max(places) < width and is_in_workspace else PICK
 
     readings = reading(LEFT), reading(RIGHT) if product.has_two_inputs else ABSENT

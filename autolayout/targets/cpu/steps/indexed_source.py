@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from autolayout.contraction.planning.costs import Rates
-from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type
+from autolayout.program.costs import Rates
+from autolayout.targets.cpu.kernels.sequence import with_pool
+from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, shared_headers
 from autolayout.targets.cpu.steps.launch import CYCLES_PER_SECOND
 
 ABSENT, SPLAT, LOAD, PERMUTE, PICK = "ABSENT", "SPLAT", "LOAD", "PERMUTE", "PICK"
@@ -40,7 +41,7 @@ class IndexedKernel(NamedTuple):
     tile: Tile
 
     def headers(self) -> tuple[str, ...]:
-        return tuple(header(__package__, x) for x in ("lanes.h", "cascade.h", "indexed.h"))
+        return *shared_headers("cascade.h"), header(__package__, "indexed.h")
 
     def text(self, name: str) -> str:
         types = [C_TYPES[dtype] for dtype in self.dtypes]
@@ -77,7 +78,7 @@ class IndexedParameters(NamedTuple):
     missing: int  # The outermost loop of the terms is so much shorter in the last partial sum.
     elements: tuple[int, ...]  # Of the inputs and the output.
 
-    def numbers(self) -> list[int]:
+    def packed(self) -> bytes:
         blocks, rows, columns = self._in_blocks()
         tables = [offsets(loops) for loops in (blocks, rows, columns, self.terms)]
         for table, count in zip(tables[1:3], self.kernel.tile, strict=False):
@@ -85,7 +86,7 @@ class IndexedParameters(NamedTuple):
         left, right, _ = zip(*offsets(self.lanes), strict=True)
         entries = [number for table in tables for entry in table for number in entry]
         short = turns(blocks) - turns(blocks[:-1]), self.missing * turns(self.terms[:-1])
-        return [self.threads, *map(len, tables), *short, *left, *right, *entries]
+        return with_pool([self.threads, *map(len, tables), *short, *left, *right, *entries])
 
     def _in_blocks(self) -> tuple[list[Loop], list[Loop], list[Loop]]:
         """The loops over blocks, and a block's rows and columns, whose inputs stay in the cache."""

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 
 import torch
 
-from autolayout.contraction.planning.problem import HALF_DTYPES
-from autolayout.layers.steps.builder import SPARE_LABEL, Builder, View
+from autolayout.hardware.devices import registers
+from autolayout.layers.steps.builder import SPARE_LABEL, StepBuilder, View
 from autolayout.layers.steps.pairs import in_working_dtype
 from autolayout.program.operations import Launch, Parameters
-from autolayout.targets.cpu.kernels.toolchain import C_TYPES, Kernel, registers
+from autolayout.support.dtypes import HALF_DTYPES
+from autolayout.targets.cpu.kernels.toolchain import C_TYPES, Kernel
+from autolayout.targets.cpu.routines import copy as copies
 from autolayout.targets.cpu.steps.loops_source import Axis
 
 CYCLES_PER_SECOND = 3e9
+_COPIED_FROM_ELEMENTS = 1 << 12
 _PARALLEL_FROM_SECONDS = 1.5e-5
 
 
-def can_compile(builder: Builder) -> bool:
-    dtype = builder.dtype
-    return builder.problem.device.type == "cpu" and dtype in C_TYPES and dtype not in HALF_DTYPES
+def can_compile(builder: StepBuilder) -> bool:
+    return builder.dtype in C_TYPES and builder.dtype not in HALF_DTYPES
 
 
 def widest(dtype: torch.dtype) -> int:
@@ -25,23 +27,36 @@ def widest(dtype: torch.dtype) -> int:
     return min(registers()[1] // dtype.to_real().itemsize, 16)
 
 
-def readable(builder: Builder, view: View) -> View:
+def readable(builder: StepBuilder, view: View) -> View:
     """Kernels widen half precision as they read it. Any other dtype is converted first."""
     return view if view.dtype in HALF_DTYPES else in_working_dtype(builder, view)
 
 
-def threads_for(builder: Builder, serial_seconds: float) -> int:
-    return 1 if serial_seconds < _PARALLEL_FROM_SECONDS else builder.problem.threads
+def threads_for(builder: StepBuilder, serial_seconds: float) -> int:
+    return 1 if serial_seconds < _PARALLEL_FROM_SECONDS else builder.rates.threads
 
 
-def partial_sums(builder: Builder, order: Sequence[str], parts: int) -> View:
+def partial_sums(builder: StepBuilder, order: Sequence[str], parts: int) -> View:
     """A buffer with `parts` copies of an output, to be summed over `SPARE_LABEL`."""
     builder.sizes = {**builder.sizes, SPARE_LABEL: parts}
     return builder.new([SPARE_LABEL, *order])
 
 
-def emit(builder: Builder, kernel: Kernel, parameters: Parameters, views: Sequence[View]) -> None:
-    builder.emit(Launch(kernel, parameters, tuple([view.window() for view in views])))
+def emit(
+    builder: StepBuilder, kernel: Kernel, parameters: Parameters, views: Sequence[View]
+) -> None:
+    builder.emit(Launch(tuple([view.window() for view in views]), kernel, parameters))
+
+
+def copy(builder: StepBuilder, source: View, target: View) -> View:
+    """As `StepBuilder.copy`, but by the kernel for copies unless that is not worth a launch."""
+    read, written = builder.windows(target.order(target.strides), (source, target))
+    is_large = builder.usual_count(target.strides) >= _COPIED_FROM_ELEMENTS
+    if not (launch := is_large and copies.launch_of(read, written, builder.rates.threads)):
+        return builder.copy(source, target)
+    builder.emit(launch)
+    builder.copied_bytes += builder.count(target.strides) * target.dtype.itemsize
+    return target
 
 
 def shared_loops(axes: Sequence[Axis], threads: int) -> tuple[int, int]:

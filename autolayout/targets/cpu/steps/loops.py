@@ -21,12 +21,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import SPARE_LABEL, Builder, Step, View
+from autolayout.layers.steps.builder import SPARE_LABEL, Step, StepBuilder, View
 from autolayout.layers.steps.pairs import following, two_inputs
 from autolayout.layers.steps.reduce import summed
-from autolayout.targets.cpu.steps import launch, transpose
+from autolayout.layers.steps.variant import Variant
+from autolayout.targets.cpu.steps import launch
 from autolayout.targets.cpu.steps.loops_cost import (
     LoopParameters,
     best_tile,
@@ -46,7 +46,7 @@ _AHEAD_BYTES, _FARTHEST_BYTES = 4096, 128 << 10
 _PRESUM_FROM_GAIN = 16
 
 
-def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
     if not launch.can_compile(builder):
         return
     labels = following(builder, step.inputs)
@@ -63,7 +63,7 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
                 yield variant
 
 
-def _untiled(builder: Builder, step: Step, vector: str, volume: int) -> Iterator[Variant]:
+def _untiled(builder: StepBuilder, step: Step, vector: str, volume: int) -> Iterator[Variant]:
     short = vector in step.output and builder.sizes[vector] < launch.widest(builder.dtype)
 
     def is_packed(view: View) -> bool:
@@ -81,10 +81,10 @@ def _untiled(builder: Builder, step: Step, vector: str, volume: int) -> Iterator
     if terms >= 8 * _STREAMS and vector in step.output:
         yield from (replace(variant, terms=n * _STREAMS) for n in (1, 4))
     elif terms >= 1024 and outputs < 1024:
-        yield replace(variant, terms=min(terms // (4 * builder.problem.threads), 2048))
+        yield replace(variant, terms=min(terms // (4 * builder.rates.threads), 2048))
 
 
-def with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
+def with_best_tile(builder: StepBuilder, step: Step, variant: Variant) -> Variant:
     nest = _arrange(builder.fork(), step, variant)
     widest = launch.widest(builder.dtype)
     options = [
@@ -105,7 +105,7 @@ def with_best_tile(builder: Builder, step: Step, variant: Variant) -> Variant:
     )
 
 
-def emit(builder: Builder, step: Step, variant: Variant) -> View:
+def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     counts = variant.tile.values()
     if (
         not launch.can_compile(builder)
@@ -124,12 +124,10 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     kernel = LoopKernel(known, dtypes, nest.parts_axis, streamed, _run(builder, nest))
     parameters = LoopParameters(threads, nest.cut_size, tuple(axes), ahead)
     launch.emit(builder, kernel, parameters, nest.views)
-    *inputs, out = nest.views
-    builder.free(*inputs)
-    return summed(builder, out, step.output, None if variant.buffered else step.target)
+    return summed(builder, nest.views[-1], step.output, None if variant.buffered else step.target)
 
 
-def _run(builder: Builder, nest: Nest) -> int:
+def _run(builder: StepBuilder, nest: Nest) -> int:
     """After how many terms a register's sum goes to the cascade. Short and exact sums need none."""
     run = RUN_TERMS[len(nest.views) - 1]
     sums = [dim for dim in nest.dims if not dim.strides[-1]]
@@ -138,7 +136,7 @@ def _run(builder: Builder, nest: Nest) -> int:
     return 0 if is_exact or terms <= 2 * run else run
 
 
-def _prefetching(builder: Builder, nest: Nest, axes: list[Axis]) -> tuple[int, int]:
+def _prefetching(builder: StepBuilder, nest: Nest, axes: list[Axis]) -> tuple[int, int]:
     """The input that comes from memory, or -1; and how far ahead a later tile reads it."""
     *inputs, _ = nest.views
     t = max(range(len(inputs)), key=lambda i: builder.usual_count(inputs[i].strides))
@@ -150,7 +148,7 @@ def _prefetching(builder: Builder, nest: Nest, axes: list[Axis]) -> tuple[int, i
     return t, -(-_AHEAD_BYTES // (step * itemsize)) * step
 
 
-def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
+def _arrange(builder: StepBuilder, step: Step, variant: Variant) -> Nest:
     """Pack the inputs, place the output, and order and merge the loops."""
 
     def vector_last(order: list[str]) -> list[str]:
@@ -163,7 +161,7 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
             others = [x.strides for x in step.inputs if x is not view]
             own = [x for x in order if x in step.output and not any(x in o for o in others)]
             order = [label for label in order if label not in own] + step.target.order(own)
-        return transpose.copy(builder, variant.general, view, builder.new(vector_last(order)))
+        return launch.copy(builder, view, builder.new(vector_last(order)))
 
     if _repeats_sums(builder, step):
         step = replace(step, inputs=two_inputs(builder, step))
@@ -186,7 +184,7 @@ def _arrange(builder: Builder, step: Step, variant: Variant) -> Nest:
     return Nest(views, builder.dims(kept, views) + sums)
 
 
-def _repeats_sums(builder: Builder, step: Step) -> bool:
+def _repeats_sums(builder: StepBuilder, step: Step) -> bool:
     """Whether summing the labels that only one input has, beforehand, spares most of the work."""
     if len(step.inputs) != 2:
         return False
@@ -195,7 +193,7 @@ def _repeats_sums(builder: Builder, step: Step) -> bool:
     return builder.usual_count(first | second) > _PRESUM_FROM_GAIN * apart
 
 
-def _loop_order(builder: Builder, inputs: list[View]) -> list[str]:
+def _loop_order(builder: StepBuilder, inputs: list[View]) -> list[str]:
     """The largest input is read once, in its own order; the others' labels loop inside."""
     order: list[str] = []
     for view in sorted(inputs, key=lambda view: -builder.usual_count(view.strides)):
@@ -203,7 +201,7 @@ def _loop_order(builder: Builder, inputs: list[View]) -> list[str]:
     return order
 
 
-def _axes(builder: Builder, nest: Nest, variant: Variant) -> list[Axis]:
+def _axes(builder: StepBuilder, nest: Nest, variant: Variant) -> list[Axis]:
     """The variant's tile, cut down to what fits these sizes."""
     axes = []
     for dim in nest.dims:

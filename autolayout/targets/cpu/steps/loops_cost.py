@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from autolayout.contraction.planning.costs import Rates
-from autolayout.targets.cpu.kernels.toolchain import registers
+from autolayout.hardware.devices import registers
+from autolayout.program.costs import Rates
+from autolayout.targets.cpu.kernels.sequence import with_pool
 from autolayout.targets.cpu.steps.launch import CYCLES_PER_SECOND, shared_loops
 from autolayout.targets.cpu.steps.loops_source import Axis, LoopKernel
 
@@ -26,10 +27,10 @@ class LoopParameters(NamedTuple):
     axes: tuple[Axis, ...]
     ahead: int = 0  # Elements.
 
-    def numbers(self) -> list[int]:
+    def packed(self) -> bytes:
         each = [number for axis in self.axes for number in (axis.size, *axis.strides)]
         shared, _ = shared_loops(self.axes, self.threads)
-        return [self.threads, self.cut_size, shared, self.ahead, *each]
+        return with_pool([self.threads, self.cut_size, shared, self.ahead, *each])
 
     def seconds(self, kernel: LoopKernel, rates: Rates) -> float:
         computing, moving = nest_seconds(self.axes, kernel.dtypes, rates)

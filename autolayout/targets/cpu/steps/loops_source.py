@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type
+from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, shared_headers
 
 RUNTIME = -1  # A size or stride that is passed with the call, not compiled in.
 # In the parameters: after the pool, the threads, the cut, the shared loops and how far to prefetch.
@@ -36,7 +36,7 @@ class LoopKernel(NamedTuple):
     run: int = 0  # A register hands its sum to a cascade after so many terms; with 0, never.
 
     def headers(self) -> tuple[str, ...]:
-        return tuple(header(__package__, x) for x in ("lanes.h", "cascade.h", "loops.h"))
+        return *shared_headers("cascade.h"), header(__package__, "loops.h")
 
     def text(self, name: str) -> str:
         return "\n".join(_Writer(self).function(name))

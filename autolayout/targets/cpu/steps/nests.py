@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from autolayout.layers.steps.builder import SPARE_LABEL, Builder, View
+from autolayout.layers.steps.builder import SPARE_LABEL, StepBuilder, View
 from autolayout.program.operations import Dim
 from autolayout.targets.cpu.steps import launch
 
@@ -22,7 +22,7 @@ class Nest:
 
 
 def cut_sum(
-    builder: Builder, inputs: list[View], kept: list[str], sums: list[Dim], terms: int
+    builder: StepBuilder, inputs: list[View], kept: list[str], sums: list[Dim], terms: int
 ) -> Nest:
     """Keep the innermost `terms` terms in the sum, and give the rest outputs of their own."""
     outer = list(sums)

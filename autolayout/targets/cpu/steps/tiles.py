@@ -4,14 +4,16 @@ import functools
 import math
 from collections.abc import Iterator
 
-from autolayout.contraction.planning.recipe import Variant
 from autolayout.errors import UnfitPlanError
-from autolayout.layers.steps.builder import SPARE_LABEL, Builder, Step, View
+from autolayout.hardware.devices import registers
+from autolayout.layers.steps.builder import SPARE_LABEL, Step, StepBuilder, View
 from autolayout.layers.steps.pairs import as_matrices, shared_sum, two_inputs
 from autolayout.layers.steps.reduce import summed
+from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Dim
-from autolayout.targets.cpu.kernels.toolchain import registers
-from autolayout.targets.cpu.steps import launch, transpose
+from autolayout.support.strides import even_blocks
+from autolayout.targets.cpu.kernels.tiles import TILES, padded
+from autolayout.targets.cpu.steps import launch
 from autolayout.targets.cpu.steps import tiles_source as kernel
 from autolayout.targets.cpu.steps.tiles_source import (
     CACHE_LINE,
@@ -19,7 +21,6 @@ from autolayout.targets.cpu.steps.tiles_source import (
     Group,
     TileKernel,
     TileParameters,
-    padded,
     padded_products,
 )
 
@@ -30,7 +31,7 @@ _MIN_PRODUCTS = 1 << 17
 _LONGEST_PART = 1 << 15  # The blocks of one part of a sum are added one after the other.
 
 
-def variants(builder: Builder, step: Step) -> Iterator[Variant]:
+def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
     inner, outputs = builder.count(shared_sum(step)), builder.count(step.output)
     if inner < 2 or inner * outputs < _MIN_PRODUCTS or not launch.can_compile(builder):
         return
@@ -38,7 +39,7 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
     # With a batch label innermost, each element of a matrix lies in a cache line of its own.
     batch = first.strides.keys() & second.strides.keys() & step.output
     pack = sum(1 << i for i, view in enumerate(step.inputs) if view.innermost() in batch)
-    threads = builder.problem.threads
+    threads = builder.rates.threads
     for swap in (False, True):
         for packs in dict.fromkeys((0, pack, pack | 1 << swap)):
             yield Variant("tiles", packs, swap)
@@ -48,21 +49,18 @@ def variants(builder: Builder, step: Step) -> Iterator[Variant]:
             yield Variant("tiles", pack, swap, buffered=True, terms=-(-inner // threads))
 
 
-def emit(builder: Builder, step: Step, variant: Variant) -> View:
+def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     if not launch.can_compile(builder):
         raise UnfitPlanError("there is no such kernel")
     first, second = [launch.readable(builder, view) for view in two_inputs(builder, step)]
-    copy = functools.partial(transpose.copy, builder, variant.general)
+    copy = functools.partial(launch.copy, builder)
     m = as_matrices(builder, step, variant, (first, second), copy, variant.pack)
     products = builder.count(m.batch + m.rows + m.columns + m.inner)
-    threads = launch.threads_for(
-        builder, products * builder.problem.threads / builder.rates.products
-    )
+    threads = launch.threads_for(builder, products * builder.rates.threads / builder.rates.products)
     out, parts = m.out, min(threads, builder.count(m.inner)) if variant.terms else 1
     if builder.usual_count(m.inner) > _LONGEST_PART:
         parts = max(parts, 2, -(-builder.count(m.inner) // _LONGEST_PART))
     if parts > 1:
-        builder.free(out)
         out = launch.partial_sums(builder, m.batch + m.rows + m.columns, parts)
     views = [m.left, m.right, out]
     reals = 2 if builder.dtype.is_complex else 1
@@ -75,9 +73,9 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     itemsize = builder.dtype.itemsize // reals
 
     usual = builder.usual_count(m.rows), builder.usual_count(m.columns) * reals
-    tile = min(kernel.TILES[count], key=lambda tile: padded_products(tile, width, *usual))
+    tile = min(TILES[count], key=lambda tile: padded_products(tile, width, *usual))
     panel = tile.registers * width
-    depth = padded(_even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
+    depth = padded(even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
     widest = (
         min(_BLOCK_BYTES[registers()[1]] // (depth * itemsize), kernel.MAX_COLUMNS) // panel * panel
     )
@@ -94,14 +92,13 @@ def emit(builder: Builder, step: Step, variant: Variant) -> View:
     parameters = TileParameters(*sharing, depth, reading, per_thread, groups, tasks)
     dtypes = (m.left.dtype, m.right.dtype, builder.dtype)
     launch.emit(builder, TileKernel(dtypes, width, tile), parameters, [*views, scratch])
-    builder.free(m.left, m.right, scratch)
     if parts == 1 and step.target is not None and out is not step.target:
         return copy(out, step.target)
     return summed(builder, out, step.output, step.target)
 
 
 def _group(
-    builder: Builder, labels: list[str], views: list[View], halves: tuple[int, ...] | None
+    builder: StepBuilder, labels: list[str], views: list[View], halves: tuple[int, ...] | None
 ) -> Group:
     """`halves`: for complex numbers, the strides from a real part to its imaginary part."""
     dims = builder.dims(labels, views)
@@ -125,14 +122,10 @@ def _tasks(items: int, rows: int, columns: int, widest: int, threads: int) -> tu
     return row_tasks, column_tasks
 
 
-def _reading(builder: Builder, left: View, rows: Group, inner: Group) -> int:
+def _reading(builder: StepBuilder, left: View, rows: Group, inner: Group) -> int:
     near = inner.stride(LEFT) * left.dtype.itemsize <= CACHE_LINE // 4
     if len(inner.dims) == 1 and near and left.dtype == builder.dtype:
         return kernel.IN_PLACE
     return (
         kernel.PACKED_BY_DEPTH if rows.stride(LEFT) < inner.stride(LEFT) else kernel.PACKED_BY_ROW
     )
-
-
-def _even_blocks(size: int, largest: int) -> int:
-    return -(-size // -(-size // largest))

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from autolayout.contraction.planning.costs import Rates
+from autolayout.program.costs import Rates
 from autolayout.program.operations import Dim
-from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type
+from autolayout.targets.cpu.kernels.sequence import with_pool
+from autolayout.targets.cpu.kernels.tiles import Tile, padded
+from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, shared_headers
 from autolayout.targets.cpu.steps.launch import CYCLES_PER_SECOND
 
 # As in tiles.h.
@@ -18,19 +20,6 @@ CACHE_LINE = 64
 LEFT, RIGHT, OUT = range(3)
 
 _CYCLES_PER_TASK = 1500
-
-
-class Tile(NamedTuple):
-    rows: int
-    registers: int  # Per row.
-    share: float  # Of the peak rate.
-
-
-# By the number of vector registers.
-TILES = {
-    16: (Tile(6, 2, 1.0), Tile(4, 3, 0.95), Tile(8, 1, 0.65)),
-    32: (Tile(6, 4, 1.0), Tile(8, 3, 1.0), Tile(8, 2, 0.9), Tile(8, 1, 0.6)),
-}
 
 
 class Group(NamedTuple):
@@ -49,7 +38,7 @@ class TileKernel(NamedTuple):
     tile: Tile
 
     def headers(self) -> tuple[str, ...]:
-        return tuple(header(__package__, f"{name}.h") for name in ("lanes", "product", "tiles"))
+        return *shared_headers("product.h"), header(__package__, "tiles.h")
 
     def text(self, name: str) -> str:
         left, right, out = [C_TYPES[dtype.to_real()] for dtype in self.dtypes]
@@ -75,13 +64,13 @@ class TileParameters(NamedTuple):
     groups: tuple[Group, Group, Group, Group]  # Batch, rows, columns and terms.
     tasks: tuple[int, int]  # Along the rows and the columns.
 
-    def numbers(self) -> list[int]:
+    def packed(self) -> bytes:
         numbers: list[int] = list(self[:8])
         for group in self.groups:
             numbers += len(group.dims), group.size
             for dim in reversed(group.dims):
                 numbers += dim.size, *dim.strides
-        return numbers
+        return with_pool(numbers)
 
     def seconds(self, kernel: TileKernel, rates: Rates) -> float:
         (batch, rows, columns, inner), (row_tasks, column_tasks) = self.groups, self.tasks
@@ -113,7 +102,3 @@ class TileParameters(NamedTuple):
 def padded_products(tile: Tile, width: int, rows: int, columns: int) -> float:
     """The work per term of one matrix product, with whole tiles and at the tile's own rate."""
     return padded(rows, tile.rows) * padded(columns, tile.registers * width) / tile.share
-
-
-def padded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from autolayout.program.operations import Launch
+from autolayout.hardware.devices import registers
 from autolayout.targets import calls
 from autolayout.targets.cpu.kernels import compiler, toolchain
 from autolayout.targets.cpu.kernels.sequence import Sequencer
+from autolayout.targets.lookup import HOST
 from autolayout.torch_api.tensors import storage_id
 from tests.contraction.lowerings import test_lowerings as lowerings
 
@@ -59,34 +60,33 @@ def build(kernels, program):
     subprocess.run([*zig, *compiler._COMMON.split(), source, "-o", program], check=True)
 
 
-def launcher(program, kernels):
-    def bind(operation, problem):
-        def call(slots):
-            numbers = operation.parameters.numbers()
-            storages = {
-                storage_id(slots[x.slot]): slots[x.slot].untyped_storage()
-                for x in operation.pointers
-            }
+def launcher(executable, kernels):
+    def bind(operations, program):
+        def pointed(window, slots):
+            """A tensor that starts where the window does."""
+            return calls._getter(window._replace(shape=(1,), strides=(1,)), program)(slots)
+
+        def call(operation, slots):
+            packed = operation.parameters.packed()
+            numbers = struct.unpack(f"{len(packed) // 8}q", packed)[1:]
+            tensors = [pointed(x, slots) for x in operation.windows]
+            storages = {storage_id(x): x.untyped_storage() for x in tensors}
             memory = {key: torch.empty(0, dtype=torch.uint8).set_(x) for key, x in storages.items()}
             starts, data = {}, bytearray(8 * (6 + len(numbers)))
             for key, content in memory.items():
                 data += bytes(-len(data) % 64)
                 starts[key] = len(data)
                 data += content.numpy().tobytes()
-            offsets = [
-                starts[storage_id(slots[x.slot])]
-                + (slots[x.slot].storage_offset() + x.offset) * x.dtype.itemsize
-                for x in operation.pointers
-            ]
+            offsets = [starts[storage_id(x)] + x.storage_offset() * x.itemsize for x in tensors]
             head = [kernels.index(operation.kernel), *[*offsets, 0, 0][:4], 0, *numbers]
             struct.pack_into(f"{len(head)}q", data, 0, *head)
             done = subprocess.run(
-                ["qemu-aarch64", program], input=data, capture_output=True, check=True
+                ["qemu-aarch64", executable], input=data, capture_output=True, check=True
             )
             for key, content in memory.items():
                 content.numpy()[:] = np.frombuffer(done.stdout, np.uint8, len(content), starts[key])
 
-        return call
+        return lambda slots: [call(operation, slots) for operation in operations]
 
     return bind
 
@@ -95,7 +95,7 @@ def launcher(program, kernels):
 def test_kernels(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    toolchain.registers.cache_clear()
+    registers.cache_clear()
     try:
         rng = random.Random(str(dtype))
         big = {"operands": 2, "sizes": lowerings.MATRIX_SIZES, "labels": 3, "max_volume": 400_000}
@@ -104,13 +104,10 @@ def test_kernels(dtype, tmp_path, monkeypatch):
             lowerings.forced(rng, x, dtype, False, **big) for x in ["loops", "tiles", "indexed"] * 4
         ]
     finally:
-        toolchain.registers.cache_clear()
+        registers.cache_clear()
     used = [kernel for *_, bound in cases for kernel in bound.kernels()]
     kernels = [kernel for kernel in dict.fromkeys(used) if kernel != Sequencer()]
     build(kernels, tmp_path / "kernels")
     monkeypatch.setattr(toolchain, "load", lambda _: None)
-    monkeypatch.setitem(calls._BINDERS, Launch, launcher(tmp_path / "kernels", kernels))
-    monkeypatch.setattr(
-        calls, "bind_all", lambda p: [calls.bind(x, p.problem) for x in p.operations]
-    )
+    monkeypatch.setattr(HOST, "bind", launcher(tmp_path / "kernels", kernels))
     lowerings.check_all(cases)

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction.planning.recipe import Recipe, Variant
+from autolayout.contraction.planning.recipe import Recipe
 from autolayout.engine.plan import Decision, Plan
 from autolayout.engine.spec.tensors import bucket
 from autolayout.engine.store.access import open_store
+from autolayout.layers.steps.variant import Variant
 from autolayout.settings import current
 from autolayout.support.strides import memory_order
 from autolayout.support.tables import forget_bindings

@@ -7,52 +7,47 @@ each pixel is the same sum as without bands.
 import math
 from collections.abc import Iterator, Sequence
 
-import torch
-
 from autolayout.layers.convolution import CHANNELS_LAST, Layer
-from autolayout.program.builder import Schedule
-from autolayout.program.operations import Window
-from autolayout.program.windows import sliced
-from autolayout.targets.cpu.routines import depthwise, panels
-from autolayout.targets.cpu.routines.geometry import cached_floats, even_blocks
-
-METHODS = ("packed", "depthwise")
+from autolayout.layers.lowering import Lowering
+from autolayout.program.builder import Builder
+from autolayout.program.windows import Window, sliced
+from autolayout.support.strides import even_blocks
 
 _FEWEST_LINES = 6  # With fewer, too many are computed twice.
 
 
-def band_floats() -> int:
-    """What the threads' caches hold of a band."""
-    return 2 * cached_floats() * torch.get_num_threads()
+def emit(
+    builder: Builder, layers: Sequence[Layer], lowerings: Sequence[Lowering], cached: int
+) -> Window:
+    """Each layer reads the result of the one before, of which its `x` has only the shape.
 
-
-def emit(schedule: Schedule, layers: Sequence[Layer]) -> Window:
-    """Each layer reads the result of the one before, of which its `x` has only the shape."""
-    out = schedule.new(layers[-1].shape, CHANNELS_LAST)
-    for images, lines in _bands(layers):
+    Their lowerings must write parts. `cached` is how many elements a band may have.
+    """
+    out = builder.new(layers[-1].shape, layers[0].x.dtype, CHANNELS_LAST)
+    for images, lines in _bands(layers, cached):
         spans = [lines]
         for layer in reversed(layers):
             spans.insert(0, _lines_read(layer, spans[0]))
         x = _part(layers[0].x, images, spans[0])
-        for layer, read, made in zip(layers, spans, spans[1:], strict=False):
+        for layer, lowering, read, made in zip(layers, lowerings, spans, spans[1:], strict=False):
             above = read.start - (made.start * layer.stride[1] - layer.padding[1])
             band = layer._replace(
                 x=x,
                 sizes=(layer.sizes[0], len(made), layer.sizes[2]),
                 padding=(layer.padding[0], above, layer.padding[2]),
                 residual=layer.residual and _part(layer.residual, images, made),
+                out=_part(out, images, made) if layer is layers[-1] else None,
             )
-            target = _part(out, images, made) if layer is layers[-1] else None
-            x = (depthwise if depthwise.suits(band) else panels).emit(schedule, band, target)
+            x = lowering.emit(builder, band, 0)
     return out
 
 
-def _bands(layers: Sequence[Layer]) -> Iterator[tuple[range, range]]:
+def _bands(layers: Sequence[Layer], cached: int) -> Iterator[tuple[range, range]]:
     """The images and the lines of the last result."""
     count, _, _, height, _ = layers[-1].shape
     floats = sum(math.prod(layer.shape[1:]) for layer in layers[:-1])
-    images = even_blocks(count, band_floats() // floats)
-    lines = even_blocks(height, max(band_floats() * height // floats, _FEWEST_LINES))
+    images = even_blocks(count, cached // floats)
+    lines = even_blocks(height, max(cached * height // floats, _FEWEST_LINES))
     for first in range(0, count, images):
         for top in range(0, height, lines):
             yield range(first, min(first + images, count)), range(top, min(top + lines, height))

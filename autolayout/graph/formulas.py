@@ -1,0 +1,108 @@
+"""Calls of torch within a graph, alone and as formulas of several. They become `Call`s."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from autolayout.graph.sizes import Open, Sizes
+from autolayout.program.call import Call, named
+from autolayout.support.lazy import lazy
+
+
+@dataclass(frozen=True)
+class Place:
+    """In a call's arguments: the tensor at this position."""
+
+    at: int
+
+
+@dataclass(frozen=True)
+class Template:
+    """A call of torch, with places for its tensors."""
+
+    target: Any  # A function, a `Call`, or the name of a method.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    item: int | None = None  # Only this element of its result counts.
+
+    def call(self, sizes: Sizes | None = None) -> Call:
+        """It takes the tensors."""
+        given = self.args, self.kwargs
+        if sizes is not None and not self.is_fixed:
+            given = map_aggregate(given, sizes.value)
+        return named(_apply, call_of(self.target), given, self.item)
+
+    @lazy
+    def is_fixed(self) -> bool:
+        kinds: list[type] = []
+        map_aggregate((self.args, self.kwargs), lambda x: kinds.append(type(x)))
+        return Open not in kinds
+
+
+def call_of(target: Any) -> Call:
+    """Raises `LookupError` for a function that has no name to be imported by."""
+    if type(target) is Call:
+        return target
+    return named(_method, target) if type(target) is str else named(target)
+
+
+def _method(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(tensor, name)(*args, **kwargs)
+
+
+def _apply(function: Callable[..., Any], given: Any, item: int | None, *tensors: Any) -> Any:
+    args, kwargs = map_aggregate(given, lambda x: tensors[x.at] if type(x) is Place else x)
+    result = function(*args, **kwargs)
+    return result if item is None else result[item]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Formula:
+    """A weight, or a function of other formulas. Several may share a part, at any depth."""
+
+    function: Any  # A `Call`, or None for a weight.
+    parts: tuple["Formula | None", ...]
+
+    def steps(self) -> list[Any]:
+        """All that it is made of, each once and after its own parts. It is the last itself."""
+        done: dict[Formula, None] = {}
+        waiting = [(self, False)]
+        while waiting:
+            step, is_ready = waiting.pop()
+            if is_ready:
+                done[step] = None
+            elif step not in done:
+                waiting += [(step, True), *[(part, False) for part in step.parts if part]]
+        return list(done)
+
+    def flattened(self, weights: Sequence["Formula"], call: Callable[[Any], Call]) -> Call:
+        """As a function of these weights. `call` makes a `Call` of each step's function."""
+        steps = [step for step in self.steps() if step.function]
+        numbers: dict[Any, int] = {step: at for at, step in enumerate([None, *weights, *steps])}
+        return named(_evaluate, [(call(x.function), [numbers[y] for y in x.parts]) for x in steps])
+
+
+def _evaluate(steps: list[tuple[Call, list[int]]], *weights: Tensor) -> Tensor:
+    """Values are numbered: None, the weights, the steps. Each is dropped after its last reader."""
+    values: list[Any] = [None, *weights]
+    last_reader = {part: at for at, (_, parts) in enumerate(steps) for part in parts}
+    for at, (call, parts) in enumerate(steps):
+        values.append(call.bound()(*[values[part] for part in parts]))
+        for part in parts:
+            if last_reader[part] == at:
+                values[part] = None
+    return values[-1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Literal(Formula):
+    """It follows from sizes alone, as positions and masks do. Its functions are templates."""
+
+    depth: int
+
+    @lazy
+    def is_fixed(self) -> bool:
+        return all(step.function.is_fixed for step in self.steps())

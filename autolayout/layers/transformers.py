@@ -1,0 +1,35 @@
+"""Attention and normalisation."""
+
+import enum
+from typing import NamedTuple
+
+from autolayout.program.windows import Window
+
+
+class Masking(enum.IntEnum):
+    AS_IN_SDPA = 0  # The mask is added, and a row without any score gives zeros.
+    ADDED = 1
+    FILLED = 2  # The mask replaces the scores where it is not zero.
+
+
+class Attention(NamedTuple):
+    """Of batch, heads, rows and depth. The result has its heads side by side in memory."""
+
+    q: Window
+    k: Window
+    v: Window
+    mask: Window | None = None  # Of floats.
+    scale: float | None = None
+    is_causal: bool = False
+    masking: Masking = Masking.AS_IN_SDPA
+
+
+class Norm(NamedTuple):
+    """Layer norm or, if it does not centre, RMS norm."""
+
+    x: Window
+    weight: Window | None
+    bias: Window | None
+    columns: int  # The elements of the last dimensions, which are normalised together.
+    eps: float
+    centres: bool
