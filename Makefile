@@ -42,6 +42,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # One case or a few: make bench ARGS="--filter ccsd"
 bench: .venv/.dev

@@ -43,7 +43,6 @@ class Template:
 
 
 def call_of(target: Any) -> Call:
-    """Raises `LookupError` for a function that has no name to be imported by."""
     if type(target) is Call:
         return target
     return named(_method, target) if type(target) is str else named(target)

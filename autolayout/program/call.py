@@ -35,17 +35,20 @@ class Call:
 
 
 def named(function: Callable[..., Any], *constants: Any) -> Call:
-    """Raises `LookupError` for a function that cannot be imported, such as a closure."""
+    """A user's function that cannot be imported gets a name that only this process knows."""
     return Call(_name_of(function), constants)
 
 
 @functools.lru_cache(maxsize=4096)
 def _name_of(function: Any) -> str:
     home, own = getattr(function, "__module__", None), getattr(function, "__name__", None)
-    paths = f"{home}:{own}", f"torch:Tensor.{own}", f"torch:ops.{function}"
-    for name in (*paths, f"{home}:{getattr(function, '__qualname__', own)}"):
-        with suppress(ImportError, AttributeError, ValueError):
-            if pkgutil.resolve_name(name) is function:
-                _functions[name] = function
-                return name
-    raise LookupError(f"{own} cannot be imported by its name")
+    nested = getattr(function, "__qualname__", own)
+    paths = f"{home}:{own}", f"torch:Tensor.{own}", f"torch:ops.{function}", f"{home}:{nested}"
+    name = next((x for x in paths if _resolved(x) is function), f"<local {id(function)}>:{own}")
+    _functions[name] = function
+    return name
+
+
+def _resolved(name: str) -> Any:
+    with suppress(ImportError, AttributeError, ValueError):
+        return pkgutil.resolve_name(name)

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.graph import nodes
-from autolayout.graph.formulas import Place, Template, call_of
+from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Graph, Node, Opaque, UnsupportedError
 from autolayout.graph.reading import constants
 from autolayout.graph.reading.aliases import Aliases
@@ -25,7 +25,7 @@ from autolayout.graph.reading.writes import (
     written_by,
 )
 from autolayout.graph.sizes import Form, Open, is_number, number_of
-from autolayout.support.interrupts import own, suppress
+from autolayout.support.interrupts import own
 from autolayout.targets.lookup import on_host
 from autolayout.torch_api.dynamo import (
     example_of,
@@ -246,12 +246,11 @@ def _is_understood(node: fx.Node) -> bool:
     is_higher = "higher_order" in type(node.target).__module__ or "HigherOrder" in str(
         type(node.target).__mro__
     )
-    if node.op == "call_method":
-        return True
-    with suppress(LookupError):  # A program names its functions.
-        call_of(node.target)
-        return is_registered_operator(node.target) or (is_own and not is_higher)
-    return False
+    return (
+        node.op == "call_method"
+        or is_registered_operator(node.target)
+        or (is_own and not is_higher)
+    )
 
 
 def _changes_view(node: fx.Node) -> bool:

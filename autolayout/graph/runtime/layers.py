@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autolayout.graph import runs
 from autolayout.graph.affine import vectors_of
 from autolayout.graph.nodes import Node
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
-from autolayout.graph.runs import band_floats, writes_parts
 from autolayout.graph.runtime.builder import GraphBuilder
 from autolayout.layers import bands
 from autolayout.layers.convolution import Layer, drifts_with_channels_last, finished, product_layer
@@ -41,7 +41,7 @@ def emit_run(builder: GraphBuilder, run: list[Node], choices: list[LayerChoice])
         layers = [_layer(builder, node, x, node.op.margins) for node, x in given]
         lowerings: Any = [_lowering(builder, *pair) for pair in zip(layers, choices, strict=True)]
         if all(lowerings):
-            out = bands.emit(builder, layers, lowerings, band_floats())
+            out = bands.emit(builder, layers, lowerings, runs.band_floats())
             builder.windows[run[-1]] = without_ones(out, 2, 5 - len(inputs[0].shape))
             return {node: choice.method for node, choice in zip(run, choices, strict=True)}
     taken = {}
@@ -56,7 +56,7 @@ def _emit(builder: GraphBuilder, node: Node, choice: LayerChoice) -> tuple[Windo
     if node.op.settings is None:
         x = builder.reshaped(x, (math.prod(shape[:-1]), x.shape[-1]))
     out, taken = None, choice.method
-    if margins and writes_parts(taken):
+    if margins and runs.writes_parts(taken):
         out = _by_method(builder, _layer(builder, node, x, margins), choice)
     if out is None:
         x = builder.padded(x, margins, channels_last(len(shape))) if margins else x

@@ -7,6 +7,7 @@ from torch import nn
 
 from autolayout.graph import nodes
 from autolayout.graph.reading import constants
+from autolayout.program.call import named
 from tests.graph.forcing import Net, check, forced
 
 ONE_WAY = [("onednn", 0, False)]
@@ -61,18 +62,17 @@ def test_a_value_with_two_readers_is_computed_once():
 
     found = check(Net(balanced, w=torch.rand(8, 8) + 0.1), torch.randn(3, 8), ways=ONE_WAY)
     assert found.fused and not found.left
-    assert [len(each.evaluate.steps()) for each in _folded(found)] == [81]
+    assert [len(each.formula.steps()) for each in _folded(found)] == [81]
 
 
 def test_a_formula_is_not_bounded_by_the_depth_of_the_stack():
-    weight = node = nodes.Node("w", None, [], None)
+    node = nodes.Node("w", None, [], None)
     node.constant, calls = constants.weight(node), []
+    call = named(lambda a, b: calls.append(1) or (a + b) / 2 + 1)
     for _ in range(5000):
-        mean = constants.combined(
-            "mean", lambda a, b: calls.append(1) or (a + b) / 2 + 1, [node] * 2
-        )
+        mean = constants.combined(call, [node] * 2)
         node = nodes.Node("w", None, [], None, mean)
-    assert node.constant.evaluate({weight: torch.zeros(())}) == len(calls) == 5000
+    assert node.constant.call.bound()(torch.zeros(())) == len(calls) == 5000
     assert len(node.label) < 100
 
 
@@ -85,7 +85,7 @@ def test_the_end_of_a_long_chain_is_left_to_each_call(monkeypatch):
 
     monkeypatch.setattr(constants, "MAX_STEPS", 20)
     found = check(Net(chain, w=torch.randn(8, 8)), torch.randn(3, 8), ways=ONE_WAY)
-    assert [len(each.evaluate.steps()) for each in _folded(found)] == [21]
+    assert [len(each.formula.steps()) for each in _folded(found)] == [21]
 
 
 def test_a_chain_whose_every_link_is_read_is_not_computed_for_each():
@@ -98,4 +98,4 @@ def test_a_chain_whose_every_link_is_read_is_not_computed_for_each():
 
     net = Net(powers, w=nn.init.orthogonal_(torch.empty(8, 8)))
     found = check(net, torch.randn(3, 8), ways=ONE_WAY, tolerance=1e-3)
-    assert 0 < sum(len(each.evaluate.steps()) for each in _folded(found)) < 80
+    assert 0 < sum(len(each.formula.steps()) for each in _folded(found)) < 80

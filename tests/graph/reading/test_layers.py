@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from autolayout.graph import runs
-from autolayout.layers import bands
 from tests.graph.forcing import COMPILED, FEW, UNCOMPILED, Net, batch_norm, check, forced
 from tests.marks import needs_compiler
 
@@ -150,8 +149,7 @@ def test_bands_give_the_bits_of_whole_layers(middle, pad, floats, monkeypatch):
     )
     results, launches = [], []
     for cached in (1 << 30, floats):
-        for module in (bands, runs):
-            monkeypatch.setattr(module, "band_floats", lambda cached=cached: cached)
+        monkeypatch.setattr(runs, "band_floats", lambda cached=cached: cached)
         with forced() as ran:
             results.append(torch.compile(net, backend="autolayout")(x))
         launches.append(len(ran[0].program.operations))
