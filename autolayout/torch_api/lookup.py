@@ -67,7 +67,7 @@ class Feature:
         # A module comes before its members, so that the warning names what has really gone.
         self.names = dict.fromkeys(".".join(x[: at + 1]) for x in paths for at in range(1, len(x)))
         self.needs = needs
-        self.is_on = False  # It was checked, and has all its names. For paths that are hot.
+        self.is_on = False  # It was checked, and has all its names.
         self._loss = loss
         features.append(self)
 

@@ -36,8 +36,19 @@ without_subclasses = find("torch._C.DisableTorchFunctionSubclass")
 fp32_precision = find("torch._C._get_fp32_precision_getter")
 _dispatch_modes = find("torch._C._len_torch_dispatch_stack")
 function_modes = find("torch._C._len_torch_function_stack")
-_functorch_active = find("torch._C._are_functorch_transforms_active")
 _jit_tracing = find("torch._C._is_tracing")
+
+
+def _check_names_first() -> bool:
+    """It puts torch's own test in its place, so that later calls pay nothing for the check."""
+    global _functorch_active
+    if TUNING.obstacle():
+        return True
+    _functorch_active = torch._C._are_functorch_transforms_active
+    return _functorch_active()
+
+
+_functorch_active = _check_names_first
 
 
 def interception() -> str | None:
@@ -45,10 +56,8 @@ def interception() -> str | None:
 
     Callers test `torch.compiler.is_compiling()` first, since Dynamo cannot trace this.
     """
-    if not TUNING.is_on and (reason := TUNING.obstacle()):
-        return reason
     if _functorch_active():
-        return "a torch.func transform is active"
+        return TUNING.obstacle() or "a torch.func transform is active"
     if _dispatch_modes():
         return "a torch dispatch mode is active"
     if _jit_tracing():

@@ -4,6 +4,7 @@
     python -m tests.torch_api.lacking names      # The imports and the warning, for each name.
     python -m tests.torch_api.lacking calls [NAME ...]   # Real calls for each name. Takes minutes.
 
+It forks, so set OMP_NUM_THREADS=1.
 Torch needs many of the names itself, so they are hidden from our code alone, as after a renaming.
 """
 
@@ -229,7 +230,6 @@ def in_fork(label, check, *args):
 
 
 def main(what, *chosen):
-    torch.set_num_threads(1)
     sys.dont_write_bytecode = False  # The package is imported hundreds of times.
     features = declared()
     names = [name for own in features.values() for name in own]

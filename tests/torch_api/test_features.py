@@ -93,6 +93,7 @@ def test_the_search_finds_each_form_of_use():
     assert private_uses(source) == {"_version", "_modules", *(f"torch.{x}" for x in names.split())}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="some names are declared from 2.13 on")
 def test_private_names_are_used_only_in_torch_api_and_are_declared():
     allowed = DECLARED | {name.rpartition(".")[2] for name in DECLARED}
     faults = {}
@@ -112,8 +113,9 @@ def test_the_private_operators_that_get_kernels_are_declared():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 @pytest.mark.parametrize("what", ["names", "features"])
-def test_without(what):
+def test_without(what, monkeypatch):
     command = [sys.executable, "-m", "tests.torch_api.lacking", what]
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # A fork would lose the others.
     done = subprocess.run(command, capture_output=True, text=True, cwd=PACKAGE.parent)
     assert done.returncode == 0, done.stdout + done.stderr
 
