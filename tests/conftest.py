@@ -10,6 +10,8 @@ from autolayout.engine.statistics import ledger
 from autolayout.engine.tuning.timing import Timing
 from autolayout.functions.effects import threads
 from autolayout.hardware import load
+from autolayout.targets.runner import Runner
+from tests.program.plain_data import assert_plain_data
 
 
 @pytest.fixture(autouse=True)
@@ -72,3 +74,19 @@ def prefer(monkeypatch):
         monkeypatch.setattr(Timing, "typical", Timing.seconds)
 
     return choose
+
+
+@pytest.fixture
+def plain_programs(monkeypatch):
+    """The programs that a test runs must be plain data. It takes the names of local functions."""
+    programs, real = [], Runner.__init__
+
+    def noting(runner, program, *args, **kwargs):
+        programs.append(program)
+        real(runner, program, *args, **kwargs)
+
+    monkeypatch.setattr(Runner, "__init__", noting)
+    local = []
+    yield local
+    for program in programs[:: 1 + len(programs) // 10]:
+        assert_plain_data(program, local)

@@ -3,7 +3,7 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def serving(shared_kernels):
+def serving(shared_kernels, plain_programs):
     torch.compiler.reset()
     with torch.no_grad():
         yield

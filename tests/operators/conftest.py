@@ -2,5 +2,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _(shared_kernels):
+def _(shared_kernels, plain_programs):
     pass

@@ -79,7 +79,9 @@ def test_a_write_to_a_weight_or_a_buffer_happens_as_in_the_plain_call(name):
     assert not ran
 
 
-def test_a_function_that_only_looks_like_torchs_is_not_trusted():
+def test_a_function_that_only_looks_like_torchs_is_not_trusted(plain_programs):
+    plain_programs.append("relu")
+
     @torch.compiler.allow_in_graph
     @functools.wraps(F.relu)
     def relu(x):
