@@ -79,10 +79,7 @@ def export(destination: str, as_json: bool) -> None:
     options.check_destination(destination)
     _readable_store()
     exported = options.export_to(destination)
-    if as_json:
-        output.print_json(asdict(exported))
-    else:
-        output.say(exported)
+    output.answer(as_json, asdict(exported), exported)
 
 
 @cache.command("import")
@@ -98,10 +95,8 @@ def import_bundles(sources: tuple[str, ...], strict: bool, as_json: bool) -> Non
     refused = [refusal for _, found in parts for refusal in found]
     failed = bool(refused) and (strict or not entries)
     imported = take_plans([] if failed else entries, refused)
-    if as_json:
-        output.print_json(asdict(imported))
-    else:
-        output.say(imported)
+    output.answer(as_json, asdict(imported), imported)
+    if not as_json:
         for refusal in refused[:_MAX_LISTED_REFUSALS]:
             output.say(f"Refused: {refusal}", err=True)
         if len(refused) > _MAX_LISTED_REFUSALS:
@@ -119,15 +114,12 @@ def build(as_json: bool) -> None:
     A machine that has this folder then needs no compiler for einsum.
     """
     built = kernels.build(_readable_store().entries())
-    if as_json:
-        output.print_json({**asdict(built), "folder": str(kernels.folder().path)})
-    else:
-        output.say(
-            f"{built.plans:,} plans have {built.kernels:,} kernels in {kernels.folder().path}; "
-            f"{built.built:,} were built now."
-        )
-        if built.inductor_plans:
-            output.say(f"{built.inductor_plans:,} dispatch plans need Inductor's cache instead.")
+    folder = str(kernels.folder().path)
+    found = f"{built.plans:,} plans have {built.kernels:,} kernels in {folder}"
+    text = f"{found}; {built.built:,} were built now."
+    output.answer(as_json, {**asdict(built), "folder": folder}, text)
+    if built.inductor_plans and not as_json:
+        output.say(f"{built.inductor_plans:,} dispatch plans need Inductor's cache instead.")
     for failure in built.failed[:_MAX_LISTED_REFUSALS]:
         output.say(f"Warning: skipped the plan of {failure}", err=True)
 
@@ -166,13 +158,9 @@ def prune(
         raise ValueError("--kernels goes with --older-than and --max-size only")
     else:
         pruned = maintenance.Pruned(*kernels.prune(older_than, selection.max_bytes, dry_run))
-    if as_json:
-        output.print_json({**asdict(pruned), "dry_run": dry_run})
-    else:
-        output.say(
-            f"{'Would remove' if dry_run else 'Removed'} {pruned.removed:,} by the conditions and "
-            f"{pruned.damaged:,} damaged; {pruned.kept:,} left."
-        )
+    removed = f"{'Would remove' if dry_run else 'Removed'} {pruned.removed:,} by the conditions"
+    text = f"{removed} and {pruned.damaged:,} damaged; {pruned.kept:,} left."
+    output.answer(as_json, {**asdict(pruned), "dry_run": dry_run}, text)
 
 
 @cache.command()
@@ -183,12 +171,8 @@ def clear(of_kernels: bool, as_json: bool) -> None:
     from autolayout.engine.store import maintenance
 
     freed = kernels.clear() if of_kernels else maintenance.clear(_store())
-    if as_json:
-        output.print_json({"freed_bytes": freed})
-    else:
-        output.say(
-            f"Cleared the {'kernels' if of_kernels else 'store'}: {format_bytes(freed)} freed."
-        )
+    text = f"Cleared the {'kernels' if of_kernels else 'store'}: {format_bytes(freed)} freed."
+    output.answer(as_json, {"freed_bytes": freed}, text)
 
 
 @cache.command()
@@ -200,17 +184,13 @@ def path(of_kernels: bool, as_json: bool) -> None:
     from autolayout.support.files.folders import locate
 
     folders = locate(settings.current().cache_dir)
-    if as_json:
-        output.print_json(
-            {
-                "kernels": str(kernels.folder().path),
-                "cache_dir": str(folders.root),
-                "database": str(folders.database / database.NAME),
-                "shared_bundle": folders.shared_bundle and str(folders.shared_bundle),
-            }
-        )
-    else:
-        output.say(kernels.folder().path if of_kernels else folders.root)
+    places = {
+        "kernels": str(kernels.folder().path),
+        "cache_dir": str(folders.root),
+        "database": str(folders.database / database.NAME),
+        "shared_bundle": folders.shared_bundle and str(folders.shared_bundle),
+    }
+    output.answer(as_json, places, places["kernels" if of_kernels else "cache_dir"])
 
 
 def _store() -> "Store":

@@ -28,6 +28,14 @@ def say(text: object, *, err: bool = False) -> None:
     click.echo(_encodable(printable(text), getattr(stream, "encoding", None)), err=err)
 
 
+def answer(as_json: bool, value: Any, text: object) -> None:
+    """A command's outcome: `value` for scripts, or `text` for people."""
+    if as_json:
+        print_json(value)
+    else:
+        say(text)
+
+
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
 ) -> None:
