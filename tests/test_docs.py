@@ -58,10 +58,14 @@ def test_links_lead_somewhere(page):
 
 def test_the_tree_of_the_architecture_names_every_folder_and_top_level_module():
     text = (ROOT / "docs/architecture.md").read_text()
+    table = text.partition("## The tree")[2].partition("\n## ")[0]
     package = ROOT / "autolayout"
-    names = [f"{path.parent.name}/" for path in package.glob("*/**/__init__.py")]
-    names += [path.stem for path in package.glob("[a-z]*.py")]
-    assert [name for name in names if name not in text] == []
+    names = {f"{path.parent.name}/" for path in package.glob("*/**/__init__.py")}
+    names |= {path.stem for path in package.glob("[a-z]*.py")}
+    first_column = "".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE))
+    assert names <= set(re.findall(r"`(.*?)`", table))
+    assert set(re.findall(r"`(.*?)`", first_column)) <= names | {"autolayout/"}
+    assert len(list(package.glob("*.py"))) <= 10
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)

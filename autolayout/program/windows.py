@@ -26,8 +26,11 @@ class Window(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        dims = " ".join(f"{n}:{stride}" for n, stride in zip(self.shape, self.strides, strict=True))
-        return f"%{self.slot}" + f"+{self.offset}" * bool(self.offset) + f"[{dims}]" * bool(dims)
+        """Such as `%2+64[8:16 16:1]`, with the size and the stride of each dimension above 1."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        dims = " ".join(f"{size}:{stride}" for size, stride in pairs if size != 1)
+        start = f"%{self.slot}" * (self.slot >= 0) + f"+{self.offset}" * bool(self.offset)
+        return f"{start}[{dims}]" if dims else start
 
 
 def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Window:
