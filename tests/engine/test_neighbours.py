@@ -18,7 +18,7 @@ from autolayout.engine.tuning.timing import Timing
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import STRATEGIES, graph
 from autolayout.graph.log import GraphLog
-from autolayout.program.program import Program
+from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.like_torch import assert_like_torch
 from tests.marks import needs_compiler
@@ -132,8 +132,8 @@ def explained(fast, model, rows):
 
 
 def spoil_programs(monkeypatch):
-    real = Program.__call__
-    monkeypatch.setattr(Program, "__call__", lambda *args: [x + 1 for x in real(*args)])
+    real = BoundGraph.__call__
+    monkeypatch.setattr(BoundGraph, "__call__", lambda *args: [x + 1 for x in real(*args)])
 
 
 def spoil_operators(monkeypatch):
@@ -247,8 +247,8 @@ def test_the_checked_run_gives_the_callers_result(rows, prefer):
     autolayout.configure(effort="quick")
     fast = autolayout.dispatch(network(), strategies=["native", "graph"])
     fast(torch.randn(4, 256))
-    ran, real, x = [], Program.__call__, torch.randn(rows, 256)
-    with mock.patch.object(Program, "__call__", lambda *args: ran.append(1) or real(*args)):
+    ran, real, x = [], BoundGraph.__call__, torch.randn(rows, 256)
+    with mock.patch.object(BoundGraph, "__call__", lambda *args: ran.append(1) or real(*args)):
         first = fast(x)
     assert len(ran) == 1 and torch.equal(first, fast(x))
 
