@@ -104,3 +104,22 @@ def reshaped(window: Window, shape: Sequence[int]) -> Window | None:
         strides.append(step)
         left, step = left // size, step * size
     return viewed(window, shape, strides[::-1])
+
+
+def merged(windows: Sequence[Window], order: Sequence[int]) -> list[tuple[int, ...]]:
+    """For windows of one shape: the size and all strides of each dimension above 1, in `order`.
+
+    Neighbours are joined wherever all the windows allow it.
+
+    >>> x = dense((2, 3, 4), torch.float32)
+    >>> merged([x, viewed(x, x.shape, (0, 4, 1))], (0, 1, 2))
+    [(2, 12, 0), (12, 1, 1)]
+    """
+    dims: list[tuple[int, ...]] = []
+    for dim in order:
+        size, strides = windows[0].shape[dim], tuple([x.strides[dim] for x in windows])
+        if size > 1:
+            if dims and dims[-1][1:] == tuple([step * size for step in strides]):
+                size *= dims.pop()[0]
+            dims.append((size, *strides))
+    return dims

@@ -1,14 +1,12 @@
 """A chain of elementwise steps in float32, by `chain.h`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from autolayout.layers.chain import BINARY, MAX_INPUTS, MAX_STEPS, UNARY, Chain
 from autolayout.layers.convolution import ACTIVATIONS
 from autolayout.program.builder import Builder
-from autolayout.program.windows import Window
-from autolayout.support.strides import Order
+from autolayout.program.windows import Window, merged
 from autolayout.targets.cpu.routines.routine import Quadruple, Source, launch, routine, threads_for
 
 # As in the header, and so are the limits of a chain.
@@ -37,9 +35,9 @@ SOURCE = Source("chain", _Parameters, MAX_INPUTS + 1, ("floats", "activations"))
 def emit(builder: Builder, layer: Chain) -> Window:
     steps, inputs, order = layer
     out = builder.new(inputs[0].shape, inputs[0].dtype, order)
-    if len(dims := _merged([out, *inputs], order)) > 4:
+    if len(dims := merged([out, *inputs], order)) > 4:
         inputs = [builder.laid_out(x, order) for x in inputs]
-        dims = _merged([out, *inputs], order)
+        dims = merged([out, *inputs], order)
     sizes, own, *theirs = zip(*[(1, 0, *[0] * len(inputs))] * (4 - len(dims)), *dims, strict=True)
     parameters = _Parameters(
         sizes,
@@ -57,14 +55,3 @@ def emit(builder: Builder, layer: Chain) -> Window:
 
 def _filled(values: list[Any], length: int) -> tuple[Any, ...]:
     return *values, *[0] * (length - len(values))
-
-
-def _merged(windows: Sequence[Window], order: Order) -> list[tuple[int, ...]]:
-    """The size and all strides of each dimension, with neighbours joined where all allow it."""
-    dims: list[tuple[int, ...]] = []
-    for dim in order:
-        size, strides = windows[0].shape[dim], tuple([x.strides[dim] for x in windows])
-        if dims and size > 1 and dims[-1][1:] == tuple([step * size for step in strides]):
-            size *= dims.pop()[0]
-        dims += [(size, *strides)] * (size > 1)
-    return dims

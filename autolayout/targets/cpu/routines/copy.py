@@ -7,8 +7,9 @@ import torch
 
 from autolayout.program.costs import Rates
 from autolayout.program.operations import Launch
-from autolayout.program.windows import Window
+from autolayout.program.windows import Window, merged
 from autolayout.support.dtypes import HALF_DTYPES
+from autolayout.support.strides import order_of
 from autolayout.targets.cpu.routines.routine import Parameters, Routine, Source, lanes, threads_for
 
 _Seven = tuple[int, int, int, int, int, int, int]
@@ -58,10 +59,9 @@ def routine_for(source: torch.dtype, target: torch.dtype) -> Routine | None:
 
 def launch_of(source: Window | None, target: Window, threads: int | None = None) -> Launch | None:
     """Without a source, it writes zeros. It uses at most `threads`, if those are given."""
-    dims, kernel = (
-        _merged(source or target, target),
-        routine_for((source or target).dtype, target.dtype),
-    )
+    read, order = source or target, order_of(target.shape, target.strides)
+    dims = [_Dim(*dim) for dim in merged((read, target), order)] or [_Dim(1, 1, 1)]
+    kernel = routine_for(read.dtype, target.dtype)
     columns = dims.pop()
     rows = min(dims[::-1], key=lambda dim: abs(dim.source) or math.inf, default=_Dim(1, 0, 0))
     transposes = rows.source == 1 and columns.source != 1
@@ -83,14 +83,3 @@ def launch_of(source: Window | None, target: Window, threads: int | None = None)
     parameters = _Parameters(sizes, from_strides, to_strides, block_rows, block_columns)
     wanted = threads_for(math.prod(sizes))
     return Launch((source, target), kernel, _Timed(min(wanted, threads or wanted), parameters))
-
-
-def _merged(source: Window, target: Window) -> list[_Dim]:
-    """The dimensions in the target's order, with neighbours joined where both layouts allow."""
-    given = map(_Dim, target.shape, source.strides, target.strides)
-    dims: list[_Dim] = []
-    for dim in sorted((dim for dim in given if dim.size > 1), key=lambda dim: -dim.target):
-        if dims and dims[-1][1:] == (dim.source * dim.size, dim.target * dim.size):
-            dim = dim._replace(size=dim.size * dims.pop().size)
-        dims.append(dim)
-    return dims or [_Dim(1, 1, 1)]
