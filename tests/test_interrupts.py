@@ -95,7 +95,7 @@ def assert_nothing_is_left():
     assert not torch.autograd._profiler_enabled()
     if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
         assert dynamo._stance.stance == "default"
-    folder = open_store(settings.current()).folders.database
+    folder = open_store(settings.current()).local.database.folder
     assert not list(folder.glob("tuning-*"))
 
 

@@ -72,7 +72,7 @@ def with_progress(
     items: Sequence[Item], name: Callable[[Item], str], prefix: str
 ) -> Iterator[Item]:
     """Yield each item as its turn comes. A terminal gets a bar, and a log gets lines."""
-    with ProgressBar("", quiet_seconds=0) as bar:
+    with ProgressBar("") as bar:
         for done, item in enumerate(items):
             if prefix or not on_terminal():
                 say(f"{prefix}[{done + 1}/{len(items)}] {name(item)}", err=True)

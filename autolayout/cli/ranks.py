@@ -40,11 +40,8 @@ class Ranks:
         dist.all_gather_object(parts, (results, ours))
         if theirs := {text for _, texts in parts for text in texts} - ours:
             store.merge(map(entry_from_text, theirs))
+        dist.barrier()  # No rank goes on, and perhaps ends, before all have stored the plans.
         return [result for part, _ in parts for result in part]
-
-    def wait_for_all(self) -> None:
-        if self.size > 1:
-            dist.barrier()
 
 
 @contextlib.contextmanager

@@ -85,13 +85,7 @@ def _conclude(code: int, location: str | None, patch: bool, as_json: bool) -> No
     if as_json:
         summary = {
             "exit_code": code,
-            "tuned": stats.tuned,
-            "loaded": stats.loaded,
-            "untuned": stats.untuned,
-            "operators": stats.operators,
-            "left_alone": stats.left_alone,
-            "tuning_seconds": stats.tuning_seconds,
-            "compiling_seconds": stats.compiling_seconds,
+            **vars(stats),
             "misses": [{"function": miss.function, "reason": miss.reason} for miss in stats.misses],
             "export": exported and asdict(exported),
         }

@@ -61,7 +61,6 @@ def tune(
         prefix = f"rank {ranks.rank} " if ranks.size > 1 else ""
         results = [tune_case(*x) for x in output.with_progress(share, lambda x: x[1].name, prefix)]
         results = sorted(ranks.merge(results), key=lambda result: result.number)
-        ranks.wait_for_all()
     # The first rank speaks for all: torchrun would kill it, mid-export, if another one failed.
     if ranks.rank == 0:
         _conclude(results, location, torch.get_num_threads(), as_json)

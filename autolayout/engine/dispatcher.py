@@ -152,7 +152,8 @@ class _Lookup(Generic[Bound]):
         wait = 0.0 if self.spec in self.memory.waited_for else _LOCK_WAIT_SECONDS
 
         def tune() -> Resolution[Bound] | None:
-            return self.store.while_locked(self.spec, wait, lambda: self._planned() or self._tune())
+            local = self.store.local
+            return local.while_locked(self.spec, wait, lambda: self._planned() or self._tune())
 
         if found := in_turn(self.spec, wait, tune):
             return found
@@ -162,7 +163,8 @@ class _Lookup(Generic[Bound]):
 
     @property
     def usage(self) -> Usage:
-        return usage_in(self.store.folders.database if self.store.folders else None)
+        database = self.store.local.database
+        return usage_in(database.folder if database else None)
 
     def _is_due(self) -> bool:
         """Whether to tune now. If compiling is far dearer than the rest, that goes first alone."""
@@ -361,10 +363,8 @@ class _Lookup(Generic[Bound]):
             ledger.planned(self.spec, source, self.call.is_inner)
         self._keep(Plan(self.spec, self.effort, decision))
         logger.info("%s: %s, tuned: %s", self.spec.name, decision.choice.strategy, decision.why)
-        found, is_final = (
-            self._resolution(bound, source, decision),
-            self.effort == self.settings.effort,
-        )
+        found = self._resolution(bound, source, decision)
+        is_final = self.effort == self.settings.effort
         if self.settings.mode == "lazy":
             self.usage.settle(self.spec.key, devices.clock() - start, decision.gain(), is_final)
         return found if is_final else self._counting(found)

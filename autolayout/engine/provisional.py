@@ -72,9 +72,7 @@ class History:
 
     looks: int = 0
     decisions: int = 0
-    gone: set[Passing] = field(
-        default_factory=set
-    )  # Kinds of condition that seemed to have passed.
+    gone: set[Passing] = field(default_factory=set)  # The kinds that seemed to have passed.
     returns: Counter[Passing] = field(default_factory=Counter)
 
     def uses(self) -> int:

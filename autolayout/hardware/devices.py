@@ -179,10 +179,9 @@ def stopwatch_for(backends: Iterable[Backend]) -> Callable[[Callable[[], object]
 
 def with_index(device: torch.device) -> torch.device:
     """`"cuda"` as the GPU that is current now, if there is one."""
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     if device.index is not None or device.type == "cpu" or not hasattr(module, "current_device"):
         return device
-    assert module is not None
     return torch.device(device.type, module.current_device()) if module.is_available() else device
 
 

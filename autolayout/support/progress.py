@@ -19,15 +19,16 @@ _showing = False  # One bar at a time: the outermost work that has asked for one
 class ProgressBar:
     """Call `update` as work gets done. Nothing shows, or is imported, for short work."""
 
-    def __init__(self, description: str, quiet_seconds: float | None = None) -> None:
+    def __init__(self, description: str) -> None:
         self._description = description
-        self._due = _clock() + (_QUIET_SECONDS if quiet_seconds is None else quiet_seconds)
+        self._due = _clock() + _QUIET_SECONDS
         self._bar: Progress | None = None
 
     def __enter__(self) -> "ProgressBar":
         return self
 
     def update(self, done: float, total: float, description: str = "") -> None:
+        """With a new description, the bar shows at once."""
         now = _clock()
         if now < self._due and not description:
             return

@@ -30,7 +30,7 @@ def spend(call, seconds, times=1):
 
 
 def next_run():
-    kept = usage.usage_in(open_store(current()).folders.database)
+    kept = usage.usage_in(open_store(current()).local.database.folder)
     kept.save()
     return kept
 

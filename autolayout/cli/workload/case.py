@@ -77,7 +77,9 @@ class Case(BaseModel):
     shapes: list[Sizes] = Field(
         min_length=1, max_length=MAX_OPERANDS, description="The sizes of each operand."
     )
-    dtype: Dtype = Field("float32", description="Of all operands.")
+    dtype: Annotated[Dtype, BeforeValidator(_dtype)] = Field(
+        "float32", description="Of all operands."
+    )
     strides: list[Sizes | None] | None = Field(
         None, description="Per operand, in elements: null if contiguous, 0 where expanded."
     )
@@ -117,11 +119,6 @@ class Case(BaseModel):
         if isinstance(tidy.get("strategies"), str):
             tidy["strategies"] = [tidy["strategies"]]
         return tidy
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _read_dtype(cls, value: Any) -> str:
-        return _dtype(value)
 
     @field_validator("requires_grad", mode="before")
     @classmethod

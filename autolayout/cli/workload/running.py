@@ -1,6 +1,7 @@
 """Makes the operands of a workload's case, and tunes its call."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,26 +43,18 @@ class CaseResult:
 
 def tune_case(number: int, case: Case) -> CaseResult:
     """Give a case its plans. One that fails must not cost the cases after it theirs."""
+    result = functools.partial(CaseResult, number, case.name, case.equation)
     before = autolayout.stats().tuning_seconds
     forget_tuning_counts()
     try:
         with threads_of(case):
             report = explain_case(case)
     except Exception as error:
-        return CaseResult(number, case.name, case.equation, "failed", summary(error))
+        return result("failed", summary(error))
     if report.cause is Cause.BUSY:
-        return CaseResult(number, case.name, case.equation, "failed", report.reason)
+        return result("failed", report.reason)
     spent = autolayout.stats().tuning_seconds - before
-    return CaseResult(
-        number,
-        case.name,
-        case.equation,
-        report.source,
-        report.reason,
-        report.winner,
-        *timings(report),
-        spent,
-    )
+    return result(report.source, report.reason, report.winner, *timings(report), spent)
 
 
 def explain_case(case: Case) -> Report:

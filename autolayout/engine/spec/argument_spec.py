@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 from autolayout.support.lazy import lazy
 
@@ -20,7 +21,7 @@ class Machine:
     capability: str
     accelerator: str  # Empty for calls on the CPU.
     torch: str  # Major and minor version.
-    threads: int
+    threads: Annotated[int, ("ge", 0), ("le", 2**63)]  # A stored record is held to these bounds.
 
     def is_close_to(self, other: "Machine") -> bool:
         """Whether the two differ at most in thread count and CPU model."""

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from os.path import dirname
-from typing import TypeVar
 
 from autolayout.engine.plan import Plan
 from autolayout.engine.spec.argument_spec import ArgumentSpec, Machine
@@ -25,11 +24,9 @@ from autolayout.engine.store.records import (
 )
 from autolayout.errors import AutolayoutWarning, warn_once
 from autolayout.settings import Settings
-from autolayout.support.files.folders import Folders, locate
+from autolayout.support.files.folders import locate
 from autolayout.support.files.locations import absolute
 from autolayout.support.interrupts import own
-
-T = TypeVar("T")
 
 _MAX_SPECS_LIKE = 1000
 
@@ -40,7 +37,6 @@ _sources: dict[str, BundleSource] = {}
 class Store:
     """Plans by spec. No method raises: a fault costs a warning."""
 
-    folders: Folders | None  # None where no database can be kept.
     local: LocalPlans
     shared: SharedBundle | None
     sources: tuple[BundleSource, ...] = ()
@@ -83,12 +79,6 @@ class Store:
         specs += self.local.specs(target_prefix(spec), _MAX_SPECS_LIKE, repair=self.repair)
         specs += [e.spec for e in self._read(lambda index: index.of_target(spec, _MAX_SPECS_LIKE))]
         return list({found.key: found for found in specs}.values())
-
-    def while_locked(
-        self, spec: ArgumentSpec, wait_seconds: float, tune: Callable[[], T]
-    ) -> T | None:
-        """Run `tune`, or return None if another process is tuning `spec`."""
-        return self.local.while_locked(spec, wait_seconds, tune)
 
     def entries(self) -> list[Entry]:
         """Every plan that a call could use."""
@@ -148,10 +138,10 @@ def _on_disk(cache_dir: str | None) -> Store:
     try:
         folders = locate(cache_dir)
     except own(OSError, RuntimeError, ValueError) as error:
-        return Store(None, LocalPlans(None, why_not=str(error)), None)
+        return Store(LocalPlans(None, why_not=str(error)), None)
     local = LocalPlans(folders.database)
     shared = SharedBundle(folders.shared_bundle, local) if folders.shared_bundle else None
-    store = Store(folders, local, shared)
+    store = Store(local, shared)
     atexit.register(_save_the_rest, store)
     return store
 

@@ -60,16 +60,16 @@ def prune(store: Store, select: Selection, dry_run: bool = False) -> Pruned:
 
 def clear(store: Store) -> int:
     """Delete the files that the store made, and no others. Returns their size in bytes."""
-    if store.folders is None:
+    if store.local.database is None:
         return 0
-    folder, shared = store.folders.database, store.folders.shared_bundle
+    folder = store.local.database.folder
     names = [database.NAME + suffix for suffix in ("", *database.SIDE_FILES)]
     paths = [folder / name for name in (*names, database.SET_ASIDE, database.DRAFT, database.LOCK)]
     paths.append(folder / usage.NAME)
     paths += folder.glob(f"{LOCK_PREFIX}{'[0-9a-f]' * 32}.lock")
-    if shared is not None:
+    if store.shared is not None:
         suffixes = ("", network.SET_ASIDE_SUFFIX, network.LOCK_SUFFIX)
-        paths += [Path(f"{shared}{suffix}") for suffix in suffixes]
+        paths += [Path(f"{store.shared.path}{suffix}") for suffix in suffixes]
     freed = 0
     for path in paths:
         with suppress(FileNotFoundError, NotADirectoryError):

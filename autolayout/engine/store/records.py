@@ -73,15 +73,6 @@ class NewerRecordError(RecordError):
 
 
 @dataclass
-class MachineRecord:
-    cpu: str
-    capability: str
-    accelerator: str
-    torch: str
-    threads: Count
-
-
-@dataclass
 class ChoiceRecord:
     strategy: str
     recipe: dict[str, Any]
@@ -105,7 +96,7 @@ class PlanRecord:
     name: str
     target: str
     fields: dict[str, str]
-    machine: MachineRecord
+    machine: Machine
     effort: Effort
     replaces: Effort | None = None
     created: Annotated[str, ("pattern", _TIME_PATTERN)]
@@ -145,10 +136,8 @@ class Entry:
         data = json.loads(self.text)
         trials = tuple(_trial(row) for row in data["trials"] if row["status"] != _CONDITION)
         conditions = tuple(_condition(row) for row in data["trials"] if row["status"] == _CONDITION)
-        choice, fallback = (
-            Choice(**data["choice"]),
-            data.get("fallback") and Choice(**data["fallback"]),
-        )
+        choice = Choice(**data["choice"])
+        fallback = data.get("fallback") and Choice(**data["fallback"])
         decision = _with_cause(Decision(choice, data["reason"], trials, fallback, conditions))
         return Plan(self.spec, self.effort, decision, self.created_at.timestamp())
 
@@ -245,9 +234,9 @@ def _entry(data: dict[str, Any]) -> Entry:
     return Entry(spec, data["effort"], standing, data["created"], data["checksum"], text, lasting)
 
 
-def newer_version(data: Any) -> int | None:
+def newer_version(data: dict[str, Any]) -> int | None:
     """The format version of a record or bundle, if this release is too old for it."""
-    version = with_numeric_version(data).get("version") if isinstance(data, dict) else None
+    version = with_numeric_version(data).get("version")
     return version if isinstance(version, int) and version > FORMAT_VERSION else None
 
 

@@ -13,9 +13,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from autolayout.support.files import drafts
 from autolayout.support.files.folders import make_private
-from autolayout.support.files.json_text import FileError
-from autolayout.support.files.locations import read_bytes, write_bytes
+from autolayout.support.files.locations import read_bytes
 from autolayout.support.interrupts import suppress
 
 NAME = "usage.json"
@@ -92,9 +92,9 @@ class Usage:
             rows[key] = [old.seconds + added.seconds, old.calls + added.calls]
         dearest = sorted(rows.keys() - self._settled, key=rows.__getitem__)[-_MAX_SPECS:]
         text = json.dumps({"credit": credit, "specs": {key: rows[key] for key in dearest}})
-        with suppress(OSError, FileError):
+        with suppress(OSError, RuntimeError):
             make_private(self._path.parent)
-            write_bytes(self._path, text.encode())
+            drafts.replace(self._path.resolve(), text.encode())
             self._start()
         self._saved_at = time.monotonic()
 

@@ -30,17 +30,13 @@ class Folders:
     shared_bundle: Path | None  # Only where `root` is on a network file system.
 
 
-def cache_folder(cache_dir: str | None) -> Path:
-    if cache_dir is not None:
-        return Path(cache_dir)
-    import platformdirs
-
-    return platformdirs.user_cache_path("autolayout", appauthor=False)
-
-
 def locate(cache_dir: str | None) -> Folders:
     """SQLite's locks are not safe across a network, so there the database stays on the node."""
-    root = cache_folder(cache_dir)
+    if cache_dir is None:
+        import platformdirs
+
+        cache_dir = platformdirs.user_cache_dir("autolayout", appauthor=False)
+    root = Path(cache_dir)
     if not on_network(root):
         return Folders(root, root / STORE_FOLDER, None)
     name = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:16]

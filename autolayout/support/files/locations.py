@@ -98,14 +98,8 @@ def folder_members(location: Location) -> list[str] | None:
     return [f"{text.rstrip('/')}/{name}" for name in sorted(wanted)]
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    """Replace a file, so that a reader sees all of the old content or all of the new."""
-    with _explained(path, "written"):
-        drafts.replace(path.expanduser().resolve(), data)
-
-
 def replace_bytes(location: str, data: bytes, is_unchanged: Callable[[], bool]) -> bool:
-    """As `write_bytes`, unless another writer comes first. Returns whether it wrote.
+    """Replace a file as a whole, unless another writer comes first. Returns whether it wrote.
 
     `is_unchanged` says whether the file still has the content that `data` was made from. A server
     may ignore the condition of a write, so this returns only once rival writes have had time to

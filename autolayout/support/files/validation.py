@@ -70,13 +70,9 @@ def _schema(kind: Any, as_dicts: bool) -> Any:
         }
         for x in dataclasses.fields(kind)
     }
-    finish = functools.partial(_without_defaults if as_dicts else _instance, kind)
+    finish = functools.partial(_without_defaults, kind) if as_dicts else lambda x: kind(**x)
     return {
         "type": "function-after",
         "function": {"type": "no-info", "function": finish},
         "schema": {"type": "typed-dict", "fields": fields, "extra_behavior": "forbid"},
     }
-
-
-def _instance(kind: Any, values: dict[str, Any]) -> Any:
-    return kind(**values)

@@ -107,9 +107,11 @@ def test_forks_that_start_cold_together_lose_no_plan():
 
 def test_the_tuning_lock_is_per_spec_and_leaves_no_file():
     def attempt(key):
-        return store().while_locked(key, 0.01, lambda: "ran")
+        return store().local.while_locked(key, 0.01, lambda: "ran")
 
     with ThreadPoolExecutor(1) as pool:
-        others = store().while_locked(spec(), 0, lambda: [*pool.map(attempt, [spec(), spec(1)])])
+        others = store().local.while_locked(
+            spec(), 0, lambda: [*pool.map(attempt, [spec(), spec(1)])]
+        )
     assert others == [None, "ran"]
     assert list(database_path().parent.iterdir()) == []

@@ -6,9 +6,8 @@ import hashlib
 import os
 import random
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 from autolayout.engine.store.bundles import format
@@ -118,17 +117,14 @@ def _merged(
     return data, Merge(len(best) + len(checked.newer), len(added), damaged)
 
 
-@contextlib.contextmanager
-def export_lock(location: str) -> Iterator[None]:
+def export_lock(location: str) -> contextlib.AbstractContextManager[object]:
     """Make this node's exports to one place take turns, without leaving a file beside it."""
     place = location if locations.is_url(location) else os.path.realpath(location)
     bucket = hashlib.sha256(os.fsencode(place)).hexdigest()[:2]
     try:
-        path: Path | None = node_folder() / f"export-{bucket}.lock"
+        return file_lock(node_folder() / f"export-{bucket}.lock", _LOCK_SECONDS)
     except own(OSError):
-        path = None
-    with contextlib.nullcontext() if path is None else file_lock(path, _LOCK_SECONDS):
-        yield
+        return contextlib.nullcontext()
 
 
 def _holds(location: str, data: bytes) -> bool:

@@ -1,14 +1,14 @@
 """The diskcache database, treated as a file that anyone may have written.
 
 Each operation has a connection of its own. Threads and forks then need no care, and a file
-that was deleted or replaced is noticed. Opening a `diskcache.Cache` writes, so reads go to its
-table directly: they work on a read-only disk and change nothing.
+that was deleted or replaced is noticed. Opening a `diskcache.Cache` writes, and using one may
+unpickle a row or open a file that it names. So diskcache only makes the tables, and we query them.
 """
 
 import contextlib
 import os
 import sqlite3
-import threading
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +45,10 @@ _ROWS = (
     "SELECT rowid, CAST(key AS TEXT), CASE WHEN typeof(value) = 'text'"
     f" AND mode = {core.MODE_RAW} AND length(value) <= {MAX_RECORD_BYTES} THEN value END FROM Cache"
 )
+_INSERT = (
+    "INSERT INTO Cache (key, raw, store_time, access_time, mode, value)"
+    f" VALUES (:key, 1, :now, :now, {core.MODE_RAW}, :text)"
+)
 _RANGE = "WHERE key >= ? AND key < ?"
 _DAMAGE = ("no such", "has no column", "malformed", "unsupported file format", "cannot modify")
 
@@ -62,39 +66,16 @@ def is_damage(error: Exception) -> bool:
     """Whether the file is at fault, as opposed to the disk, its permissions or a lock."""
     if isinstance(error, sqlite3.OperationalError):
         return any(sign in str(error) for sign in _DAMAGE)
-    # A `ValueError` is diskcache meeting a key twice.
-    return type(error) in (sqlite3.DatabaseError, sqlite3.IntegrityError, ValueError)
+    return type(error) in (sqlite3.DatabaseError, sqlite3.IntegrityError)
 
 
-class _TextDisk(diskcache.Disk):
-    """Never unpickles, and never touches a file that a row names."""
-
-    def __init__(self, directory: str, **ignored: Any) -> None:
-        super().__init__(directory)
-
-    def get(self, key: Any, raw: Any) -> Any:
-        return key
-
-    def store(self, value: str, read: bool, key: Any = None) -> tuple[int, int, None, str]:
-        return 0, core.MODE_RAW, None, value
-
-    def fetch(self, mode: int, filename: Any, value: Any, read: bool) -> str:
-        if mode != core.MODE_RAW or not isinstance(value, str):
-            raise OSError("the row is not text")
-        return value
-
-    def remove(self, file_path: Any) -> None:
-        """There are no files beside the database."""
-
-
-class _Cache(diskcache.Cache):
-    """A cache inside one open transaction, so that nothing in it waits or is half done."""
+class _Tables(diskcache.Cache):
+    """Makes those of diskcache's tables, indexes and triggers that an open transaction lacks."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         # With the connection given, the folder goes unused; it only has to exist.
-        super().__init__(os.sep, disk=_TextDisk, **{**_SETTINGS, "size_limit": SIZE_LIMIT})
-        self._txn_id = threading.get_ident()
+        super().__init__(os.sep, **{**_SETTINGS, "size_limit": SIZE_LIMIT})
 
     @property
     def _con(self) -> sqlite3.Connection:
@@ -141,12 +122,10 @@ class Reader:
 class Writer(Reader):
     """Changes within one transaction."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        super().__init__(connection)
-        self._cache = _Cache(connection)
-
     def set(self, key: str, text: str) -> None:
-        self._cache.set(key, text)
+        # A REPLACE would not run the trigger with which diskcache counts its rows.
+        self._sql("DELETE FROM Cache WHERE key = ? AND raw = 1", (key,))
+        self._sql(_INSERT, {"key": key, "text": text, "now": time.time()})
 
     def delete(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -190,6 +169,7 @@ class Database:
         with self._connect(self.path) as connection:
             connection.execute("BEGIN IMMEDIATE")
             connection.execute(f"DELETE {_FOREIGN}", _KNOWN)
+            _Tables(connection)
             writer = Writer(connection)
             yield writer
             writer.trim()
@@ -211,7 +191,7 @@ class Database:
             with self._connect(draft) as connection:
                 connection.execute("PRAGMA journal_mode = off")
                 connection.execute("BEGIN IMMEDIATE")
-                _Cache(connection)
+                _Tables(connection)
                 connection.execute("COMMIT")
             if present is not None:
                 os.replace(self.path, self.folder / SET_ASIDE)

@@ -106,6 +106,7 @@ class LocalPlans:
     def while_locked(
         self, spec: ArgumentSpec, wait_seconds: float, tune: Callable[[], T]
     ) -> T | None:
+        """Run `tune`, or return None if another process is tuning `spec`."""
         if self.database is None:
             return tune()
         path = self.database.folder / f"{LOCK_PREFIX}{spec.key}.lock"
