@@ -11,14 +11,11 @@ from typing import Any
 import torch
 from torch import distributed
 
-from autolayout.engine.spec.looking import bases_of, namespace_of
+from autolayout.engine.spec.looking import bases_of, is_mutable_class, namespace_of
 from autolayout.torch_api.tracing.frames import unpatched
 
-_MUTABLE_CLASS, _IMMUTABLE_CLASS = 1 << 9, 1 << 8  # Among a class's flags.
 _PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 _ABSENT = object()
-
-_flags_of = type.__dict__["__flags__"].__get__
 
 
 def _autocast_dtypes() -> Any:
@@ -104,8 +101,7 @@ class State:
         return True
 
     def _note_class(self, kind: type) -> None:
-        is_mutable = _flags_of(kind) & (_MUTABLE_CLASS | _IMMUTABLE_CLASS) == _MUTABLE_CLASS
-        if is_mutable and self._is_new(kind):
+        if is_mutable_class(kind) and self._is_new(kind):
             self._classes.append((table := namespace_of(kind), dict(table)))
             for base in bases_of(kind):
                 self._note_class(base)

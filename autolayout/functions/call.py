@@ -21,12 +21,7 @@ from autolayout.functions.options import Function
 from autolayout.functions.recipe import Output, Recipe
 from autolayout.functions.runtime import required_copies
 from autolayout.functions.runtime.guard import Drop, GuardedRun, Route
-from autolayout.functions.strategies import (
-    STRATEGIES,
-    compiled,
-    strategies_of,
-    untried,
-)
+from autolayout.functions.strategies import STRATEGIES, compiled, strategies_of, untried
 from autolayout.functions.strategies.strategy import Strategy
 from autolayout.settings import Settings
 from autolayout.torch_api.dynamo import is_dynamo_loaded
@@ -46,10 +41,7 @@ class FunctionCall(Call[Function, Recipe]):
         callee = self._callee = described.callee
         self.spec, self.device, self.allowed = described.spec, described.device, described.allowed
         self._strategies = strategies_of(callee)
-        self._names_compiled = any(
-            each.compiles and callee.options.names(name) for name, each in self._strategies.items()
-        )
-        self.may_compile = settings.effort != "quick" or self._names_compiled
+        self.may_compile = _may_compile(callee, settings.effort)
         self._described = described
         self._drop = drop
         self._off = settings.mode == "off"
@@ -62,10 +54,8 @@ class FunctionCall(Call[Function, Recipe]):
         return _UNPLANNED
 
     def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
-        compiles = any(strategy.compiles for strategy in self._strategies.values())
-        compiling = (
-            _COMPILING_SECONDS if compiles and (effort != "quick" or self._names_compiled) else 0.0
-        )
+        is_allowed = compiled.NAME in self._strategies
+        compiling = _COMPILING_SECONDS * (is_allowed and _may_compile(self._callee, effort))
         compiling += _OPERATORS_SECONDS * (call_seconds > 1e-3 and "operators" in self._strategies)
         importing = _IMPORTING_SECONDS * (effort != "quick" and not is_dynamo_loaded())
         return 15 * call_seconds + compiling + importing + 0.1
@@ -102,7 +92,7 @@ class FunctionCall(Call[Function, Recipe]):
             return callee.function if self._off else self._unplanned()
         recipe = self.read(choice)
         if recipe.required and choice.strategy == "contiguous":
-            return required_copies.on_copies(callee)
+            return required_copies.OnCopies(callee)
         if (strategy := self._strategies.get(choice.strategy)) is None:
             raise UnfitPlanError(f"its strategy {choice.strategy!r} is not one of this call's")
         route = strategy.bind(described, recipe)
@@ -151,6 +141,10 @@ class FunctionCall(Call[Function, Recipe]):
                 need = predicted + sum(tensors[step.name].nbytes for step in route.steps)
         if need is not None and need > allowed:
             raise UnfitPlanError(f"it does not fit the memory limit of {format_bytes(allowed)}")
+
+
+def _may_compile(callee: Callee, effort: str) -> bool:
+    return effort != "quick" or callee.options.names(compiled.NAME)
 
 
 def _with_all_strategies(callee: Callee, decision: Decision) -> Decision:

@@ -1,7 +1,6 @@
 """A dispatched function, and what can be known of it without running it."""
 
 import functools
-import inspect
 import weakref
 from dataclasses import dataclass
 from types import BuiltinFunctionType, MethodType
@@ -26,7 +25,7 @@ from autolayout.engine.spec.signature import Signature, Walk, walk_for
 from autolayout.engine.spec.tensors import tensor_fields
 from autolayout.errors import MemoryLimitError
 from autolayout.functions.effects.shrinking import plain_need
-from autolayout.functions.implicit_self import accepting_self
+from autolayout.functions.implicit_self import accepting_self, positional, signature_of
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
 from autolayout.hardware.devices import CPU, Backend, backend_for
@@ -34,6 +33,7 @@ from autolayout.settings import current
 from autolayout.support.lazy import lazy
 from autolayout.support.tables import BoundedTable
 from autolayout.targets.lookup import on_host
+from autolayout.torch_api.tensors import is_ordinary_tensor
 from autolayout.units import format_bytes
 
 _ASKS_FOR_STRIDES = frozenset({"stride", "is_contiguous", "storage_offset"})
@@ -107,7 +107,9 @@ class Callee:
         self.spec_facts: BoundedTable[Any] = BoundedTable(_MAX_SPEC_FACTS)
         self.unplanned: BoundedTable[Function] = BoundedTable(_MAX_SPEC_FACTS)
         self.compile_failure: str | None = None
-        self._parameters, self._positional = _parameter_names(function)
+        signature = signature_of(function)
+        self._parameters = list(signature.parameters) if signature else []
+        self._positional = len(positional(signature))
         self._takes_self = self._parameters[:1] in (["self"], ["cls"])
         self._owner = function.__self__ if isinstance(function, MethodType) else None
         self._key = options.key
@@ -126,7 +128,7 @@ class Callee:
     def code_facts(self) -> CodeFacts:
         reach = reach_of(self.function)
         values = [binding.get() for binding in reach.bindings]
-        tensors = [value for value in values if _is_ordinary_tensor(value)]
+        tensors = [value for value in values if is_ordinary_tensor(value)]
         extensions = [
             value
             for value in reach.foreign
@@ -276,26 +278,8 @@ def _is_owner(value: Any) -> bool:
     return issubclass(kind, nn.Module) or not (issubclass(kind, Tensor) or is_container(kind))
 
 
-def _is_ordinary_tensor(value: Any) -> bool:
-    return (
-        type(value) in (Tensor, nn.Parameter)
-        and value.layout is torch.strided
-        and not value.is_nested
-    )
-
-
 def _alive(modules: tuple[weakref.ref[nn.Module], ...]) -> list[nn.Module]:
     return [module for reference in modules if (module := reference()) is not None]
-
-
-def _parameter_names(function: Function) -> tuple[list[str], int]:
-    """The names of the parameters, and how many of them can be given by position."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # Most builtins have none.
-        return [], 0
-    positional = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
-    return [parameter.name for parameter in parameters], positional
 
 
 def _computing_device(found: ArgumentFields) -> torch.device:

@@ -10,11 +10,11 @@ from autolayout.engine.report import Report
 from autolayout.functions.callee import CallSpec
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.guard import GuardedRun, after_drop
-from autolayout.functions.strategies import graph, operators, untried
+from autolayout.functions.strategies import compiled, graph, operators, untried
 from autolayout.graph.log import GraphLog
 from autolayout.operators.log import OperatorLog, line_of, weight_details
 
-_CAPTURING = (graph.NAME, "compiled")
+_CAPTURING = (graph.NAME, compiled.NAME)
 
 
 def report_of(

@@ -15,8 +15,14 @@ _NAMES_OF_SELF = frozenset({"self", "cls", "module", "model", "mod", "m", "_", "
 
 def accepting_self(function: Function, method: Function) -> Function:
     """`function`, to be called with the arguments of `method`, the first of which is `self`."""
-    signature = _signature(function.forward if isinstance(function, nn.Module) else function)
-    return functools.partial(_call, function, _Form(signature, _signature(method)).takes_self)
+    own = signature_of(function.forward if isinstance(function, nn.Module) else function)
+    of_method = positional(signature_of(method))[1:]
+
+    @functools.lru_cache(maxsize=64)
+    def takes_self(count: int, /, *keywords: str) -> bool:
+        return own is not None and _takes_self(own, of_method, count, keywords)
+
+    return functools.partial(_call, function, takes_self)
 
 
 def _call(function: Function, takes_self: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -25,37 +31,31 @@ def _call(function: Function, takes_self: Function, /, *args: Any, **kwargs: Any
     return function(*(args if whole else args[1:]), **kwargs)
 
 
-class _Form:
-    def __init__(self, own: inspect.Signature | None, method: inspect.Signature | None) -> None:
-        self._own = own
-        self._method = _positional(method)[1:]
-        self.takes_self = functools.lru_cache(maxsize=64)(self._takes_self)
-
-    def _takes_self(self, count: int, /, *keywords: str) -> bool:
-        if self._own is None:
-            return False  # A builtin.
-        with_self, without = (_binds(self._own, n, keywords) for n in (count, count - 1))
-        own = _positional(self._own)
-        if with_self != without or not own:
-            return with_self
-        names = [parameter.name for parameter in self._method]
-        if own[0].name in names:
-            return False
-        if own[0].name in _NAMES_OF_SELF or (len(own) > 1 and [own[1].name] == names[:1]):
-            return True
-        if any(p.kind is Parameter.VAR_POSITIONAL for p in self._own.parameters.values()):
-            return True
-        return _required(own) > max(_required(self._method), 1)
+def _takes_self(
+    signature: inspect.Signature, of_method: list[Parameter], count: int, keywords: tuple[str, ...]
+) -> bool:
+    with_self, without = (_binds(signature, n, keywords) for n in (count, count - 1))
+    own = positional(signature)
+    if with_self != without or not own:
+        return with_self
+    names = [parameter.name for parameter in of_method]
+    if own[0].name in names:
+        return False
+    if own[0].name in _NAMES_OF_SELF or (len(own) > 1 and [own[1].name] == names[:1]):
+        return True
+    if any(p.kind is Parameter.VAR_POSITIONAL for p in signature.parameters.values()):
+        return True
+    return _required(own) > max(_required(of_method), 1)
 
 
-def _signature(function: Function) -> inspect.Signature | None:
+def signature_of(function: Function) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # Most builtins have none.
         return None
 
 
-def _positional(signature: inspect.Signature | None) -> list[Parameter]:
+def positional(signature: inspect.Signature | None) -> list[Parameter]:
     return [p for p in signature.parameters.values() if p.kind in _POSITIONAL] if signature else []
 
 

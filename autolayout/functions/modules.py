@@ -162,10 +162,6 @@ def _subclass(base: type[nn.Module], options: Options, forward: Any) -> type[nn.
     return metaclass(base.__name__, (base,), namespace)
 
 
-def _options_of(module: nn.Module) -> Options:
-    return module._autolayout_origin.options  # type: ignore[union-attr,return-value]
-
-
 def _setattr(self: Any, name: str, value: Any) -> None:
     origin = self._autolayout_origin
     # A lazy module changes its class in its first call.
@@ -175,24 +171,26 @@ def _setattr(self: Any, name: str, value: Any) -> None:
 
 
 def _reduce(self: nn.Module, protocol: int) -> Any:
-    if origin_of(self) is None:
+    if (origin := origin_of(self)) is None:
         return object.__reduce_ex__(self, protocol)
-    return dispatch_module, (_plain_twin(self), picklable(_options_of(self)))
+    return dispatch_module, (_plain_twin(self), picklable(origin.options))
 
 
 def _copy(self: nn.Module) -> nn.Module:
-    if origin_of(self) is None:
+    if (origin := origin_of(self)) is None:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
-    return dispatch_module(copy.copy(_plain_twin(self)), _options_of(self))
+    return dispatch_module(copy.copy(_plain_twin(self)), origin.options)
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    if origin_of(self) is None:  # A library gave it a subclass of ours, as `parametrize` does.
+    if (
+        origin := origin_of(self)
+    ) is None:  # A library gave it a subclass of ours, as `parametrize` does.
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
     plain = copy.deepcopy(_plain_twin(self), memo)
     # A module that refers to itself has been copied on the way.
-    return memo[id(self)] if id(self) in memo else dispatch_module(plain, _options_of(self))
+    return memo[id(self)] if id(self) in memo else dispatch_module(plain, origin.options)

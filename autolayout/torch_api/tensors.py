@@ -18,6 +18,12 @@ _storage_address = find("torch._C._storage_address")
 _use_count = find("torch._C._storage_Use_Count")
 
 
+def is_ordinary_tensor(value: Any) -> bool:
+    """Whether a value is a tensor or a parameter with strides, and of no other subclass."""
+    is_plain = type(value) in (Tensor, torch.nn.Parameter)
+    return is_plain and value.layout is torch.strided and not value.is_nested
+
+
 def is_batched_gradient(tensor: Tensor) -> bool:
     """Whether this is the stand-in, without memory, that `is_grads_batched` sends backward."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)

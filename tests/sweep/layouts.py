@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from autolayout.functions.strategies import channels_last, contiguous, reordered
+from autolayout.functions.strategies import copying
 
 
 class Call(NamedTuple):
@@ -60,9 +60,9 @@ def with_gaps(tensor: Tensor) -> Tensor:
 
 
 COPYING = {
-    "contiguous": contiguous.orders,
-    "channels_last": channels_last.orders,
-    "reordered": reordered.orders,
+    "contiguous": copying.contiguous,
+    "channels_last": copying.channels_last,
+    "reordered": copying.reordered,
 }
 LAYOUTS = {"as given": as_given, "column-major": column_major, "with gaps": with_gaps}
 

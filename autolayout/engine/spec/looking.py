@@ -15,7 +15,8 @@ from autolayout.torch_api.modules import submodules_in
 
 COLLECTIONS = (tuple, list, set, frozenset, deque)
 
-_NAMESPACE, _BASES = (vars(type)[name] for name in ("__dict__", "__mro__"))
+_NAMESPACE, _BASES, _FLAGS = (vars(type)[name] for name in ("__dict__", "__mro__", "__flags__"))
+_ON_HEAP, _IMMUTABLE = 1 << 9, 1 << 8  # Among a class's flags.
 
 
 def namespace_of(kind: type) -> Any:
@@ -25,6 +26,10 @@ def namespace_of(kind: type) -> Any:
 
 def bases_of(kind: type) -> tuple[type, ...]:
     return _BASES.__get__(kind)
+
+
+def is_mutable_class(kind: type) -> bool:
+    return _FLAGS.__get__(kind) & (_ON_HEAP | _IMMUTABLE) == _ON_HEAP
 
 
 def member_of(kind: type, name: str) -> Any:

@@ -101,16 +101,11 @@ def is_fused(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
     Those kernels draw for themselves, unseen by any handler.
     """
-    if torch.Tag.nondeterministic_seeded not in operator.tags or not (
-        args and _is_elsewhere(args[0])
-    ):
+    is_elsewhere = bool(args) and isinstance(args[0], Tensor) and not args[0].is_cpu
+    if not is_elsewhere or torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     given = dict(zip(_names(operator.__name__), args, strict=False)) | kwargs
     return bool(given.get("dropout_p") or (given.get("dropout") and given.get("train")))
-
-
-def _is_elsewhere(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_cpu
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field
 
 from autolayout.engine.spec.containers import tensors_in
-from autolayout.engine.spec.reach import Reach, reach_of
+from autolayout.engine.spec.reach import reach_of
 from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.introspection import Introspection
 from autolayout.functions.effects.output_graph import OutputGraph
@@ -35,7 +35,8 @@ def facts_of(described: CallSpec) -> SpecFacts:
     key = described.spec, *described.call.kwargs
     facts = callee.spec_facts.get(key)
     if facts is None:
-        reach = _reach(described)
+        in_order = Invocation(tuple(callee.in_order(described.call)), {})
+        reach = reach_of(callee.function, *in_order.others)
         values = PythonValues.of(reach, callee.code_facts.bindings)
         facts = callee.spec_facts.remember(key, SpecFacts(Introspection.of(reach), values))
     return facts
@@ -44,11 +45,6 @@ def facts_of(described: CallSpec) -> SpecFacts:
 def values_digest(described: CallSpec) -> str:
     """Equal for calls that read equal Python values."""
     return facts_of(described).values.digest(described.callee.in_order(described.call))
-
-
-def _reach(described: CallSpec) -> Reach:
-    in_order = Invocation(tuple(described.callee.in_order(described.call)), {})
-    return reach_of(described.callee.function, *in_order.others)
 
 
 def learn_graph(described: CallSpec) -> None:

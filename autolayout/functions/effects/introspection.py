@@ -20,38 +20,22 @@ from autolayout.functions.runtime.copies import is_pinned
 from autolayout.support.strides import is_dense_in, memory_order
 from autolayout.torch_api.tensors import storage_id, view_base
 
-
-@dataclass(frozen=True)
-class _Question:
-    """Code that mentions one of `names` gets another answer from a copy, where `differs`."""
-
-    names: frozenset[str]
-    differs: Callable[[Tensor], bool]
-
-    @classmethod
-    def of(cls, names: str, differs: Callable[[Tensor], bool]) -> "_Question":
-        return cls(frozenset(names.split()), differs)
-
-
-_QUESTIONS = (
-    _Question.of("is_leaf grad_fn retains_grad", lambda t: t.requires_grad),
-    _Question.of("grad", lambda t: t.requires_grad or t.grad is not None),
-    _Question.of(
-        "requires_grad enable_grad set_grad_enabled",
-        lambda t: t.requires_grad and not torch.is_grad_enabled(),
+# Code that mentions one of these names gets another answer from the copy of such a tensor.
+_QUESTIONS: dict[str, Callable[[Tensor], bool]] = {
+    "is_leaf grad_fn retains_grad": lambda t: t.requires_grad,
+    "grad": lambda t: t.requires_grad or t.grad is not None,
+    "requires_grad enable_grad set_grad_enabled": (
+        lambda t: t.requires_grad and not torch.is_grad_enabled()
     ),
-    _Question.of("is_pinned pin_memory", is_pinned),
-    _Question.of("is_shared", lambda t: t.is_shared()),
-    _Question.of("is_inference", lambda t: t.is_inference()),
-    _Question.of("_base _is_view storage_offset", lambda t: view_base(t) is not None),
-    _Question.of("Parameter", lambda t: isinstance(t, nn.Parameter)),
-    _Question.of("_version share_memory_ id", lambda t: True),
+    "is_pinned pin_memory": is_pinned,
+    "is_shared": lambda t: t.is_shared(),
+    "is_inference": lambda t: t.is_inference(),
+    "_base _is_view storage_offset": lambda t: view_base(t) is not None,
+    "Parameter": lambda t: isinstance(t, nn.Parameter),
+    "_version share_memory_ id": lambda t: True,
     # Their result has the gaps of their argument.
-    _Question.of(
-        "slice_scatter select_scatter diagonal_scatter",
-        lambda t: not is_dense_in(t, memory_order(t)),
-    ),
-)
+    "slice_scatter select_scatter diagonal_scatter": lambda t: not is_dense_in(t, memory_order(t)),
+}
 _COMPARES_MEMORY = frozenset({"data_ptr", "untyped_storage", "storage", "is_set_to"})
 # Libraries use these for other things than their arguments.
 _ONLY_IN_USER_CODE = frozenset({"grad", "id"})
@@ -73,8 +57,9 @@ class Introspection:
         values = [binding.get() for binding in reach.bindings if not binding.in_library]
         if any(type(value).__name__.startswith("Weak") for value in values):
             names.add("id")  # Which tensors a weak table holds cannot be read.
+        asked = [(names.intersection(x.split()), differs) for x, differs in _QUESTIONS.items()]
         return cls(
-            tuple((min(asked), q.differs) for q in _QUESTIONS if (asked := q.names & names)),
+            tuple((min(mentioned), differs) for mentioned, differs in asked if mentioned),
             any(_uses_is(function.__code__) for function in own)
             or not _COMPARES_MEMORY.isdisjoint(names)
             or any(map(_may_be_keyed_by_tensors, values)),

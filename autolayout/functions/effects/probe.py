@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from autolayout.functions.effects import draws
 from autolayout.functions.effects.path import Path, Stopped
 from autolayout.functions.effects.safe_operators import is_safe
 from autolayout.functions.effects.sandbox import Sandbox, is_whole
-from autolayout.functions.effects.watch import Effect, Watch
+from autolayout.functions.effects.watch import Watch
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.runtime.copies import fingerprint
@@ -32,35 +31,6 @@ _READS_STRIDES = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _READS_VALUES = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "matmul", "linear", "mv", "addmv", "dot")
 _MAX_TERMS = 1 << 20
-
-
-@dataclass
-class Findings:
-    """What the probe saw."""
-
-    effect: str | None = None  # Why the function must not run again.
-    may_be_set_up: bool = False  # That effect is on outside state, and may happen only once.
-    is_notice: bool = False  # It is only a warning or a line in a log.
-    buffers: set[int] = field(default_factory=set)  # The storages of those that it updates.
-    layout_matters: str | None = None  # Why its values depend on the layout of its arguments.
-    # The layouts that each random operator saw: a number goes to an element by its place in memory.
-    draws: list[tuple[str, list[Any]]] = field(default_factory=list)
-    # Those of each operator whose kernels for two layouts differ by more than rounding.
-    delicate: list[tuple[str, list[Any]]] = field(default_factory=list)
-    is_fragile: bool = False  # Stopping a run midway could leave a trace.
-    branches: bool = False  # Python code read a tensor's values.
-    path: Path = field(default_factory=Path)
-    operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
-    operator_calls: int = 0  # Of all operators, so about the size of a captured graph.
-    unsafe: str | None = None  # Something in it that may raise for some values.
-    has_long_operators: bool = False  # Some have plans of their own.
-    terms: int = 1  # About how many roundings a result has been through.
-    dtypes: set[torch.dtype] = field(default_factory=set)
-
-    @property
-    def has_state(self) -> bool:
-        """Whether a run moves a generator or a buffer on, so that only a sandbox may repeat it."""
-        return bool(self.draws or self.buffers)
 
 
 class Probe:
@@ -85,7 +55,7 @@ class Probe:
         # The host, and each device that the function has used.
         self.backends = list(dict.fromkeys((backend_for(CPU), backend)))
         self.watch = Watch(function, self.call, bool(rehearsal), harmless)
-        self.findings = Findings(path=self.watch.path)
+        self.findings = self.watch.findings
         self._arguments = {storage_id(tensor) for tensor in call.tensors}
         self._fresh: set[int] = set()
         self._expects_backward = False
@@ -115,23 +85,18 @@ class Probe:
             if self.sandbox is not None:
                 self.sandbox.give_back()
             if sums != [fingerprint(tensor) for tensor in self.call.tensors]:
-                self.watch.effect = Effect("it writes to an argument")
-            self._report(self.watch.effect)
-        findings.is_fragile, names = self.watch.is_fragile, self.watch.reach.user_names
+                findings.effect = None  # No other is as grave.
+                findings.add_effect("it writes to an argument")
+        names = self.watch.reach.user_names
         if self.watch.reads_values:
             findings.branches, findings.unsafe = True, findings.unsafe or self.watch.reads_values
         if "grad" in names and any(tensor.requires_grad for tensor in self.call.tensors):
             findings.layout_matters = "it may read an argument's .grad, which a copy lacks"
         findings.terms = min(findings.terms, _MAX_TERMS)
-        if not with_backward and (findings.effect is None or findings.is_notice):
-            self._report((reason := self._unrepeatable(result)) and Effect(reason))
+        is_open = not (with_backward or findings.has_grave_effect)
+        if is_open and (reason := self._unrepeatable(result)):
+            findings.add_effect(reason)
         return result
-
-    def _report(self, effect: Any) -> None:
-        if effect:
-            findings = self.findings
-            findings.effect, findings.may_be_set_up = effect.reason, effect.may_be_set_up
-            findings.is_notice = effect.is_notice
 
     def _unrepeatable(self, result: Any) -> str | None:
         outside = self.watch.snapshot.storages
@@ -182,11 +147,11 @@ class Probe:
     ) -> None:
         self.findings.operator_calls += 1
         if namespace in _COLLECTIVES:
-            self.watch.note(Effect("it uses a collective"))
+            self.watch.note("it uses a collective")
         if name == "_print":
-            self.watch.note(Effect("it prints"))
+            self.watch.note("it prints")
         if in_backward() and not self._expects_backward:
-            self.watch.note(Effect("it runs a backward pass"))
+            self.watch.note("it runs a backward pass")
         for index, keyword in _writes(operator, name, args):
             for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(keyword)):
                 self._on_write(tensor)
@@ -203,7 +168,7 @@ class Probe:
         run = run if self.cover is None else functools.partial(self.cover.run, run)
         self._has_drawn = False
         if namespace == "aten" and draws.is_fused(operator, args, kwargs):
-            self.watch.note(Effect("it draws random numbers that a trial cannot have its own of"))
+            self.watch.note("it draws random numbers that a trial cannot have its own of")
         if namespace == "aten" and torch.Tag.nondeterministic_seeded not in operator.tags:
             return run()
         return draws.handling(self._on_draw, run)
@@ -227,7 +192,7 @@ class Probe:
         if storage in self._fresh:
             return
         if storage in self._arguments:
-            self.watch.note(Effect("it writes to an argument"))
+            self.watch.note("it writes to an argument")
         elif self.sandbox is not None and storage in self.sandbox.origins:
             self.findings.buffers.add(self.sandbox.origins[storage])
         elif storage in self.watch.snapshot.buffers:
@@ -237,18 +202,18 @@ class Probe:
                 self.sandbox.borrow(buffer)
             elif self.sandbox is not None:
                 reason = "it writes to a buffer that a trial cannot have a copy of"
-                self.watch.note(Effect(reason, may_be_set_up=is_whole(buffer)))
+                self.watch.note(reason, may_be_set_up=is_whole(buffer))
         else:
-            self.watch.note(Effect("it writes to a tensor outside itself", may_be_set_up=True))
+            self.watch.note("it writes to a tensor outside itself", may_be_set_up=True)
 
     def _on_memory(self, tensor: Tensor, is_unknown: bool) -> None:
         """No write through NumPy is an operator. One to an argument shows in its fingerprint."""
         if (storage := storage_id(tensor)) in self._arguments:
             self.findings.layout_matters = "it hands an argument to NumPy, which may write to it"
             if is_unknown:
-                self.watch.note(Effect(self.findings.layout_matters))
+                self.watch.note(self.findings.layout_matters)
         elif storage not in self._fresh:
-            self.watch.note(Effect("it hands a tensor outside itself to NumPy"))
+            self.watch.note("it hands a tensor outside itself to NumPy")
 
     def _on_result(
         self, operator: Any, name: str, inputs: list[Tensor], outputs: list[Tensor]

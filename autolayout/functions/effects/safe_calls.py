@@ -8,7 +8,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from autolayout.engine.spec.looking import bases_of, home_of, namespace_of
+from autolayout.engine.spec.looking import bases_of, home_of, is_mutable_class, namespace_of
 
 # Modules and packages in which everything is safe, apart from `_EXCEPTIONS`.
 _HOMES = frozenset(
@@ -38,25 +38,21 @@ READERS = frozenset(
     isdisjoint __contains__ __getitem__ __reversed__ __reduce__ __reduce_ex__ __sizeof__""".split()  # noqa: SIM905
 )
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-
 
 def is_safe_call(function: Any) -> bool:
     """For a built-in function or method."""
     owner, name = function.__self__, function.__name__
-    home = function.__module__ or home_of(owner if _is_namespace(owner) else _defining(owner, name))
+    home = function.__module__ or home_of(_defining(owner, name))
     if name in _FUNCTIONS.get(home, "").split():
         return True
     is_random = home.startswith("numpy.random")
     return home.partition(".")[0] in _HOMES and name not in _EXCEPTIONS and not is_random
 
 
-def _is_namespace(owner: Any) -> bool:
-    return issubclass(type(owner), ModuleType)
-
-
-def _defining(owner: Any, name: str) -> type:
-    """The class written in C that a method of `owner` is from."""
+def _defining(owner: Any, name: str) -> Any:
+    """The module, or the class written in C, that a function of `owner` is from."""
+    if issubclass(type(owner), ModuleType):
+        return owner
     kinds = (*(bases_of(owner) if issubclass(type(owner), type) else ()), *bases_of(type(owner)))
     return next((x for x in kinds if _is_in_c(x) and name in namespace_of(x)), type(owner))
 
@@ -74,7 +70,7 @@ def hides_state(kind: Any) -> bool:
 
 def _is_in_c(kind: type) -> bool:
     """A class that Python made is on the heap, and has no slot functions or methods of C's."""
-    if not kind.__flags__ & _HEAP_TYPE or kind.__flags__ & _IMMUTABLE_TYPE:
+    if not is_mutable_class(kind):
         return True
     members = namespace_of(kind).values()
     return any(

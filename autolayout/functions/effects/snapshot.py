@@ -76,9 +76,7 @@ class Snapshot:
         self.storages: set[int] = set()
         self.buffers: dict[int, Tensor] = {}  # By storage.
         self.hidden: str | None = None  # Something named whose state cannot be compared.
-        self.exposed: list[
-            State
-        ] = []  # Named arrays and lazy tensors, whose change cannot be stopped.
+        self.exposed: list[State] = []  # Named arrays and lazy tensors: no change can be stopped.
         self.distributed = False
         # Of the functions under `functools.lru_cache`, and others that hand out what they keep.
         self.cached: set[CodeType] = {threading.current_thread.__code__}

@@ -12,7 +12,6 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -23,6 +22,7 @@ from autolayout.engine.spec.containers import tensors_in
 from autolayout.engine.spec.identity import short_name
 from autolayout.engine.spec.looking import COLLECTIONS
 from autolayout.engine.spec.reach import reach_of
+from autolayout.functions.effects.findings import Findings
 from autolayout.functions.effects.path import (
     KNOWN,
     Path,
@@ -66,13 +66,6 @@ def is_profiled() -> bool:
     return not (hook is None or callable(hook) or isinstance(hook, cProfile.Profile))
 
 
-@dataclass(frozen=True)
-class Effect:
-    reason: str
-    may_be_set_up: bool = False  # It may happen only once.
-    is_notice: bool = False  # It is a warning or a line in a log, which is often given only once.
-
-
 class Watch:
     """A rehearsal is stopped before its first effect, or else that is undone at its end.
 
@@ -87,14 +80,11 @@ class Watch:
         is_rehearsal: bool = False,
         harmless: Path | None = None,
     ) -> None:
-        self.effect: Effect | None = None  # The gravest so far.
+        self.findings = Findings()
         self.stopped = False
         self.reads_values: str | None = None  # By a method of tensors that is no operator.
-        # A run that is stopped might keep a lock, leave a passing change, or catch the stop.
-        self.is_fragile = False
         self._others_hook: Any = None  # The profile function of someone else, which goes on.
         self._was_signalled = False
-        self.path = Path()
         self._on_memory: OnMemory | None = None
         self._solitude = Solitude()  # First, since a thread may write to something and end.
         self.reach = reach_of(function, *call.others, *global_module_hooks())
@@ -107,10 +97,9 @@ class Watch:
         self._steps: dict[CodeType, set[int]] = defaultdict(set)
         self._muted: FrameType | None = None
 
-    def note(self, effect: Effect) -> None:
+    def note(self, effect: str, may_be_set_up: bool = False, is_notice: bool = False) -> None:
         """An effect is about to happen, or in the real call has."""
-        if self.effect is None or self.effect.is_notice:
-            self.effect = effect
+        self.findings.add_effect(effect, may_be_set_up, is_notice)
         if self._is_rehearsal:
             self.stopped = True
             raise Stopped
@@ -126,7 +115,7 @@ class Watch:
             gc.disable()  # What an old object does as it is freed is not the function's effect.
             with contextlib.suppress(Stopped):
                 if not can_watch:
-                    self.note(Effect(PROFILED, may_be_set_up=True))
+                    self.note(PROFILED, may_be_set_up=True)
                     return work()
                 sys.setprofile(self._on_event)
                 result = tracing(self._on_call, work)
@@ -163,11 +152,10 @@ class Watch:
 
     def _conclude(self) -> None:
         for code, offsets in self._steps.items():
-            self.path.add(code, offsets)
+            self.findings.path.add(code, offsets)
         is_alone = self._solitude.holds() and not self._was_signalled
         if changed := self.snapshot.change(is_alone):
-            if self.effect is None or self.effect.is_notice:
-                self.effect = Effect(f"it changes Python state ({changed})", may_be_set_up=True)
+            self.findings.add_effect(f"it changes Python state ({changed})", may_be_set_up=True)
             if self.may_undo and is_alone:
                 self.snapshot.restore()
 
@@ -187,7 +175,7 @@ class Watch:
     def _on_return(self, frame: FrameType, result: Any) -> None:
         """What a cached function returns is outside state from now on."""
         if self._is_rehearsal and tensors_in(result):  # It may be fake, or randomly drawn.
-            self.note(Effect("it caches a tensor", may_be_set_up=True))
+            self.note("it caches a tensor", may_be_set_up=True)
         self.snapshot.add(result, frame.f_code.co_name)
 
     def _on_frame(self, frame: FrameType) -> None:
@@ -198,34 +186,29 @@ class Watch:
             self._muted, self._was_signalled = frame, True
         elif reason := _NOTICES.get((package, code.co_name)):
             if _users_frame(frame):
-                self.note(Effect(reason, may_be_set_up=True, is_notice=True))
+                self.note(reason, may_be_set_up=True, is_notice=True)
             self._muted = frame
         elif (key := (id(code), id(frame.f_globals))) not in self._entered and _users_frame(frame):
             self._entered[key] = code
             if package == "torch" and frame.f_globals["__name__"].startswith(_UNSAFE_MODULES):
-                self.note(Effect(f"it calls {frame.f_globals['__name__']}", may_be_set_up=True))
+                self.note(f"it calls {frame.f_globals['__name__']}", may_be_set_up=True)
             if package not in KNOWN and catches_everything(code):
                 self._on_fragile("it catches every exception")
-            is_managed = (
-                code.co_flags & inspect.CO_GENERATOR
-                and package_of_frame(frame.f_back or frame) == "contextlib"
-            )
-            self.is_fragile |= package not in KNOWN and bool(
-                is_managed or code.co_name == "__exit__"
-            )
+            if package not in KNOWN and _ends_a_block(frame):
+                self.findings.is_fragile = True
             self.snapshot.enter(code, None if package in KNOWN else frame.f_globals)
             if self.snapshot.hidden is not None:
                 reason = f"it names something whose state cannot be seen ({self.snapshot.hidden})"
                 self.snapshot.hidden = None
-                self.note(Effect(reason))
+                self.note(reason)
             exposed = self.snapshot.exposed if self._is_first else ()
             if not all(self.may_undo and state.write for state in exposed):
-                self.note(Effect("it may write to an array, or set up a lazy module"))
+                self.note("it may write to an array, or set up a lazy module")
 
     def _on_fragile(self, reason: str) -> None:
-        self.is_fragile = True
+        self.findings.is_fragile = True
         if self._is_first:
-            self.note(Effect(reason))
+            self.note(reason)
 
     def _on_c_call(self, function: Any, caller: FrameType, is_direct: bool) -> None:
         if not issubclass(type(function), BuiltinFunctionType):
@@ -244,7 +227,7 @@ class Watch:
                 self._on_store(caller)
         elif not (is_safe_call(function) or self._is_own_generator(owner)):
             reason = f"it calls {short_name(function)}, which is not known to be free of effects"
-            self.note(Effect(reason, may_be_set_up=True))
+            self.note(reason, may_be_set_up=True)
 
     def _is_own_generator(self, owner: Any) -> bool:
         """Whether the run itself has made it."""
@@ -274,9 +257,16 @@ class Watch:
         return self.snapshot.holds(value) and not issubclass(type(value), Tensor)
 
     def _on_store(self, frame: FrameType) -> None:
-        self.is_fragile = True
+        self.findings.is_fragile = True
         if self._is_rehearsal and not self.may_undo and not self._harmless.has(frame):
-            self.note(Effect("it changes Python state", may_be_set_up=True))
+            self.note("it changes Python state", may_be_set_up=True)
+
+
+def _ends_a_block(frame: FrameType) -> bool:
+    """Whether a frame is that of a context manager, which has something to put back."""
+    is_generator = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+    is_managed = is_generator and package_of_frame(frame.f_back or frame) == "contextlib"
+    return is_managed or frame.f_code.co_name == "__exit__"
 
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:

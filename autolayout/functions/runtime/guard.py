@@ -140,11 +140,9 @@ class GuardedRun:
             if fault is None:
                 return result
             self._drop(fault, None)
-            return (
-                self._plain(call)
-                if may_repeat(None)
-                else copies.write_back(result, copies.written())
-            )
+            if may_repeat(None):
+                return self._plain(call)
+            return copies.write_back(result, copies.written())
         del copies
         if failure is None:
             return self._on_new_path(call)
@@ -187,10 +185,10 @@ class GuardedRun:
         self.stood_down = "it took a path that had not been checked"
         fault = None
         if not findings.may_be_set_up:
-            moves = (
-                "it draws random numbers or updates buffers for some inputs" * findings.has_state
-            )
-            fault = findings.effect or moves or findings.layout_matters
+            fault = findings.effect
+            if findings.has_state:
+                fault = fault or "it draws random numbers or updates buffers for some inputs"
+            fault = fault or findings.layout_matters
             if findings.is_fragile or findings.delicate:
                 fault = fault or "it takes a path that is not known to suit copies"
             fault = fault or other_form(tensors_in(result), route.outputs)

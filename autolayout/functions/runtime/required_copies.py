@@ -15,7 +15,7 @@ from autolayout.functions.runtime.copies import Copies, CopyStep, overwrite
 from autolayout.hardware.devices import backend_for
 from autolayout.support.interrupts import own, suppress
 from autolayout.support.strides import is_inflated
-from autolayout.torch_api.tensors import next_node_number
+from autolayout.torch_api.tensors import is_ordinary_tensor, next_node_number
 
 _TORCHS_WORDS = (
     "view size is not compatible with input tensor's size and stride",
@@ -36,19 +36,18 @@ def contiguous_steps(call: Invocation) -> tuple[CopyStep, ...]:
     return tuple(
         CopyStep("an argument", position, tuple(range(tensor.dim())))
         for position, tensor in enumerate(call.tensors)
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_contiguous())
+        if is_ordinary_tensor(tensor) and not tensor.is_contiguous()
     )
 
 
 class OnCopies:
     """Runs a function on contiguous copies, and carries its writes over to the originals."""
 
-    def __init__(self, function: Function, unseen_writes: bool, checks_saved: bool) -> None:
-        self._checks_saved = checks_saved
-        self._function = function
-        self._unseen_writes = unseen_writes
+    def __init__(self, callee: Callee) -> None:
+        self._function = callee.function
+        self._unseen_writes = callee.code_facts.may_need_contiguous
+        # A kernel that ignores strides does run plain, and its backward then checks the argument.
+        self._checks_saved = callee.options.contiguous_only
         self._changed: list[int] | None = None  # Which copies changed when that was last looked at.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,11 +79,8 @@ class OnCopies:
         """A fingerprint waits for an accelerator, so there only the first call takes any."""
         if all(copy.is_cpu for copy in copies.tensors):
             return True
-        return self._changed is None and not any(map(_is_captured, copies.tensors))
-
-
-def _is_captured(tensor: torch.Tensor) -> bool:
-    return backend_for(tensor.device).is_capturing()
+        backends = (backend_for(copy.device) for copy in copies.tensors)
+        return self._changed is None and not any(each.is_capturing() for each in backends)
 
 
 def _copy_back_quietly(copies: Copies, known: list[int]) -> None:
@@ -92,12 +88,6 @@ def _copy_back_quietly(copies: Copies, known: list[int]) -> None:
     for index, (original, copy) in enumerate(zip(copies.originals, copies.tensors, strict=True)):
         if index not in known and not is_inflated(original):
             overwrite(original, copy)
-
-
-def on_copies(callee: Callee) -> OnCopies:
-    # A kernel that ignores strides does run plain, and its backward then checks the argument.
-    checks_saved = callee.options.contiguous_only
-    return OnCopies(callee.function, callee.code_facts.may_need_contiguous, checks_saved)
 
 
 class Unplanned:
@@ -115,14 +105,14 @@ class Unplanned:
         if not steps:
             self._known = callee.function
         elif callee.options.contiguous_only and callee.code_facts.may_need_contiguous:
-            self._known = on_copies(callee)
+            self._known = OnCopies(callee)
         else:
             try:
                 result = call.apply(callee.function)
             except own(RuntimeError) as error:
                 if not is_stride_error(error) or (rest := rest_of(callee, call)) is None:
                     raise
-                self._known, call = on_copies(callee), rest
+                self._known, call = OnCopies(callee), rest
             else:
                 self._known = callee.function
                 return result

@@ -23,7 +23,7 @@ from autolayout.functions.search.reference import Checker, StepResult
 from autolayout.functions.strategies import NATIVE_STRATEGY
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import stopwatch_for
-from autolayout.support.interrupts import own, suppress
+from autolayout.support.interrupts import own
 from autolayout.targets import kept_memory
 from autolayout.torch_api.dynamo import is_compiler_failure
 from autolayout.torch_api.profiling import recording_allocations
@@ -72,12 +72,6 @@ class Candidates:
             chosen = filter(None, (verdict.winner, verdict.fallback))
             if all(each.payload.is_checked or self._passes(each, None) for each in chosen):
                 return verdict
-
-    def prepare_for_other_sizes(self, winner: Draft) -> None:
-        """Compile now what a live call of another size would otherwise wait for."""
-        if winner.strategy.for_other_sizes is not None:
-            with suppress(Exception):  # That call would then fall back on the plain one.
-                self.checker.step(winner.strategy.for_other_sizes(self._described, winner.recipe))
 
     def _may_run(self, draft: Draft) -> bool:
         """Do what must come before a first timed run: compiling, tuning, or a rehearsal."""

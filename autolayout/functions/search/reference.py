@@ -12,8 +12,9 @@ from autolayout.engine.spec.containers import leaves, outline, tensors_in
 from autolayout.engine.tuning.check import Distance, mismatch, tolerance
 from autolayout.engine.tuning.noise import noise_like
 from autolayout.functions.callee import CallSpec
+from autolayout.functions.effects.findings import Findings
 from autolayout.functions.effects.output_graph import OutputGraph
-from autolayout.functions.effects.probe import Findings, Probe, is_strided
+from autolayout.functions.effects.probe import Probe, is_strided
 from autolayout.functions.effects.sandbox import Sandbox
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function

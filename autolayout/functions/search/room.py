@@ -82,11 +82,9 @@ class ShrunkenRoom(Room):
         # A static compilation is faster. It is not measured, so it runs only with room to spare.
         if candidate.is_compiled and need * _SPARE_ROOM <= (described.allowed or 0):
             draft.recipe = replace(draft.recipe, static_for=compiled.exact_layouts(described))
-        return (
-            None
-            if self.has_space_for(need)
-            else f"it needs about {format_bytes(need)} at full size"
-        )
+        if self.has_space_for(need):
+            return None
+        return f"it needs about {format_bytes(need)} at full size"
 
 
 def _peak(run: Callable[[Invocation], object], call: Invocation) -> int | None:

@@ -32,14 +32,15 @@ from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import UnfitPlanError, summary, warn_once
 from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.facts import facts_of
+from autolayout.functions.effects.findings import Findings
 from autolayout.functions.effects.output_graph import OutputGraph
-from autolayout.functions.effects.probe import Findings, Probe
+from autolayout.functions.effects.probe import Probe
 from autolayout.functions.effects.shrinking import shrinkings
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.required_copies import (
+    OnCopies,
     contiguous_steps,
     is_stride_error,
-    on_copies,
     rest_of,
 )
 from autolayout.functions.search.adoption import adopt
@@ -55,13 +56,19 @@ from autolayout.functions.search.nearby import (
 from autolayout.functions.search.reference import Checker, StepResult
 from autolayout.functions.search.room import Room, ShrunkenRoom
 from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
-from autolayout.functions.strategies import NATIVE_STRATEGY, graph, operators, strategies_of
+from autolayout.functions.strategies import (
+    NATIVE_STRATEGY,
+    compiled,
+    graph,
+    operators,
+    strategies_of,
+)
 from autolayout.functions.strategies.copying import Orders
 from autolayout.functions.strategies.strategy import Evidence, Proposal, Strategy
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.operators import interception
 from autolayout.operators.log import OperatorLog
-from autolayout.support.interrupts import finishing, own
+from autolayout.support.interrupts import finishing, own, suppress
 from autolayout.targets.lookup import target_for
 from autolayout.torch_api.features import OPERATORS
 from autolayout.torch_api.tensors import next_node_number
@@ -144,11 +151,11 @@ class Tuner:
             if not may_go_on or (rest := rest_of(callee, call)) is None:
                 raise
             if findings.buffers:
-                call.made.append(rest.apply(on_copies(callee)))
+                call.made.append(rest.apply(OnCopies(callee)))
             return Decision(ON_COPIES, "the plain call fails on these strides")
         if findings.effect or findings.has_state:
             call.made.append(result)
-        if findings.effect and (findings.is_fragile or not findings.is_notice):
+        if findings.has_grave_effect or (findings.effect and findings.is_fragile):
             return self._after_effect(findings)
         if findings.has_state and findings.branches:
             reason = "values steer it, and each trial would have other random numbers or buffers"
@@ -274,8 +281,9 @@ class Tuner:
                 race.exclude(name, name, Skip.KEEPS_LOSING)
             self._race([x for name, x in self._strategies.items() if name not in self._losing])
         verdict = self.candidates.decide()
-        if self._effort == "full" and verdict.winner is not None:
-            self.candidates.prepare_for_other_sizes(verdict.winner.payload)
+        if self._effort == "full" and verdict.winner and verdict.winner.is_compiled:
+            with suppress(Exception):  # A call of another size would then be the plain one.
+                checker.step(compiled.for_other_sizes(described, verdict.winner.payload.recipe))
         decision = verdict.decision(self._choice_of)
         return decision.after_neighbour() if self._likely else decision
 

@@ -2,18 +2,10 @@
 
 from autolayout.engine.plan import Decision
 from autolayout.functions.callee import Callee
+from autolayout.functions.options import Function
 from autolayout.functions.runtime.guard import Route
-from autolayout.functions.strategies import (
-    channels_last,
-    compiled,
-    contiguous,
-    graph,
-    operators,
-    own,
-    reordered,
-)
-from autolayout.functions.strategies.copying import copying
-from autolayout.functions.strategies.strategy import Strategy
+from autolayout.functions.strategies import compiled, copying, graph, operators
+from autolayout.functions.strategies.strategy import Proposal, Strategy
 
 _LATER = (operators.NAME, graph.NAME)
 
@@ -28,21 +20,25 @@ STRATEGIES = {
         NATIVE_STRATEGY,
         Strategy(graph.NAME, graph.propose, graph.bind, tunes=True),
         Strategy(operators.NAME, operators.propose, operators.bind, tunes=True),
-        copying("contiguous", contiguous.orders),
-        copying("channels_last", channels_last.orders),
-        copying("reordered", reordered.orders, shows_orders=True),
-        Strategy("compiled", compiled.propose, compiled.bind, True, compiled.for_other_sizes),
+        copying.strategy("contiguous", copying.contiguous),
+        copying.strategy("channels_last", copying.channels_last),
+        copying.strategy("reordered", copying.reordered, shows_orders=True),
+        Strategy(compiled.NAME, compiled.propose, compiled.bind, compiles=True),
     )
 }
 
 
 def strategies_of(callee: Callee) -> dict[str, Strategy]:
     """Those that may make a function's calls: the user's own, then ours that the options allow."""
-    found = {name: own.strategy(name, code) for name, code in callee.implementations.items()}
+    found = {name: _own(name, code) for name, code in callee.implementations.items()}
     for name, strategy in STRATEGIES.items():
         if callee.options.allows(name) or strategy is NATIVE_STRATEGY:
             found.setdefault(name, strategy)
     return found
+
+
+def _own(name: str, function: Function) -> Strategy:
+    return Strategy(name, lambda *_: [Proposal(name)], lambda *_: Route(function), is_own=True)
 
 
 def untried(callee: Callee, decision: Decision) -> list[str]:

@@ -16,7 +16,8 @@ from autolayout.engine.statistics import ledger
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.callee import Callee, CallSpec
 from autolayout.functions.effects.facts import SpecFacts, facts_of, values_digest
-from autolayout.functions.effects.probe import Findings, Probe
+from autolayout.functions.effects.findings import Findings
+from autolayout.functions.effects.probe import Probe
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
@@ -30,7 +31,7 @@ from autolayout.torch_api.modules import module_parts
 if TYPE_CHECKING:
     from autolayout.capture.capture import Terms
 
-_NAME = "compiled"
+NAME = "compiled"
 _MAX_UNASKED_COMPILES = 8  # Per function and process.
 # Of a compilation that nobody has asked for. Each takes Inductor up to a tenth of a second.
 _MAX_OPERATORS = 500
@@ -53,14 +54,14 @@ def works(described: CallSpec) -> bool:
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
-    if not described.callee.options.names(_NAME) and (reason := _unwanted(described, evidence)):
-        return [Proposal(_NAME, refusal=reason)]
+    if not described.callee.options.names(NAME) and (reason := _unwanted(described, evidence)):
+        return [Proposal(NAME, refusal=reason)]
     if reason := _unavailable(described):
-        return [Proposal(_NAME, refusal=reason, condition=Condition(Passing.COMPILER, reason))]
+        return [Proposal(NAME, refusal=reason, condition=Condition(Passing.COMPILER, reason))]
     if not described.plain_fits():  # One dynamic compilation serves trials of several sizes.
-        return [Proposal(_NAME)]
+        return [Proposal(NAME)]
     static_for = exact_layouts(described) + _VALUES_FOLLOW + values_digest(described)
-    return [Proposal(_NAME, Recipe(static_for=static_for))]
+    return [Proposal(NAME, Recipe(static_for=static_for))]
 
 
 def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
@@ -108,7 +109,7 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
     variant = _variant(described, layouts, checked)
     if not (checked or described.plain_fits()):
         return Route(_for_any_values(callee, facts, variant, terms), any_order=True)
-    unsafe = None if checked or callee.options.names(_NAME) else _unsafe(described)
+    unsafe = None if checked or callee.options.names(NAME) else _unsafe(described)
 
     def obstacle(call: Invocation) -> str | None:
         if reason := unsafe or lost_in_fork():
@@ -126,6 +127,7 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
 
 
 def for_other_sizes(described: CallSpec, recipe: Recipe) -> Function:
+    """Its first run compiles what a live call of another size would otherwise wait for."""
     checked = (recipe.static_for or "").partition(_VALUES_FOLLOW)[2]
     return _variant(described, "", checked).capture.bound(_terms(described, is_trial=True))
 
@@ -179,7 +181,7 @@ def _terms(described: CallSpec, is_trial: bool) -> "Terms":
     from autolayout.capture.capture import Terms
 
     insists = not described.plain_fits()
-    limit = None if insists or described.callee.options.names(_NAME) else _MAX_OPERATORS
+    limit = None if insists or described.callee.options.names(NAME) else _MAX_OPERATORS
     return Terms(described.spec, limit, "always" if is_trial else "safely", insists)
 
 

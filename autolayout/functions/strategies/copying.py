@@ -1,4 +1,4 @@
-"""What the strategies share that run the function on copies of its arguments."""
+"""The strategies that run the function on copies of its arguments, in other stride orders."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -30,7 +30,7 @@ _MAX_INFLATION = 4
 _SMALL_BYTES = 1 << 20
 
 
-def copying(
+def strategy(
     name: str, orders: Callable[[dict[str, Tensor]], Iterable[Orders]], shows_orders: bool = False
 ) -> Strategy:
     """The strategy that tries each set of copies which `orders` yields for the tensor arguments."""
@@ -105,15 +105,39 @@ def _path(described: CallSpec, recipe: Recipe) -> Path | None:
     return Path.nowhere()
 
 
-def largest_first(tensors: dict[str, Tensor]) -> list[str]:
+def contiguous(tensors: dict[str, Tensor]) -> Iterator[Orders]:
+    """Row-major copies."""
+    return _all_then_each(tensors, {name: tuple(range(t.dim())) for name, t in tensors.items()})
+
+
+def channels_last(tensors: dict[str, Tensor]) -> Iterator[Orders]:
+    """Copies of images and volumes with the channels innermost."""
+    wanted = {x: (0, *range(2, t.dim()), 1) for x, t in tensors.items() if t.dim() in (4, 5)}
+    return _all_then_each(tensors, wanted)
+
+
+def reordered(tensors: dict[str, Tensor]) -> Iterator[Orders]:
+    """Copies with another dimension innermost, and column-major ones."""
+    wide = {name: t for name, t in tensors.items() if sum(size > 1 for size in t.shape) > 1}
+    for name in _largest_first(wide):
+        tensor = wide[name]
+        dims = [dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1]
+        for inner in reversed(dims[:-1]):
+            order = (*(dim for dim in range(tensor.dim()) if dim != inner), inner)
+            if not is_dense_in(tensor, order):
+                yield {name: order}
+    yield from _all_then_each(wide, {name: tuple(range(t.dim()))[::-1] for name, t in wide.items()})
+
+
+def _largest_first(tensors: dict[str, Tensor]) -> list[str]:
     return sorted(tensors, key=lambda name: -tensors[name].numel())[:_MAX_SINGLES]
 
 
-def all_then_each(tensors: dict[str, Tensor], orders: Orders) -> Iterator[Orders]:
+def _all_then_each(tensors: dict[str, Tensor], orders: Orders) -> Iterator[Orders]:
     """All the copies that would move something, and then each of the largest alone."""
     needed = {name: o for name, o in orders.items() if not is_dense_in(tensors[name], o)}
     if needed:
         yield needed
     if len(needed) > 1:
-        for name in largest_first({name: tensors[name] for name in needed}):
+        for name in _largest_first({name: tensors[name] for name in needed}):
             yield {name: needed[name]}

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from autolayout.engine.plan import Condition
 from autolayout.functions.callee import CallSpec
-from autolayout.functions.effects.probe import Findings
-from autolayout.functions.options import Function
+from autolayout.functions.effects.findings import Findings
 from autolayout.functions.recipe import Output, Recipe, needs_reordering
 from autolayout.functions.runtime.guard import Route
 from autolayout.torch_api.dynamo import is_compiler_failure
@@ -40,8 +39,6 @@ class Strategy:
     # Makes a recipe runnable, in tuning and from a plan alike, or raises `UnfitPlanError`.
     bind: Callable[[CallSpec, Recipe], Route]
     compiles: bool = False
-    # If other sizes of the bucket need a compilation of their own: the function that makes it.
-    for_other_sizes: Callable[[CallSpec, Recipe], Function] | None = None
     copies: bool = False  # It runs the function itself, on copies of arguments.
     tunes: bool = False  # It runs the function itself, and tunes its operators as they come.
     is_own: bool = False  # It runs other code of the user's, whose effects are unknown.
