@@ -144,9 +144,7 @@ class Capture:
     def _on_miss(self, call: _Call, frame: Any, convert: Convert) -> Any:
         models = (_models.setdefault(x, next(_numbers)) for x in call.args if _is_module(x))
         key = call.terms.spec, *models
-        allowances = self._allowances.get(key)
-        if allowances is None:
-            allowances = self._allowances.remember(key, Allowances())
+        allowances = self._allowances.get(key) or self._allowances.remember(key, Allowances())
         allowance = allowances.of(frame.f_code)
         captures, insists = allowance.captures, call.terms.insists
         if not insists and (reason := allowances.refusal or allowance.refusal(frame, call.sizes())):

@@ -120,7 +120,7 @@ class Probe:
         namespace, name = operator_name(operator)
         # A custom operator may be written in Python, which must be watched too.
         with self.watch.paused() if namespace == "aten" else contextlib.nullcontext():
-            self._before(operator, namespace, name, args, kwargs)
+            self._before(operator, args, kwargs)
             inputs = tensors_in((args, kwargs))
             self._on_devices({kwargs.get("device"), *(tensor.device for tensor in inputs)})
             result = self._call(operator, namespace, args, kwargs)
@@ -137,14 +137,8 @@ class Probe:
                 self.findings.unsafe = "item" if name == "_local_scalar_dense" else name
         return result
 
-    def _before(
-        self,
-        operator: Any,
-        namespace: str,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
+    def _before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        namespace, name = operator_name(operator)
         self.findings.operator_calls += 1
         if namespace in _COLLECTIVES:
             self.watch.note("it uses a collective")

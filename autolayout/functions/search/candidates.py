@@ -2,7 +2,10 @@
 
 import functools
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
 
 from autolayout.engine.plan import Condition, Passing, Status
 from autolayout.engine.provisional import CHANGING_INPUTS
@@ -13,23 +16,72 @@ from autolayout.engine.tuning.race import Race, Verdict
 from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.callee import CallSpec
+from autolayout.functions.effects.output_graph import OutputGraph
+from autolayout.functions.effects.path import Stopped
+from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.copies import Copies
 from autolayout.functions.runtime.guard import GuardedRun, Route
-from autolayout.functions.runtime.outputs import make_contiguous
-from autolayout.functions.search.draft import Draft
+from autolayout.functions.runtime.outputs import (
+    describe_outputs,
+    make_contiguous,
+    misfit_of,
+    sharing,
+)
 from autolayout.functions.search.reference import Checker, StepResult
 from autolayout.functions.strategies import NATIVE_STRATEGY
+from autolayout.functions.strategies.strategy import Strategy
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import stopwatch_for
 from autolayout.support.interrupts import own
 from autolayout.targets import kept_memory
 from autolayout.torch_api.dynamo import is_compiler_failure
 from autolayout.torch_api.profiling import recording_allocations
+from autolayout.torch_api.tensors import next_node_number
 
 # A larger result takes longer to compare than to make, so only a leader's is checked.
 _CHECKED_AT_ONCE_BYTES = 1 << 20
+
+
+@dataclass(eq=False)
+class Draft:
+    """A candidate during tuning. Its first run shows what its plan must say."""
+
+    name: str
+    strategy: Strategy
+    recipe: Recipe
+    route: Route
+    copied_bytes: int = 0
+    is_checked: bool = False
+
+    def learning(self, plain: list[Tensor], layout: str, graph: OutputGraph | None) -> Function:
+        """The function for a first run, which completes `route` and sets `copied_bytes`."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            call = Invocation(args, kwargs)
+            first_node = next_node_number()
+            copies = Copies(call, self.route.steps)
+            try:
+                result = self.route.start(copies)
+            except Stopped:
+                raise UnfitPlanError("it takes another path on copies") from None
+            if copies.written():
+                raise UnfitPlanError("it writes to its copy")
+            outputs = tensors_in(result)
+            shares = sharing(outputs, call.tensors, copies.tensors)
+            expected = describe_outputs(outputs, shares, plain, layout)
+            if fault := misfit_of(outputs, shares, expected, any_order=True):
+                raise UnfitPlanError(fault)
+            self.route = replace(self.route, outputs=expected, graph=graph)
+            addresses = [tensor.data_ptr() for tensor in outputs]
+            result = self.route.finish(call, copies, result, outputs, first_node)
+            pairs = zip(tensors_in(result), addresses, strict=True)
+            restored = [new for new, old in pairs if new.data_ptr() != old]
+            self.copied_bytes = sum(tensor.nbytes for tensor in (*copies.tensors, *restored))
+            return result
+
+        return run
 
 
 class Candidates:

@@ -15,8 +15,7 @@ from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.footprint import working_bytes
 from autolayout.functions.effects.shrinking import Shrinking
 from autolayout.functions.invocation import Invocation
-from autolayout.functions.search.candidates import as_planned
-from autolayout.functions.search.draft import Draft
+from autolayout.functions.search.candidates import Draft, as_planned
 from autolayout.functions.search.reference import Checker
 from autolayout.functions.strategies import compiled
 from autolayout.torch_api.profiling import recording_allocations

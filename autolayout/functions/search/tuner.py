@@ -45,8 +45,7 @@ from autolayout.functions.runtime.required_copies import (
 )
 from autolayout.functions.search.adoption import adopt
 from autolayout.functions.search.backward import Backward
-from autolayout.functions.search.candidates import Candidates
-from autolayout.functions.search.draft import Draft
+from autolayout.functions.search.candidates import Candidates, Draft
 from autolayout.functions.search.nearby import (
     is_unguarded_graph,
     keeps_losing,
@@ -96,9 +95,8 @@ class Tuner:
         self._described = described
         self._callee = described.callee
         self._strategies = strategies_of(described.callee)
-        self._has_operators = (
-            described.callee.options.allows(operators.NAME) and not OPERATORS.obstacle()
-        )
+        options = described.callee.options
+        self._has_operators = options.allows(operators.NAME) and not OPERATORS.obstacle()
         self._effort = effort
         neighbours = [] if hints else list(nearby)
         winners = likely_winners(nearby) if neighbours else []
@@ -110,7 +108,7 @@ class Tuner:
         self._alike = [
             x.decision for x in neighbours if _strides(x.spec) == _strides(described.spec)
         ]
-        if not described.callee.options.allows("native"):  # The user wants the others tried.
+        if not options.allows("native"):  # The user wants the others tried.
             neighbours, winners = [], []
         self._likely, self._hints = winners, hints or winners
         self._losing = {
@@ -348,15 +346,11 @@ class Tuner:
     def _enter_all(self, strategy: Strategy, hint: Choice | None = None) -> None:
         """Enter a strategy's candidates or, given a hint, only that one."""
         race, checker = self.candidates.race, self.candidates.checker
+        findings, needs_grad = checker.probe.findings, bool(checker.backward)
         try:
             hinted = None if hint is None else parse_recipe(Recipe, hint)
-            known = (
-                checker.probe.findings,
-                self._effort,
-                bool(checker.backward),
-                race.best_seconds(),
-            )
-            for proposal in strategy.propose(self._described, Evidence(*known, hinted)):
+            evidence = Evidence(findings, self._effort, needs_grad, race.best_seconds(), hinted)
+            for proposal in strategy.propose(self._described, evidence):
                 if proposal.recipe.copies not in self._tried:
                     self._enter(strategy, proposal, is_hinted=hint is not None)
         except UnfitPlanError as error:

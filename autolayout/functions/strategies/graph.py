@@ -78,9 +78,8 @@ def bind(described: CallSpec, recipe: Recipe) -> Route:
     modules = [module for root in described.arguments.modules for module in root.modules()]
     has_hooks = any(module_parts(module)[3] for module in modules)
     callee, key = described.callee, (NAME, compiled.source_of(described), has_hooks)
-    capture = callee.captures.get(key)
-    if capture is None:
-        capture = callee.captures.remember(key, Capture(callee.function, _backend(has_hooks)))
+    known = callee.captures
+    capture = known.get(key) or known.remember(key, Capture(callee.function, _backend(has_hooks)))
     is_asked_for = callee.options.names(NAME)
     terms = Terms(described.spec, None if is_asked_for else _MAX_OPERATORS)
     run = covered(capture.bound(terms), operators.cover_for(described, is_asked_for))
