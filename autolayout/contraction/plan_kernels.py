@@ -10,7 +10,7 @@ import torch
 
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.describe import make_binder
-from autolayout.contraction.lowerings import has_kernels
+from autolayout.contraction.lowerings import LOWERINGS, has_kernels
 from autolayout.contraction.lowerings.lower import Bucket, cheapest, lower, try_variant
 from autolayout.contraction.planning.equation import EquationError, parse
 from autolayout.contraction.planning.paths import NETWORK_STEPS
@@ -75,7 +75,7 @@ def retiled(problem: Problem, recipe: Recipe) -> Recipe:
 
     def choose(index: int, builder: StepBuilder, step: Step) -> Variant:
         variant = recipe.steps[index]
-        adapted = builder.lowerings[variant.lowering].adapted
+        adapted = LOWERINGS[variant.lowering].adapted
         if adapted and variant != SCALAR and try_variant(builder, step, variant):
             variant = adapted(builder, step, variant)
         return variant if try_variant(builder, step, variant) else cheapest(index, builder, step)

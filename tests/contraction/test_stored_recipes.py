@@ -10,7 +10,10 @@ import torch
 import autolayout
 from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import default_recipe
+from autolayout.contraction.plan_kernels import retiled
+from autolayout.contraction.planning.recipe import Recipe
 from autolayout.engine.plan import Choice
+from autolayout.layers.steps.variant import Variant
 from tests.contraction.like_torch import assert_like_torch, counting_launches
 from tests.contraction.random_calls import binder_of, random_call
 from tests.marks import needs_compiler
@@ -130,3 +133,10 @@ def test_ruinous_recipes_are_refused(equation, recipe):
     tensors = [torch.randn(150, 150) for _ in equation.split(",")]
     (message,) = plant(equation, tensors, Choice("chunked", recipe))
     assert "far slower" in message
+
+
+def test_a_kernel_that_the_device_lacks_is_retiled_as_an_uncompiled_step():
+    tensors = [torch.ones(8, 8), torch.ones(8, 8)]
+    problem = binder_of("ij,jk->ik", tensors, device=torch.device("cuda:0")).problem
+    recipe = retiled(problem, Recipe(((0, 1),), (Variant("loops"),)))
+    assert recipe.steps == default_recipe(problem, recipe.path).steps
