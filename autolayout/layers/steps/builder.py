@@ -160,6 +160,9 @@ class StepBuilder:
         self.copied_bytes += self.count(target.strides) * target.dtype.itemsize
         return target
 
-    def converted(self, view: View, dtype: torch.dtype | None = None) -> View:
-        """A copy of `view` in its own order, by default in the working dtype."""
+    def in_working_dtype(self, view: View) -> View:
+        return view if view.dtype == self.dtype else self.converted(view, self.dtype)
+
+    def converted(self, view: View, dtype: torch.dtype) -> View:
+        """A copy of `view` in its own order."""
         return self.copy(view, self.new(view.order(view.strides), dtype))

@@ -5,12 +5,7 @@ from collections.abc import Iterator
 
 from autolayout.errors import UnfitPlanError
 from autolayout.layers.steps.builder import Step, StepBuilder, View
-from autolayout.layers.steps.pairs import (
-    following,
-    in_working_dtype,
-    shared_sum,
-    two_inputs,
-)
+from autolayout.layers.steps.pairs import following, shared_sum, two_inputs
 from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Multiply, MultiplySum
 from autolayout.support.dtypes import HALF_DTYPES
@@ -28,7 +23,7 @@ def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
 def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     if shared_sum(step) and builder.dtype in HALF_DTYPES:
         raise UnfitPlanError("each product would be rounded to half precision")
-    left, right = [in_working_dtype(builder, view) for view in two_inputs(builder, step)]
+    left, right = [builder.in_working_dtype(view) for view in two_inputs(builder, step)]
     order = following(builder, (left, right))
     out = step.target or builder.new([label for label in order if label in step.output])
     if len(order) == len(step.output):

@@ -31,10 +31,6 @@ def two_inputs(builder: StepBuilder, step: Step) -> tuple[View, View]:
     return first, summed(builder, second, step.output.union(first.strides))
 
 
-def in_working_dtype(builder: StepBuilder, view: View) -> View:
-    return view if view.dtype == builder.dtype else builder.converted(view)
-
-
 def shared_sum(step: Step) -> set[str]:
     """The labels that are summed between two inputs. Empty for any other number of inputs."""
     if len(step.inputs) != 2:

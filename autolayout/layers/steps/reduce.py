@@ -40,8 +40,7 @@ def summed(
     if builder.dtype in HALF_DTYPES and builder.rates.on_host:
         in_float32 = 4 * (builder.count(order) + builder.count(kept))  # Torch converts it first.
         builder.hidden_bytes = max(builder.hidden_bytes, in_float32)
-    if view.dtype != builder.dtype:
-        view = builder.converted(view)
+    view = builder.in_working_dtype(view)
     # Torch sums long rows at memory speed, but not together with labels that lie close.
     near = [label for label in order if label not in keep and view.strides[label] < _LONG_ROW]
     if near and len(kept) + len(near) < len(order) and _sums_in_two_passes(builder, view, keep):

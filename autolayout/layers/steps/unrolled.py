@@ -4,12 +4,7 @@ from collections.abc import Iterator
 
 from autolayout.errors import UnfitPlanError
 from autolayout.layers.steps.builder import Step, StepBuilder, View
-from autolayout.layers.steps.pairs import (
-    following,
-    in_working_dtype,
-    shared_sum,
-    two_inputs,
-)
+from autolayout.layers.steps.pairs import following, shared_sum, two_inputs
 from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Multiply
 from autolayout.support.dtypes import HALF_DTYPES
@@ -37,7 +32,7 @@ def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
             packed = builder.new([label for label in summed + order if label in view.strides])
             inputs[i] = builder.copy(view, packed)
         else:
-            inputs[i] = in_working_dtype(builder, view)
+            inputs[i] = builder.in_working_dtype(view)
     out = (None if variant.buffered else step.target) or builder.new(order)
     windows = builder.windows(out.order(order), (*inputs, out))
     builder.emit(Multiply(windows, tuple(builder.dims(summed, inputs))))

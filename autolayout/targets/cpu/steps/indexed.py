@@ -21,12 +21,7 @@ from autolayout.layers.steps.variant import SCALAR, Variant
 from autolayout.program.operations import Copy, Dim, Launch, Operation, Sum
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu.steps import launch
-from autolayout.targets.cpu.steps.indexed_loops import (
-    OVERREAD_BYTES,
-    Product,
-    arranged,
-    shapes,
-)
+from autolayout.targets.cpu.steps.indexed_loops import Product, arranged, shapes
 from autolayout.targets.cpu.steps.indexed_source import Tile
 from autolayout.targets.cpu.steps.nests import MAX_TERMS, Nest, cut_sum
 
@@ -89,17 +84,13 @@ def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     rows = counts.get("batch", counts.get("rows", 1))
     tile = Tile(rows, counts.get("columns", 1), "batch" in counts)
     product = product.mirrored() if variant.mirror and product.has_two_inputs else product
-    width = (
-        min(variant.width, _widest_in_bucket(builder, product))
-        if variant.general
-        else variant.width
-    )
-    _launch(builder, arranged(product, width, tile, builder))
-    if SPARE_LABEL in out.strides:
-        return _moved(
-            builder, variant.general, out, step.target or builder.new(out.order(step.output))
-        )
-    return out if step.target in (None, out) else _moved(builder, variant.general, out, step.target)
+    width = variant.width
+    if variant.general:
+        width = min(width, _widest_in_bucket(builder, product))
+    builder.emit(arranged(product, width, tile, builder))
+    if SPARE_LABEL not in out.strides and step.target in (None, out):
+        return out
+    return _moved(builder, variant.general, out, step.target or builder.new(out.order(step.output)))
 
 
 def as_launch(builder: StepBuilder, operation: Operation) -> Launch:
@@ -114,7 +105,6 @@ def as_launch(builder: StepBuilder, operation: Operation) -> Launch:
         if is_readable and target.dtype == builder.dtype and launch.can_compile(builder):
             triples = zip(source.shape, source.strides, target.strides, strict=True)
             dims = [Dim("", size, (a, 0, c)) for size, a, c in triples if size > 1]
-            builder.program.margin = OVERREAD_BYTES
             return _best(builder, Product(dims, (source, source, target), False), False)
     raise UnfitPlanError("a step needs an operator of torch's")
 
@@ -138,12 +128,8 @@ def _arrange(builder: StepBuilder, step: Step, variant: Variant) -> Nest:
         view = launch.readable(builder, view)
         if variant.pack >> i & 1 or sums_first:
             summed = builder.by_lifetime(needed - step.output)
-            view = _moved(
-                builder,
-                variant.general,
-                view,
-                builder.new(summed + [x for x in order if x in needed]),
-            )
+            packed = builder.new(summed + [x for x in order if x in needed])
+            view = _moved(builder, variant.general, view, packed)
         inputs.append(view)
     sums = _sums(builder, inputs, step.output)
     if 1 < variant.terms < math.prod([builder.usual_count(dim.labels) for dim in sums]):
@@ -174,7 +160,7 @@ def _moved(builder: StepBuilder, is_general: bool, source: View, target: View) -
     views = [source, target]
     dims = builder.dims(target.order(target.strides), views)
     product = _product(Nest(views, dims + _sums(builder, [source], target.strides)))
-    _launch(builder, _best(builder, product, is_general))
+    builder.emit(_best(builder, product, is_general))
     builder.copied_bytes += builder.count(target.strides) * target.dtype.itemsize
     return target
 
@@ -199,8 +185,3 @@ def _widest_in_bucket(builder: StepBuilder, product: Product) -> int:
             if any(builder.usual_count(label) > 2 for label in dim.labels):
                 break
     return 1 << count.bit_length() - 1
-
-
-def _launch(builder: StepBuilder, operation: Launch) -> None:
-    builder.emit(operation)
-    builder.program.margin = OVERREAD_BYTES

@@ -30,7 +30,7 @@ from autolayout.targets.cpu.steps.indexed_source import (
 from autolayout.targets.cpu.steps.nests import MAX_TERMS
 
 # Lanes are permuted out of a whole register, which may reach so far beyond a buffer's end.
-OVERREAD_BYTES = 2 * ALIGNMENT
+_OVERREAD_BYTES = 2 * ALIGNMENT
 
 _TILES = (Tile(6, 4), Tile(4, 4), Tile(4, 3), Tile(4, 2), Tile(2, 2), Tile(4, 1), Tile(4, 1, True))
 _PARALLEL_FROM_SECONDS = 2e-5
@@ -86,7 +86,7 @@ def shapes(product: Product, builder: StepBuilder) -> Iterator[tuple[float, Inde
 
 
 def arranged(product: Product, width: int, tile: Tile, builder: StepBuilder) -> Launch:
-    """Raises `UnfitPlanError`."""
+    """The launch, for which the arena gets a margin. Raises `UnfitPlanError`."""
     terms = [_loop(dim) for dim in reversed(product.dims) if not dim.strides[OUT]]
     is_known = tile in (*_TILES, Tile()) and (product.has_two_inputs or tile[1:] == (1, False))
     lanes = _lanes(product, width, builder) if is_known and width in (1, 2, 4, 8, 16) else None
@@ -100,6 +100,7 @@ def arranged(product: Product, width: int, tile: Tile, builder: StepBuilder) -> 
     parameters = IndexedParameters(1, kernel, *groups, product.missing, sizes)
     serial = parameters.computing_seconds() + sum(sizes) * dtypes[OUT].itemsize * 2e-11
     threads = 1 if serial < _PARALLEL_FROM_SECONDS else builder.rates.threads
+    builder.program.margin = _OVERREAD_BYTES
     return Launch(product.windows, kernel, parameters._replace(threads=threads))
 
 

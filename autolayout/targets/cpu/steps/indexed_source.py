@@ -9,14 +9,13 @@ import torch
 from autolayout.program.costs import Rates
 from autolayout.targets.cpu.kernels.sequence import with_pool
 from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, shared_headers
-from autolayout.targets.cpu.steps.launch import CYCLES_PER_SECOND
+from autolayout.targets.cpu.steps.launch import CYCLES_PER_SECOND, LATENCY
 
 ABSENT, SPLAT, LOAD, PERMUTE, PICK = "ABSENT", "SPLAT", "LOAD", "PERMUTE", "PICK"
 LEFT, RIGHT, OUT = range(3)
 
 _BLOCK_BYTES = 96 << 10  # Of each input, in one block.
 _MAX_TURNS = 192  # Of the rows or the columns of a block.
-_LATENCY = 4  # Cycles before a sum can take its next term.
 
 
 class Loop(NamedTuple):
@@ -63,7 +62,7 @@ class IndexedKernel(NamedTuple):
             shuffles += count * parts * each
         products = rows * columns * parts**2
         body = max((products + shuffles) / 2, shuffles, loads / 2, (products + loads + 3) / 3.5)
-        body = max(body, _LATENCY * parts * (terms > 4))
+        body = max(body, LATENCY * parts * (terms > 4))
         return terms * body + 2 * rows * columns * parts**2 + 2 * (rows + columns) + 6
 
 

@@ -6,14 +6,13 @@ import torch
 
 from autolayout.hardware.devices import registers
 from autolayout.layers.steps.builder import SPARE_LABEL, StepBuilder, View
-from autolayout.layers.steps.pairs import in_working_dtype
-from autolayout.program.operations import Launch, Parameters
 from autolayout.support.dtypes import HALF_DTYPES
-from autolayout.targets.cpu.kernels.toolchain import C_TYPES, Kernel
+from autolayout.targets.cpu.kernels.toolchain import C_TYPES
 from autolayout.targets.cpu.routines import copy as copies
-from autolayout.targets.cpu.steps.loops_source import Axis
 
 CYCLES_PER_SECOND = 3e9
+LATENCY = 4  # Cycles before a sum can take its next term.
+CACHE_LINE = 64
 _COPIED_FROM_ELEMENTS = 1 << 12
 _PARALLEL_FROM_SECONDS = 1.5e-5
 
@@ -29,7 +28,7 @@ def widest(dtype: torch.dtype) -> int:
 
 def readable(builder: StepBuilder, view: View) -> View:
     """Kernels widen half precision as they read it. Any other dtype is converted first."""
-    return view if view.dtype in HALF_DTYPES else in_working_dtype(builder, view)
+    return view if view.dtype in HALF_DTYPES else builder.in_working_dtype(view)
 
 
 def threads_for(builder: StepBuilder, serial_seconds: float) -> int:
@@ -42,12 +41,6 @@ def partial_sums(builder: StepBuilder, order: Sequence[str], parts: int) -> View
     return builder.new([SPARE_LABEL, *order])
 
 
-def emit(
-    builder: StepBuilder, kernel: Kernel, parameters: Parameters, views: Sequence[View]
-) -> None:
-    builder.emit(Launch(tuple([view.window() for view in views]), kernel, parameters))
-
-
 def copy(builder: StepBuilder, source: View, target: View) -> View:
     """As `StepBuilder.copy`, but by the kernel for copies unless that is not worth a launch."""
     read, written = builder.windows(target.order(target.strides), (source, target))
@@ -57,12 +50,3 @@ def copy(builder: StepBuilder, source: View, target: View) -> View:
     builder.emit(launch)
     builder.copied_bytes += builder.count(target.strides) * target.dtype.itemsize
     return target
-
-
-def shared_loops(axes: Sequence[Axis], threads: int) -> tuple[int, int]:
-    """How many outer loops to spread over the threads, and how many tasks they make."""
-    shared, tasks = 0, 1
-    for size, strides, tile, width in axes:
-        if threads > 1 and strides[-1] and tasks < 8 * threads:
-            shared, tasks = shared + 1, tasks * -(-size // (tile * width))
-    return shared, tasks

@@ -26,6 +26,7 @@ from autolayout.layers.steps.builder import SPARE_LABEL, Step, StepBuilder, View
 from autolayout.layers.steps.pairs import following, two_inputs
 from autolayout.layers.steps.reduce import summed
 from autolayout.layers.steps.variant import Variant
+from autolayout.program.operations import Launch
 from autolayout.targets.cpu.steps import launch
 from autolayout.targets.cpu.steps.loops_cost import (
     LoopParameters,
@@ -123,7 +124,7 @@ def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     known = _specialised(nest, axes, variant)
     kernel = LoopKernel(known, dtypes, nest.parts_axis, streamed, _run(builder, nest))
     parameters = LoopParameters(threads, nest.cut_size, tuple(axes), ahead)
-    launch.emit(builder, kernel, parameters, nest.views)
+    builder.emit(Launch(tuple(map(View.window, nest.views)), kernel, parameters))
     return summed(builder, nest.views[-1], step.output, None if variant.buffered else step.target)
 
 

@@ -9,16 +9,14 @@ import torch
 from autolayout.hardware.devices import registers
 from autolayout.program.costs import Rates
 from autolayout.targets.cpu.kernels.sequence import with_pool
-from autolayout.targets.cpu.steps.launch import CYCLES_PER_SECOND, shared_loops
+from autolayout.targets.cpu.steps.launch import CACHE_LINE, CYCLES_PER_SECOND, LATENCY
 from autolayout.targets.cpu.steps.loops_source import Axis, LoopKernel
 
 _COUNTS = (1, 2, 3, 4, 5, 6, 8, 12)
 _TILED_AXES = 3
 # A sum over more terms than this, each so far from the last, waits for every load.
 _STREAMS, _FAR_BYTES = 32, 2048
-_CACHE_LINE = 64
 _NEAR_CACHE_BYTES = 256 << 10
-_LATENCY = 4  # Cycles before a sum can take its next term.
 
 
 class LoopParameters(NamedTuple):
@@ -29,14 +27,23 @@ class LoopParameters(NamedTuple):
 
     def packed(self) -> bytes:
         each = [number for axis in self.axes for number in (axis.size, *axis.strides)]
-        shared, _ = shared_loops(self.axes, self.threads)
+        shared, _ = _shared_loops(self.axes, self.threads)
         return with_pool([self.threads, self.cut_size, shared, self.ahead, *each])
 
     def seconds(self, kernel: LoopKernel, rates: Rates) -> float:
         computing, moving = nest_seconds(self.axes, kernel.dtypes, rates)
-        _, tasks = shared_loops(self.axes, self.threads)
+        _, tasks = _shared_loops(self.axes, self.threads)
         busy_threads = tasks / -(-tasks // self.threads)
         return (computing + moving * rates.threads + max(computing, moving)) / 1.5 / busy_threads
+
+
+def _shared_loops(axes: Sequence[Axis], threads: int) -> tuple[int, int]:
+    """How many outer loops to spread over the threads, and how many tasks they make."""
+    shared, tasks = 0, 1
+    for size, strides, tile, width in axes:
+        if threads > 1 and strides[-1] and tasks < 8 * threads:
+            shared, tasks = shared + 1, tasks * -(-size // (tile * width))
+    return shared, tasks
 
 
 def nest_seconds(
@@ -74,7 +81,7 @@ def cycles(axes: Sequence[Axis], dtype: torch.dtype) -> float:
     products = points * max(inputs - 1, 1) * parts**2
     body = max(sum(loads) / 2, products / 2, (sum(loads) + products + 2) / 3.5)
     if terms > 4:
-        body = max(body, _LATENCY * parts)
+        body = max(body, LATENCY * parts)
     return tiles * ((terms + tail) * body + store * parts + 3 + len(axes))
 
 
@@ -113,7 +120,7 @@ def _traffic(axes: Sequence[Axis], dtypes: Sequence[torch.dtype]) -> float:
         # A tile touches its neighbours together, however far out their loop is.
         tiled = [a for a in axes if a.strides[t] == 1 and a.tile * a.width > 1]
         moved = float(itemsize)
-        nearest = max(itemsize, _CACHE_LINE // (tiled[0].tile * tiled[0].width if tiled else 1))
+        nearest = max(itemsize, CACHE_LINE // (tiled[0].tile * tiled[0].width if tiled else 1))
         for size, strides, tile, width in reversed(axes):
             if strides[t]:
                 moved *= size

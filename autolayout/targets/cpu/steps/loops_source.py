@@ -98,10 +98,7 @@ class _Writer:
         for t in range(self.out + 1):
             yield f"auto* x{t} = t{t}{self._position(t, self.kept)};"
         points = self._points(self.kept)
-        if self._copies_squares():
-            yield from self._load_squares(points)
-            values = [f"q[{n}]" for n in range(len(points))]
-        elif not self.summed:
+        if not self.summed:
             lines, factors = self._loads(points, "L")
             yield from lines
             values = [" * ".join(names) for names in factors]
@@ -113,22 +110,6 @@ class _Writer:
             yield from self._summing({"L": values}, self._sum_in_lanes(points, values))
         yield from map(self._store, points, values)
         yield "}"
-
-    def _copies_squares(self) -> bool:
-        """Whether it only copies, and the last axis has a register's worth of adjacent inputs."""
-        if self.out != 1 or self.summed or self.vector in (None, len(self.axes) - 1):
-            return False
-        last, width = self.axes[-1], max(axis.width for axis in self.axes)
-        return (last.strides[0], last.tile) == (1, width) and not self.kernel.dtypes[1].is_complex
-
-    def _load_squares(self, points: list[Point]) -> Iterator[str]:
-        width = self.axes[-1].tile
-        yield f"L::V q[{len(points)}];"
-        for n in range(0, len(points), width):
-            for lane in range(width):
-                address = f"x0{self._shift(0, points[n])} + {lane} * s{self.vector}_0"
-                yield f"q[{n + lane}] = L::load({address});"
-            yield f"transpose<{width // 2}>(L{{}}, q + {n});"
 
     def _sum_across_lanes(self, points: list[Point]) -> Iterator[str]:
         """The vector axis is the innermost summed one: wide steps, narrow steps, then scalars."""

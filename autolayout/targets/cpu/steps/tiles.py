@@ -10,19 +10,12 @@ from autolayout.layers.steps.builder import SPARE_LABEL, Step, StepBuilder, View
 from autolayout.layers.steps.pairs import as_matrices, shared_sum, two_inputs
 from autolayout.layers.steps.reduce import summed
 from autolayout.layers.steps.variant import Variant
-from autolayout.program.operations import Dim
+from autolayout.program.operations import Dim, Launch
 from autolayout.support.strides import even_blocks
 from autolayout.targets.cpu.kernels.tiles import TILES, padded
 from autolayout.targets.cpu.steps import launch
 from autolayout.targets.cpu.steps import tiles_source as kernel
-from autolayout.targets.cpu.steps.tiles_source import (
-    CACHE_LINE,
-    LEFT,
-    Group,
-    TileKernel,
-    TileParameters,
-    padded_products,
-)
+from autolayout.targets.cpu.steps.tiles_source import Group, TileKernel, TileParameters
 
 # A packed block of the right input stays in the second-level cache, which is larger with AVX-512.
 _BLOCK_BYTES = {16: 256 << 10, 32: 256 << 10, 64: 576 << 10}
@@ -73,7 +66,7 @@ def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     itemsize = builder.dtype.itemsize // reals
 
     usual = builder.usual_count(m.rows), builder.usual_count(m.columns) * reals
-    tile = min(TILES[count], key=lambda tile: padded_products(tile, width, *usual))
+    tile = min(TILES[count], key=lambda tile: kernel.padded_products(tile, width, *usual))
     panel = tile.registers * width
     depth = padded(even_blocks(-(-inner.size // parts), kernel.MAX_DEPTH), reals)
     widest = (
@@ -91,7 +84,8 @@ def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     groups, tasks = (batch, rows, columns, inner), (row_tasks, column_tasks)
     parameters = TileParameters(*sharing, depth, reading, per_thread, groups, tasks)
     dtypes = (m.left.dtype, m.right.dtype, builder.dtype)
-    launch.emit(builder, TileKernel(dtypes, width, tile), parameters, [*views, scratch])
+    windows = tuple(map(View.window, [*views, scratch]))
+    builder.emit(Launch(windows, TileKernel(dtypes, width, tile), parameters))
     if parts == 1 and step.target is not None and out is not step.target:
         return copy(out, step.target)
     return summed(builder, out, step.output, step.target)
@@ -123,9 +117,8 @@ def _tasks(items: int, rows: int, columns: int, widest: int, threads: int) -> tu
 
 
 def _reading(builder: StepBuilder, left: View, rows: Group, inner: Group) -> int:
-    near = inner.stride(LEFT) * left.dtype.itemsize <= CACHE_LINE // 4
+    along_rows, along_depth = rows.stride(kernel.LEFT), inner.stride(kernel.LEFT)
+    near = along_depth * left.dtype.itemsize <= launch.CACHE_LINE // 4
     if len(inner.dims) == 1 and near and left.dtype == builder.dtype:
         return kernel.IN_PLACE
-    return (
-        kernel.PACKED_BY_DEPTH if rows.stride(LEFT) < inner.stride(LEFT) else kernel.PACKED_BY_ROW
-    )
+    return kernel.PACKED_BY_DEPTH if along_rows < along_depth else kernel.PACKED_BY_ROW

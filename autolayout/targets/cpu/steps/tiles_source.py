@@ -9,14 +9,12 @@ from autolayout.program.operations import Dim
 from autolayout.targets.cpu.kernels.sequence import with_pool
 from autolayout.targets.cpu.kernels.tiles import Tile, padded
 from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, shared_headers
-from autolayout.targets.cpu.steps.launch import CYCLES_PER_SECOND
+from autolayout.targets.cpu.steps.launch import CACHE_LINE, CYCLES_PER_SECOND
 
 # As in tiles.h.
 BLOCK_ROWS, MAX_DEPTH, MAX_COLUMNS = 48, 384, 2048
 IN_PLACE, PACKED_BY_ROW, PACKED_BY_DEPTH = range(3)
 
-
-CACHE_LINE = 64
 LEFT, RIGHT, OUT = range(3)
 
 _CYCLES_PER_TASK = 1500
