@@ -261,5 +261,5 @@ def runnable(bound: Bound, tensors: Sequence[Tensor], options: Options) -> Run:
     if any_autocast_enabled():
         run = without_autocast(bound.binder.problem)(run)
     if needs_grad and short is None:
-        return Differentiable(run, contract, bound.binder, options, current())
+        return Differentiable(run, contract, bound.binder, options)
     return run

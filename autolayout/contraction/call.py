@@ -36,7 +36,7 @@ from autolayout.errors import (
 )
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import SURELY_FREE_BYTES, is_out_of_memory
-from autolayout.settings import EINSUM_STRATEGIES, Settings
+from autolayout.settings import EINSUM_STRATEGIES, current
 from autolayout.support.interrupts import own
 from autolayout.support.lazy import lazy
 from autolayout.support.progress import ProgressBar
@@ -67,7 +67,6 @@ class EinsumCall(Call[Bound, Recipe]):
         spec: ArgumentSpec,
         tensors: Sequence[Tensor],
         options: Options,
-        settings: Settings,
         contract: Contract | None = None,
     ) -> None:
         """Only a call that is given `contract` can be made in stages."""
@@ -76,11 +75,11 @@ class EinsumCall(Call[Bound, Recipe]):
         self.problem, self.device = binder.problem, binder.problem.device
         self.spec = spec
         self.tensors = tensors
-        self.settings = settings
+        self.settings = current()
         self.strategies = options.strategies or EINSUM_STRATEGIES
         self.names_compiled = "compiled" in (options.strategies or ())
-        self.may_compile = self.names_compiled or settings.effort != "quick"
-        self.limit = options.memory_limit or settings.memory_limit or DEFAULT_LIMIT
+        self.may_compile = self.names_compiled or self.settings.effort != "quick"
+        self.limit = binder.limit
         self._options = options
         self._is_gradient = options.dtype is not None
         self.only_plans = tensors[0].is_meta
@@ -165,11 +164,9 @@ class EinsumCall(Call[Bound, Recipe]):
             if "chunked" not in self.strategies:
                 return NATIVE
             recipe = replace(recipe, split=shared_among(self.problem, path, {}, 2))
-        return (
-            NATIVE
-            if recipe == Recipe()
-            else recipe.choice("chunked" if recipe.split else "lowered")
-        )
+        if recipe == Recipe():
+            return NATIVE
+        return recipe.choice("chunked" if recipe.split else "lowered")
 
     def _staged(self) -> Choice | None:
         may_stage = self._contract and "chunked" in self.strategies and not self._options.group
@@ -244,11 +241,9 @@ class EinsumCall(Call[Bound, Recipe]):
         ours, theirs = (
             layout_in_spec(x.shape, x.strides) for x in (self.problem.result, bucket.result)
         )
-        return (
-            self.binder
-            if self.binder.has_out and ours != theirs
-            else replace(self.binder, bucket=bucket)
-        )
+        if self.binder.has_out and ours != theirs:
+            return self.binder
+        return replace(self.binder, bucket=bucket)
 
     def adapted(self, choice: Choice) -> Choice:
         recipe = self.read(choice)
@@ -311,18 +306,14 @@ class EinsumCall(Call[Bound, Recipe]):
         if self.limit.share is not None and self.allowed is not None:
             decision = decision.under(*short_of_memory(candidates.wanted_bytes, self.allowed))
         statuses = {trial.status for trial in decision.trials}
-        if (
-            Status.WON not in statuses
-            and Status.REJECTED in statuses
-            and "chunked" in self.strategies
-        ):
+        if Status.WON in statuses:
+            return decision.after_neighbour() if guide and hinted else decision
+        if Status.REJECTED in statuses and "chunked" in self.strategies:
             # The cost model would choose what has just failed.
             path = good_paths(self.problem, self.binder.torch_path)[0]
             choice = self.binder.fitted(Recipe(path), self.allowed)[0].choice("chunked")
             return replace(decision, choice=choice, reason="no candidate passed; torch in chunks")
-        if Status.WON not in statuses:
-            return replace(decision, choice=self.default(), reason="the cost model's choice")
-        return decision.after_neighbour() if guide and hinted else decision
+        return replace(decision, choice=self.default(), reason="the cost model's choice")
 
     def _recipes_from(self, decision: Decision) -> list[Recipe]:
         try:

@@ -67,7 +67,6 @@ def _left_to_torch(equation: Any, reason: str) -> Report:
 
 def _planned(bound: Bound) -> dict[str, Any]:
     problem, runner = bound.binder.problem, bound.runner
-    split = runner.split if isinstance(runner, Chunked) else {}
     steps = list(map(str, runner.steps)) or [f"torch.einsum({problem.equation.name!r})"]
     if len(steps) > _LISTED_STEPS:
         steps = [f"{count} x {name}" for name, count in Counter(steps).most_common()]
@@ -80,10 +79,10 @@ def _planned(bound: Bound) -> dict[str, Any]:
         details["pieces"] = {problem.equation.as_typed(x): size for x, size in pieces.items()}
     if isinstance(runner, Chunked):
         names = [f"operand {i}" for i in range(len(problem.operands))] + ["result"]
-        places = zip(names, (*problem.operands, problem.result), strict=True)
+        places = zip(names, problem.wholes, strict=True)
         details["device"] = str(problem.device)
-        details["placement"] = [f"{name} {_place(problem, x, split)}" for name, x in places]
-        details["split"] = {problem.equation.as_typed(x): size for x, size in split.items()}
+        details["placement"] = [f"{name} {_place(problem, x, runner.split)}" for name, x in places]
+        details["split"] = {problem.equation.as_typed(x): n for x, n in runner.split.items()}
         details["chunks"] = runner.count
     return {**details, "predicted_peak_bytes": runner.peak_bytes}
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autolayout import settings as settings_module
+from autolayout import settings
 from autolayout.contraction import ranks
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.out import plain_call
@@ -24,23 +24,20 @@ from autolayout.contraction.planning.paths import PathStep, left_to_right, path_
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.stepwise import in_letters
 from autolayout.contraction.planning.torch_rules import along, torch_einsum
-from autolayout.contraction.prepare import without_autocast
+from autolayout.contraction.prepare import Run, without_autocast
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.saved import copy_of, to_copy
 from autolayout.errors import PlanMissError
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import SURELY_FREE_BYTES
-from autolayout.settings import Settings
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import order_of
 from autolayout.torch_api.einsum import einsum_along
 from autolayout.torch_api.modes import interception, saved_tensor_hooks_active
 from autolayout.torch_api.tensors import is_batched_gradient
-from autolayout.units import MemoryLimit
 
-Run = Callable[[Sequence[Tensor]], Tensor]
 Contract = Callable[[str, Sequence[Tensor], Options], Tensor]
 
 # Intermediates are recomputed and kept for the backward pass up to this size, or to this many
@@ -65,12 +62,17 @@ class _Term:
     tensor: Tensor
 
 
+def _is_free(binder: Binder, options: Options) -> bool:
+    """Whether no option, limit or file has a say in how the steps are made."""
+    has_options = options.strategies is not None or options.group is not None
+    return not (has_options or binder.limited) and binder.problem.is_local()
+
+
 def by_torchs_autograd(binder: Binder, options: Options) -> Run | None:
     """The plain call, if its steps are so short that it is the fastest way to their gradients."""
     problem = binder.problem
-    is_free = options.strategies is None and options.group is None and not binder.limited
     is_exact = all(x.dtype == problem.dtype for x in problem.operands) and binder.plain_order
-    if not (is_free and is_exact and problem.is_local() and problem.target.is_host):
+    if not (_is_free(binder, options) and is_exact and problem.target.is_host):
         return None
     path = binder.torch_path
     if not problem.equation.suits_torch:
@@ -84,37 +86,21 @@ def by_torchs_autograd(binder: Binder, options: Options) -> Run | None:
 class Differentiable:
     """A bound contraction, and how to differentiate it."""
 
-    def __init__(
-        self,
-        run: Run,
-        contract: Contract,
-        binder: Binder,
-        options: Options,
-        settings: Settings,
-    ) -> None:
+    def __init__(self, run: Run, contract: Contract, binder: Binder, options: Options) -> None:
         self.forward = run
-        self.settings = settings
+        self.settings = settings.current()
         self.group = options.group
         self._contract, self._binder = contract, binder
         self._copied: list[int] | None = None
         problem = self._problem = binder.problem
-        suits_torch = problem.equation.suits_torch
-        self._known_path = (
-            left_to_right(len(problem.operands)) if suits_torch else binder.torch_path
-        )
         self._options = options._replace(dtype=problem.result.dtype, optimize=None)
         self._contiguous = self._options._replace(layout="contiguous")
         self._any = self._options._replace(layout="any")
-        limit = options.memory_limit or settings.memory_limit or MemoryLimit()
-        self._whole = limit != MemoryLimit() or options.group is not None
-        self._labels = [
-            "".join(dict.fromkeys(x for x, n in zip(o.labels, o.shape, strict=True) if n > 1))
-            for o in (*problem.operands, problem.result)
-        ]
+        self._labels = ["".join(dict.fromkeys(x.long_labels())) for x in problem.wholes]
         self._own = [self._as_in_memory(i) for i in range(len(problem.operands))]
-        self._is_free = not self._whole and options.strategies is None and problem.is_local()
+        self._is_free = _is_free(binder, options)
         # Hundreds of tiny steps are not worth a plan each.
-        self._is_network = self._is_free and not suits_torch
+        self._is_network = self._is_free and not problem.equation.suits_torch
 
     def __call__(self, operands: Sequence[Tensor]) -> Tensor:
         if self._copied is None:
@@ -159,20 +145,21 @@ class Differentiable:
         early = steps[:-1]
         kept = sum(problem.count(step.output) for step in early) * problem.result.dtype.itemsize
         products = sum(problem.count(frozenset().union(*step.inputs)) for step in early)
-        given = sum(x.nbytes() for x in (*problem.operands, problem.result))
+        given = sum(x.nbytes() for x in problem.wholes)
         is_long = products / rates_of(problem).products > _KEPT_FROM_SECONDS * len(steps)
         return is_long and kept <= max(_KEPT_BYTES, _KEPT_FACTOR * given)
 
     @lazy
     def _sweep(self) -> list[PathStep] | None:
         """The steps of a reverse sweep, which shares its work between the gradients."""
-        problem = self._problem
-        if len(problem.operands) < 3 or self._whole or not problem.is_local():
+        problem, count = self._problem, len(self._problem.operands)
+        if count < 3 or self._binder.limited or self.group is not None or not problem.is_local():
             return None
-        path = good_paths(problem, self._known_path, for_specs=True)[0]
+        known = left_to_right(count) if problem.equation.suits_torch else self._binder.torch_path
+        path = good_paths(problem, known, for_specs=True)[0]
         steps = list(walk(self._labels[:-1], self._labels[-1], path))
         kept = sum(problem.count(step.output) for step in steps) * problem.result.dtype.itemsize
-        given = sum(x.nbytes() for x in (*problem.operands, problem.result))
+        given = sum(x.nbytes() for x in problem.wholes)
         return steps if kept <= max(_SWEEP_BYTES, _SWEEP_FACTOR * given) else None
 
     def backward(
@@ -315,7 +302,7 @@ class Differentiable:
         if len(labels) == tensor.dim():
             return _Term(labels, tensor)
         operand = self._problem.operands[index] if index >= 0 else self._problem.result
-        held = [x for x, size in zip(operand.labels, operand.shape, strict=True) if size > 1]
+        held = operand.long_labels()
         view = in_letters(["".join(held)], labels)
         tensor = tensor.squeeze()
         return _Term(labels, tensor if len(held) == len(labels) else torch_einsum(view, tensor))
@@ -360,7 +347,7 @@ class _Contraction(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         # Backward may run in another thread, or after a `with configure(...)` has ended.
-        with settings_module.using(plan.settings):
+        with settings.using(plan.settings):
             _, *saved = ranks.jointly(plan.group, "starting backward", lambda: ctx.saved_tensors)
             found = plan.backward(gradient, saved, ctx.needs)
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))

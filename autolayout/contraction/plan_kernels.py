@@ -31,19 +31,18 @@ from autolayout.support.interrupts import own
 
 def tuned_on(problem: Problem, recipe: Recipe) -> Recipe:
     """The recipe with a note of this call, if it has kernels."""
-    layouts = tuple((x.shape, x.strides) for x in (*problem.operands, problem.result))
+    layouts = tuple((x.shape, x.strides) for x in problem.wholes)
     return replace(recipe, tuned_on=layouts if has_kernels(recipe) else ())
 
 
 def as_tuned(problem: Problem, recipe: Recipe) -> Problem:
     """The call that a recipe was tuned on, given any call of its spec."""
-    wholes = (*problem.operands, problem.result)
     if not recipe.tuned_on:
         return problem
-    if len(recipe.tuned_on) != len(wholes):
+    if len(recipe.tuned_on) != len(problem.wholes):
         raise UnfitPlanError("it was tuned on other operands")
     found = []
-    for whole, (shape, strides) in zip(wholes, recipe.tuned_on, strict=True):
+    for whole, (shape, strides) in zip(problem.wholes, recipe.tuned_on, strict=True):
         if (
             list(map(bucket, shape)) != list(map(bucket, whole.shape))
             or min(shape + strides, default=0) < 0

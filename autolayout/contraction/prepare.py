@@ -22,7 +22,7 @@ from autolayout.errors import MemoryLimitError
 from autolayout.hardware.devices import CPU, META
 from autolayout.hardware.memmaps import is_mapped, is_read_only
 from autolayout.hardware.memory import DeviceMemoryError
-from autolayout.settings import Settings, current
+from autolayout.settings import current
 from autolayout.support.interrupts import own
 from autolayout.support.tables import BoundedTable
 from autolayout.targets.lookup import on_host
@@ -76,7 +76,7 @@ def prepare(
         if not equation.suits_torch:
             return left_to_torch("an operand is empty")
         return Unplanned(_empty(text, options.layout), "an operand is empty")
-    if reason := _reason_to_leave(equation, tensors, out, sizes, options, current(), plans_meta):
+    if reason := _reason_to_leave(equation, tensors, out, sizes, options, plans_meta):
         return left_to_torch(reason)
     try:
         call = ranks.jointly(
@@ -124,7 +124,6 @@ def _reason_to_leave(
     out: Tensor | None,
     sizes: dict[str, int],
     options: Options,
-    settings: Settings,
     plans_meta: bool,
 ) -> str | None:
     """Why `torch.einsum` gets the call as it is, if so."""
@@ -135,6 +134,7 @@ def _reason_to_leave(
         return "the operands are on different devices"
     if equation.suits_torch and sum(size > 1 for size in sizes.values()) > len(LETTERS):
         return f"more than {len(LETTERS)} dimensions have a size over 1"
+    settings = current()
     limited = options.memory_limit or settings.memory_limit
     if settings.mode == "off" and not (limited or options.device or options.group or options.dtype):
         given = tensors if out is None else [*tensors, out]
@@ -196,7 +196,7 @@ def describe_call(
         problem = replace(binder.problem, result=describe(result.labels, out))
         binder = replace(binder, problem=problem, plain_order=False, has_out=True)
     spec = make_spec(binder.problem, tensors, needs_grad, options)
-    return EinsumCall(binder, spec, tensors, options, current(), contract)
+    return EinsumCall(binder, spec, tensors, options, contract)
 
 
 def _indexed(device: torch.device, only_plans: bool) -> torch.device:

@@ -249,7 +249,7 @@ class _Share(Bound):
         binder, self._room = self.binder, self.allowed
         recipe, runner = binder.fitted(self.recipe, self._room)
         result = binder.problem.result
-        if widened(result.dtype) != result.dtype and not recipe.split.keys() <= set(result.labels):
+        if widened(result.dtype) != result.dtype and not binder.problem.keeps(recipe.split):
             wide = replace(result.packed(result.device), dtype=widened(result.dtype))
             binder = replace(binder, problem=replace(binder.problem, result=wide))
             if self._room is not None and wide.device == binder.problem.device:

@@ -29,10 +29,7 @@ def to_copy(binder: Binder, needs: Sequence[bool]) -> list[int]:
     problem = binder.problem
     if not problem.equation.suits_torch:
         return []
-    terms = [
-        [label for label, size in zip(x.labels, x.shape, strict=True) if size > 1]
-        for x in problem.operands
-    ]
+    terms = [x.long_labels() for x in problem.operands]
     has_graph, held = list(needs), set()
     for step in walk(terms, problem.result.labels, binder.torch_path):
         for number, other in itertools.permutations(step.numbers, 2):
@@ -65,12 +62,7 @@ def _is_used_in_place(problem: Problem, step: PathStep, number: int) -> bool:
     later = sorted(own.difference(output, summed), key=problem.equation.typed_names.__getitem__)
     kept = [label for label in output if label in own] + later
     groups = [x for x in kept if x in other], [x for x in kept if x not in other], summed
-    strides = operand.live_strides()
-    return all(
-        strides.get(outer, 0) == strides.get(inner, 0) * problem.sizes[inner]
-        for group in groups
-        for outer, inner in itertools.pairwise(group)
-    )
+    return operand.merges(groups, problem.sizes)
 
 
 def copy_of(operand: Tensor, recycle: bool = False) -> Tensor:

@@ -154,7 +154,7 @@ class _Steps:
 
 def _as_pieces(problem: Problem, builder: StepBuilder, piece: StepBuilder, sizes: Split) -> Pieces:
     """The piece's own buffers get an arena of their own, of which each thread has a copy."""
-    if not sizes.keys() <= set(problem.result.labels):
+    if not problem.keeps(sizes):
         raise UnfitPlanError("its pieces are not of the result")
     launches = [problem.target.as_launch(piece, each) for each in piece.program.operations]
     own = piece.program.arena(first=len(builder.program.buffers))
@@ -166,7 +166,7 @@ def _as_pieces(problem: Problem, builder: StepBuilder, piece: StepBuilder, sizes
         return x._replace(slot=room.slot, offset=own.starts[x.slot] // x.dtype.itemsize)
 
     launches = [each._replace(windows=tuple(map(placed, each.windows))) for each in launches]
-    strides = [x.live_strides() for x in (*problem.operands, problem.result)]
+    strides = [x.live_strides() for x in problem.wholes]
     loops = [
         (Dim(x, problem.sizes[x], tuple([each.get(x, 0) for each in strides])), sizes[x])
         for x in builder.result.order(sizes)

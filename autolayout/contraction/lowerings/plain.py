@@ -1,6 +1,5 @@
 """The program that leaves a contraction to `torch.einsum`, with the memory that torch will take."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 
@@ -26,10 +25,7 @@ def plain_program(problem: Problem, path: Path, returns_result: bool) -> Lowered
         buffers.append((frozenset(labels), nbytes))
         return nbytes
 
-    terms = [
-        [label for label, size in zip(x.labels, x.shape, strict=True) if size > 1]
-        for x in problem.operands
-    ]
+    terms = [x.long_labels() for x in problem.operands]
     held = [  # The bytes of converted operands, then of intermediates.
         allocate(term, math.prod(x.shape) * dtype.itemsize) if x.dtype != dtype or x.lazy else 0
         for term, x in zip(terms, problem.operands, strict=True)
@@ -93,17 +89,12 @@ def _is_matrix(
     """Whether torch can surely hand this operand to BLAS without a copy."""
     operand = problem.operands[number]
     strides = operand.live_strides()
-    if len(strides) != sum(size > 1 for size in operand.shape):
+    if len(strides) != len(operand.long_labels()):
         return False
     ordered = [label for label in problem.result.labels if label in strides]
     summed = sorted(strides.keys() - output, key=problem.equation.typed_names.__getitem__)
     batch, free = [x for x in ordered if x in other], [x for x in ordered if x not in other]
-    sizes = problem.sizes
-    merges = all(
-        strides[outer] == strides[inner] * sizes[inner]
-        for group in (batch, free, summed)
-        for outer, inner in itertools.pairwise(group)
-    )
+    merges = operand.merges((batch, free, summed), problem.sizes)
     inner = sorted((strides[g[-1]], problem.count(g)) for g in (free, summed) if g)
     in_rows = not inner or (inner[0][0] == 1 and all(s >= inner[0][1] for s, _ in inner[1:]))
     return merges and in_rows and other.issuperset(summed)

@@ -4,7 +4,7 @@ import functools
 import string
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _ELLIPSIS = "."
 LETTERS = string.ascii_lowercase + string.ascii_uppercase
@@ -29,7 +29,7 @@ class Equation:
     terms: tuple[str, ...]
     output: str
     canonical: str
-    typed_names: dict[str, str]
+    typed_names: dict[str, str] = field(compare=False)  # They follow from the rest.
 
     @property
     def suits_torch(self) -> bool:

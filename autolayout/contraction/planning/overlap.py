@@ -29,7 +29,7 @@ def streamed_seconds(problem: Problem, split: Split, chunk_seconds: float) -> fl
     take 2 ms, that is 5 + 4 x 10 + 2 ms. Unsplit, it would be 20 + 40 + 8 ms.
     """
     count = chunk_count(problem, split)
-    remote = [x for x in (*problem.operands, problem.result) if problem.home(x) is Home.REMOTE]
+    remote = [x for x in problem.wholes if problem.home(x) is Home.REMOTE]
     if not remote:
         return chunk_seconds * count
     ends = sum(_block_seconds(x, split) for x in remote)
@@ -40,10 +40,13 @@ def streamed_seconds(problem: Problem, split: Split, chunk_seconds: float) -> fl
     return ends + chunk_seconds + hidden + _CHUNK_SECONDS * count
 
 
-def overlapping(problem: Problem, path: Path, split: Split) -> Split:
-    """`split`, halved for as long as that hides more of the transfers than it costs."""
+def overlapping(problem: Problem, path: Path) -> Split:
+    """Chunks that are halved for as long as that hides more of the transfers than it costs."""
+    split = Split()
+    if not problem.streams():
+        return split
     seconds = _modelled(problem, path, split)
-    for finer in finer_splits(problem, path, split):
+    for finer in finer_splits(problem, path):
         tolerance = 2 * _WORTH if chunk_count(problem, split) < _FEW_CHUNKS else -_WORTH
         if (then := _modelled(problem, path, finer)) > seconds * (1 + tolerance):
             break
@@ -51,8 +54,9 @@ def overlapping(problem: Problem, path: Path, split: Split) -> Split:
     return split
 
 
-def finer_splits(problem: Problem, path: Path, split: Split) -> Iterator[Split]:
+def finer_splits(problem: Problem, path: Path) -> Iterator[Split]:
     """Ever finer splits, each the best halving of the one before."""
+    split = Split()
     while labels := [x for x, size in problem.sizes.items() if split.get(x, size) > 1]:
         options = [halved(problem, split, label) for label in labels]
         split = min(options, key=lambda option: _modelled(problem, path, option))

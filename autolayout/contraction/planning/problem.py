@@ -1,8 +1,9 @@
 """A contraction with exact sizes and strides, and no data. A chunk of one is again one."""
 
 import enum
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -50,6 +51,19 @@ class Operand:
                 strides[label] = strides.get(label, 0) + stride
         return strides
 
+    def long_labels(self) -> list[str]:
+        """The label of each dimension with a size over 1."""
+        return [label for label, size in zip(self.labels, self.shape, strict=True) if size > 1]
+
+    def merges(self, groups: Iterable[Sequence[str]], sizes: Mapping[str, int]) -> bool:
+        """Whether each group of labels, outermost first, can be viewed as one dimension."""
+        strides = self.live_strides()
+        return all(
+            strides.get(outer, 0) == strides.get(inner, 0) * sizes[inner]
+            for group in groups
+            for outer, inner in itertools.pairwise(group)
+        )
+
     def compact_shape(self) -> tuple[int, ...]:
         """The shape with expanded dimensions at size 1."""
         return tuple(n if step else 1 for n, step in zip(self.shape, self.strides, strict=True))
@@ -96,6 +110,14 @@ class Problem:
     def target(self) -> Target:
         return target_for(self.device)
 
+    @property
+    def wholes(self) -> tuple[Operand, ...]:
+        return *self.operands, self.result
+
+    def keeps(self, labels: Iterable[str]) -> bool:
+        """Whether the result has all of these labels, so that a split along them cuts no sum."""
+        return set(labels).issubset(self.result.labels)
+
     def count(self, labels: Iterable[str]) -> int:
         return math.prod([self.sizes[label] for label in labels])
 
@@ -107,13 +129,11 @@ class Problem:
         return Home.MAPPED if operand.mapped else Home.LOCAL
 
     def is_local(self) -> bool:
-        device = self.device
-        return not any(x.in_file or x.device != device for x in (*self.operands, self.result))
+        return not any(x.in_file or x.device != self.device for x in self.wholes)
 
     def streams(self) -> bool:
         """Whether blocks cross a bus to the accelerator that computes."""
-        wholes = (*self.operands, self.result)
-        return not self.target.is_host and any(x.device != self.device for x in wholes)
+        return not self.target.is_host and any(x.device != self.device for x in self.wholes)
 
     def cut(self, sizes: Mapping[str, int]) -> "Problem":
         """The contraction of blocks of at most `sizes`, where they lie."""

@@ -45,7 +45,7 @@ def halved(problem: Problem, split: Split, label: str) -> Split:
     size = split.get(label, problem.sizes[label])
     half = -(-size // 2)
     # Whole chunks of a stored array, or else whole vector registers and matrix tiles.
-    wholes = [x for x in (*problem.operands, problem.result) if x.grain and label in x.labels]
+    wholes = [x for x in problem.wholes if x.grain and label in x.labels]
     grain = max([x.grain[x.labels.index(label)] for x in wholes if x.grain], default=size)
     unit = grain if 1 < grain < size else 8 if half > 24 else 1
     return {**split, label: half + -half % unit}
@@ -79,7 +79,7 @@ def split_seconds(problem: Problem, path: Path, split: Split) -> float:
     chunk = problem.cut(split)
     rates = rates_of(problem)
     seconds = path_seconds(chunk, path) + rates.call * len(problem.operands)
-    for block in (*chunk.operands, chunk.result):
+    for block in chunk.wholes:
         if split.keys().isdisjoint(block.labels) and block is not chunk.result:
             continue
         passing = block.nbytes() / block.dtype.itemsize / rates.elements
@@ -89,7 +89,7 @@ def split_seconds(problem: Problem, path: Path, split: Split) -> float:
             seconds += (block.nbytes() + touched_bytes(block)) / FILE_BYTES_PER_SECOND
         elif problem.home(block) is Home.REMOTE and block is not chunk.result:
             seconds += block.nbytes() / BUS_BYTES_PER_SECOND
-    if not split.keys() <= set(problem.result.labels):
+    if not problem.keeps(split):
         seconds += 3 * chunk.count(chunk.result.labels) / rates.elements
     return seconds * math.prod(problem.sizes[label] / size for label, size in split.items())
 
@@ -121,7 +121,7 @@ def next_split(
 
 def in_convertible_blocks(problem: Problem, path: Path, split: Split) -> Split:
     """`split`, refined until each converted block is small, however much memory is free."""
-    converted = [x for x in (*problem.operands, problem.result) if x.converted]
+    converted = [x for x in problem.wholes if x.converted]
     while blocks := [
         (frozenset(x.labels), nbytes)
         for x in converted
@@ -136,7 +136,7 @@ def sliced_until(problem: Problem, path: Path, small_enough: Callable[[Problem],
     split: Split | None = {}
     piece = problem
     while split is not None and not small_enough(piece):
-        buffers = [(frozenset(x.labels), x.nbytes()) for x in (*piece.operands, piece.result)]
+        buffers = [(frozenset(x.labels), x.nbytes()) for x in piece.wholes]
         split = next_split(problem, path, split, buffers)
         piece = problem.cut(split) if split else piece
     return piece

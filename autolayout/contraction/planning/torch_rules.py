@@ -96,9 +96,7 @@ def torch_result(
         probes = [(shape, *probe[1:]) for shape, probe in zip(shapes, probes, strict=True)]
     # Autocast's rules differ between devices.
     device = operands[0].device if autocast else None
-    return _probe(
-        equation.text, equation.terms, equation.output, tuple(probes), path, autocast, device
-    )
+    return _probe(equation, tuple(probes), path, autocast, device)
 
 
 def _distinct(numbers: list[int]) -> list[int]:
@@ -125,9 +123,7 @@ def _ranked_shapes(operands: Sequence[Operand]) -> list[tuple[int, ...]] | None:
 
 @functools.lru_cache(maxsize=4096)
 def _probe(
-    text: str,
-    terms: tuple[str, ...],
-    output: str,
+    equation: Equation,
     probes: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], ...],
     path: Path,
     autocast: torch.dtype | None,
@@ -135,10 +131,10 @@ def _probe(
 ) -> TorchResult:
     live = [
         [label for label, size in zip(term, shape, strict=True) if size > 1]
-        for term, (shape, _, _) in zip(terms, probes, strict=True)
+        for term, (shape, _, _) in zip(equation.terms, probes, strict=True)
     ]
-    widest = max(len(x) for step in walk(live, output, path) for x in (*step.inputs, step.output))
-    big = widest > _MAX_PROBE_LABELS
+    steps = walk(live, equation.output, path)
+    big = any(len(x) > _MAX_PROBE_LABELS for step in steps for x in (*step.inputs, step.output))
     tensors = [
         torch.zeros(
             1 + sum(strides) * max(shape, default=0),
@@ -149,7 +145,7 @@ def _probe(
     ]
     # The answer is remembered, so it must not depend on an autocast that is not an argument.
     with contextlib.nullcontext() if autocast else torch.autocast("cpu", enabled=False):
-        result = einsum_along(text, tensors, flat_path(path))
+        result = einsum_along(equation.text, tensors, flat_path(path))
     dtype = result.dtype
     if big and autocast and dtype == torch.float32:  # Meta tensors ignore autocast.
         dtype = autocast

@@ -22,6 +22,7 @@ from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.whole import Whole
 from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
+from autolayout.targets.lookup import on_host
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
 
 Runner = Whole | Chunked
@@ -62,9 +63,11 @@ class Binder:
 
     def checks_result(self, recipe: Recipe) -> bool:
         """Whether each result of a recipe is searched for the traces of an overflow."""
-        return overflow.can_be_checked(self.problem) and overflow.has_other_intermediates(
-            self.problem, recipe, self.torch_path
-        )
+        result = self.problem.result
+        is_rounded = result.dtype.is_floating_point or result.dtype.is_complex
+        if not (is_rounded and on_host(result.device)):  # A look would stall a device's queue.
+            return False
+        return overflow.has_other_intermediates(self.problem, recipe, self.torch_path)
 
     def lowered(self, recipe: Recipe) -> Lowered:
         """The program of a recipe that needs no chunks."""
@@ -83,9 +86,7 @@ class Binder:
 
     def chunked(self, recipe: Recipe, split: Split) -> Chunked:
         # In float16, the sum of one chunk can overflow where the whole sum does not.
-        widens = self.problem.dtype == torch.float16 and set(split) - set(
-            self.problem.result.labels
-        )
+        widens = self.problem.dtype == torch.float16 and not self.problem.keeps(split)
         if widens and recipe.steps:
             recipe = replace(recipe, widen=True)
 
@@ -120,9 +121,8 @@ class Binder:
         """The cost model's steps along a path, in chunks if they must be or hide transfers."""
         problem = self.problem
         start = Recipe() if problem.dtype is None else default_recipe(problem, path)
-        if problem.streams():
-            start = replace(start, split=overlapping(problem, start.path or self.torch_path, {}))
-        recipe, runner = self.fitted(start, allowed)
+        split = overlapping(problem, start.path or self.torch_path)
+        recipe, runner = self.fitted(replace(start, split=split), allowed)
         if not (recipe.split and recipe.steps):
             return recipe, runner
         steps = default_recipe(problem.cut(recipe.split), path).steps

@@ -78,12 +78,11 @@ class Chunked:
         self._inners: dict[tuple[int, ...], Whole] = {}
         output = problem.result.labels
         self.split = {label: split[label] for label in loop_order(problem, split)}
-        self._sums = any(label not in output for label in split)
+        self._sums = not problem.keeps(split)
         terms = chunk_count(problem, {x: n for x, n in split.items() if x not in output})
         self._levels = next(n for n in itertools.count(1) if _FAN**n >= terms)
         self._partials: dict[tuple[int, ...], Operand] = {}
-        wholes = (*problem.operands, problem.result)
-        remote = [x for x in wholes if problem.home(x) is Home.REMOTE]
+        remote = [x for x in problem.wholes if problem.home(x) is Home.REMOTE]
         self._largest_block = max((x.cut(split).nbytes() for x in remote), default=0)
 
         inner = self._inner(self.split)
@@ -92,7 +91,7 @@ class Chunked:
         self.copied_bytes = inner.copied_bytes * self.count
         self._buffers = [
             (frozenset(whole.labels), streaming.staging_bytes(problem, whole, split))
-            for whole in wholes
+            for whole in problem.wholes
         ]
         if self._sums:
             partial = frozenset(output), self._partial(self.split).nbytes()
@@ -163,35 +162,23 @@ class Chunked:
         traffic = self.traffic = Traffic()
         kind = problem.target.transfer if self._largest_block else Transfer
         transfer = kind(problem.device, self._largest_block)
-        nbytes = self.workspace_bytes
-        workspace = (kept_memory.borrow if self._keep_workspace else Workspace)(
-            nbytes, transfer.device
-        )
-        sources = [
-            self._blocks(whole, tensor, streaming.Uploaded, transfer, traffic)
-            for whole, tensor in zip(problem.operands, operands, strict=True)
-        ]
-        sink = self._blocks(result, out, streaming.Downloaded, transfer, traffic)
+        allocate = kept_memory.borrow if self._keep_workspace else Workspace
+        workspace = allocate(self.workspace_bytes, transfer.device)
+
+        def blocks(whole: Operand, tensor: Tensor) -> streaming.Local:
+            if problem.home(whole) is Home.REMOTE:
+                staged = streaming.Downloaded if whole is result else streaming.Uploaded
+                return staged(whole, tensor, self.split, transfer, traffic)
+            if whole.in_file:
+                return streaming.InFile(problem, whole, tensor, traffic)
+            return streaming.Local(whole, tensor)
+
+        sources, sink = list(map(blocks, problem.operands, operands)), blocks(result, out)
         chunks = range(self.count) if share is None else share
         finishing(lambda: self._run(chunks, sources, sink, workspace), transfer.drain)
         if self._keep_workspace:
             kept_memory.give_back(workspace)
         return out
-
-    def _blocks(
-        self,
-        whole: Operand,
-        tensor: Tensor,
-        staged: type[streaming.Uploaded | streaming.Downloaded],
-        transfer: Transfer,
-        traffic: Traffic,
-    ) -> streaming.Local:
-        home = self.problem.home(whole)
-        if home is Home.REMOTE:
-            return staged(whole, tensor, self.split, transfer, traffic)
-        if whole.in_file:
-            return streaming.InFile(self.problem, whole, tensor, traffic)
-        return streaming.Local(whole, tensor)
 
     def _run(
         self,

@@ -20,7 +20,6 @@ from autolayout.contraction.runtime.stored import Stored, slabs
 from autolayout.hardware import memmaps
 from autolayout.hardware.memmaps import is_mapped, release_pages
 from autolayout.support.strides import memory_order
-from autolayout.targets.lookup import on_host
 
 _SLAB_BYTES = 1 << 18
 _MAGNITUDES_BYTES = 1 << 20  # So many are made at a time, and stay in the cache.
@@ -35,12 +34,6 @@ _ORDINARY = {
 }
 
 
-def can_be_checked(problem: Problem) -> bool:
-    """Looking at a result on an accelerator would stall its queue."""
-    dtype = problem.result.dtype
-    return (dtype.is_floating_point or dtype.is_complex) and on_host(problem.result.device)
-
-
 def has_other_intermediates(problem: Problem, recipe: Recipe, torch_path: Path) -> bool:
     """Whether a recipe may multiply other sums, or add other products, than torch does."""
     if len(problem.operands) == 1 or not (recipe.path or recipe.split):
@@ -53,7 +46,7 @@ def has_other_intermediates(problem: Problem, recipe: Recipe, torch_path: Path) 
         x for o in problem.operands for x, step in zip(o.labels, o.strides, strict=True) if not step
     ]
     moved = {x for x in (*recipe.split, *expanded) if problem.sizes[x] > 1}
-    if len(path) > 1 and not moved.issubset(problem.result.labels):
+    if len(path) > 1 and not problem.keeps(moved):
         return True
     # A label that only one input of a step has may be summed before or after the product.
     steps = walk(problem.live_strides(), problem.result.labels, path)

@@ -197,17 +197,20 @@ class _Staged(Local):
         layout = self.whole.cut(chunk.sizes).packed(self.transfer.device)
         return slot.memory.as_strided(layout.shape, layout.strides)
 
-    def ends(self, chunk: Chunk, slot: _Slot) -> tuple[Tensor, Tensor]:
-        """A block in its slot and at its home: without expansions, and in the order of memory."""
-        block = self.whole.cut(chunk.sizes)
+    def move(self, chunk: Chunk, slot: _Slot, is_upload: bool) -> None:
+        """Queue a block's transfer: without expansions, and in the order of memory."""
+        start, block = devices.clock(), self.whole.cut(chunk.sizes)
         compact = tuple(map(slice, block.compact_shape()))
         order = order_of(block.shape, block.strides)
-        near, far = self.in_slot(chunk, slot), self.view(chunk)
-        return near[compact].permute(order), far[compact].permute(order)
-
-    def count(self, nbytes: int, start: float) -> None:
-        logger.debug("transfer of %d bytes", nbytes)
-        self.traffic.nbytes += nbytes
+        near = self.in_slot(chunk, slot)[compact].permute(order)
+        far = self.view(chunk)[compact].permute(order)
+        with named_range("transfer"):
+            if is_upload:
+                slot.moved = self.transfer.upload(near, far, slot.computed)
+            else:
+                slot.moved = self.transfer.download(far, near, slot.computed)
+        logger.debug("transfer of %d bytes", near.nbytes)
+        self.traffic.nbytes += near.nbytes
         self.traffic.seconds += devices.clock() - start
 
 
@@ -215,16 +218,10 @@ class Uploaded(_Staged):
     """An operand that lives elsewhere. `slots[0]` holds the block that was sent last."""
 
     def prefetch(self, chunk: Chunk) -> None:
-        key = self.key(chunk)
-        if self.slots[0].key == key:
-            return
-        self.slots.reverse()
-        slot, start = self.slots[0], devices.clock()
-        near, far = self.ends(chunk, slot)
-        with named_range("transfer"):
-            slot.moved = self.transfer.upload(near, far, slot.computed)
-        slot.key = key
-        self.count(near.nbytes, start)
+        if self.slots[0].key != (key := self.key(chunk)):
+            self.slots.reverse()
+            self.move(chunk, self.slots[0], is_upload=True)
+            self.slots[0].key = key
 
     def take(self, chunk: Chunk) -> Tensor:
         self.transfer.compute_waits(self.slots[0].moved)
@@ -249,8 +246,4 @@ class Downloaded(_Staged):
 
     def collect(self, but: Chunk | None = None) -> None:
         while self.waiting and self.waiting[0][0] is not but:
-            (chunk, slot), start = self.waiting.popleft(), devices.clock()
-            near, far = self.ends(chunk, slot)
-            with named_range("transfer"):
-                slot.moved = self.transfer.download(far, near, slot.computed)
-            self.count(near.nbytes, start)
+            self.move(*self.waiting.popleft(), is_upload=False)

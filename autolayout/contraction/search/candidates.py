@@ -164,10 +164,10 @@ class Candidates:
 
     def _choice_of(self, candidate: Candidate[Recipe]) -> Choice:
         """A compiled winner has the plan's fall-back, so only chunks keep steps in reserve."""
-        recipe, strategy = tuned_on(self.binder.problem, candidate.payload), candidate.strategy
-        return (recipe if strategy == "chunked" else replace(recipe, uncompiled=())).choice(
-            strategy
-        )
+        recipe = tuned_on(self.binder.problem, candidate.payload)
+        if candidate.strategy != "chunked":
+            recipe = replace(recipe, uncompiled=())
+        return recipe.choice(candidate.strategy)
 
     def _settle_first_use(self) -> None:
         """On an accelerator a warm-up may take the whole budget, which a sample then refunds."""
@@ -181,8 +181,7 @@ class Candidates:
 
     def _unlimited_bytes(self, recipe: Recipe) -> int:
         """What a recipe would take if only speed chose its chunks."""
-        problem = self.binder.problem
-        split = overlapping(problem, recipe.path, {}) if problem.streams() else {}
+        split = overlapping(self.binder.problem, recipe.path)
         return self.binder.runner(replace(recipe, split=split)).peak_bytes
 
     def _fits_whole(self, recipe: Recipe) -> bool:
@@ -231,10 +230,8 @@ class Candidates:
         run = functools.partial(runner.shortcut or runner, trial.tensors)
         if self.binder.checks_result(recipe):
             run = functools.partial(_with_its_check, run, trial.tensors, self.binder.limited)
-        kind, sizes = (
-            (strategy == "native", strategy == "compiled"),
-            (whole.peak_bytes, whole.copied_bytes),
-        )
+        kind = strategy == "native", strategy == "compiled"
+        sizes = whole.peak_bytes, whole.copied_bytes
         return Candidate(name, strategy, recipe, run, *kind, *sizes, scale)
 
 

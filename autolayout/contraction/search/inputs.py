@@ -91,7 +91,7 @@ def trial_inputs(
     """A trial with about `fraction` of the work. Operands that prove nothing become noise."""
     problem = binder.problem
     spare = _MAX_EXTRA_BYTES if allowed is None else min(allowed // 4, _MAX_EXTRA_BYTES)
-    if any(x.converted for x in (*problem.operands, problem.result)):
+    if any(x.converted for x in problem.wholes):
         spare = min(spare, 2 * CONVERTED_BLOCK_BYTES)
     overhead = path_seconds(problem.cut(dict.fromkeys(problem.sizes, 1)), path)
     work = (path_seconds(problem, path) - overhead) * fraction

@@ -22,7 +22,7 @@ def staged(binder: Binder, allowed: int | None) -> Recipe | None:
     """A recipe in two stages, if the cost model puts one well ahead of all chunks in one."""
     problem, dtype = binder.problem, binder.problem.dtype
     is_exact = dtype is not None and dtype not in HALF_DTYPES and dtype.to_real().is_floating_point
-    is_out_of_core = any(x.in_file for x in (*problem.operands, problem.result))
+    is_out_of_core = any(x.in_file for x in problem.wholes)
     if allowed is None or len(problem.operands) < 3 or not problem.target.is_host:
         return None
     if not (is_exact and is_out_of_core and all(x.dtype == dtype for x in problem.operands)):

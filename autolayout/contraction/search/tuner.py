@@ -108,9 +108,8 @@ class Tuner:
     def _starts(self) -> list[Recipe]:
         """The cost model's recipe for each promising path, the best first."""
         problem = self.problem
-        paths = good_paths(problem, self.binder.torch_path)[
-            : 1 if self._is_network else self.depth.paths
-        ]
+        most = 1 if self._is_network else self.depth.paths
+        paths = good_paths(problem, self.binder.torch_path)[:most]
         cutoff = _PATH_SLACK * path_seconds(problem, paths[0])
         starts = [self.binder.modelled(paths[0], self.candidates.allowed)[0]]
         for path in paths[1:]:
@@ -161,9 +160,8 @@ class Tuner:
 
     def _streaming_split(self, start: Recipe) -> Split:
         """The chunks that every variant shares. Those for the limit are each variant's own."""
-        if self.problem.streams() and "chunked" in self.candidates.strategies:
-            return overlapping(self.problem, start.path, {})
-        return {}
+        may_split = "chunked" in self.candidates.strategies
+        return overlapping(self.problem, start.path) if may_split else {}
 
     def _enter_compiled(self, uncompiled: Recipe, modelled: list[Recipe]) -> None:
         race, first = self.candidates.race, modelled[0]
@@ -262,7 +260,7 @@ class Tuner:
         count = chunk_count(self.problem, leader.split)
         wanted = {4 * count, max(count // 4, 4), 16} - {count}
         seconds = self.binder.runner(leader).seconds
-        for split in finer_splits(self.problem, leader.path, {}):
+        for split in finer_splits(self.problem, leader.path):
             if reached := {n for n in wanted if n <= chunk_count(self.problem, split)}:
                 wanted -= reached
                 recipe = replace(leader, split=split)
