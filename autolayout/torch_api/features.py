@@ -160,7 +160,8 @@ CAPTURES = Feature(
         "torch.fx": """_symbolic_trace.is_fx_symbolic_tracing experimental._config.patch
             experimental._config.use_duck_shape experimental.symbolic_shapes.DimDynamic""",
         "torch": """_guards.TracingContext.get _C._set_grad_enabled amp._enter_autocast
-            amp._exit_autocast distributions.Distribution._validate_args nn.Module._call_impl""",
+            amp._exit_autocast distributions.Distribution._validate_args nn.Module._call_impl
+            _C._set_deterministic_algorithms""",
     },
     needs=FUNCTIONS,
 )

@@ -27,7 +27,7 @@ QUESTIONS = {
     "is_exporting": lambda: torch.compiler.is_exporting(),
     "dynamo's": lambda: torch._dynamo.is_compiling(),
     "utils'": lambda: torch._utils.is_compiling(),
-    "flag": lambda: torch.compiler._is_compiling_flag,
+    "flag": lambda: getattr(torch.compiler, "_is_compiling_flag", False),
     "optimized": lambda: torch._dynamo.eval_frame._is_in_optimized_module(),
     "helper": hidden,
     "unbound": lambda ask=torch.compiler.is_compiling: ask(),
@@ -58,6 +58,7 @@ def test_the_users_own_compilation_is_left_alone():
     assert torch.equal(Captured(lambda x: theirs(x) + 1)(x), x * 10)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript tracer")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_torchscript_keeps_the_values_that_it_was_made_with():
     settings, x = {"scale": 2.0}, torch.ones(3)

@@ -24,7 +24,7 @@ class _Setter:
     def __init__(self, holder: Any, name: str, caller: str | None = None) -> None:
         """With `caller`, only the calls from the module of that name are ignored."""
         self._holder, self._name, self._caller = holder, name, caller
-        self._original = getattr(holder, name)
+        self._original: Any = None
         self._threads: dict[int, bool] = {}  # Whether it is ignored only once more.
         self._lock = threading.RLock()
 
@@ -54,8 +54,12 @@ class _Setter:
 _PYTHONS = _Setter(random, "setstate")
 _TORCHS = [_Setter(home, "set_rng_state") for home in (torch.random, torch.cuda, torch.xpu)]
 _TORCHS += [
-    _Setter(torch, name, "torch._dynamo.convert_frame")
-    for name in ("set_default_dtype", "use_deterministic_algorithms")
+    _Setter(home, name, "torch._dynamo.convert_frame")
+    for home, name in (
+        (torch, "set_default_dtype"),
+        (torch, "use_deterministic_algorithms"),
+        (torch._C, "_set_deterministic_algorithms"),
+    )
 ]
 
 

@@ -126,11 +126,14 @@ def _absences() -> Iterator[Place]:
             install_guard(_has_attribute(source, name))
             raise
 
-    def same_keys(variable: Any, *_: Any) -> None:
+    def same_keys(variable: Any, *_: Any, **__: Any) -> None:
         if variable.source is not None:
             install_guard(variable.source.base.make_guard(_same_attributes))
 
-    yield before(dicts.ConstDictVariable, "getitem_const_raise_exception_if_absent", missing_key)
+    lookup = "getitem_const_raise_exception_if_absent"
+    code = getattr(dicts.ConstDictVariable, lookup).__code__
+    if "install_dict_contains_guard" not in code.co_names:  # In 2.16 it guards itself.
+        yield before(dicts.ConstDictVariable, lookup, missing_key)
     yield objects, getter, attribute
     if tables:
         yield tables, "install_dict_contains_guard", same_keys
