@@ -22,6 +22,8 @@ from autolayout import settings
 from autolayout.engine import dispatcher
 from autolayout.engine.store.access import open_store
 from autolayout.engine.tuning import race, turn
+from autolayout.functions.effects.watch import Watch
+from autolayout.functions.invocation import Invocation
 from autolayout.support.interrupts import finishing, own, suppress
 from autolayout.support.tables import forget_bindings
 from autolayout.torch_api.modes import interception
@@ -286,3 +288,18 @@ def test_cleaning_up_that_is_interrupted_runs_again():
     with pytest.raises(KeyboardInterrupt):
         finishing(lambda: None, clean_up)
     assert steps == ["began", "began", "ended"]
+
+
+def test_a_pause_that_an_interrupt_left_open_does_not_start_the_watch_again():
+    def work():
+        pauses.append(watch.paused())
+        pauses[0].__enter__()  # An interrupt here comes before the `with` block could end it.
+
+    pauses, before = [], (sys.getprofile(), sys.gettrace())
+    watch = Watch(work, Invocation((), {}))
+    watch.run(work)
+    pauses.clear()
+    after = sys.getprofile(), sys.gettrace()
+    sys.setprofile(before[0])
+    sys.settrace(before[1])
+    assert after == before

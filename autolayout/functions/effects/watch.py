@@ -96,6 +96,7 @@ class Watch:
         self._entered: dict[tuple[int, int], CodeType] = {}  # Kept, so that no `id` is reused.
         self._steps: dict[CodeType, set[int]] = defaultdict(set)
         self._muted: FrameType | None = None
+        self._is_running = False
 
     def note(self, effect: str, may_be_set_up: bool = False, is_notice: bool = False) -> None:
         """An effect is about to happen, or in the real call has."""
@@ -111,7 +112,7 @@ class Watch:
         self._others_hook = before if callable(before) and not is_ours else None
 
         def start() -> T | None:
-            self._on_memory = on_memory
+            self._on_memory, self._is_running = on_memory, True
             gc.disable()  # What an old object does as it is freed is not the function's effect.
             with contextlib.suppress(Stopped):
                 if not can_watch:
@@ -123,6 +124,7 @@ class Watch:
             return None
 
         def end() -> None:
+            self._is_running = False
             if can_watch:
                 sys.setprofile(before if callable(before) else None)
             if isinstance(before, cProfile.Profile):
@@ -146,7 +148,8 @@ class Watch:
                 sys.setprofile(self._others_hook)
             yield
         finally:
-            if is_on:
+            # After an interrupt, this may run only when the generator is collected.
+            if is_on and self._is_running:
                 sys.setprofile(self._on_event)
                 sys.settrace(trace)
 
