@@ -125,11 +125,6 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """Each pixel, a whole number of times along each axis."""
-
-
-@dataclass(frozen=True)
 class Bilinear:
     factors: tuple[float | None, ...]  # Without one, the sizes give an axis its scale.
     aligns_corners: bool
@@ -142,7 +137,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Pad:
-    """With zeros."""
+    """With zeros. Unless a convolution absorbs it, it is left to torch."""
 
     margins: tuple[tuple[Any, Any], ...]  # Before and after each dimension.
 

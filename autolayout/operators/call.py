@@ -27,6 +27,7 @@ from autolayout.operators.site import (
     tensors_of,
     with_tensors,
 )
+from autolayout.operators.table import STRATEGY_NAMES
 from autolayout.settings import Settings
 from autolayout.support.interrupts import own
 from autolayout.support.lazy import lazy
@@ -55,7 +56,6 @@ class OperatorCall(Call[Made | None, Recipe]):
         self.may_compile = settings.effort != "quick"
         self._policy = Policy.of(settings, cover.room)
         self._limit = (cover.room is None and settings.memory_limit) or DEFAULT_LIMIT
-        self._strategies = {strategy.name: strategy for strategy in operator.strategies}
         site = self.site = Site(
             operator,
             with_tensors(values, lambda x: stand_in(x.shape, x.stride(), x.dtype)),
@@ -84,7 +84,7 @@ class OperatorCall(Call[Made | None, Recipe]):
         return self.site.target.can_compile()
 
     def parse(self, choice: Choice) -> Recipe:
-        if choice.strategy != "native" and choice.strategy not in self._strategies:
+        if choice.strategy not in STRATEGY_NAMES:
             raise UnknownNameError("it names an unknown strategy")
         return parse_recipe(Recipe, choice)
 
@@ -93,10 +93,11 @@ class OperatorCall(Call[Made | None, Recipe]):
         if choice.strategy == "native":
             return None
         recipe = self.read(choice)
+        if (strategy := self.site.operator.strategy(choice.strategy)) is None:
+            return None  # An earlier release tried it for this operator, and it never gained.
         wanted = self.site.values.get("output_mask") or [True] * len(recipe.results)
         if (None, True) in zip(recipe.results, wanted, strict=False):  # A result would be None.
             return None
-        strategy = self._strategies[choice.strategy]
         try:
             made = strategy.bind(self.site, recipe)
         except UnsuitedError:

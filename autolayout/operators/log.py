@@ -58,6 +58,8 @@ def line_of(found: Resolution[Any]) -> str:
     ]
     won = decision.winning_trial()
     outcome = f"{decision.choice.strategy}, since {decision.why}"
-    if won is not None and won.seconds and won.strategy == decision.choice.strategy:
+    if found.bound is None and decision.choice.strategy != "native":
+        outcome = f"native, since its plan's {decision.choice.strategy} does not suit this call"
+    elif won is not None and won.seconds and won.strategy == decision.choice.strategy:
         outcome = f"{won.name}, {format_seconds(won.seconds)}, {decision.gain():.2f}x"
     return f"{found.spec.name} {', '.join(sizes)}: {outcome}"

@@ -46,14 +46,15 @@ def _read(value: Any) -> Any:
 
 def kernels_of(spec: ArgumentSpec, choice: Choice) -> frozenset[Kernel]:
     """All that a stored plan can need here."""
-    if not choice.recipe.get("compiled"):
+    operator = TABLE.get(spec.target.removeprefix("aten."))
+    strategy = operator and operator.strategy(choice.strategy)
+    if not (operator and strategy and choice.recipe.get("compiled")):
         return frozenset()
     try:
-        recipe, operator = parse_recipe(Recipe, choice), TABLE[spec.target.removeprefix("aten.")]
+        recipe = parse_recipe(Recipe, choice)
         values = {x.name: _read(recipe.tuned_on[x.name]) for x in operator.parameters}
         steady = frozenset(x for x in operator.weights if f"{x}.steady" in dict(spec.fields))
         site = Site(operator, values, CPU, steady)
-        (strategy,) = [each for each in operator.strategies if each.name == choice.strategy]
         return strategy.bind(site, recipe).kernels | kernels_at(site)
     except own(Exception) as error:  # Anyone may have written the plan.
         raise UnfitPlanError(summary(error)) from None

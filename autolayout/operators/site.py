@@ -63,6 +63,9 @@ class Operator:
         names = [x.name for x in self.parameters]
         return [names.index(name) for name in self.weights]
 
+    def strategy(self, name: str) -> Strategy | None:
+        return next((each for each in self.strategies if each.name == name), None)
+
     def values_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Values:
         return {
             x.name: args[at] if at < len(args) else kwargs.get(x.name, x.default)

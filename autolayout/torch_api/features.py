@@ -82,8 +82,7 @@ OPERATORS = Feature(
     {
         "torch._C": """_DisableAutocast _get_mkldnn_enabled _current_autograd_node
             _select_conv_backend _conv_determine_backend_memory_format""",
-        "torch.ops.aten": """_addmm_activation _index_put_impl_ _upsample_bilinear2d_aa
-            _adaptive_avg_pool2d _adaptive_avg_pool3d _adaptive_avg_pool2d_backward
+        "torch.ops.aten": """_addmm_activation _index_put_impl_ _adaptive_avg_pool3d
             _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
             _scaled_dot_product_flash_attention_for_cpu
             _scaled_dot_product_flash_attention_for_cpu_backward""",

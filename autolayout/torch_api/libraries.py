@@ -11,6 +11,8 @@ from torch.backends import mkldnn
 from autolayout.torch_api.features import HALF_PRODUCTS, MKL, ONEDNN
 from autolayout.torch_api.lookup import find
 
+Settings = tuple[list[int], list[int], list[int], int]  # Padding, stride, dilation and groups.
+
 _MKL_SPARE_BYTES = 8 << 20
 
 
@@ -22,30 +24,15 @@ def has_mkl() -> bool:
     return torch.backends.mkl.is_available() and has_onednn() and not MKL.obstacle()
 
 
-def pack_for_convolution(
-    weight: Tensor,
-    shape: Sequence[int],
-    padding: list[int],
-    stride: list[int],
-    dilation: list[int],
-    groups: int,
-) -> Tensor:
-    pack = torch.ops.mkldnn._reorder_convolution_weight
-    return pack(weight.contiguous(), padding, stride, dilation, groups, list(shape))
+def pack_for_convolution(weight: Tensor, shape: Sequence[int], settings: Settings) -> Tensor:
+    """For an input of this shape."""
+    return torch.ops.mkldnn._reorder_convolution_weight(weight.contiguous(), *settings, list(shape))
 
 
-def convolution(
-    x: Tensor,
-    packed: Tensor,
-    bias: Tensor | None,
-    padding: list[int],
-    stride: list[int],
-    dilation: list[int],
-    groups: int,
-) -> Tensor:
+def convolution(settings: Settings, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     """The result has its channels last."""
     convolve = torch.ops.mkldnn._convolution_pointwise.default
-    return convolve(x, packed, bias, padding, stride, dilation, groups, "none", [], "")
+    return convolve(x, packed, bias, *settings, "none", [], "")
 
 
 def pack_for_linear(weight: Tensor) -> Tensor:

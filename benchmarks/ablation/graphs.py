@@ -69,9 +69,7 @@ ABLATIONS = {
     "attention kernel": lambda: by_torch(nodes.Attention),
     "pool kernel": lambda: by_torch(nodes.Pool),
     "bilinear kernel": lambda: by_torch(nodes.Bilinear),
-    "repeat kernel": lambda: by_torch(nodes.Repeat),
     "join kernel": lambda: by_torch(nodes.Join),
-    "pad kernel": lambda: by_torch(nodes.Pad),
 }
 _CONTEXTS = dict.fromkeys((WHOLE, CONTROL), contextlib.nullcontext) | ABLATIONS
 

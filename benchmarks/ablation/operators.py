@@ -38,7 +38,7 @@ COVER = cover_of(is_inner=True)
 # Rows list these strategies, but no call on the CPU is offered them.
 NEVER_PROPOSED = {
     ("convolution", "mkl"),
-    ("bmm", "relayout"),
+    *((x, "relayout") for x in ("mm", "bmm", "addmm", "_addmm_activation")),
     *((x, y) for x in ("mm", "addmm", "_addmm_activation") for y in ("winograd", "depthwise")),
 }
 

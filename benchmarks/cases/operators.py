@@ -168,7 +168,7 @@ for _row, _function in _ALONG_AN_AXIS.items():
     add(_row, _function, _AXES)
 # The strategy `across` has no kernel for half precision, which leaves the others a chance.
 _HALVES = {"down a bfloat16 matrix": lambda: (randn(1024, 1024).bfloat16(), 0)}
-for _row in ("argmax", "argmin", "max.dim", "min.dim", "cummax", "cummin", "cumsum"):
+for _row in ("argmax", "argmin", "cummax", "cummin"):
     add(_row, _ALONG_AN_AXIS[_row], _HALVES)
 
 
@@ -192,15 +192,9 @@ def indexed(x, dim, count):
     return x, dim, torch.randint(x.size(dim), (count,)), randn(shape)
 
 
-def spread(index, dim, source):
-    return index.view(-1, *[1] * (source.dim() - 1 - dim)).expand_as(source)
-
-
-def by_elements(name, *rest):
-    def run(x, dim, index, source):
-        return getattr(x, name)(dim, spread(index, dim, source).contiguous(), source, *rest)
-
-    return run
+def scatter_maxima(x, dim, index, source):
+    each = index.view(-1, *[1] * (source.dim() - 1 - dim)).expand_as(source)
+    return x.scatter_reduce(dim, each.contiguous(), source, "amax")
 
 
 def put(x, dim, index, source):
@@ -217,14 +211,10 @@ _INDEXED = {
 _TABLES = {"transposed embedding": lambda: indexed(weight(96, 30000).T, 0, 8192)}
 add("index_select", lambda x, dim, index, _: x.index_select(dim, index), _INDEXED | _TABLES)
 add("index.Tensor", lambda x, dim, i, _: x[(slice(None),) * dim + (i,)], _INDEXED | _TABLES)
-add("gather", lambda x, dim, i, like: x.gather(dim, spread(i, dim, like).contiguous()), _INDEXED)
 add("_index_put_impl_", put, _INDEXED)
 for _name in ("index_add", "index_add_", "index_copy", "index_copy_"):
     add(_name, getattr(torch.Tensor, _name), _INDEXED)
-for _end in ("", "_"):
-    add(f"scatter{_end}.src", by_elements(f"scatter{_end}"), _INDEXED)
-    add(f"scatter_add{_end}", by_elements(f"scatter_add{_end}"), _INDEXED)
-    add(f"scatter_reduce{_end}.two", by_elements(f"scatter_reduce{_end}", "amax"), _INDEXED)
+add("scatter_reduce.two", scatter_maxima, _INDEXED)
 
 # Pooling, interpolation and norms, each with the channels first and last.
 
@@ -248,17 +238,15 @@ add("adaptive_max_pool2d", nn.AdaptiveMaxPool2d(7), _IMAGES)
 add("adaptive_max_pool3d", nn.AdaptiveMaxPool3d(4), _VOLUMES)
 add("avg_pool2d avg_pool2d_backward", trained(nn.AvgPool2d(2)), _IMAGES)
 add("avg_pool3d", nn.AvgPool3d(2), _VOLUMES)
-add("_adaptive_avg_pool2d", nn.AdaptiveAvgPool2d(7), _IMAGES)
-add("_adaptive_avg_pool2d_backward", trained(nn.AdaptiveAvgPool2d(14)), _IMAGES)
 add("_adaptive_avg_pool3d", nn.AdaptiveAvgPool3d(4), _VOLUMES)
 
 _IMAGES_TO_ENLARGE, _VOLUMES_TO_ENLARGE = layouts(2, 64, 40, 40), layouts(1, 16, 12, 24, 24)
 for _kind in ("nearest2d", "nearest3d", "bilinear2d", "bicubic2d", "trilinear3d"):
     _function = partial(F.interpolate, scale_factor=2, mode=_kind[:-2])
     _inputs = _IMAGES_TO_ENLARGE if "2d" in _kind else _VOLUMES_TO_ENLARGE
-    add(f"upsample_{_kind} upsample_{_kind}_backward", trained(_function), _inputs)
-_shrink = partial(F.interpolate, size=24, mode="bilinear", antialias=True)
-add("_upsample_bilinear2d_aa", _shrink, _IMAGES)
+    add(f"upsample_{_kind}", _function, _inputs)
+    if _kind != "nearest2d":
+        add(f"upsample_{_kind}_backward", trained(_function), _inputs)
 
 
 def batch_norm(x):

@@ -164,7 +164,7 @@ def test_altered_recipes(name, monkeypatch, results):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["3x3", "depthwise", "addmm"])
+@pytest.mark.parametrize("name", ["3x3", "depthwise", "mm"])
 def test_methods_decline_half_precision_or_are_right(name, dtype, monkeypatch):
     call = Planted(monkeypatch, *layers(dtype)[name])
     for method in HOST.lowerings[Layer]:

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -199,7 +200,11 @@ class Reader:
             return self._add(plain)
         if is_pure and (folded := constants.folded(name_of(node), plain, self._max_steps)):
             return self._add(folded)
-        if name_of(node) in _ANY_LAYOUT and form.dtype == torch.float32 and not _is_nearest(node):
+        if (
+            name_of(node) in _ANY_LAYOUT
+            and form.dtype == torch.float32
+            and not _picks_by_layout(node)
+        ):
             plain.op = replace(plain.op, layout="any")
         return self._add(_recognised(plain_name(node), args, kwargs, plain) or plain)
 
@@ -258,9 +263,12 @@ def _changes_view(node: fx.Node) -> bool:
     return found is not None and name_of(node) != "detach_" and changes_view(found)
 
 
-def _is_nearest(node: fx.Node) -> bool:
-    """Each layout has its own kernel for this, and they may pick different pixels."""
-    return name_of(node) == "interpolate" and "nearest" in argument(node, 3, "mode", "nearest")
+def _picks_by_layout(node: fx.Node) -> bool:
+    """Each layout has its own kernel for nearest pixels. They agree where the ratio is exact."""
+    if name_of(node) != "interpolate" or "nearest" not in argument(node, 3, "mode", "nearest"):
+        return False
+    given = argument(node, 2, "scale_factor")
+    return not all(x in (2, 4, 8, 16) for x in (given if isinstance(given, Sequence) else [given]))
 
 
 def _plain(node: fx.Node, args: Any, kwargs: Any, form: Form | None) -> Node:

@@ -264,12 +264,10 @@ def _interpolate(
     antialias: bool = False,
 ) -> Found:
     factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * 2
-    if mode == "bilinear" and not antialias:
-        given = (None, None) if recompute_scale_factor else tuple(factors)
-        is_fixed = all(type(factor) in (int, float, type(None)) for factor in given)
-        return (nodes.Bilinear(given, bool(align_corners)), [input]) if is_fixed else None
-    is_exact = all(factor in (None, 1, 2, 4, 8, 16) for factor in factors)
-    return (nodes.Repeat(), [input]) if mode == "nearest" and is_exact else None
+    given = (None, None) if recompute_scale_factor else tuple(factors)
+    is_fixed = all(type(factor) in (int, float, type(None)) for factor in given)
+    is_usual = mode == "bilinear" and not antialias and is_fixed
+    return (nodes.Bilinear(given, bool(align_corners)), [input]) if is_usual else None
 
 
 @recognises("cat", "concat", "concatenate")

@@ -200,22 +200,6 @@ def _pool(builder: GraphBuilder, node: Node) -> Window:
     return builder.reshaped(out, shape) if out else _by_torch(builder, node, "any")
 
 
-def _repeat(builder: GraphBuilder, node: Node) -> Window:
-    """A copy from a view that reads each pixel several times."""
-    x, shape = builder.windows[node.inputs[0]], builder.shape(node)
-    factors = [divmod(wanted, size) for wanted, size in zip(shape[2:], x.shape[2:], strict=True)]
-    if any(rest or factor.bit_count() != 1 for factor, rest in factors):
-        return _by_torch(builder, node)
-    out = builder.new(shape, x.dtype, _order(x))
-    sizes, reads, writes = list(shape[:2]), list(x.strides[:2]), list(out.strides[:2])
-    for dim, (factor, _) in enumerate(factors, 2):
-        sizes += x.shape[dim], factor
-        reads += x.strides[dim], 0
-        writes += out.strides[dim] * factor, out.strides[dim]
-    builder.copy(viewed(x, sizes, reads), viewed(out, sizes, writes))
-    return out
-
-
 def _bilinear(builder: GraphBuilder, node: Node) -> Window:
     """Along an axis that keeps its size, some of torch's kernels ignore the factor."""
     x, op, shape = builder.windows[node.inputs[0]], node.op, builder.shape(node)
@@ -238,14 +222,6 @@ def _join(builder: GraphBuilder, node: Node) -> Window:
     return out
 
 
-def _pad(builder: GraphBuilder, node: Node) -> Window:
-    margins: Any = [builder.sizes.values(pair) for pair in node.op.margins]
-    if min(map(min, margins)) < 0:
-        return _by_torch(builder, node, "any")
-    x = builder.windows[node.inputs[0]]
-    return builder.padded(x, margins, _order(x))
-
-
 EMITTERS: dict[type, Callable[[GraphBuilder, Node], Window]] = {
     Affine: lambda builder, node: builder.windows[node.inputs[-1]],  # Its layer reads its inputs.
     nodes.Folded: _folded,
@@ -258,8 +234,7 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Window]] = {
     nodes.Attention: _attention,
     nodes.WrittenAttention: _written_attention,
     nodes.Pool: _pool,
-    nodes.Repeat: _repeat,
     nodes.Bilinear: _bilinear,
     nodes.Join: _join,
-    nodes.Pad: _pad,
+    nodes.Pad: lambda builder, node: _by_torch(builder, node, "any"),
 }

@@ -10,3 +10,4 @@ TABLE: dict[str, Operator] = {
     for module in pkgutil.iter_modules(__path__)
     for operator in importlib.import_module(f"{__name__}.{module.name}").OPERATORS
 }
+STRATEGY_NAMES = {"native", *(each.name for row in TABLE.values() for each in row.strategies)}

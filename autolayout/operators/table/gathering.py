@@ -41,11 +41,6 @@ OPERATORS = [
         weights=("self",),
     ),
     Operator(
-        "gather",
-        lambda x, dim, index: index.numel() >= LONG_FROM,
-        (moved_axis(("self", "index")), relayout(["self"])),
-    ),
-    Operator(
         "index.Tensor",
         _indexes_many,
         (by_slices(_indexing), by_elements(_indexing), relayout(["self"])),

@@ -20,23 +20,17 @@ def _orders_for_nearest(site: Site, rank: int) -> list[Order]:
     return _orders(site, rank)
 
 
-def _rows(name: str) -> list[Operator]:
-    orders = _orders_for_nearest if "nearest" in name else _orders
-    return [
-        Operator(
-            name + suffix,
-            larger_than(1 << 14),
-            (relayout([tensor], orders),),
-            sizes=("output_size", "input_size"),
-            terms=lambda site: 64,
-        )
-        for suffix, tensor in (("", "self"), ("_backward", "grad_output"))
-    ]
+def _row(name: str) -> Operator:
+    tensor = "grad_output" if "backward" in name else "self"
+    return Operator(
+        f"upsample_{name}",
+        larger_than(1 << 14),
+        (relayout([tensor], _orders_for_nearest if "nearest" in name else _orders),),
+        sizes=("output_size", "input_size"),
+        terms=lambda site: 64,
+    )
 
 
-_KINDS = ("nearest2d", "nearest3d", "bilinear2d", "bicubic2d", "trilinear3d")
+_KINDS = ("nearest3d", "bilinear2d", "bicubic2d", "trilinear3d")
 
-OPERATORS = [
-    *(row for kind in _KINDS for row in _rows(f"upsample_{kind}")),
-    *_rows("_upsample_bilinear2d_aa")[:1],
-]
+OPERATORS = [_row(name) for name in ("nearest2d", *_KINDS, *(f"{x}_backward" for x in _KINDS))]

@@ -41,7 +41,6 @@ OPERATORS = [
     *(_row(f"max_pool{n}d_with_indices", ["self"], has_indices=True) for n in (2, 3)),
     *(_row(f"adaptive_max_pool{n}d", ["self"], has_indices=True) for n in (2, 3)),
     *(_row(f"avg_pool{n}d", ["self"]) for n in (2, 3)),
-    *(_row(f"_adaptive_avg_pool{n}d", ["self"]) for n in (2, 3)),
+    _row("_adaptive_avg_pool3d", ["self"]),
     _row("avg_pool2d_backward", ["self", "grad_output"]),
-    _row("_adaptive_avg_pool2d_backward", ["self", "grad_output"]),
 ]

@@ -92,12 +92,13 @@ def _epilogue(site: Site) -> Epilogue | None:
 
 
 def _other_weight_orders(site: Site, rank: int) -> list[Order]:
-    """On the CPU, only a kept copy of a weight can repay itself."""
-    is_worth_it = not site.target.is_host or (
-        "mat2" in site.steady and not is_float32_on_host(site)
-    )
+    """On the CPU, not even a kept copy of a weight repays its checksum."""
     by_rows = tuple(range(rank))
-    return [by_rows, (*by_rows[:-2], rank - 1, rank - 2)] if is_worth_it and rank > 1 else []
+    return (
+        [by_rows, (*by_rows[:-2], rank - 1, rank - 2)]
+        if rank > 1 and not site.target.is_host
+        else []
+    )
 
 
 def _row(name: str, left: str) -> Operator:

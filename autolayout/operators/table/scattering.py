@@ -6,10 +6,8 @@ from torch import Tensor
 
 from autolayout.operators.rules.indices import Along, by_elements, by_slices, only_index
 from autolayout.operators.rules.moved_axis import axis_of, moved_axis
-from autolayout.operators.rules.relayout import relayout
 from autolayout.operators.site import Operator, Site, Strategy
 from autolayout.operators.table.gathering import LONG_FROM
-from autolayout.support.strides import Order, memory_order
 
 
 def _has_large_source(x: Tensor, dim: int, index: Tensor, source: Tensor, *_: Any) -> bool:
@@ -30,14 +28,6 @@ def _put(site: Site) -> Along | None:
     return None if found is None else Along(*found, "values", site["accumulate"])
 
 
-def _source_orders(site: Site, rank: int) -> list[Order]:
-    """As `self` lies, or with the axis innermost."""
-    dim = axis_of(site)
-    if dim is None or rank != site["self"].dim() or not site.target.is_host:
-        return []
-    return list({memory_order(site["self"]): 0, (*(d for d in range(rank) if d != dim), dim): 0})
-
-
 def _row(name: str, *strategies: Strategy, is_long: Any = _has_large_source) -> Operator:
     """Trials add noise to a scratch copy, so that a wrong place would show."""
     return Operator(
@@ -50,22 +40,13 @@ def _row(name: str, *strategies: Strategy, is_long: Any = _has_large_source) -> 
     )
 
 
-_ALL = ("self", "index", "src")
-
 OPERATORS = [
     *(_row(name, by_elements(_listed)) for name in ("index_add_", "index_copy_")),
     *(
         _row(name, by_elements(_listed), moved_axis(("self", "source"), (0,), on_any_device=False))
         for name in ("index_add", "index_copy")
     ),
-    *(
-        _row(name, moved_axis(_ALL, on_any_device=False))
-        for name in ("scatter.src", "scatter_add", "scatter_reduce.two")
-    ),
-    *(
-        _row(name, relayout(["src"], _source_orders))
-        for name in ("scatter_.src", "scatter_add_", "scatter_reduce_.two")
-    ),
+    _row("scatter_reduce.two", moved_axis(("self", "index", "src"), on_any_device=False)),
     _row(
         "_index_put_impl_",
         by_slices(_put),

@@ -78,17 +78,13 @@ def _convolution(builder: Builder, layer: Layer) -> Window:
     bias = layer.bias and builder.laid_out(layer.bias, (0,))
     shape = [size for dim, size in enumerate(layer.shape) if dim != 2 or not flat]
     like = dense(shape, x.dtype, order)
-    out = builder.call(named(_convolve, settings), (x, packed, bias), like)
+    out = builder.call(named(torch_libraries.convolution, settings), (x, packed, bias), like)
     return finished(builder, layer, with_ones(out, 2, flat))
 
 
 def _pack_for_convolution(shape: Sizes, settings: Any, weight: Tensor) -> Tensor:
     require_finite(weight)
-    return torch_libraries.pack_for_convolution(weight, shape, *settings)
-
-
-def _convolve(settings: Any, *tensors: Any) -> Tensor:
-    return torch_libraries.convolution(*tensors, *settings)
+    return torch_libraries.pack_for_convolution(weight, shape, settings)
 
 
 def _kept(builder: Builder, weight: Window, key: Hashable, pack: Call, nbytes: int = 0) -> Window:

@@ -22,7 +22,6 @@ OURS = {
     "avg_pool": lambda m, x: F.avg_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 3, 2, 1, False, False),
     "global_pool": lambda m, x: x * F.hardsigmoid(F.adaptive_avg_pool2d(x, 1)),
     "mean": lambda m, x: x.mean((2, 3)),
-    "nearest": lambda m, x: F.interpolate(x, scale_factor=2),
     "bilinear": lambda m, x: F.interpolate(x, (13, 7), mode="bilinear"),
     "corners": lambda m, x: F.interpolate(x, (1, 31), mode="bilinear", align_corners=True),
     "factors": lambda m, x: F.interpolate(x, None, (1.7, 0.45), "bilinear"),
@@ -85,6 +84,7 @@ def written_into_a_new_tensor(m, x):
 
 
 TORCHS = {
+    "doubled": lambda m, x: F.interpolate(x, scale_factor=2),
     "softmax": lambda m, x: x.softmax(1),
     "two_results": lambda m, x: x.max(1),
     "bicubic": lambda m, x: F.interpolate(x, (13, 7), mode="bicubic"),

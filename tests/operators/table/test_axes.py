@@ -78,12 +78,10 @@ ON_IMAGES = {
     "adaptive_max_pool3d": lambda x: F.adaptive_max_pool3d(x.unflatten(1, (2, -1)), 2),
     "avg_pool2d avg_pool2d_backward": lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
     "avg_pool3d": lambda x: F.avg_pool3d(x.unflatten(1, (2, -1)), 2),
-    "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward": lambda x: F.adaptive_avg_pool2d(x, 4),
     "_adaptive_avg_pool3d": lambda x: F.adaptive_avg_pool3d(x.unflatten(1, (2, -1)), 2),
-    "upsample_nearest2d upsample_nearest2d_backward": lambda x: F.interpolate(x, scale_factor=2),
+    "upsample_nearest2d": lambda x: F.interpolate(x, scale_factor=2),
     "upsample_nearest3d": lambda x: F.interpolate(x.unflatten(1, (2, -1)), scale_factor=2),
     "upsample_bilinear2d": lambda x: F.interpolate(x, (13, 5), mode="bilinear"),
-    "_upsample_bilinear2d_aa": lambda x: F.interpolate(x, 5, mode="bilinear", antialias=True),
     "upsample_bicubic2d": lambda x: F.interpolate(x, scale_factor=1.5, mode="bicubic"),
     "upsample_trilinear3d": lambda x: F.interpolate(x.unflatten(1, (2, -1)), 7, mode="trilinear"),
     "native_batch_norm native_batch_norm_backward": _batch_norm,
@@ -124,25 +122,19 @@ def _indexed_calls(x, dim, index, source):
     each = index.view(-1, *[1] * (x.dim() - 1 - dim)).expand_as(source)
     return [
         x.index_select(dim, index),
-        x.gather(dim, each.contiguous()),
         x[_at(dim, index)],
         x[_at(dim, -1 - index)],
         x.index_add(dim, index, source),
         x.index_copy(dim, index, source),
-        x.scatter(dim, each.contiguous(), source),
-        x.scatter_add(dim, each, source),
         x.scatter_reduce(dim, each, source, "amax"),
         _in_place(x, lambda y: y.index_add_(dim, index, source)),
         _in_place(x, lambda y: y.index_copy_(dim, index, source)),
-        _in_place(x, lambda y: y.scatter_(dim, each, source)),
-        _in_place(x, lambda y: y.scatter_add_(dim, each, source)),
-        _in_place(x, lambda y: y.scatter_reduce_(dim, each, source, "amin")),
         _in_place(x, lambda y: y.index_put_([index], source, True)) if dim == 0 else None,
         _in_place(x, lambda y: y.__setitem__(_at(dim, torch.arange(2)), source.narrow(dim, 0, 2))),
     ]
 
 
-def test_indexing_gathering_and_scattering():
+def test_indexing_and_scattering():
     ran = set()
     for seed in range(16):
         rng = random.Random(seed)
@@ -151,5 +143,5 @@ def test_indexing_gathering_and_scattering():
         index = torch.randint(shape[dim], (7,))
         source = values([7 if d == dim else n for d, n in enumerate(shape)], rng)
         ran |= check(lambda args=(x, dim, index, source): _indexed_calls(*args))
-    wanted = {name for name in TABLE if name.startswith(("index", "_index", "gather", "scatter"))}
+    wanted = {name for name in TABLE if name.startswith(("index", "_index", "scatter"))}
     assert operators_in(ran) >= wanted
