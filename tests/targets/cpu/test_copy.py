@@ -27,8 +27,8 @@ def any_bits(shape, dtype):
 @pytest.mark.parametrize(("source", "target"), PAIRS, ids=str)
 def test_it_gives_the_bits_of_torchs_copy(source, target, shared_kernels):
     rng = random.Random(str(source))
-    for _ in range(40):
-        shape = [rng.choice((1, 2, 3, 3, 16, 17, 70)) for _ in range(rng.randint(1, 3))]
+    for _ in range(60):
+        shape = [rng.choice((1, 2, 3, 3, 5, 9, 16, 17, 70, 131)) for _ in range(rng.randint(1, 3))]
         x = any_bits([2 * size for size in shape], source)
         x = x[tuple(rng.choice((slice(n), slice(n), slice(0, None, 2))) for n in shape)]
         x = x.permute(rng.sample(range(x.dim()), x.dim()))

@@ -68,10 +68,10 @@ template <class T> struct Scalar {
   typedef T V;
   static constexpr int W = 1;
   template <class S> INLINE V splat(const S* p) { return value(*p); }
-  INLINE V load(const T* p) { return *p; }
+  template <class S> INLINE V load(const S* p) { return value(*p); }
+  template <class S> INLINE V gather(const S* p, Index) { return value(*p); }
   INLINE void store(T* p, V v) { *p = v; }
 };
-template <int S, class T> INLINE void transpose(Scalar<T>, T*) {}
 
 // As many real numbers as there are indices I: 0, 1, 2 and so on.
 template <class T, int... I> struct Real {

@@ -1,7 +1,7 @@
 """Copies between layouts, by `copy.h`. It can widen half precision on the way."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,12 +9,14 @@ from autolayout.program.costs import Rates
 from autolayout.program.operations import Launch
 from autolayout.program.windows import Window, merged
 from autolayout.support.dtypes import HALF_DTYPES
-from autolayout.support.strides import order_of
+from autolayout.support.strides import even_blocks, order_of
 from autolayout.targets.cpu.routines.routine import Parameters, Routine, Source, lanes, threads_for
 
-_Seven = tuple[int, int, int, int, int, int, int]
-_RANK = 7
-_BLOCK = 8192  # Elements in a task.
+_LOOPS = 10  # As in the header.
+_Loops = tuple[int, int, int, int, int, int, int, int, int, int]
+_Pair = tuple[int, int]  # For the rows and the columns.
+_TASK = 8192  # Elements.
+_SIDE = 64  # Of a block that is transposed.
 _SECONDS_PER_ELEMENT = 4e-10
 # By the size of an element.
 _MOVED_AS = {
@@ -27,11 +29,16 @@ _MOVED_AS = {
 
 
 class _Parameters(NamedTuple):
-    sizes: _Seven
-    source: _Seven
-    target: _Seven
-    block_rows: int
-    block_columns: int
+    sizes: _Pair
+    source: _Pair
+    target: _Pair
+    block: _Pair
+    loops: _Pair  # Those that count their blocks.
+    turns: _Loops
+    source_steps: _Loops
+    target_steps: _Loops
+    all_blocks: int
+    task_blocks: int
 
 
 class _Dim(NamedTuple):
@@ -46,7 +53,8 @@ SOURCE = Source("copy", _Parameters, 2, ("squares",))
 class _Timed(Parameters):
     def seconds(self, kernel: Routine, rates: Rates) -> float:
         each = _SECONDS_PER_ELEMENT / self.threads + 2 / rates.elements
-        return math.prod(self.values.sizes) * each
+        values = self.values
+        return values.all_blocks * math.prod(values.block) * each
 
 
 def routine_for(source: torch.dtype, target: torch.dtype) -> Routine | None:
@@ -65,21 +73,35 @@ def launch_of(source: Window | None, target: Window, threads: int | None = None)
     columns = dims.pop()
     rows = min(dims[::-1], key=lambda dim: abs(dim.source) or math.inf, default=_Dim(1, 0, 0))
     transposes = rows.source == 1 and columns.source != 1
-    rows = rows if transposes or not dims else dims[-1]
+    if dims and not transposes:  # Each row is a stream on one side, and few streams are faster.
+        rows = min(dims[-1], rows, key=lambda dim: dim.size)
     outer = [dim for dim in dims if dim is not rows]
-    if kernel is None or len(outer) > _RANK - 2:
+    if kernel is None or len(outer) > _LOOPS - 2:
         return None
-    if transposes and columns.source > rows.target:
-        block_columns = min(columns.size, 64)
-        block_rows = _BLOCK // block_columns // 16 * 16
-    elif transposes:
-        block_rows = min(rows.size, 64)
-        block_columns = _BLOCK // block_rows // 16 * 16
-    else:
-        block_columns = min(columns.size, _BLOCK)
-        block_rows = _BLOCK // block_columns
-    dims = [*[_Dim(1, 0, 0)] * (_RANK - 2 - len(outer)), *outer, rows, columns]
-    sizes, from_strides, to_strides = zip(*dims, strict=True)
-    parameters = _Parameters(sizes, from_strides, to_strides, block_rows, block_columns)
-    wanted = threads_for(math.prod(sizes))
+    width = even_blocks(columns.size, _SIDE if transposes else _TASK, min(columns.size, 16))
+    height = even_blocks(rows.size, _TASK // max(width, _SIDE * transposes), min(rows.size, 16))
+    # The kernel finds a block's rows and columns from the turns of their loops, which move nothing.
+    loops = [
+        (_Dim(-(-dim.size // step), 0, 0), step * _nearness(dim))
+        for dim, step in ((rows, height), (columns, width))
+    ]
+    loops += [(dim, _nearness(dim)) for dim in reversed(outer)]
+    ranks = sorted(range(len(loops)), key=lambda at: loops[at][1])
+    turns = zip(
+        *[loops[at][0] for at in ranks], *[_Dim(1, 0, 0)] * (_LOOPS - len(loops)), strict=True
+    )
+    count = math.prod([dim.size for dim, _ in loops])
+    given: Any = (
+        *zip(rows, columns, strict=True),
+        (height, width),
+        (ranks.index(0), ranks.index(1)),
+        *turns,
+    )
+    parameters = _Parameters._make((*given, count, max(_TASK // (height * width), 1)))
+    wanted = threads_for(math.prod(target.shape))
     return Launch((source, target), kernel, _Timed(min(wanted, threads or wanted), parameters))
+
+
+def _nearness(dim: _Dim) -> int:
+    """Loops with short steps on either side go innermost, so that a cache line is used up."""
+    return min(abs(dim.source) or dim.target, dim.target)

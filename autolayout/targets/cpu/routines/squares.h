@@ -1,8 +1,8 @@
-// Transposes squares of W by W elements in registers.
+// Transposes a square of as many elements each way as a register has lanes.
 
-template <class U> INLINE void copy_square(T* to, Index to_step, const U* from, Index from_step) {
-  V v[W];
-  UNROLLED for (int i = 0; i < W; i++) v[i] = L::load(from + i * from_step);
-  transpose<W / 2>(L{}, v);
-  UNROLLED for (int i = 0; i < W; i++) L::store(to + i * to_step, v[i]);
+template <class Lanes = L, class U> INLINE void copy_square(T* to, Index to_step, const U* from, Index from_step) {
+  typename Lanes::V v[Lanes::W];
+  UNROLLED for (int i = 0; i < Lanes::W; i++) v[i] = Lanes::load(from + i * from_step);
+  transpose<Lanes::W / 2>(Lanes{}, v);
+  UNROLLED for (int i = 0; i < Lanes::W; i++) Lanes::store(to + i * to_step, v[i]);
 }
