@@ -83,8 +83,8 @@ def make_binder(equation: Equation, operands: tuple[Operand, ...], options: Opti
         path, plain_order = optimize, plain_order and not equation.suits_torch
     limit = options.memory_limit or current().memory_limit
     limited = (limit or _NO_LIMIT) != _NO_LIMIT
-    keep_workspace = not (limited and options.group)
-    return Binder(problem, path, plain_order, keep_workspace, limited, limit=limit or DEFAULT_LIMIT)
+    keep_arena = not (limited and options.group)
+    return Binder(problem, path, plain_order, keep_arena, limited, limit=limit or DEFAULT_LIMIT)
 
 
 def _common_dtype(

@@ -185,9 +185,8 @@ def _copy(self: nn.Module) -> nn.Module:
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    if (
-        origin := origin_of(self)
-    ) is None:  # A library gave it a subclass of ours, as `parametrize` does.
+    origin = origin_of(self)
+    if origin is None:  # A library gave it a subclass of ours, as `parametrize` does.
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin

@@ -1,4 +1,4 @@
-"""Host memory that is kept between calls: one workspace, and results that nobody holds any more.
+"""Host memory that is kept between calls: one arena, and results that nobody holds any more.
 
 The system hands out big blocks as fresh pages, and touching those can take longer than the whole
 contraction. The storages are torch's own, so a result is an ordinary, resizable tensor.
@@ -18,13 +18,13 @@ from autolayout.program.windows import Window
 from autolayout.support.lazy import lazy
 from autolayout.torch_api.tensors import tensors_on_storage
 
-MAX_WORKSPACE_BYTES = 128 << 20
+MAX_ARENA_BYTES = 128 << 20
 RECYCLED_FROM_BYTES = 1 << 20
 MAX_RECYCLED_BYTES = 256 << 20
 _MAX_BLOCKS = 48
 
 
-class Workspace(dict[torch.dtype, Tensor]):
+class ArenaMemory(dict[torch.dtype, Tensor]):
     """One buffer, as a flat tensor of whichever dtype is asked for."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
@@ -39,7 +39,7 @@ class Workspace(dict[torch.dtype, Tensor]):
 
     @lazy
     def may_stay(self) -> bool:
-        return self.nbytes <= MAX_WORKSPACE_BYTES and can_spare(self.nbytes)
+        return self.nbytes <= MAX_ARENA_BYTES and can_spare(self.nbytes)
 
     def __missing__(self, dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
@@ -48,24 +48,24 @@ class Workspace(dict[torch.dtype, Tensor]):
 
 
 # A call takes the buffer out while it runs, so no two threads share it.
-_kept: list[Workspace] = []
+_kept: list[ArenaMemory] = []
 
 
-def borrow(nbytes: int, device: torch.device) -> Workspace:
+def borrow(nbytes: int, device: torch.device) -> ArenaMemory:
     """The kept buffer if it is free and large enough, else a new one."""
     try:
-        workspace = _kept.pop()
+        arena = _kept.pop()
     except IndexError:
-        return Workspace(nbytes, device)
-    if workspace.nbytes >= nbytes:
-        return workspace
-    del workspace  # Free it before its successor is allocated.
-    return Workspace(nbytes, device)
+        return ArenaMemory(nbytes, device)
+    if arena.nbytes >= nbytes:
+        return arena
+    del arena  # Free it before its successor is allocated.
+    return ArenaMemory(nbytes, device)
 
 
-def give_back(workspace: Workspace) -> None:
-    if workspace.may_stay:
-        _kept[:] = [workspace]
+def give_back(arena: ArenaMemory) -> None:
+    if arena.may_stay:
+        _kept[:] = [arena]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -124,9 +124,9 @@ def new_result(result: Window, device: torch.device, recycle: bool) -> Tensor:
     return tensor
 
 
-def keep_only(workspace_bytes: int, result_bytes: int) -> None:
+def keep_only(arena_bytes: int, result_bytes: int) -> None:
     """Before a call under a limit: give up what is kept beyond that call's own needs."""
-    if any(kept.nbytes >= workspace_bytes + ALIGNMENT for kept in _kept[:]):
+    if any(kept.nbytes >= arena_bytes + ALIGNMENT for kept in _kept[:]):
         _kept.clear()
     _blocks[:] = [[block for block in _take() if block.nbytes == result_bytes][-1:]]
 

@@ -16,7 +16,7 @@ from autolayout.program.program import Packed, Program, Role
 from autolayout.program.windows import Window
 from autolayout.support.lazy import lazy
 from autolayout.targets import calls, kept_memory
-from autolayout.targets.kept_memory import Workspace
+from autolayout.targets.kept_memory import ArenaMemory
 from autolayout.targets.lookup import target_for
 from autolayout.targets.target import Action, Slots
 
@@ -58,7 +58,7 @@ class Runner:
         self.target.load(self.kernels())
 
     def __call__(
-        self, inputs: Sequence[Tensor], out: Tensor | None = None, arena: Workspace | None = None
+        self, inputs: Sequence[Tensor], out: Tensor | None = None, arena: ArenaMemory | None = None
     ) -> Any:
         """`out` takes the only result, and must have its strides."""
         blank, allocators, actions, collect = self._bound
@@ -69,7 +69,7 @@ class Runner:
         for slot, allocate in allocators:
             slots[slot] = allocate() if out is None else out
         if borrows := arena is None and (nbytes := self.program.arena.nbytes):
-            arena = (kept_memory.borrow if self._keeps_arena else Workspace)(nbytes, self.device)
+            arena = (kept_memory.borrow if self._keeps_arena else ArenaMemory)(nbytes, self.device)
         slots[-1] = arena
         for action in actions:
             action(slots)

@@ -23,7 +23,7 @@ def device(cache_dir):
     elif not torch.cuda.is_available():
         pytest.skip("needs CUDA")
     else:
-        for dtype in (torch.float32, torch.float16):  # cuBLAS allocates its workspace once.
+        for dtype in (torch.float32, torch.float16):  # cuBLAS allocates its arena once.
             torch.ones(64, 64, dtype=dtype, device="cuda").matrix_power(2)
     forget_bindings()
     context._machine.cache_clear()

@@ -37,7 +37,7 @@ class Binder:
     problem: Problem
     torch_path: Path
     plain_order: bool  # The result has torch's own stride order, and is ours to allocate.
-    keep_workspace: bool
+    keep_arena: bool
     limited: bool = False  # The user has set a limit, which kept memory counts against.
     has_out: bool = False
     bucket: Bucket | None = None
@@ -82,7 +82,7 @@ class Binder:
         if split or not self.problem.is_local():
             path = recipe.path or self.torch_path
             return self.chunked(recipe, in_convertible_blocks(self.problem, path, split))
-        return Whole(self.problem, self.lowered(recipe), self.keep_workspace and bool(recipe.steps))
+        return Whole(self.problem, self.lowered(recipe), self.keep_arena and bool(recipe.steps))
 
     def chunked(self, recipe: Recipe, split: Split) -> Chunked:
         # In float16, the sum of one chunk can overflow where the whole sum does not.
@@ -95,7 +95,7 @@ class Binder:
                 chunk = replace(chunk, dtype=torch.float32)
             return Whole(chunk, replace(self, problem=chunk, plain_order=False).lowered(recipe))
 
-        return Chunked(self.problem, split, make_inner, self.keep_workspace)
+        return Chunked(self.problem, split, make_inner, self.keep_arena)
 
     def fitted(self, recipe: Recipe, allowed: int | None, avoid: str = "") -> tuple[Recipe, Runner]:
         """The recipe, with its chunks cut down until it needs at most `allowed` bytes."""

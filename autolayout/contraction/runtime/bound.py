@@ -47,7 +47,7 @@ class Bound:
 
     def _safer(self) -> Runner | None:
         """Torch's own steps or, if those are out of reach, ours in double precision."""
-        binder = replace(self.binder, plain_order=False, keep_workspace=False)
+        binder = replace(self.binder, plain_order=False, keep_arena=False)
         problem, path = binder.problem, self.recipe.path or binder.torch_path
         allowed = backend_for(problem.device).allowed_bytes(binder.limit)
         summed = "".join(problem.sizes.keys() - set(problem.result.labels))
@@ -69,7 +69,7 @@ class Bound:
     def run(self, operands: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         if self.binder.limited:
             allocated = self.binder.problem.result.nbytes() if out is None else 0
-            kept_memory.keep_only(self.runner.workspace_bytes, allocated)
+            kept_memory.keep_only(self.runner.arena_bytes, allocated)
         try:
             return self.runner(operands, out)
         except own(RuntimeError, MemoryError) as error:
@@ -87,7 +87,7 @@ class Bound:
 
         Mostly something else is large just now, and the next call will find room again.
         """
-        binder, runner = replace(self.binder, keep_workspace=False), self.runner
+        binder, runner = replace(self.binder, keep_arena=False), self.runner
         recipe, result = self.recipe.without_kernels(), binder.problem.result
         most = _MAX_FURTHER_CHUNKS + chunk_count(binder.problem, recipe.split)
         kept_memory.release()

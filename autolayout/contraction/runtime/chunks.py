@@ -18,7 +18,7 @@ from autolayout.support.dtypes import widened
 from autolayout.support.interrupts import finishing
 from autolayout.support.progress import ProgressBar
 from autolayout.targets import kept_memory
-from autolayout.targets.kept_memory import Workspace, new_result
+from autolayout.targets.kept_memory import ArenaMemory, new_result
 from autolayout.targets.transfers import Transfer
 
 _FAN = 32  # No running sum of chunks gets more terms.
@@ -67,13 +67,13 @@ class Chunked:
         problem: Problem,
         split: Split,
         make_inner: Callable[[Problem], Whole],
-        keep_workspace: bool = False,
+        keep_arena: bool = False,
     ) -> None:
         self.problem = problem
         self.count = chunk_count(problem, split)
         self._make_inner = make_inner
-        self._recycles = keep_workspace
-        self._keep_workspace = keep_workspace and problem.target.is_host
+        self._recycles = keep_arena
+        self._keep_arena = keep_arena and problem.target.is_host
         self.traffic = Traffic()  # Of the latest call.
         self._inners: dict[tuple[int, ...], Whole] = {}
         output = problem.result.labels
@@ -105,8 +105,8 @@ class Chunked:
         return max(inner.peak_bytes for inner in inners) + sum(n for _, n in self._buffers)
 
     @property
-    def workspace_bytes(self) -> int:
-        return max(inner.workspace_bytes for inner in self._inners.values())
+    def arena_bytes(self) -> int:
+        return max(inner.arena_bytes for inner in self._inners.values())
 
     def add_edges(self) -> None:
         """Build the programs of the smaller chunks at the ends."""
@@ -162,8 +162,8 @@ class Chunked:
         traffic = self.traffic = Traffic()
         kind = problem.target.transfer if self._largest_block else Transfer
         transfer = kind(problem.device, self._largest_block)
-        allocate = kept_memory.borrow if self._keep_workspace else Workspace
-        workspace = allocate(self.workspace_bytes, transfer.device)
+        allocate = kept_memory.borrow if self._keep_arena else ArenaMemory
+        arena = allocate(self.arena_bytes, transfer.device)
 
         def blocks(whole: Operand, tensor: Tensor) -> streaming.Local:
             if problem.home(whole) is Home.REMOTE:
@@ -175,9 +175,9 @@ class Chunked:
 
         sources, sink = list(map(blocks, problem.operands, operands)), blocks(result, out)
         chunks = range(self.count) if share is None else share
-        finishing(lambda: self._run(chunks, sources, sink, workspace), transfer.drain)
-        if self._keep_workspace:
-            kept_memory.give_back(workspace)
+        finishing(lambda: self._run(chunks, sources, sink, arena), transfer.drain)
+        if self._keep_arena:
+            kept_memory.give_back(arena)
         return out
 
     def _run(
@@ -185,7 +185,7 @@ class Chunked:
         share: range,
         sources: list[streaming.Local],
         sink: streaming.Local,
-        workspace: Workspace,
+        arena: ArenaMemory,
     ) -> None:
         sums = _Cascade(self._partial(self.split), self._levels) if self._sums else None
         # Of a network's many operands, few have a label that is split.
@@ -200,9 +200,9 @@ class Chunked:
                         blocks[index] = source.take(chunk)
                     inner = self._inners[tuple(chunk.sizes.values())]
                     if sums is not None:
-                        sums.add(inner(blocks, sums.room(self._partial(chunk.sizes)), workspace))
+                        sums.add(inner(blocks, sums.room(self._partial(chunk.sizes)), arena))
                     else:
-                        inner(blocks, sink.take(chunk), workspace)
+                        inner(blocks, sink.take(chunk), arena)
                     del blocks
                     for source in moving.values():
                         source.done(chunk, following)

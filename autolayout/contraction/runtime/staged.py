@@ -24,7 +24,7 @@ class Staged:
     """The file has no name, so it is gone with this call even if the process is killed."""
 
     shortcut = None
-    workspace_bytes = 0
+    arena_bytes = 0
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ class Whole(Runner):
         program, _, self.steps, self.buffers, self.copied_bytes, _ = lowered
         super().__init__(program, problem.device, None, keeps_memory, keeps_memory)
         self._problem, self._lowered = problem, lowered
-        self.workspace_bytes, self.peak_bytes = program.arena.nbytes, program.peak_bytes
+        self.arena_bytes, self.peak_bytes = program.arena.nbytes, program.peak_bytes
         is_small = problem.result.nbytes() < kept_memory.RECYCLED_FROM_BYTES
         # With no memory of its own to give up, it needs no `Bound` around it.
         is_bare = (is_small or not self.target.is_host) and not self.peak_bytes

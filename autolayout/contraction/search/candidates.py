@@ -71,7 +71,7 @@ class Candidates:
     ) -> None:
         if binder.limited:  # Candidates differ in what they need, so none may leave memory behind.
             kept_memory.release()
-            binder = replace(binder, keep_workspace=False)
+            binder = replace(binder, keep_arena=False)
         self.binder = binder
         self.allowed = allowed
         self.strategies = strategies

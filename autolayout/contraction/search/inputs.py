@@ -70,7 +70,7 @@ class TrialInputs:
             ),
             dtype=dtype,
         )
-        binder = Binder(sample, self.path, plain_order=False, keep_workspace=False)
+        binder = Binder(sample, self.path, plain_order=False, keep_arena=False)
         _, runner = binder.fitted(Recipe(self.path), self.allowed and max(self.allowed, 1 << 18))
         return runner(tensors).to(problem.result.dtype)
 

@@ -206,20 +206,20 @@ class StepTuner:
         with self.budget.paused():
             compile_drafts(target, field)
         nbytes = max(draft.program.arena.nbytes for draft in field)
-        keep = self.trial.binder.keep_workspace and target.is_host
-        workspace = (kept_memory.borrow if keep else kept_memory.Workspace)(nbytes, out.device)
-        workspace[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
+        keep = self.trial.binder.keep_arena and target.is_host
+        arena = (kept_memory.borrow if keep else kept_memory.ArenaMemory)(nbytes, out.device)
+        arena[torch.uint8][:nbytes].zero_()  # Zeros stand in for the earlier steps' results.
         race: Race[Variant] = Race(self.stopwatch, self.budget, watches_load=target.is_host)
         deadline = self.budget.spent() + seconds
         for index, draft in enumerate(field):
             if index > 1 and self.budget.spent() > deadline:
                 break
-            run = functools.partial(Runner(draft.program, out.device), tensors, out, workspace)
+            run = functools.partial(Runner(draft.program, out.device), tensors, out, arena)
             race.enter(Candidate(str(draft.variant), "lowered", draft.variant, run))
             if not target.is_host:  # There a first use may take the whole time, and is refunded.
                 race.time_newcomers()
         race.run(deadline - self.budget.spent(), rounds=4)
         if keep:
-            kept_memory.give_back(workspace)
+            kept_memory.give_back(arena)
         standings = race.standings()
         return standings[0].payload if standings else field[0].variant

@@ -126,8 +126,8 @@ def _lanes(product: Product, width: int, builder: StepBuilder) -> _Lanes | None:
             return SPLAT
         if places == list(range(width)):
             return LOAD
-        is_in_workspace = product.windows[side].slot > builder.result.slot
-        return PERMUTE if max(places) < width and is_in_workspace else PICK
+        is_in_arena = product.windows[side].slot > builder.result.slot
+        return PERMUTE if max(places) < width and is_in_arena else PICK
 
     readings = reading(LEFT), reading(RIGHT) if product.has_two_inputs else ABSENT
     return _Lanes(tuple(loops), others, readings)
