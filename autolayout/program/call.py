@@ -11,22 +11,26 @@ Call(name='_operator:mul', constants=(2,))
 import functools
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from autolayout.support.interrupts import suppress
 
-_functions: dict[str, Callable[..., Any]] = {}  # By name: those that this process has named.
+# A name keeps the first function that it was given for, even if a patch replaces that.
+_functions: dict[str, Callable[..., Any]] = {}
+_names: dict[int, str] = {}  # By the `id` of such a function.
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
     name: str  # As `pkgutil.resolve_name` takes it.
     constants: tuple[Any, ...] = ()
+    # Only for a user's function that has no importable name. Such a call cannot be saved.
+    local: Callable[..., Any] | None = field(default=None, repr=False)
 
     def bound(self) -> Callable[..., Any]:
         """A function of the remaining arguments. A constant that is a call is bound too."""
-        function = _functions.get(self.name) or pkgutil.resolve_name(self.name)
+        function = self.local or _functions.get(self.name) or pkgutil.resolve_name(self.name)
         constants = [x.bound() if type(x) is Call else x for x in self.constants]
         return functools.partial(function, *constants) if constants else function
 
@@ -35,18 +39,23 @@ class Call:
 
 
 def named(function: Callable[..., Any], *constants: Any) -> Call:
-    """A user's function that cannot be imported gets a name that only this process knows."""
-    return Call(_name_of(function), constants)
+    if name := _names.get(id(function)) or _name_of(function):
+        return Call(name, constants)
+    return Call(f"<local {id(function)}>:{getattr(function, '__name__', '')}", constants, function)
 
 
-@functools.lru_cache(maxsize=4096)
-def _name_of(function: Any) -> str:
+def _name_of(function: Any) -> str | None:
     home, own = getattr(function, "__module__", None), getattr(function, "__name__", None)
     nested = getattr(function, "__qualname__", own)
-    paths = f"{home}:{own}", f"torch:Tensor.{own}", f"torch:ops.{function}", f"{home}:{nested}"
-    name = next((x for x in paths if _resolved(x) is function), f"<local {id(function)}>:{own}")
-    _functions[name] = function
-    return name
+    for name in (
+        f"{home}:{own}",
+        f"torch:Tensor.{own}",
+        f"torch:ops.{function}",
+        f"{home}:{nested}",
+    ):
+        if _resolved(name) is function and _functions.setdefault(name, function) is function:
+            return _names.setdefault(id(function), name)
+    return None
 
 
 def _resolved(name: str) -> Any:

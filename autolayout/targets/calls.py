@@ -206,7 +206,7 @@ def _library(operation: Library, program: Program) -> Action:
     if makes is None:
         return lambda slots: function(*[get(slots) for get in getters])
     if program.buffers[makes].role is Role.CONSTANT:
-        function = _remembering(function, repr(call))
+        function = _remembering(function, repr((call, torch.get_default_dtype())))
     return lambda slots: slots.__setitem__(makes, function(*[get(slots) for get in getters]))
 
 

@@ -135,4 +135,6 @@ def _dropping(slot: int) -> Action:
 
 
 def _viewing(window: Window) -> Action:
-    return lambda slots: slots[window.slot].as_strided_(window.shape, window.strides)
+    """Whoever made the tensor may still hold it, and the caller must not get a view."""
+    slot, _, _, shape, strides = window
+    return lambda slots: slots.__setitem__(slot, slots[slot].detach().as_strided_(shape, strides))

@@ -16,7 +16,7 @@ def parts_of(value):
     """The value and all that it holds. Anything but data fails."""
     yield value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        inner = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        inner = [getattr(value, field.name) for field in dataclasses.fields(value) if field.repr]
     elif isinstance(value, dict):
         inner = [*value, *value.values()]
     elif isinstance(value, slice):
@@ -32,9 +32,11 @@ def parts_of(value):
 
 def assert_plain_data(program, local=()):
     """`local` has the names of the test's own functions, which nobody could import."""
-    names = [x.name.split(":") for x in parts_of(program) if type(x) is Call]
-    assert {own for home, own in names if home.startswith("<local")} <= set(local)
+    unnamed = {x.local.__name__ for x in parts_of(program) if type(x) is Call and x.local}
+    assert unnamed <= set(local)
     assert all(type(buffer.dtype) is torch.dtype for buffer in program.buffers)
+    if unnamed:
+        return
     saved = pickle.loads(pickle.dumps(program))
     assert str(saved) == str(program)
     assert saved == program or "nan" in repr(program)

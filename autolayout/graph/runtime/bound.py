@@ -81,8 +81,10 @@ def _result(builder: GraphBuilder, node: Node, taken: set[int]) -> Window:
     is_torchs = type(node.op) is nodes.Opaque and node.op.layout in ("owned", "alias")
     if node.form is None or is_torchs:
         return window
-    _, dtype, _, shape, strides = builder.captured(node.form)
+    _, dtype, _, shape, strides = wanted = builder.captured(node.form)
     order, whole = order_of(shape, strides), builder.buffers[window.slot]
+    if not is_dense(wanted, order):  # Such as a slice that took everything as it was captured.
+        raise nodes.UnsupportedError("a result has gaps, or repeats its elements")
     is_ours = window.slot not in taken and whole.role in (Role.TEMPORARY, Role.MADE)
     is_whole = math.prod(whole.shape) == math.prod(shape) and not window.offset
     if not (is_ours and is_whole and is_dense(window, order)):

@@ -30,6 +30,8 @@ from autolayout.program.windows import (
 )
 from autolayout.support.strides import order_of
 
+_LINEAR = named(F.linear)
+
 
 def emit_run(builder: GraphBuilder, run: list[Node], choices: list[LayerChoice]) -> dict[Node, str]:
     """In bands if there are several, and each can take its method. Returns those that they took."""
@@ -115,9 +117,7 @@ def _by_torch(builder: GraphBuilder, node: Node, x: Window, how: str) -> Window:
     shape, settings = builder.shape(node), node.op.settings
     if settings is None:
         like = dense((x.shape[0], shape[-1]), x.dtype)
-        return product_layer(
-            builder.by_torch(named(F.linear), (x, weight, bias), like), weight, None
-        ).x
+        return product_layer(builder.by_torch(_LINEAR, (x, weight, bias), like), weight, None).x
     order: Any = channels_last(len(shape))
     if how == AS_CAPTURED:
         order = order_of(*builder.captured(node.form)[3:])
