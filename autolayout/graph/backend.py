@@ -29,7 +29,7 @@ from autolayout.torch_api.cover import Cover, active, cover_of
 from autolayout.torch_api.dispatcher import onednn_enabled
 from autolayout.torch_api.dynamo import break_of, is_module_state
 from autolayout.torch_api.features import GRAPHS
-from autolayout.torch_api.modes import any_autocast_enabled, interception
+from autolayout.torch_api.modes import interception
 from autolayout.torch_api.tensors import tensor_guard
 
 _MAX_SHAPES = 512
@@ -81,8 +81,6 @@ class Captured:
                 if is_dispatched and (changed := gradients.with_channels_last(module)):
                     self.plain, self.has_work = changed.forward, True
                 return
-            if any_autocast_enabled():
-                raise UnsupportedError("autocast is on")
             graph = Reader(module, examples).read()
         except UnsupportedError as error:
             self.reason = str(error)

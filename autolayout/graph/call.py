@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Choice, Decision
@@ -31,7 +33,9 @@ def hash_of(graph: Graph) -> str:
     layers = [(x.op, x.inputs[1].form.shape, [y is None for y in x.inputs]) for x in graph.layers()]
     kinds = {type(node.op) for node in graph.nodes}
     others = sorted(x.__name__ for x in (*SOURCES, *nodes.ATTENTIONS) if x in kinds)
-    return digest(repr((layers, others)))
+    dtypes = [(x.op.dtype, x.inputs[1].dtype) for x in graph.layers()]
+    is_float32 = all(pair == (torch.float32, torch.float32) for pair in dtypes)
+    return digest(repr((layers, others) if is_float32 else (layers, others, dtypes)))
 
 
 class GraphCall(Call[BoundGraph | None, Recipe]):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
@@ -27,13 +28,15 @@ class Template:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     item: int | None = None  # Only this element of its result counts.
+    autocast: torch.dtype | None = None  # A program runs without, so each call turns it on.
 
     def call(self, sizes: Sizes | None = None) -> Call:
         """It takes the tensors."""
         given = self.args, self.kwargs
         if sizes is not None and not self.is_fixed:
             given = map_aggregate(given, sizes.value)
-        return named(_apply, call_of(self.target), given, self.item)
+        call = named(_apply, call_of(self.target), given, self.item)
+        return named(_with_autocast, self.autocast, call) if self.autocast else call
 
     @lazy
     def is_fixed(self) -> bool:
@@ -50,6 +53,11 @@ def call_of(target: Any) -> Call:
 
 def _method(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(tensor, name)(*args, **kwargs)
+
+
+def _with_autocast(dtype: torch.dtype, function: Callable[..., Any], *tensors: Any) -> Any:
+    with torch.autocast("cpu", dtype):
+        return function(*tensors)
 
 
 def _apply(function: Callable[..., Any], given: Any, item: int | None, *tensors: Any) -> Any:

@@ -9,7 +9,7 @@ from autolayout.capture import outcome
 from autolayout.engine.recipes import parse_recipe
 from autolayout.graph import backend, nodes
 from autolayout.graph.backend import Captured
-from autolayout.graph.recipe import AS_CAPTURED, Recipe
+from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, Recipe
 from autolayout.support.observing import observed
 from autolayout.torch_api.tensors import storage_id
 from autolayout.units import format_seconds
@@ -73,11 +73,10 @@ def _lines(graph: nodes.Graph, found: Any) -> list[str]:
     lines = []
     for node, choice, method in zip(graph.layers(), choices, found.bound.methods, strict=True):
         layout = "channels last" if node.op.settings else "rows"
-        parts = [
-            method + f"({choice.size})" * bool(choice.size and method == choice.method),
-            layout,
-        ]
-        parts = ["torch", "as captured"] if method == AS_CAPTURED else parts
+        size = f"({choice.size})" * bool(choice.size and method == choice.method)
+        parts = (
+            [BY_TORCH + size, "as captured"] if method == AS_CAPTURED else [method + size, layout]
+        )
         if choice.nanoseconds:  # A short layer is not timed.
             parts.append(format_seconds(choice.nanoseconds / 1e9))
             parts.append(f"{choice.plain_nanoseconds / max(choice.nanoseconds, 1):.2f}x")

@@ -1,7 +1,10 @@
 """A graph as we hold it. Nodes are values: none is written to, unless torch alone handles it."""
 
+import enum
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from autolayout.graph.formulas import Formula, Literal, Template
 from autolayout.graph.sizes import Form
@@ -42,13 +45,32 @@ class Folded:
 
 
 @dataclass(frozen=True)
+class Siblings:
+    """Its inputs are weights, and its constant has their rows one after the other."""
+
+
+@dataclass(frozen=True)
 class Reshape:
-    pass
+    """Or a cast to float32, which changes no value."""
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A cast to 16 bits that the code asks for."""
 
 
 @dataclass(frozen=True)
 class View:
     template: Template
+
+
+class Widening(enum.Enum):
+    """Whether an operator on 16 bits may run in float32 instead, and what it then does."""
+
+    NEVER = enum.auto()
+    SELECTS = enum.auto()  # Its results are no larger than its inputs.
+    COMPUTES = enum.auto()
+    MULTIPLIES = enum.auto()  # Matrices, which a CPU may have units for in 16 bits.
 
 
 @dataclass(frozen=True)
@@ -61,6 +83,7 @@ class Opaque:
     # "alias": it gives a view of such memory, or writes to it.
     layout: str = "captured"
     copies_first: bool = False  # It would write to its first input.
+    widening: Widening = Widening.NEVER
 
 
 @dataclass(frozen=True)
@@ -70,6 +93,7 @@ class Layer:
     settings: dict[str, Any] | None = None  # As `aten.convolution` names them.
     activation: Activation = IDENTITY
     margins: tuple[tuple[int, int], ...] = ()  # Further zeros, before and after each axis.
+    dtype: torch.dtype = field(default=torch.float32, repr=False)  # Of the plain call's product.
 
     def with_margins(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         margins = ((0, 0),) * (len(shape) - len(self.margins)) + self.margins
@@ -106,6 +130,7 @@ class WrittenAttention:
     scale: float
     scores: tuple[Any, ...]  # Their shape as the mask meets them.
     fill: float | None  # With it, the mask says which scores this replaces.
+    in_half: bool  # The mask is added in float16.
     steps: tuple["Node", ...]  # What it stands for, for where the kernel does not suit.
 
 
@@ -159,6 +184,11 @@ class Node:
         return self.form.shape
 
     @property
+    def dtype(self) -> torch.dtype | None:
+        """In the plain call. A value of 16 bits may be held in float32."""
+        return self.form.dtype if self.form else None
+
+    @property
     def label(self) -> str:
         """What tells its constant from others of the same weight."""
         return self.constant.key if self.constant else ""
@@ -173,6 +203,7 @@ class Graph:
     outputs: list[Any]  # Nodes and numbers.
     symbols: dict[Any, int]  # The position of the argument that gives each its value.
     grad_after: bool | None = None  # How it leaves the grad mode, if it sets that.
+    rounded: set[Node] = field(default_factory=set)  # Values that must be held in their 16 bits.
 
     def layers(self) -> list[Node]:
         return [node for node in self.nodes if type(node.op) is Layer]

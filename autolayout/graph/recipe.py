@@ -14,6 +14,8 @@ NAME = "graph"
 # Beside the methods of layers: torch's own operator, with the channels last or as it was captured.
 BY_TORCH, AS_CAPTURED = "torch", "captured"
 
+_Half = Literal["", "bfloat16", "float16"]
+
 # The kinds of node that have one kernel for all sizes.
 SOURCES = {nodes.Bilinear: "bilinear", nodes.Chain: "chain", nodes.Norm: "norm", nodes.Pool: "pool"}
 
@@ -21,7 +23,7 @@ SOURCES = {nodes.Bilinear: "bilinear", nodes.Chain: "chain", nodes.Norm: "norm",
 @dataclass(frozen=True)
 class LayerChoice:
     method: str
-    size: int = 0  # As in an operator's recipe.
+    size: int = 0  # As in an operator's recipe. `IN_16_BITS` holds for torch's operator too.
     nanoseconds: int = 0  # Its time, and that of torch's own operator as it was captured.
     plain_nanoseconds: int = 0
 
@@ -31,6 +33,8 @@ class KernelName:
     source: str
     panel: int = 0
     size: Literal[0, 2, 4] = 0
+    widens: _Half = ""
+    narrows: _Half = ""
 
 
 @dataclass(frozen=True)

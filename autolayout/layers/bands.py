@@ -7,6 +7,8 @@ each pixel is the same sum as without bands.
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from autolayout.layers.convolution import CHANNELS_LAST, Layer
 from autolayout.layers.lowering import Lowering
 from autolayout.program.builder import Builder
@@ -23,7 +25,7 @@ def emit(
 
     Their lowerings must write parts. `cached` is how many elements a band may have.
     """
-    out = builder.new(layers[-1].shape, layers[0].x.dtype, CHANNELS_LAST)
+    out = builder.new(layers[-1].shape, torch.float32, CHANNELS_LAST)
     for images, lines in _bands(layers, cached):
         spans = [lines]
         for layer in reversed(layers):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from autolayout.layers.convolution import ACTIVATIONS, Activation
+from autolayout.layers.half_range import to_half_range
 from autolayout.program.builder import Builder
 from autolayout.program.call import named
 from autolayout.program.windows import Window
@@ -15,6 +16,7 @@ from autolayout.support.strides import Order
 MAX_INPUTS, MAX_STEPS = 6, 24
 BINARY = ("add", "sub", "mul", "div")
 UNARY = ("exp", "tanh", "abs")
+HALF_RANGE = "half_range"  # See the module of that name.
 
 
 class Step(NamedTuple):
@@ -29,7 +31,7 @@ class Step(NamedTuple):
 
 class Chain(NamedTuple):
     steps: tuple[Step, ...]
-    inputs: list[Window]  # Each has the result's shape.
+    inputs: list[Window]  # Each has the result's shape, and is in float32.
     order: Order  # Of the result.
 
     def by_torch(self, builder: Builder) -> Window:
@@ -55,6 +57,8 @@ def _step_by_step(steps: Sequence[Step], out: Tensor, *inputs: Tensor) -> None:
         target = out if at == len(steps) - 1 else free.pop() if free else torch.empty_like(out)
         if name in ACTIVATIONS:
             Activation(name, low, high).apply(target.copy_(registers[a]))
+        elif name == HALF_RANGE:
+            to_half_range(target.copy_(registers[a]))
         else:
             operands = [registers[a], registers[b]] if name in BINARY else [registers[a]]
             getattr(torch, name)(*operands, out=target)

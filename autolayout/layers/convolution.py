@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
+from autolayout.layers.half_range import to_half_range
 from autolayout.program.builder import Builder
 from autolayout.program.call import named
 from autolayout.program.windows import (
@@ -24,6 +25,11 @@ CHANNELS_LAST = channels_last(5)
 # As in activations.h.
 ACTIVATIONS = ("clamp", "leaky_relu", "gelu", "gelu_tanh", "silu", "hardswish", "sigmoid")
 _LARGEST_FOR_GELU = 1e38
+
+IN_16_BITS = 16  # The variant of a library's lowering that computes in the layer's own dtype.
+# A kept copy of a large weight of a product must be so much faster than reading it in place, since
+# such weights are most of a transformer's memory.
+_COPY_MARGIN, _LARGE_WEIGHT = 1.3, 1 << 16
 
 _ONEDNN_BLOCK = 16
 
@@ -61,7 +67,8 @@ IDENTITY, RELU = Activation(), Activation(low=0.0)
 class Layer(NamedTuple):
     """activation((x * weight + bias) * scale + shift + residual).
 
-    The bias, the scale and the shift are vectors. The others have five dimensions.
+    The bias, the scale and the shift are vectors. The others have five dimensions. Each may be in
+    16 bits. A lowering gives the result in float32, or else in `dtype`.
     """
 
     x: Window
@@ -79,6 +86,8 @@ class Layer(NamedTuple):
     scale: Window | None = None  # It comes with a shift.
     shift: Window | None = None
     out: Window | None = None  # Only for a lowering that writes parts.
+    dtype: torch.dtype = torch.float32  # The plain call's. Beyond its range, a value is infinite.
+    siblings: tuple[Window, ...] = ()  # The weights that `weight` would join, if any.
 
     @property
     def affine(self) -> tuple[Window | None, Window | None, Window | None]:
@@ -113,10 +122,20 @@ class WeightGradient(NamedTuple):
 
 def finished(builder: Builder, layer: Layer, out: Window) -> Window:
     """Applies what follows the bias with torch. oneDNN's fused operators turn NaN into numbers."""
+    if layer.scale or layer.residual or layer.activation != IDENTITY:
+        out = builder.widened(out)
+
+    def keep_in_range() -> None:
+        if layer.dtype == torch.float16 != out.dtype:
+            builder.write(named(to_half_range), out)
+
+    keep_in_range()
     if layer.scale is not None and layer.shift is not None:
         builder.write(named(_scale), out, *(with_ones(x, 1, 3) for x in (layer.scale, layer.shift)))
+        keep_in_range()
     if layer.residual is not None:
         builder.write(named(Tensor.add_), out, layer.residual)
+        keep_in_range()
     if layer.activation != IDENTITY:
         builder.write(named(Activation.apply, layer.activation), out)
     return out
@@ -157,6 +176,11 @@ def drifts_with_channels_last(layer: Layer) -> bool:
     """There oneDNN adds all of a result's terms in a row, and elsewhere in blocks of channels."""
     channels = layer.x.shape[1] // layer.groups
     return channels > _ONEDNN_BLOCK and channels * math.prod(layer.taps) > LONGEST_CONVOLUTION
+
+
+def copy_margin(weights: int) -> float:
+    """For a product with so many weights."""
+    return _COPY_MARGIN if weights >= _LARGE_WEIGHT else 1.0
 
 
 def has_parts(layer: Layer) -> bool:

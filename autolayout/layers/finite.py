@@ -9,11 +9,12 @@ import cmath
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
+from autolayout.support.dtypes import widened
 
 
 def require_finite(tensor: Tensor | None) -> None:
     """Raises `DeclinedError`. A sum is the fastest test, unless it overflows."""
-    if tensor is None or cmath.isfinite(tensor.detach().sum().item()):
+    if tensor is None or cmath.isfinite(tensor.detach().sum(dtype=widened(tensor.dtype)).item()):
         return
     if not tensor.isfinite().all():
         raise DeclinedError("a value is not finite")

@@ -16,6 +16,7 @@ class Lowering:
     compiled: bool = False
     takes_any_variant: bool = False  # Also one that was proposed for other sizes.
     writes_parts: bool = False  # It computes any part of a convolution's result, in place.
+    copies_weights: bool = True  # Only for a convolution or a product.
     # Given a variant from another CPU or bucket, it gives the like of it for this one.
     adapted: Callable[[Any, Any, Any], Any] | None = None
 

@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+import torch
+
 from autolayout.program.windows import Window
 
 
@@ -10,6 +12,7 @@ class Masking(enum.IntEnum):
     AS_IN_SDPA = 0  # The mask is added, and a row without any score gives zeros.
     ADDED = 1
     FILLED = 2  # The mask replaces the scores where it is not zero.
+    ADDED_IN_HALF = 3  # As in float16, where a huge mask swallows the score.
 
 
 class Attention(NamedTuple):
@@ -33,3 +36,4 @@ class Norm(NamedTuple):
     columns: int  # The elements of the last dimensions, which are normalised together.
     eps: float
     centres: bool
+    dtype: torch.dtype = torch.float32  # The plain call's. Beyond its range, a value is infinite.

@@ -51,6 +51,8 @@ class Operator:
     exact: tuple[str, ...] = ()  # Tensors whose sizes are in the spec as they are.
     sizes: tuple[str, ...] = ()  # Integers that are in the spec by their buckets.
     terms: Callable[["Site"], int] = lambda site: 1  # The length of its sums.
+    # How much faster a kernel must be with a kept copy than the best one without.
+    margin_of_copies: Callable[["Site"], float] = lambda site: 1.0
     # What else decides the strides of its results. It raises for a bad call.
     fields: Callable[[Values], Fields] = lambda values: ()
 

@@ -24,8 +24,18 @@ from autolayout.program.arena import Arena, Lifetime, plan
 from autolayout.program.call import Call, named
 from autolayout.program.operations import Copy, Launch, Library, Operation
 from autolayout.program.program import Buffer, Packed, Program, Role
-from autolayout.program.windows import Window, dense, is_dense, reshaped, sliced, viewed
-from autolayout.support.strides import Order, dense_strides
+from autolayout.program.windows import (
+    Window,
+    broadcast,
+    compact,
+    dense,
+    is_dense,
+    reshaped,
+    sliced,
+    viewed,
+)
+from autolayout.support.dtypes import widened
+from autolayout.support.strides import Order, dense_strides, order_of
 from autolayout.support.tables import BindingTable
 
 B = TypeVar("B", bound="Builder")
@@ -108,14 +118,26 @@ class Builder:
         else:
             self.emit(Copy((source, target)))
 
-    def laid_out(self, window: Window, order: Order) -> Window:
-        """The same values, dense in `order`: a copy, unless they already are."""
-        if is_dense(window, order):
+    def laid_out(self, window: Window, order: Order, dtype: torch.dtype | None = None) -> Window:
+        """The same values, dense in `order` and in `dtype`: a copy, unless they already are."""
+        dtype = dtype or window.dtype
+        if dtype == window.dtype and is_dense(window, order):
             return viewed(window, window.shape, dense_strides(window.shape, order))
-        if (key := (window, tuple(order))) not in self._derived:
-            self._derived[key] = self.new(window.shape, window.dtype, order)
+        if (key := (window, tuple(order), dtype)) not in self._derived:
+            self._derived[key] = self.new(window.shape, dtype, order)
             self.copy(window, self._derived[key])
         return self._derived[key]
+
+    def converted(self, window: Window, dtype: torch.dtype) -> Window:
+        """The same values in `dtype`, in the same order. What is expanded stays so."""
+        if dtype == window.dtype:
+            return window
+        made = compact(window)
+        return broadcast(self.laid_out(made, order_of(*made[3:]), dtype), window.shape)
+
+    def widened(self, window: Window) -> Window:
+        """In float32, if it is in 16 bits."""
+        return self.converted(window, widened(window.dtype))
 
     def reshaped(self, window: Window, shape: Sequence[int]) -> Window:
         found = reshaped(window, shape)
@@ -125,10 +147,10 @@ class Builder:
         return found
 
     def padded(self, x: Window, margins: Sequence[tuple[int, int]], order: Order) -> Window:
-        """With zeros before and after each of the last dimensions."""
+        """With zeros before and after each of the last dimensions. It is widened."""
         margins = [*[(0, 0)] * (len(x.shape) - len(margins)), *margins]
         shape = [size + sum(pair) for size, pair in zip(x.shape, margins, strict=True)]
-        out = inner = self.new(shape, x.dtype, order)
+        out = inner = self.new(shape, widened(x.dtype), order)
         for dim, (size, (before, after)) in enumerate(zip(x.shape, margins, strict=True)):
             if before or after:
                 self.copy(None, sliced(inner, dim, 0, before))

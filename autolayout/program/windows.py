@@ -90,6 +90,12 @@ def broadcast(window: Window, shape: Sequence[int]) -> Window:
     return viewed(window, shape, strides)
 
 
+def compact(window: Window) -> Window:
+    """With size 1 wherever it is expanded."""
+    shape = [size if step else 1 for size, step in zip(window.shape, window.strides, strict=True)]
+    return viewed(window, shape, window.strides)
+
+
 def reshaped(window: Window, shape: Sequence[int]) -> Window | None:
     """The same elements in another shape, if that needs no copy."""
     old = [pair for pair in zip(window.shape, window.strides, strict=True) if pair[0] > 1]

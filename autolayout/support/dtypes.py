@@ -3,6 +3,7 @@
 import torch
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+LAYER_DTYPES = (torch.float32, *HALF_DTYPES)  # Those that the kernels of layers read.
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -57,6 +57,10 @@ class Target:
         """Whether it has matrix products of its own for a half-precision dtype."""
         return True
 
+    def has_half_units(self, dtype: torch.dtype) -> bool:
+        """Whether those products have instructions of their own, and so may beat float32's."""
+        return True
+
     def rates(self, dtype: torch.dtype, threads: int) -> Rates:
         products = 3e14 if dtype in HALF_DTYPES else 2e13 / cost_of_product(dtype)
         return Rates(products, 2.5e12 / dtype.itemsize, 3e-6, threads, False)

@@ -17,6 +17,7 @@ def keeper_of_state() -> Callable[[], None]:
         k: torch.is_autocast_enabled(k) for k in filter(torch.amp.is_autocast_available, kinds)
     }
     grad, collecting = torch.is_grad_enabled(), gc.isenabled()
+    caches_casts = torch.is_autocast_cache_enabled()
     modes, depth = torch.utils._python_dispatch, torch._C._len_torch_dispatch_stack()
     may_record = not (ALLOCATIONS.obstacle() or torch.autograd._profiler_enabled())
     flags = {name: on for name, on in vars(modes).items() if name.startswith("_is_in_")}
@@ -32,6 +33,7 @@ def keeper_of_state() -> Callable[[], None]:
         if getattr(now := getattr(dynamo, "_stance", None), "stance", "") == "force_eager":
             dynamo._stance = stance or type(now)()  # type: ignore[union-attr]
         torch.set_grad_enabled(grad)
+        torch.set_autocast_cache_enabled(caches_casts)
         for kind, enabled in autocast.items():
             torch.set_autocast_enabled(kind, enabled)
         if collecting:

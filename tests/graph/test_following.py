@@ -209,7 +209,7 @@ def test_a_weight_that_has_stopped_changing_is_packed_again(ran):
         fast(x)
         model.head.weight.add_(0.01)
     compare(fast, model, x)
-    assert ran[-1].methods == ["packed", "torch"]
+    assert ran[-1].methods == ["packed", "in_place"]
     for _ in range(12):
         compare(fast, model, x)
     assert ran[-1].methods == ["packed", "packed"]

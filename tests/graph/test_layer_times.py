@@ -23,7 +23,7 @@ def test_a_methods_size_comes_from_its_proposal():
         Trial("relayout", "relayout", Status.WON, 1.0),
     )
     site = SimpleNamespace(operator=SimpleNamespace(strategies=strategies))
-    assert _times(site, Decision(NATIVE, "", trials)) == [
+    assert _times(site, Decision(NATIVE, "", trials), 0) == [
         ("winograd", 2, 2.0),
         ("winograd", 4, 4.0),
         ("mkl", 333, 3.0),

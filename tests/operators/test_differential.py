@@ -29,6 +29,7 @@ _ROUNDINGS = {
     "convolution: packed": 32,
     "mm: packed": 32,
     "mm: onednn": 128,
+    "mm: mkl(7)": 128,  # It hands long sums to oneDNN.
     "convolution_backward: relayout(0,2,3,1)": 64,
     "convolution_backward: relayout(0,2,3,1; compiled)": 64,
 }

@@ -186,6 +186,9 @@ class Race(Generic[Payload]):
         plain = next((t for t in self._timings if t.candidate.is_plain), None)
         others = [timing for timing in self._ranked() if timing is not plain]
         compiled = next((t for t in others if t.candidate.is_compiled), None)
+        if compiled is not None and compiled.candidate.margin > 1:
+            lean = next(filter(_needs_no_margin, others), None)
+            compiled = self._better(lean, compiled, compiled.candidate.margin)
         uncompiled = next((t for t in others if not t.candidate.is_compiled), None)
         uncompiled = self._better(plain if self._plain_may_win else None, uncompiled, MARGIN)
         margin = compiled_over_plain if uncompiled is plain else compiled_margin
@@ -245,6 +248,7 @@ class Race(Generic[Payload]):
         field = [timing for timing in ranked if timing.candidate.is_plain] + close[:2]
         if close:
             field += [timing for timing in close if timing.candidate.is_compiled][:1]
+            field += list(filter(_needs_no_margin, close))[:1]
             field += [timing for timing in others if not timing.candidate.is_compiled][:1]
         return list(dict.fromkeys(field))
 
@@ -317,6 +321,10 @@ class Race(Generic[Payload]):
         if waiting <= DISTURBED_FROM:
             return Sample(elapsed / repeats)
         return Sample(min(max(computing, elapsed * (1 - waiting)), elapsed) / repeats, True)
+
+
+def _needs_no_margin(timing: Timing) -> bool:
+    return timing.candidate.is_compiled and timing.candidate.margin == 1
 
 
 def _cost(field: list[Timing]) -> float:

@@ -26,6 +26,7 @@ class Candidate(Generic[Payload]):
     peak_bytes: int | None = None
     copied_bytes: int | None = None
     scale: float = 1.0  # The whole call takes this many times as long as `run`, a slice of it.
+    margin: float = 1.0  # If it is compiled: by so much it must beat those that have none.
 
 
 @dataclass(frozen=True)

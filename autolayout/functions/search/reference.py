@@ -2,6 +2,7 @@
 
 import cmath
 import functools
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from autolayout.engine.spec.containers import leaves, outline, tensors_in
 from autolayout.engine.tuning.check import Distance, mismatch, tolerance
+from autolayout.engine.tuning.float32 import in_float32, is_as_close
 from autolayout.engine.tuning.noise import noise_like
 from autolayout.functions.callee import CallSpec
 from autolayout.functions.effects.findings import Findings
@@ -22,6 +24,7 @@ from autolayout.functions.runtime.copies import memory_of
 from autolayout.functions.search.backward import Backward, detached
 from autolayout.functions.search.rounding import other_rounding
 from autolayout.hardware.memory import is_out_of_memory
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.interrupts import own
 from autolayout.support.lazy import lazy
 from autolayout.torch_api.tensors import next_node_number
@@ -48,6 +51,7 @@ class Reference:
     generators: dict[Any, bytes]
     # By the gain of the rounding errors, measured when a check first needs it.
     noise: dict[float, dict[int, Distance]] = field(default_factory=dict)
+    exact: dict[int, Tensor] | None = None  # Likewise, if it computes in 16 bits.
 
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.step.result, self.buffers, self.step.gradients))
@@ -192,6 +196,9 @@ class Checker:
         fault = mismatch(got.to(dtype), want.to(dtype), self.probe.findings.terms, scale)
         if fault is None or not (want.is_floating_point() or want.is_complex()):
             return fault
+        exact = self._exact(reference).get(id(want)) if coarsest else None
+        if exact is not None and is_as_close(got, want, exact):
+            return None
         distance = Distance.of(got, want)
         noise = self._noise(reference, gain).get(id(want)) if distance.may_be_rounding() else None
         if noise is None:
@@ -204,7 +211,7 @@ class Checker:
         """How far other rounding errors move each tensor of the reference, by its `id`."""
         if gain not in reference.noise:
             noise = reference.noise[gain] = {}
-            disturbed = self._with_other_rounding(reference.call, gain)
+            disturbed = self._under(other_rounding(gain), reference.call)
             pairs = zip(disturbed.tensors() if disturbed else (), reference.tensors(), strict=False)
             for got, want in pairs:
                 is_real = want.is_floating_point() or want.is_complex()
@@ -212,11 +219,21 @@ class Checker:
                     noise[id(want)] = Distance.of(got, want)
         return reference.noise[gain]
 
-    def _with_other_rounding(self, call: Invocation, gain: float) -> Reference | None:
+    def _exact(self, reference: Reference) -> dict[int, Tensor]:
+        """Each tensor of the reference as float32 gives it, by its `id`."""
+        if reference.exact is None:
+            wide = None if self.backward else self._under(in_float32(), reference.call)
+            pairs = zip(reference.tensors(), wide.tensors() if wide else (), strict=False)
+            reference.exact = {id(want): got for want, got in pairs if is_strided(want)}
+        return reference.exact
+
+    def _under(
+        self, arithmetic: AbstractContextManager[None], call: Invocation
+    ) -> Reference | None:
         rehearsal = self.rehearsal(call, sandbox=self.sandbox)
 
         def step(*_: Any, **__: Any) -> Reference:
-            with other_rounding(gain):
+            with arithmetic:
                 made = self.step(self._plain, call)
             return self.reference(made, call)
 
@@ -231,7 +248,7 @@ class Checker:
     @lazy
     def _coarsest(self) -> torch.dtype | None:
         # Float32 steps in float64 work are mostly masks and constants, which excuse nothing.
-        halves = {torch.float16, torch.bfloat16} & self.probe.findings.dtypes
+        halves = self.probe.findings.dtypes.intersection(HALF_DTYPES)
         return max(halves, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
     @lazy

@@ -12,6 +12,7 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
+from autolayout.support.dtypes import LAYER_DTYPES
 from autolayout.targets.lookup import on_host
 from autolayout.torch_api.dynamo import drop_hook_guards
 from autolayout.torch_api.features import CAPTURES, GRAPHS
@@ -50,8 +51,10 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     found = evidence.findings
     if evidence.effort == "quick":
         return 'the effort is "quick"'
-    if not on_host(described.device) or any_autocast_enabled() or torch.float32 not in found.dtypes:
-        return "its kernels are for float32 on the CPU"
+    if not on_host(described.device) or found.dtypes.isdisjoint(LAYER_DTYPES):
+        return "its kernels are for float32 and 16 bits on the CPU"
+    if evidence.needs_grad and (any_autocast_enabled() or torch.float32 not in found.dtypes):
+        return "with gradients, it is for float32"
     has_weights = described.arguments.modules or described.callee.code_facts.has_parameters
     layers = _CONVOLUTIONS if evidence.needs_grad else _CONVOLUTIONS | _PRODUCTS
     if not (has_weights and found.operators & layers) or len(found.operators) < 2:

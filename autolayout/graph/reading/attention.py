@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from autolayout.graph.formulas import Place
-from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Reshape, WrittenAttention
+from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Reshape, Rounded, WrittenAttention
+from autolayout.support.dtypes import LAYER_DTYPES
 
 _BATCHED = (torch.bmm, "bmm")
 _PRODUCTS = (*_BATCHED, torch.matmul, operator.matmul, "matmul")
@@ -31,11 +32,11 @@ def _leading_to(
 ) -> tuple[WrittenAttention, list[Any]] | None:
     """Walks back from the weights, which are `node`, to the first product."""
     steps, scores, mask, fill, scale = [replace(last)], None, None, None, None
-    matrix = node.shape[-2:]
+    matrix, in_half = node.shape[-2:], False
     while len(users[node]) == 1 and node.inputs and node.shape[-2:] == matrix:
         steps.append(node)
         following, may_mask = node.inputs[:1], scores == node.shape and not (mask or scale)
-        if type(node.op) is Reshape:
+        if type(node.op) is Reshape or (type(node.op) is Rounded and scores is None):
             pass
         elif scores is None:
             if not _is_softmax(node):
@@ -45,11 +46,12 @@ def _leading_to(
             inputs = [*factors, v, mask]
             if len(scores) > 4 or any(x in steps or _is_written(x) for x in filter(None, inputs)):
                 break
-            return WrittenAttention(scale or 1.0, scores, fill, tuple(steps[::-1])), inputs
+            return WrittenAttention(scale or 1.0, scores, fill, in_half, tuple(steps[::-1])), inputs
         elif scale is None and (factor := _factor(node)):
             scale = factor
         elif may_mask and (added := _addends(node)):
             *following, mask = added
+            in_half = node.dtype == torch.float16
         elif may_mask and (filled := _filling(node)):
             mask, fill = filled
         else:
@@ -61,15 +63,11 @@ def _leading_to(
 
 
 def _arguments(node: Node, targets: tuple[Any, ...]) -> list[Any]:
-    """Those by position, if it calls one of `targets` for a result in float32."""
+    """Those by position, if it calls one of `targets` for a result in a dtype of layers."""
     is_call = type(node.op) is Opaque and node.op.layout == "captured"
-    if not (is_call and node.op.template.target in targets and _is_float32(node)):
+    if not (is_call and node.op.template.target in targets and node.dtype in LAYER_DTYPES):
         return []
     return [node.inputs[x.at] if type(x) is Place else x for x in node.op.template.args]
-
-
-def _is_float32(node: Node) -> bool:
-    return node.form is not None and node.form.dtype == torch.float32
 
 
 def _is_written(node: Node) -> bool:
@@ -90,7 +88,7 @@ def _is_softmax(node: Node) -> bool:
     if not (found := _arguments(node, _SOFTMAXES)):
         return False
     dim = found[1] if len(found) > 1 else node.op.template.kwargs.get("dim")
-    return dim in (-1, len(node.shape) - 1) and _is_float32(found[0])
+    return dim in (-1, len(node.shape) - 1) and found[0].dtype in LAYER_DTYPES
 
 
 def _factor(node: Node) -> float | None:

@@ -11,9 +11,10 @@ from torch import Tensor
 from autolayout.graph import nodes
 from autolayout.graph.affine import affine, vectors_of
 from autolayout.graph.formulas import Place, Template
-from autolayout.graph.nodes import Chain, Graph, Layer, Node
+from autolayout.graph.nodes import Chain, Graph, Layer, Node, Siblings
 from autolayout.graph.reading.attention import join_attention
 from autolayout.graph.reading.constants import combined
+from autolayout.graph.reading.precision import rounded_values, steps_of
 from autolayout.graph.sizes import Form
 from autolayout.layers.chain import MAX_INPUTS, MAX_STEPS, Step
 from autolayout.layers.convolution import ACTIVATIONS, IDENTITY, Activation
@@ -28,6 +29,7 @@ def fuse(graph: Graph) -> None:
     for rewrite in REWRITES.values():
         rewrite(graph)
         _prune(graph)
+    graph.rounded = rounded_values(graph)
 
 
 def _prune(graph: Graph) -> None:
@@ -53,8 +55,12 @@ def _list(node: Node, listed: dict[Node, None]) -> None:
     listed[node] = None
 
 
+def _dense(shape: tuple[int, ...], dtype: Any) -> Form:
+    return Form(shape, dense_strides(shape, range(len(shape))), dtype)
+
+
 def _folded(call: Call, parts: list[Any], shape: tuple[int, ...]) -> Node:
-    form = Form(shape, dense_strides(shape, range(len(shape))), torch.float32)
+    form = _dense(shape, parts[0].dtype)
     return Node(parts[0].name, nodes.Folded(), [], form, combined(call, parts))
 
 
@@ -69,9 +75,10 @@ def _absorb_padding(graph: Graph) -> None:
             node.inputs[0], node.fused, node.plain = pad.inputs[0], pad.fused + node.fused, None
             if all(before == after for before, after in margins):
                 pairs = zip(settings["padding"], margins, strict=True)
-                node.op = Layer(settings | {"padding": [own + more for own, (more, _) in pairs]})
+                padding = [own + more for own, (more, _) in pairs]
+                node.op = replace(node.op, settings=settings | {"padding": padding})
             else:
-                node.op = Layer(settings, margins=margins)
+                node.op = replace(node.op, margins=margins)
 
 
 def _fuse_into_layers(graph: Graph) -> None:
@@ -90,12 +97,16 @@ def _fuse_into_layers(graph: Graph) -> None:
 def _absorbed(layer: Node, node: Node) -> Absorbed:
     if node.shape != layer.shape or (type(node.op) is Chain and len(node.op.steps) > 1):
         return None
+    if (layer.op.dtype == torch.float16) != (node.dtype == torch.float16):
+        return None  # All of a layer has one range.
     absorb = EPILOGUES.get(node.op.steps[0].name if type(node.op) is Chain else "batch_norm")
     return absorb(layer, node) if absorb else None
 
 
 def _with_activation(layer: Node, node: Node) -> Absorbed:
     (step,) = node.op.steps
+    if step.name == "leaky_relu" and abs(step.low) > 1 and node.dtype == torch.float16:
+        return None  # It may leave the range.
     return replace(layer.op, activation=Activation(step.name, *step[3:])), layer.inputs
 
 
@@ -150,13 +161,13 @@ def _join_chains(graph: Graph) -> None:
 def _join(first: Node, second: Node) -> bool:
     """Put the steps of `first` before those of `second`, if they fit."""
     inputs = list(dict.fromkeys([*first.inputs, *(x for x in second.inputs if x is not first)]))
-    count = len(first.op.steps)
-    if len(inputs) > MAX_INPUTS or count + len(second.op.steps) > MAX_STEPS:
+    count = len(steps_of(first))
+    if len(inputs) > MAX_INPUTS or count + len(steps_of(second)) > MAX_STEPS:
         return False
     steps = []
-    for node, shift in ((first, 0), (second, count)):
+    for node, own, shift in ((first, steps_of(first), 0), (second, second.op.steps, count)):
         moves = [MAX_INPUTS + count - 1 if x is first else inputs.index(x) for x in node.inputs]
-        for step in node.op.steps:
+        for step in own:
             a, b = (moves[r] if r < MAX_INPUTS else r + shift for r in (step.a, step.b))
             steps.append(step if step.name == "number" else step._replace(a=a, b=b))
     second.op, second.inputs, second.plain = Chain(tuple(steps)), inputs, None
@@ -165,24 +176,30 @@ def _join(first: Node, second: Node) -> bool:
 
 
 def _join_siblings(graph: Graph) -> None:
-    """Projections of one input become one product, whose result they slice."""
+    """Projections of one input become one product, whose result they slice.
+
+    Their weights are joined only for a lowering that keeps a copy anyway.
+    """
     families, outputs = defaultdict(list), graph.outputs
     for node in graph.layers():
-        x, _, bias, residual = node.inputs
-        is_bare = node.op == Layer() and residual is None and _is_constant(bias)
+        x, weight, bias, residual = node.inputs
+        is_bare = node.op == Layer(dtype=node.op.dtype) and residual is None and _is_constant(bias)
         if is_bare and not any(node is output for output in outputs):
-            families[x, bias is None].append(node)
-    for (x, _), family in families.items():
+            families[x, node.op.dtype, weight.dtype, bias and bias.dtype].append(node)
+    for (x, dtype, *_), family in families.items():
         if len(family) < 2:
             continue
         widths = [node.inputs[1].shape[0] for node in family]
         depth, total = family[0].inputs[1].shape[1], sum(widths)
-        weight = _folded(named(_cat), [node.inputs[1] for node in family], (total, depth))
+        weights = [node.inputs[1] for node in family]
+        weight = replace(
+            _folded(named(_cat), weights, (total, depth)), op=Siblings(), inputs=weights
+        )
         columns = zip(*(vectors_of(node.inputs[2]) for node in family), strict=True)
         bias, scale, shift = map(_joined, columns, (0.0, 1.0, 0.0), [widths] * 3)
         bias = affine(bias, scale, shift) if scale and shift else bias
-        form = Form((*x.shape[:-1], total), (), torch.float32)
-        whole = Node(family[0].name, Layer(), [x, weight, bias, None], form)
+        form = Form((*x.shape[:-1], total), (), dtype)
+        whole = Node(family[0].name, Layer(dtype=dtype), [x, weight, bias, None], form)
         whole.fused = [f"{len(family)} projections"]
         for at, node in enumerate(family):
             part = Template("narrow", (Place(0), -1, sum(widths[:at]), widths[at]), {})
@@ -192,11 +209,13 @@ def _join_siblings(graph: Graph) -> None:
 def _joined(vectors: Sequence[Node | None], neutral: float, widths: list[int]) -> Node | None:
     """The vectors in a row, with `neutral` in the place of those that are absent."""
     present, places = [x for x in vectors if x], [x is not None for x in vectors]
-    return (
-        _folded(named(_in_a_row, places, neutral, widths), present, (sum(widths),))
-        if present
-        else None
-    )
+    if not present:
+        return None
+    if all(places):
+        return Node(
+            present[0].name, nodes.Join(0), present, _dense((sum(widths),), present[0].dtype)
+        )
+    return _folded(named(_in_a_row, places, neutral, widths), present, (sum(widths),))
 
 
 def _in_a_row(places: list[bool], neutral: float, widths: list[int], *parts: Tensor) -> Tensor:

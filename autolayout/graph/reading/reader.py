@@ -17,6 +17,7 @@ from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Graph, Node, Opaque, UnsupportedError
 from autolayout.graph.reading import constants
 from autolayout.graph.reading.aliases import Aliases
+from autolayout.graph.reading.precision import Autocast, widening_of
 from autolayout.graph.reading.recognisers import RECOGNISERS
 from autolayout.graph.reading.writes import (
     argument,
@@ -26,6 +27,7 @@ from autolayout.graph.reading.writes import (
     written_by,
 )
 from autolayout.graph.sizes import Form, Open, is_number, number_of
+from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES
 from autolayout.support.interrupts import own
 from autolayout.targets.lookup import on_host
 from autolayout.torch_api.dynamo import (
@@ -49,10 +51,21 @@ _RESHAPES = (
     "view_as",
     "reshape_as",
 )
-_SAME_VALUES = ("contiguous", "clone", "detach", "to", "float", "type_as", "type", "cpu")
+_SAME_VALUES = (
+    "contiguous",
+    "clone",
+    "detach",
+    "to",
+    "float",
+    "half",
+    "bfloat16",
+    "type_as",
+    "type",
+    "cpu",
+)
 # These depend on where a tensor lies in its storage, or change a tensor that other nodes describe.
 _REFUSED = re.compile(
-    r".*(as_strided|resize|storage|data_ptr|_reshape_alias).*"
+    r".*(as_strided|resize|storage|data_ptr|_reshape_alias|set_autocast).*"
     r"|(set|t|transpose|swap.*|.*squeeze|requires_grad)_"
 )
 _ANY_LAYOUT = (
@@ -102,6 +115,7 @@ class Reader:
         self._values: dict[fx.Node, Any] = {}
         self._graph = Graph([], [], {})
         self._listed: set[Node] = set()
+        self._autocast = Autocast()
         for node in self._module.graph.nodes:
             self._check(node)
             if node.op == "placeholder":
@@ -110,11 +124,14 @@ class Reader:
                 self._graph.outputs = self._outputs(node)
             elif is_grad_switch(node.target):
                 self._graph.grad_after = bool(node.args[0])
-            elif not is_autocast_switch(node.target):
+            elif is_autocast_switch(node.target):
+                self._autocast.switch(node)
+            else:
                 self._values[node] = self._call(node)
                 for target in written_by(node):
                     if not self._aliases.storages[target] & self._aliases.owned:
                         self._values[target] = self._values[node]
+        self._autocast.require_closed()
         constants.keep_errors(self._graph)
         return self._graph
 
@@ -138,8 +155,6 @@ class Reader:
             raise UnsupportedError(f"it calls {name or node.name}, whose effects are unknown")
         if is_call and (_REFUSED.fullmatch(name) or _changes_view(node)):
             raise UnsupportedError(f"it calls {name}")
-        if is_autocast_switch(node.target) and argument(node, 2, "enabled", len(node.args) != 1):
-            raise UnsupportedError("it turns autocast on")
         numbers = [x for x in leaves(example) if is_number(x)]
         for tensor in tensors_in(example):
             is_plain = type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided
@@ -181,7 +196,7 @@ class Reader:
             return number_of(example) if is_number(example) else tuple(map(number_of, example))
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         form = Form.of(example) if isinstance(example, Tensor) else None
-        plain = _plain(node, args, kwargs, form)
+        plain = _plain(node, args, kwargs, form, self._autocast.dtype)
         if self._aliases.is_owned(node):
             plain.op = replace(plain.op, layout=self._aliases.role(node))
             plain.op = replace(
@@ -200,9 +215,10 @@ class Reader:
             return self._add(plain)
         if is_pure and (folded := constants.folded(name_of(node), plain, self._max_steps)):
             return self._add(folded)
+        plain.op = replace(plain.op, widening=widening_of(plain_name(node), plain))
         if (
             name_of(node) in _ANY_LAYOUT
-            and form.dtype == torch.float32
+            and form.dtype in LAYER_DTYPES
             and not _picks_by_layout(node)
         ):
             plain.op = replace(plain.op, layout="any")
@@ -226,6 +242,8 @@ class Reader:
             if first.form == form:
                 return first
             return Node(node.name, nodes.Reshape(), [first], form, constants.laid_out(first, form))
+        if is_torchs(node) and name in _SAME_VALUES and (cast := _cast(plain)):
+            return cast
         if form and is_alike and is_torchs(node) and name in _RESHAPES:
             return Node(node.name, nodes.Reshape(), [first], form, constants.reshaped(first, form))
         storages = self._aliases.storages
@@ -242,6 +260,19 @@ class Reader:
         if first.constant and len(plain.inputs) == 1 and template.is_fixed and form:
             made.constant = constants.combined(template.call(), [first])
         return made
+
+
+def _cast(plain: Node) -> Node | None:
+    """Between float32 and 16 bits. Of a literal, or to round a weight, it is computed once."""
+    first, template = plain.inputs[0], plain.op.template
+    if first.literal or not {plain.dtype, first.dtype} <= set(LAYER_DTYPES):
+        return None
+    if plain.dtype in HALF_DTYPES:
+        return None if first.constant else Node(plain.name, nodes.Rounded(), [first], plain.form)
+    made = Node(plain.name, nodes.Reshape(), [first], plain.form)
+    if first.constant and len(plain.inputs) == 1 and template.is_fixed:
+        made.constant = constants.combined(template.call(), [first])
+    return made
 
 
 def _is_understood(node: fx.Node) -> bool:
@@ -271,7 +302,9 @@ def _picks_by_layout(node: fx.Node) -> bool:
     return not all(x in (2, 4, 8, 16) for x in (given if isinstance(given, Sequence) else [given]))
 
 
-def _plain(node: fx.Node, args: Any, kwargs: Any, form: Form | None) -> Node:
+def _plain(
+    node: fx.Node, args: Any, kwargs: Any, form: Form | None, autocast: torch.dtype | None
+) -> Node:
     inputs: list[Node] = []
 
     def placed(value: Any) -> Any:
@@ -280,14 +313,14 @@ def _plain(node: fx.Node, args: Any, kwargs: Any, form: Form | None) -> Node:
         inputs.extend([value] * (value not in inputs))
         return Place(inputs.index(value))
 
-    template = Template(node.target, *map_aggregate((args, kwargs), placed))
+    template = Template(node.target, *map_aggregate((args, kwargs), placed), autocast=autocast)
     return Node(node.name, Opaque(template), inputs, form, fused=[plain_name(node)])
 
 
 def _recognised(name: str, args: Any, kwargs: Any, plain: Node) -> Node | None:
-    dtypes = [x.form and x.form.dtype for x in (plain, *plain.inputs)]
+    dtypes = [x.dtype for x in (plain, *plain.inputs)]
     masks = dtypes[2:].count(torch.bool) * (name == "scaled_dot_product_attention")
-    if name not in RECOGNISERS or dtypes.count(torch.float32) + masks != len(dtypes):
+    if name not in RECOGNISERS or sum(x in LAYER_DTYPES for x in dtypes) + masks != len(dtypes):
         return None
     try:
         found = RECOGNISERS[name](name, plain.form, *args, **kwargs)

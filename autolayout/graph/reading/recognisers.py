@@ -40,14 +40,20 @@ def _per_axis(value: Any, count: int) -> tuple[int, ...]:
     return items * count if len(items) == 1 else items
 
 
-def _layer(x: Node, weight: Node, bias: Node | None, settings: dict[str, Any] | None) -> Found:
+def _layer(
+    out: Form, x: Node, weight: Node, bias: Node | None, settings: dict[str, Any] | None
+) -> Found:
     is_known = weight.constant is not None and weight.form is not None and weight.form.is_fixed()
     is_vector = bias is None or (len(bias.shape) == 1 and bias.shape[0] != 1)
     is_vector |= bias is not None and bias.shape == weight.shape[:1]
-    return (nodes.Layer(settings), [x, weight, bias, None]) if is_known and is_vector else None
+    return (
+        (nodes.Layer(settings, dtype=out.dtype), [x, weight, bias, None])
+        if is_known and is_vector
+        else None
+    )
 
 
-def _convolution(x: Node, weight: Node, bias: Node | None, **given: Any) -> Found:
+def _convolution(out: Form, x: Node, weight: Node, bias: Node | None, **given: Any) -> Found:
     count = len(weight.shape) - 2
     if given["padding"] in ("same", "valid"):
         pairs = zip(weight.shape[2:], _per_axis(given["dilation"], count), strict=True)
@@ -58,7 +64,7 @@ def _convolution(x: Node, weight: Node, bias: Node | None, **given: Any) -> Foun
     for name in ("stride", "padding", "dilation", "output_padding"):
         given[name] = list(_per_axis(given[name], count))
     is_batched = len(x.shape) == count + 2 and type(given["groups"]) is int
-    return _layer(x, weight, bias, given) if is_batched else None
+    return _layer(out, x, weight, bias, given) if is_batched else None
 
 
 @recognises("conv1d", "conv2d", "conv3d")
@@ -74,7 +80,7 @@ def _conv(
     groups: int = 1,
 ) -> Found:
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "transposed": False}
-    return _convolution(input, weight, bias, **settings, output_padding=0, groups=groups)
+    return _convolution(out, input, weight, bias, **settings, output_padding=0, groups=groups)
 
 
 @recognises("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -92,13 +98,13 @@ def _conv_transpose(
 ) -> Found:
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "transposed": True}
     return _convolution(
-        input, weight, bias, **settings, output_padding=output_padding, groups=groups
+        out, input, weight, bias, **settings, output_padding=output_padding, groups=groups
     )
 
 
 @recognises("linear")
 def _linear(name: str, out: Form, input: Node, weight: Node, bias: Any = None) -> Found:
-    return _layer(input, weight, bias, None) if len(weight.shape) == 2 else None
+    return _layer(out, input, weight, bias, None) if len(weight.shape) == 2 else None
 
 
 @recognises("matmul", "mm")
@@ -108,7 +114,7 @@ def _matmul(name: str, out: Form, input: Node, other: Node, bias: Any = None, /)
     form = Form(other.form.shape[::-1], other.form.strides[::-1], other.form.dtype)
     view = nodes.View(Template("t", (Place(0),), {}))
     weight = Node(other.name, view, [other], form, combined(named(torch.t), [other]))
-    return _layer(input, weight, bias, None)
+    return _layer(out, input, weight, bias, None)
 
 
 @recognises("addmm")
@@ -144,7 +150,7 @@ def _batch_norm(
 
 
 def _scale(eps: float, variance: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
-    return torch.rsqrt(variance + eps) * (1 if weight is None else weight)
+    return torch.rsqrt(variance.float() + eps) * (1 if weight is None else weight)
 
 
 def _shift(mean: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -171,7 +177,8 @@ def _layer_norm(
 def _rms_norm(
     name: str, out: Form, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None
 ) -> Found:
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    if eps is None and out.dtype == torch.float32:  # For 16 bits, it depends on torch's version.
+        eps = torch.finfo(torch.float32).eps
     return (
         (nodes.Norm(len(normalized_shape), eps, False), [input, weight, None])
         if type(eps) is float

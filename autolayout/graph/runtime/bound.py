@@ -19,6 +19,7 @@ from autolayout.program.windows import Window, is_dense, viewed
 from autolayout.support.strides import order_of
 from autolayout.targets.lookup import HOST
 from autolayout.targets.runner import Keep, Runner
+from autolayout.torch_api.dispatcher import without_autocast
 
 
 def sizes_of(graph: Graph, args: Sequence[Any]) -> Sizes:
@@ -53,6 +54,8 @@ class BoundGraph:
                 windows[node] = EMITTERS[type(node.op)](builder, node)
             elif node is (run := runs.get(node, [node]))[-1]:
                 methods |= layers.emit_run(builder, run, [choices[x] for x in run])
+            if node in graph.rounded:
+                windows[node] = builder.converted(windows[node], builder.captured(node.form).dtype)
         self.methods = list(methods.values())  # Those that the layers took.
         results: dict[Node, Window] = {}
         for node in graph.outputs:
@@ -70,7 +73,8 @@ class BoundGraph:
         return frozenset(self._runner.kernels())
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        made = self._runner([args[at] for at in self.positions])
+        with without_autocast():
+            made = self._runner([args[at] for at in self.positions])
         made = (made,) if len(self.program.results) == 1 else made
         return tuple([value if at is None else made[at] for at, value in self._outputs])
 
@@ -87,7 +91,7 @@ def _result(builder: GraphBuilder, node: Node, taken: set[int]) -> Window:
         raise nodes.UnsupportedError("a result has gaps, or repeats its elements")
     is_ours = window.slot not in taken and whole.role in (Role.TEMPORARY, Role.MADE)
     is_whole = math.prod(whole.shape) == math.prod(shape) and not window.offset
-    if not (is_ours and is_whole and is_dense(window, order)):
+    if not (is_ours and is_whole and is_dense(window, order) and window.dtype == dtype):
         source, window = window, builder.new(shape, dtype, order)
         builder.copy(source, window)
     return viewed(window, shape, strides)

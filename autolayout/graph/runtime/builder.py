@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
 from autolayout.graph.nodes import Node
 from autolayout.graph.sizes import Sizes
 from autolayout.hardware.allocation import copy_into
+from autolayout.layers.chain import HALF_RANGE, Chain, Step
 from autolayout.program.builder import Builder
 from autolayout.program.call import Call, named
 from autolayout.program.windows import Window, viewed
@@ -31,17 +33,32 @@ class GraphBuilder(Builder):
         shape, strides, dtype = form
         return Window(-1, dtype, 0, self.sizes.values(shape), self.sizes.values(strides))
 
-    def as_captured(self, node: Node) -> Window:
-        """A node's value in the order in which it was captured. Gaps are not made again."""
+    def as_captured(self, node: Node, dtype: torch.dtype | None = None) -> Window:
+        """A node's value in the order and the dtype in which it was captured, or in `dtype`.
+
+        Gaps are not made again.
+        """
         window = self.windows[node]
-        if node.form is None or not node.form.strides:
+        if node.form is None:
             return window
-        wanted = self.captured(node.form)
-        if not _lie_alike(window, wanted):
-            window = self.laid_out(window, order_of(wanted.shape, wanted.strides))
-        return (
-            viewed(window, wanted.shape, wanted.strides) if _lie_alike(window, wanted) else window
-        )
+        dtype, wanted = dtype or node.form.dtype, self.captured(node.form)
+        if wanted.strides and not _lie_alike(window, wanted):
+            window = self.laid_out(window, order_of(wanted.shape, wanted.strides), dtype)
+        window = self.converted(window, dtype)
+        is_alike = wanted.strides and _lie_alike(window, wanted)
+        return viewed(window, wanted.shape, wanted.strides) if is_alike else window
+
+    def chain(self, chain: Chain) -> Window:
+        return self.target.emit(self, chain) or chain.by_torch(self)
+
+    def in_half_range(self, window: Window) -> Window:
+        """See `layers.half_range`."""
+        if (key := (window, HALF_RANGE)) not in self.windows:
+            order = order_of(window.shape, window.strides)
+            self.windows[key] = self.chain(
+                Chain((Step(HALF_RANGE),), [self.widened(window)], order)
+            )
+        return self.windows[key]
 
     def by_torch(self, call: Call, windows: Sequence[Any], like: Window) -> Window:
         """Call torch for a new tensor with the form of `like`, whatever torch makes of it."""

@@ -1,5 +1,6 @@
 """How each kind of node, apart from layers, is added to a program."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +13,8 @@ from autolayout.engine.spec.containers import map_tensors
 from autolayout.graph import nodes
 from autolayout.graph.affine import Affine
 from autolayout.graph.formulas import Literal
-from autolayout.graph.nodes import Node
+from autolayout.graph.nodes import Node, Widening
+from autolayout.graph.reading.precision import steps_of
 from autolayout.graph.runtime.builder import GraphBuilder, conforming
 from autolayout.layers.chain import Chain
 from autolayout.layers.resampling import Bilinear, Pool, Pooling
@@ -21,7 +23,17 @@ from autolayout.operators.site import stand_in
 from autolayout.program.builder import Folding
 from autolayout.program.call import named
 from autolayout.program.program import Role
-from autolayout.program.windows import Window, broadcast, dense, permuted, sliced, viewed, with_ones
+from autolayout.program.windows import (
+    Window,
+    broadcast,
+    compact,
+    dense,
+    permuted,
+    sliced,
+    viewed,
+    with_ones,
+)
+from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES, widened
 from autolayout.support.interrupts import own
 from autolayout.support.strides import Order, order_of
 from autolayout.torch_api.tensors import storage_id
@@ -69,6 +81,13 @@ def _folded(builder: GraphBuilder, node: Node) -> Window:
     return builder.folded(Folding(node.label, call, slots), like)
 
 
+def _siblings(builder: GraphBuilder, node: Node) -> Window:
+    """A mere form, unless a copy may be kept."""
+    assert node.constant is not None
+    is_steady = builder.steady.issuperset(builder.windows[x].slot for x in node.constant.sources)
+    return _folded(builder, node) if is_steady else _dense_as_captured(builder, node)
+
+
 def _literal(builder: GraphBuilder, node: Node) -> Window:
     like = _dense_as_captured(builder, node)
     call = node.op.flattened((), lambda template: template.call(builder.sizes))
@@ -82,6 +101,17 @@ def _reshape(builder: GraphBuilder, node: Node) -> Window:
     return builder.reshaped(builder.windows[node.inputs[0]], builder.shape(node))
 
 
+def _rounded(builder: GraphBuilder, node: Node) -> Window:
+    x = builder.widened(builder.windows[node.inputs[0]])
+    return builder.converted(x, builder.captured(node.form).dtype)
+
+
+def _is_wide(builder: GraphBuilder, node: Node) -> bool:
+    """Whether its largest input is held in float32. Converting the others costs less."""
+    floats = [x for x in map(builder.windows.get, node.inputs) if x and x.dtype in LAYER_DTYPES]
+    return bool(floats) and max(floats, key=Window.elements).dtype == torch.float32
+
+
 def _view(builder: GraphBuilder, node: Node) -> Window:
     """Torch makes the view, of a meta tensor that lies as our window does."""
     function, first = node.op.template.call(builder.sizes).bound(), node.inputs[0]
@@ -89,7 +119,8 @@ def _view(builder: GraphBuilder, node: Node) -> Window:
         stand_in(x.shape, x.strides, x.dtype)
         for x in map(builder.windows.__getitem__, node.inputs[1:])
     ]
-    for lay_out in (builder.windows.__getitem__, builder.as_captured):
+    as_captured = functools.partial(builder.as_captured, dtype=builder.windows[first].dtype)
+    for lay_out in (builder.windows.__getitem__, as_captured):
         window = lay_out(first)
         meta = stand_in(window.shape, window.strides, window.dtype)
         try:
@@ -102,9 +133,18 @@ def _view(builder: GraphBuilder, node: Node) -> Window:
 
 
 def _opaque(builder: GraphBuilder, node: Node) -> Window:
-    op = node.op
-    call, is_free = op.template.call(builder.sizes), op.layout == "any"
-    windows = [builder.windows[x] if is_free else builder.as_captured(x) for x in node.inputs]
+    op, is_free = node.op, node.op.layout == "any"
+    widens = op.widening is not Widening.NEVER and _is_wide(builder, node)
+    if op.widening is Widening.MULTIPLIES and node.dtype in HALF_DTYPES:
+        widens &= not builder.target.has_half_units(node.dtype)
+
+    def read(source: Node) -> Window:
+        window = builder.windows[source]
+        dtype = widened(window.dtype) if widens else source.dtype or window.dtype
+        return builder.converted(window, dtype) if is_free else builder.as_captured(source, dtype)
+
+    call = (replace(op.template, autocast=None) if widens else op.template).call(builder.sizes)
+    windows = list(map(read, node.inputs))
     call = named(_on_a_copy, call) if op.copies_first else call
     if node.form is None or op.layout in ("owned", "alias"):
         like = _NO_TENSOR if node.form is None else builder.captured(node.form)
@@ -113,7 +153,11 @@ def _opaque(builder: GraphBuilder, node: Node) -> Window:
         )
     like = _dense_as_captured(builder, node)
     like = dense(like.shape, like.dtype, _following(builder, node)) if is_free else like
-    return builder.by_torch(call, windows, like)
+    out = builder.by_torch(
+        call, windows, like._replace(dtype=widened(like.dtype)) if widens else like
+    )
+    may_overflow = widens and node.dtype == torch.float16 and op.widening is not Widening.SELECTS
+    return builder.in_half_range(out) if may_overflow else out
 
 
 def _on_a_copy(function: Callable[..., Any], first: Tensor, *rest: Any) -> Any:
@@ -133,14 +177,16 @@ def _by_torch(builder: GraphBuilder, node: Node, layout: str = "captured") -> Wi
 
 
 def _chain(builder: GraphBuilder, node: Node) -> Window:
-    inputs = [broadcast(builder.windows[x], builder.shape(node)) for x in node.inputs]
-    chain = Chain(node.op.steps, inputs, _following(builder, node))
-    return builder.target.emit(builder, chain) or chain.by_torch(builder)
+    inputs = [
+        broadcast(builder.widened(builder.windows[x]), builder.shape(node)) for x in node.inputs
+    ]
+    return builder.chain(Chain(steps_of(node), inputs, _following(builder, node)))
 
 
 def _norm(builder: GraphBuilder, node: Node) -> Window:
     x, weight, bias = (builder.windows[source] for source in node.inputs)
-    norm = Norm(x, weight, bias, math.prod(x.shape[-node.op.dims :]), node.op.eps, node.op.centres)
+    op, dtype = node.op, builder.captured(node.form).dtype
+    norm = Norm(x, weight, bias, math.prod(x.shape[-op.dims :]), op.eps, op.centres, dtype)
     return builder.target.emit(builder, norm) or _by_torch(builder, node)
 
 
@@ -150,7 +196,7 @@ def _attention(builder: GraphBuilder, node: Node) -> Window:
         has_rows = all(x.strides[-1] == 1 for x in (q, k, v))
         return _by_torch(builder, node, "any" if has_rows else "captured")
     if mask is not None and mask.dtype == torch.bool:
-        mask = _in_floats(builder, mask, q.dtype, 0.0, -math.inf)
+        mask = _in_floats(builder, mask, 0.0, -math.inf)
     scale = builder.sizes.value(node.op.scale)
     return builder.target.emit(builder, Attention(q, k, v, mask, scale, node.op.is_causal))
 
@@ -166,23 +212,23 @@ def _written_attention(builder: GraphBuilder, node: Node) -> Window:
         return builder.windows[op.steps[-1]]
     q, k, v = map(builder.reshaped, factors, shapes)
     if op.fill is not None:
-        mask = _in_floats(builder, mask, q.dtype, op.fill, 0.0)
-    masking = Masking.ADDED if op.fill is None else Masking.FILLED
+        mask = _in_floats(builder, mask, op.fill, 0.0)
+    added = Masking.ADDED_IN_HALF if op.in_half else Masking.ADDED
+    masking = added if op.fill is None else Masking.FILLED
     attention = Attention(q, permuted(k, _FLIPPED), v, mask, op.scale, False, masking)
     return builder.reshaped(builder.target.emit(builder, attention), builder.shape(node))
 
 
-def _in_floats(builder: GraphBuilder, mask: Window, dtype: torch.dtype, *values: float) -> Window:
+def _in_floats(builder: GraphBuilder, mask: Window, *values: float) -> Window:
     """`values` stand for true and false. The layers of a model share the result."""
-    if (key := (mask, dtype, *values)) not in builder.windows:
-        shape = [size if step else 1 for size, step in zip(*mask[3:], strict=True)]
-        call, compact = named(_where, dtype, *values), viewed(mask, shape, mask.strides)
-        builder.windows[key] = builder.by_torch(call, [compact], dense(shape, dtype))
+    if (key := (mask, *values)) not in builder.windows:
+        like = dense(compact(mask).shape, torch.float32)
+        builder.windows[key] = builder.by_torch(named(_where, *values), [compact(mask)], like)
     return builder.windows[key]
 
 
-def _where(dtype: torch.dtype, if_true: float, if_false: float, mask: Tensor) -> Tensor:
-    return mask.new_full(mask.shape, if_false, dtype=dtype).masked_fill_(mask, if_true)
+def _where(if_true: float, if_false: float, mask: Tensor) -> Tensor:
+    return mask.new_full(mask.shape, if_false, dtype=torch.float32).masked_fill_(mask, if_true)
 
 
 def _pool(builder: GraphBuilder, node: Node) -> Window:
@@ -212,9 +258,8 @@ def _bilinear(builder: GraphBuilder, node: Node) -> Window:
 
 
 def _join(builder: GraphBuilder, node: Node) -> Window:
-    out = builder.new(
-        builder.shape(node), builder.captured(node.form).dtype, _following(builder, node)
-    )
+    dtype = torch.float32 if _is_wide(builder, node) else builder.captured(node.form).dtype
+    out = builder.new(builder.shape(node), dtype, _following(builder, node))
     dim, start = node.op.dim, 0
     for window in [builder.windows[x] for x in node.inputs]:
         builder.copy(window, sliced(out, dim, start, window.shape[dim]))
@@ -225,6 +270,8 @@ def _join(builder: GraphBuilder, node: Node) -> Window:
 EMITTERS: dict[type, Callable[[GraphBuilder, Node], Window]] = {
     Affine: lambda builder, node: builder.windows[node.inputs[-1]],  # Its layer reads its inputs.
     nodes.Folded: _folded,
+    nodes.Siblings: _siblings,
+    nodes.Rounded: _rounded,
     Literal: _literal,
     nodes.Reshape: _reshape,
     nodes.View: _view,

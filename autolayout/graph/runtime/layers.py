@@ -10,11 +10,17 @@ from torch import Tensor
 
 from autolayout.graph import runs
 from autolayout.graph.affine import vectors_of
-from autolayout.graph.nodes import Node
+from autolayout.graph.nodes import Node, Siblings
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.builder import GraphBuilder
 from autolayout.layers import bands
-from autolayout.layers.convolution import Layer, drifts_with_channels_last, finished, product_layer
+from autolayout.layers.convolution import (
+    IN_16_BITS,
+    Layer,
+    drifts_with_channels_last,
+    finished,
+    product_layer,
+)
 from autolayout.layers.finite import require_finite
 from autolayout.layers.lowering import Lowering
 from autolayout.operators.table.convolution import SETTINGS, layer_of
@@ -30,16 +36,14 @@ from autolayout.program.windows import (
 )
 from autolayout.support.strides import order_of
 
-_LINEAR = named(F.linear)
+_IN_PLACE = LayerChoice("in_place")  # For a weight of which no copy may be kept.
 
 
 def emit_run(builder: GraphBuilder, run: list[Node], choices: list[LayerChoice]) -> dict[Node, str]:
     """In bands if there are several, and each can take its method. Returns those that they took."""
     if len(run) > 1:
-        inputs = [
-            dense(builder.shape(node), builder.captured(node.form).dtype) for node in run[:-1]
-        ]
-        given = zip(run, [builder.windows[run[0].inputs[0]], *inputs], strict=True)
+        inputs = [dense(builder.shape(node), torch.float32) for node in run[:-1]]
+        given = zip(run, [_input(builder, run[0]), *inputs], strict=True)
         layers = [_layer(builder, node, x, node.op.margins) for node, x in given]
         lowerings: Any = [_lowering(builder, *pair) for pair in zip(layers, choices, strict=True)]
         if all(lowerings):
@@ -52,12 +56,21 @@ def emit_run(builder: GraphBuilder, run: list[Node], choices: list[LayerChoice])
     return taken
 
 
+def _input(builder: GraphBuilder, node: Node) -> Window:
+    """Autocast would cast it to the layer's dtype first."""
+    x = builder.windows[node.inputs[0]]
+    return builder.in_half_range(x) if node.op.dtype == torch.float16 != node.inputs[0].dtype else x
+
+
 def _emit(builder: GraphBuilder, node: Node, choice: LayerChoice) -> tuple[Window, str]:
     """Also returns the method that it took."""
-    x, shape, margins = builder.windows[node.inputs[0]], builder.shape(node), node.op.margins
+    x, shape, margins = _input(builder, node), builder.shape(node), node.op.margins
     if node.op.settings is None:
         x = builder.reshaped(x, (math.prod(shape[:-1]), x.shape[-1]))
-    out, taken = None, choice.method
+    out = None
+    if builder.copier and choice.method in builder.target.lowerings[Layer]:
+        choice = choice if builder.windows[node.inputs[1]].slot in builder.steady else _IN_PLACE
+    taken = choice.method
     if margins and runs.writes_parts(taken):
         out = _by_method(builder, _layer(builder, node, x, margins), choice)
     if out is None:
@@ -66,7 +79,9 @@ def _emit(builder: GraphBuilder, node: Node, choice: LayerChoice) -> tuple[Windo
         if out is None:
             drifts = not layer.is_product and drifts_with_channels_last(layer)
             taken = AS_CAPTURED if choice.method == AS_CAPTURED or drifts else BY_TORCH
-            out = finished(builder, layer, _by_torch(builder, node, x, taken))
+            is_narrow = choice.method != "mkl" and choice.size == IN_16_BITS
+            dtype = node.op.dtype if is_narrow else torch.float32
+            out = finished(builder, layer, _by_torch(builder, node, x, taken, dtype))
     if node.op.settings is None:
         return builder.reshaped(permuted(out, (4, 1)), shape), taken
     return without_ones(out, 2, 5 - len(shape)), taken
@@ -90,15 +105,20 @@ def _layer(builder: GraphBuilder, node: Node, x: Window, margins: Any = ()) -> L
             before = (0,) * missing + tuple([pair[0] for pair in margins])
             padding = tuple(map(operator.add, layer.padding, before))
             layer = layer._replace(padding=padding, sizes=(1,) * missing + shape[2:])
-    return layer._replace(
-        bias=bias, scale=scale, shift=shift, residual=line, activation=node.op.activation
-    )
+    siblings = tuple([with_ones(builder.windows[x], 2, 3) for x in _siblings(node)])
+    layer = layer._replace(bias=bias, scale=scale, shift=shift, residual=line, siblings=siblings)
+    return layer._replace(activation=node.op.activation, dtype=node.op.dtype)
+
+
+def _siblings(node: Node) -> list[Node]:
+    weight = node.inputs[1]
+    return weight.inputs if type(weight.op) is Siblings else []
 
 
 def _lowering(builder: GraphBuilder, layer: Layer, choice: LayerChoice) -> Lowering | None:
-    """A weight without a kept copy is left to torch's operator, which has a plan for that."""
+    """A weight that is neither read in place nor copied is left to torch's operator."""
     lowering = builder.target.lowerings[Layer].get(choice.method)
-    if lowering is None or layer.weight.slot not in builder.steady:
+    if lowering is None or (lowering.copies_weights and layer.weight.slot not in builder.steady):
         return None
     is_able = (builder.copier or not lowering.compiled) and lowering.suits(
         builder, layer, choice.size
@@ -111,26 +131,44 @@ def _by_method(builder: GraphBuilder, layer: Layer, choice: LayerChoice) -> Wind
     return None if lowering is None else lowering.emit(builder, layer, choice.size)
 
 
-def _by_torch(builder: GraphBuilder, node: Node, x: Window, how: str) -> Window:
+def _by_torch(builder: GraphBuilder, node: Node, x: Window, how: str, dtype: torch.dtype) -> Window:
     """The result has five dimensions, like a method's."""
-    weight, bias = builder.windows[node.inputs[1]], builder.windows[vectors_of(node.inputs[2])[0]]
-    shape, settings = builder.shape(node), node.op.settings
+    weights = [builder.windows[each] for each in _siblings(node) or node.inputs[1:2]]
+    bias = builder.windows[vectors_of(node.inputs[2])[0]]
+    shape, settings, bias = (
+        builder.shape(node),
+        node.op.settings,
+        bias and builder.converted(bias, dtype),
+    )
     if settings is None:
-        like = dense((x.shape[0], shape[-1]), x.dtype)
-        return product_layer(builder.by_torch(_LINEAR, (x, weight, bias), like), weight, None).x
+        given, like = (
+            (builder.converted(x, dtype), bias, *weights),
+            dense((x.shape[0], shape[-1]), dtype),
+        )
+        return product_layer(builder.by_torch(named(_multiply), given, like), weights[0], None).x
     order: Any = channels_last(len(shape))
     if how == AS_CAPTURED:
         order = order_of(*builder.captured(node.form)[3:])
-        x = builder.laid_out(x, order) if node.op.margins else builder.as_captured(node.inputs[0])
-    else:
-        x = builder.laid_out(x, order)
+    is_as_given = how == AS_CAPTURED and x is builder.windows[node.inputs[0]]
+    x = (
+        builder.as_captured(node.inputs[0], dtype)
+        if is_as_given
+        else builder.laid_out(x, order, dtype)
+    )
     rest = [settings[name] for name in SETTINGS]
     # Another layout, or padding that it has absorbed, may decide whether zeros are multiplied.
     meets_zeros = any(settings["padding"]) or settings["transposed"]
     is_changed = how != AS_CAPTURED or "pad" in node.fused
     call = named(_convolve, rest, meets_zeros and is_changed)
-    out = builder.by_torch(call, (x, weight, bias), dense(shape, x.dtype, order))
+    out = builder.by_torch(call, (x, *weights, bias), dense(shape, x.dtype, order))
     return with_ones(out, 2, 5 - len(shape))
+
+
+def _multiply(x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
+    if len(weights) == 1:
+        return F.linear(x, weights[0].to(x.dtype), bias)
+    biases = [None] * len(weights) if bias is None else bias.split(list(map(len, weights)))
+    return torch.cat([_multiply(x, *pair) for pair in zip(biases, weights, strict=True)], 1)
 
 
 def _convolve(
@@ -138,4 +176,4 @@ def _convolve(
 ) -> Tensor:
     if is_checked:
         require_finite(weight)
-    return torch.convolution(x, weight, bias, *settings)
+    return torch.convolution(x, weight.to(x.dtype), bias, *settings)

@@ -13,16 +13,17 @@ from autolayout.engine.plan import Condition, Decision
 from autolayout.engine.tuning.noise import noise_like
 from autolayout.errors import BadCallError, UnsuitedError
 from autolayout.graph.call import GraphCall
-from autolayout.graph.nodes import Node
+from autolayout.graph.nodes import Node, Siblings
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.bound import sizes_of
 from autolayout.hardware.devices import CPU, backend_for
-from autolayout.layers.convolution import IDENTITY, Layer
+from autolayout.layers.convolution import IDENTITY, IN_16_BITS, Layer
 from autolayout.operators.call import OperatorCall
 from autolayout.operators.site import Site, stand_in
 from autolayout.operators.table import TABLE
 from autolayout.operators.table.convolution import SETTINGS
 from autolayout.program.windows import channels_last
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import dense_strides, order_of
 from autolayout.targets.lookup import HOST
@@ -32,6 +33,8 @@ _PYTHON_SECONDS = 4e-5  # For leaving a run of kernels, with cold caches.
 METHODS = HOST.lowerings[Layer]
 _SHORT = 1 << 19  # Multiplications. A layer with fewer is not worth a race.
 
+Time = tuple[str, int, float]  # A method, its size, and the seconds.
+
 
 @dataclass(frozen=True)
 class Option:
@@ -39,13 +42,21 @@ class Option:
     seconds: float  # With its epilogue.
     is_compiled: bool = False
 
+    @property
+    def is_in_place(self) -> bool:
+        return self.choice.method in METHODS and not self.keeps_copy
+
+    @property
+    def keeps_copy(self) -> bool:
+        return self.choice.method in METHODS and METHODS[self.choice.method].copies_weights
+
 
 class LayerTimes:
     def __init__(self, call: GraphCall) -> None:
         self.conditions: set[Condition] = set()
         self._call, self._settings = call, call.settings
         self.sizes = sizes_of(call.graph, call.args)
-        self._known: dict[Any, list[tuple[str, int, float]]] = {}
+        self._known: dict[Any, list[Time]] = {}
 
     def shape(self, node: Any) -> tuple[int, ...]:
         return self.sizes.values(node.form.shape)
@@ -64,9 +75,16 @@ class LayerTimes:
         """The last is torch's operator as it was captured."""
         x, weight, bias, residual = node.inputs
         shape = node.op.with_margins(self.shape(x))
-        key = shape, weight.form.shape, bias is None, repr(node.op.settings)
+        key = (
+            shape,
+            _stored(weight).form,
+            weight.shape,
+            bias is None,
+            repr(node.op.settings),
+            node.op.dtype,
+        )
         if key not in self._known:
-            self._known[key] = self._measure(node)
+            self._known[key] = self._in_each_dtype(node)
         # Their results are also fresh memory, where the arena is warm.
         passes = 1 + 1.5 * (residual is not None) + (node.op.activation != IDENTITY)
         epilogue = passes * (math.prod(self.shape(node)) * self.seconds_per_element + 1e-5)
@@ -79,8 +97,25 @@ class LayerTimes:
             found.append(Option(choice, seconds, is_ours))
         return found
 
-    def _measure(self, node: Node) -> list[tuple[str, int, float]]:
-        name, args = self._trial(node, as_captured=False)
+    def _in_each_dtype(self, node: Node) -> list[Time]:
+        """A layer of 16 bits computes in float32, so it takes the times of that where it can.
+
+        Torch's convolutions in 16 bits are so slow on most CPUs that timing them takes minutes.
+        """
+        dtype, stored = node.op.dtype, node.inputs[1].dtype
+        if dtype not in HALF_DTYPES:
+            return self._measure(node, torch.float32)
+        has_units = HOST.has_half_units(dtype)
+        if stored == dtype and (has_units or node.op.settings is None):
+            return self._measure(node, dtype)
+        found = self._measure(node, torch.float32)
+        if has_units:  # Autocast casts the weight in each call, so only a kept copy may gain.
+            found[:0] = [x for x in self._measure(node, dtype) if x[:2] == ("onednn", IN_16_BITS)]
+        return found
+
+    def _measure(self, node: Node, dtype: torch.dtype) -> list[Time]:
+        name, args = self._trial(node, dtype, as_captured=False)
+        by_torch = IN_16_BITS * (dtype in HALF_DTYPES)
         operator, at = TABLE[name], 2 if name == "addmm" else 1
         terms = args[at].numel() // self.shape(node)[1 if node.op.settings else -1]
         steady = [operator.parameters[at][0] == each for each in operator.weights]
@@ -88,59 +123,65 @@ class LayerTimes:
         try:
             call = OperatorCall(operator, args, {}, steady, cover, self._settings)
             if math.prod(self.shape(node)) * terms < _SHORT:
-                return self._untimed(call)
+                return self._untimed(call, by_torch)
             decision = resolve(call, self._settings).decision
         except (UnsuitedError, BadCallError):
-            return [(AS_CAPTURED, 0, 0.0)]
+            return [(AS_CAPTURED, by_torch, 0.0)]
         self.conditions.update(decision.conditions)
-        found = _times(call.site, decision)
+        found = _times(call.site, decision, by_torch)
         plain = (native.seconds or 0.0) if (native := decision.plain_trial()) else 0.0
         if node.op.settings is not None:
-            captured = self._trial(node, as_captured=True)[1]
+            captured = self._trial(node, dtype, as_captured=True)[1]
             last, first = (_seconds(partial(torch.convolution, *x)) for x in (args, captured))
             # A race has cold caches and these runs have not, so only their difference carries over.
             plain = first + max(plain - last, 0.0)
-        return [*found, (AS_CAPTURED, 0, plain)]
+        return [*found, (AS_CAPTURED, by_torch, plain)]
 
     @staticmethod
-    def _untimed(call: OperatorCall) -> list[tuple[str, int, float]]:
+    def _untimed(call: OperatorCall, by_torch: int) -> list[Time]:
         """A kernel of ours spares a short layer the way through Python."""
-        ours = [
-            x for x in call.site.operator.strategies if x.name in ("packed", "depthwise", "onednn")
-        ]
-        return [
-            *((x.name, 0, 0.0) for x in ours if list(x.propose(call.site))),
-            (BY_TORCH, 0, 1e-5),
-            (AS_CAPTURED, 0, 1e-5),
-        ]
+        suited = [x.name for x in call.site.operator.strategies if list(x.propose(call.site))]
+        names = ("in_place",) * _is_thin(call.site) + ("packed", "depthwise", "onednn")
+        ours = [(name, 0, 0.0) for name in names if name in suited]
+        return [*ours, (BY_TORCH, by_torch, 1e-5), (AS_CAPTURED, by_torch, 1e-5)]
 
-    def _trial(self, node: Node, as_captured: bool) -> tuple[str, list[Any]]:
+    def _trial(self, node: Node, dtype: torch.dtype, as_captured: bool) -> tuple[str, list[Any]]:
         """The operator and its arguments, as plain code would call it."""
         x, weight, bias, _ = node.inputs
         shape, settings = node.op.with_margins(self.shape(x)), node.op.settings
-        kernel = _noise(weight.form.shape, self.captured_order(weight))
-        added = None if bias is None else _noise(bias.form.shape, (0,))
+        kernel = _noise(weight.shape, self.captured_order(_stored(weight)), dtype)
+        added = None if bias is None else _noise(bias.shape, (0,), dtype)
         if settings is None:
-            rows = _noise((math.prod(shape[:-1]), shape[-1]), (0, 1))
+            rows = _noise((math.prod(shape[:-1]), shape[-1]), (0, 1), dtype)
             return ("mm", [rows, kernel.T]) if added is None else ("addmm", [added, rows, kernel.T])
         order = self.captured_order(x) if as_captured else channels_last(len(shape))
         return "convolution", [
-            _noise(shape, order),
+            _noise(shape, order, dtype),
             kernel,
             added,
             *(settings[x] for x in SETTINGS),
         ]
 
 
-def _noise(shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-    return noise_like(stand_in(shape, dense_strides(shape, order), torch.float32), 0, CPU)
+def _stored(weight: Node) -> Node:
+    """The weight or, of siblings, the first."""
+    return weight.inputs[0] if type(weight.op) is Siblings else weight
+
+
+def _is_thin(site: Site) -> bool:
+    """Whether the weight is the largest of an operator's tensors, so that its checksum counts."""
+    return max(site.tensors, key=lambda name: site[name].numel()) in site.steady
+
+
+def _noise(shape: tuple[int, ...], order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return noise_like(stand_in(shape, dense_strides(shape, order), dtype), 0, CPU)
 
 
 def _seconds(run: Any) -> float:
     return min(backend_for(CPU).seconds(run) for _ in range(3))
 
 
-def _times(site: Site, decision: Decision) -> list[tuple[str, int, float]]:
+def _times(site: Site, decision: Decision, by_torch: int) -> list[Time]:
     """Whatever is no method of a layer is reached through torch's operator, under its plan."""
     found = []
     for method in (x for x in site.operator.strategies if x.name in METHODS):
@@ -152,4 +193,4 @@ def _times(site: Site, decision: Decision) -> list[tuple[str, int, float]]:
             found += [(method.name, recipe.size, time) for x in names if (time := times.get(x))]
     others = [decision.plain_trial(), decision.winning_trial()]
     seconds = [x.seconds for x in others if x and x.seconds and x.strategy not in METHODS]
-    return [*found, (BY_TORCH, 0, min(seconds, default=0.0))]
+    return [*found, (BY_TORCH, by_torch, min(seconds, default=0.0))]

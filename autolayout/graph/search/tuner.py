@@ -1,6 +1,7 @@
 """Makes a graph's plan from its layers' times."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing,
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.engine.tuning.budget import Budget
 from autolayout.engine.tuning.check import Distance
+from autolayout.engine.tuning.float32 import in_float32, is_as_close
 from autolayout.engine.tuning.race import MARGIN, Race
 from autolayout.engine.tuning.timing import Candidate
 from autolayout.errors import DeclinedError, UnfitPlanError, summary
@@ -25,9 +27,14 @@ from autolayout.graph.search.layer_times import LayerTimes, Option
 from autolayout.graph.search.layouts import on_captured_side
 from autolayout.hardware.allocation import trim_heap
 from autolayout.hardware.devices import CPU, backend_for
+from autolayout.hardware.memory import is_out_of_memory
+from autolayout.layers.convolution import copy_margin
 from autolayout.program.windows import channels_last
+from autolayout.support.dtypes import HALF_DTYPES
+from autolayout.support.interrupts import own
 from autolayout.support.strides import follows, memory_order
 from autolayout.targets.lookup import HOST
+from autolayout.torch_api.dispatcher import without_autocast
 
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
 _IN_BANDS = 0.55  # What remains of a time that was measured with data in memory.
@@ -41,7 +48,8 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
             if _checked(call, guide.choice) is None:
                 return replace(guide, reason="the winner", trials=()).after_neighbour()
     times = LayerTimes(call)
-    options = {node: times.options(node) for node in call.graph.layers()}
+    with without_autocast():
+        options = {node: times.options(node) for node in call.graph.layers()}
     trials, fallback = [Trial(NAME, NAME, Status.WON)], None
     try:
         choice = _recipe(call, times, options, compiled=False).choice()
@@ -72,6 +80,9 @@ def _recipe(
 
     def best(node: Node) -> Option:
         usable = [x for x in options[node][:-1] if compiled or not x.is_compiled]
+        if compiled and not node.op.settings and any(x.is_in_place for x in usable):
+            margin = copy_margin(math.prod(node.inputs[1].shape))
+            usable = [replace(x, seconds=x.seconds * margin) if x.keeps_copy else x for x in usable]
         if node in runs:
             usable = [
                 replace(x, seconds=x.seconds * _IN_BANDS) if writes_parts(x.choice.method) else x
@@ -96,9 +107,9 @@ def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
     names = []
     for node in call.graph.nodes:
         if type(node.op) in SOURCES:
-            names.append((SOURCES[type(node.op)], 0, 0))
+            names.append((SOURCES[type(node.op)], 0, 0, "", ""))
         elif type(node.op) in nodes.ATTENTIONS and type(node.shape[-1]) is int:
-            names.append(("attention", node.shape[-1], 0))
+            names.append(("attention", node.shape[-1], 0, "", ""))
     kernels = call.program(recipe).kernels() | HOST.named_kernels(names)
     return replace(recipe, kernels=names_of(kernels))
 
@@ -130,7 +141,7 @@ def _checked(call: GraphCall, choice: Choice) -> str | None:
         plain, ours = (run() for run in rivals)
     except DeclinedError:  # These values say nothing about the plan.
         return None
-    if (fault := _fault(plain, ours)) is None:
+    if (fault := _fault(call, plain, ours)) is None:
         call.made = ours
     return fault
 
@@ -147,16 +158,33 @@ def _raced(call: GraphCall, decision: Decision) -> Decision:
         return decision
     race.enter(Candidate("native", "native", NATIVE, plain, True))
     race.enter(candidate := Candidate(NAME, NAME, decision.choice, ours))
-    race.check(candidate, lambda: _fault(*made))
+    race.check(candidate, lambda: _fault(call, *made))
     race.run_final()
     verdict = race.decide(MARGIN).decision(lambda each: each.payload)
     return replace(verdict, fallback=decision.fallback).under(*decision.conditions)
 
 
-def _fault(plain: Any, ours: Any) -> str | None:
-    for want, got in zip(tensors_in(plain), tensors_in(ours), strict=True):
-        if want.is_floating_point() and want.numel() and Distance.of(got, want).norm > _ROUNDING:
+def _fault(call: GraphCall, plain: Any, ours: Any) -> str | None:
+    halves = [x for x in HALF_DTYPES if any(node.dtype == x for node in call.graph.nodes)]
+    rounding = max([_ROUNDING, *(torch.finfo(dtype).eps for dtype in halves)])
+    exact = functools.cache(lambda: _in_float32(call) if halves else [])
+    for at, (want, got) in enumerate(zip(tensors_in(plain), tensors_in(ours), strict=True)):
+        is_far = (
+            want.is_floating_point() and want.numel() and Distance.of(got, want).norm > rounding
+        )
+        if is_far and not (exact() and is_as_close(got, want, exact()[at])):
             return "its values differ"
         if not follows(got, memory_order(want)):  # Torch's fake kernels do not always tell.
             return "its strides differ"
     return None
+
+
+def _in_float32(call: GraphCall) -> list[torch.Tensor]:
+    """The results of the graph as it was captured. None, if one of its operators needs 16 bits."""
+    try:
+        with torch.no_grad(), in_float32():
+            return tensors_in(call.plain(*call.args))
+    except own(Exception) as error:
+        if is_out_of_memory(error):
+            raise
+        return []

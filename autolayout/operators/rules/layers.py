@@ -1,4 +1,4 @@
-"""The strategies of operators that are layers: products and convolutions in float32."""
+"""The strategies of operators that are layers: products and convolutions."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from autolayout.operators.rules import programs
 from autolayout.operators.site import Made, Site, Strategy
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window
+from autolayout.support.dtypes import LAYER_DTYPES
 from autolayout.targets.lookup import all_lowerings
 
 
@@ -40,10 +41,13 @@ def as_layer(lower: Lower) -> list[Strategy]:
 
 def _start(lower: Lower, name: str, site: Site) -> tuple[Builder, Form, Lowering] | None:
     lowering = site.target.lowerings.get(Layer, {}).get(name)
-    if lowering is None or any(x.dtype != torch.float32 for x in site.tensors.values()):
+    dtype, *others = {x.dtype for x in site.tensors.values()}
+    if lowering is None or others or dtype not in LAYER_DTYPES:
         return None
     builder, windows = programs.start(site, lowering.compiled)
     form = lower(site, windows)
+    if form and form.layer.residual is None:  # Else only the whole sum may overflow.
+        form = form._replace(layer=form.layer._replace(dtype=dtype))
     return form and (builder, form, lowering)
 
 
@@ -61,4 +65,4 @@ def _bind(lower: Lower, name: str, site: Site, recipe: Recipe) -> Made:
     if recipe.compiled != lowering.compiled or not lowering.suits(builder, layer, recipe.size):
         raise UnsuitedError
     result = view(lowering.emit(builder, layer, recipe.size))
-    return programs.finish(site, builder, [result], recipe.results)
+    return programs.finish(site, builder, [result], recipe.results, layer.x.dtype)

@@ -13,6 +13,7 @@ from autolayout.operators.site import Site
 from autolayout.program.builder import Builder
 from autolayout.program.operations import Kernel
 from autolayout.program.windows import Window
+from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.strides import Order, dense_strides, is_dense_in
 from autolayout.targets.target import Target
 
@@ -50,6 +51,8 @@ def kernels_to_copy(target: Target, dtype: torch.dtype, is_kept: bool = False) -
     """Those of a compiled copy of any size. There are none if torch must make it."""
     builder = Builder(target.copier)
     copy = _copied(builder, builder.given((2, 2), (1, 2), dtype), (0, 1), is_kept)
+    if dtype in HALF_DTYPES:  # Layers compute them in float32.
+        copy = builder.converted(_copied(builder, builder.widened(copy), (1, 0), False), dtype)
     return frozenset(target.kernels(builder.finish([copy])))
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from autolayout.errors import UnsuitedError
 from autolayout.operators.site import Made, Site
 from autolayout.program.builder import Builder
@@ -30,11 +32,17 @@ def runner_of(site: Site, builder: Builder, results: Sequence[Window]) -> Runner
 
 
 def finish(
-    site: Site, builder: Builder, results: Sequence[Window], orders: Sequence[Order | None]
+    site: Site,
+    builder: Builder,
+    results: Sequence[Window],
+    orders: Sequence[Order | None],
+    dtype: torch.dtype | None = None,
 ) -> Made:
     if [len(x.shape) for x in results] != [None if x is None else len(x) for x in orders]:
         raise UnsuitedError
-    final = [builder.laid_out(x, order or ()) for x, order in zip(results, orders, strict=True)]
+    final = [
+        builder.laid_out(x, order or (), dtype) for x, order in zip(results, orders, strict=True)
+    ]
     runner = runner_of(site, builder, final)
     memory = runner.program.peak_bytes, sum(packed.nbytes for packed in runner.program.packed)
     return Made(lambda *tensors: runner(tensors), *memory, frozenset(runner.kernels()), True)

@@ -132,6 +132,7 @@ class Tuner:
                 is_compiled=recipe.compiled,
                 peak_bytes=made.peak_bytes,
                 copied_bytes=made.kept_bytes,
+                margin=site.operator.margin_of_copies(site) if made.kept_bytes else 1.0,
             )
             runs[candidate] = made.run
             # Packing weights and tuning nested operators happen once. A failure shows as it enters.

@@ -15,6 +15,7 @@ from autolayout.operators.rules import programs
 from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_host
 from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.rules.relayout import contiguous, image_orders, relayout, require_proposed
+from autolayout.operators.rules.widening import widening
 from autolayout.operators.site import Made, Operator, Site, Strategy, Values
 from autolayout.program.windows import Window, with_ones, without_ones
 from autolayout.support.strides import Order
@@ -126,6 +127,7 @@ OPERATORS = [
         (
             *as_layer(lower),
             Strategy("product", _propose_product, _bind_product, nests=True),
+            widening(lambda given: require_finite(given[1])),
             relayout(["input", "weight"], _orders, check_on_host=_check_weight),
         ),
         weights=("weight",),

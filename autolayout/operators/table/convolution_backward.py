@@ -15,6 +15,7 @@ from autolayout.operators.rules import programs
 from autolayout.operators.rules.layers import is_float32_on_host
 from autolayout.operators.rules.layouts import restorer
 from autolayout.operators.rules.relayout import image_orders, relayout, require_proposed
+from autolayout.operators.rules.widening import widening
 from autolayout.operators.site import Made, Operator, Site, Strategy
 from autolayout.operators.table import convolution
 from autolayout.operators.table.convolution import per_axis
@@ -114,6 +115,12 @@ def _bind_relayout(site: Site, recipe: Recipe) -> Made:
     return made._replace(run=run)
 
 
+def _require_all_finite(given: Sequence[Tensor]) -> None:
+    """Each of them meets the padding in some kernels, and not in others."""
+    for tensor in given:
+        require_finite(tensor)
+
+
 def _terms(site: Site) -> int:
     gradient = site["grad_output"]
     return max(
@@ -128,6 +135,7 @@ OPERATORS = [
         (
             Strategy("winograd", _propose_winograd, _bind_winograd),
             Strategy("apart", _propose_apart, _bind_apart, nests=True),
+            widening(_require_all_finite, nests=True),
             replace(_RELAYOUT, bind=_bind_relayout),
         ),
         noisy=_TENSORS,

@@ -4,17 +4,26 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from autolayout.layers.convolution import IDENTITY, RELU, Activation, Layer, product_layer
+from autolayout.layers.convolution import (
+    IDENTITY,
+    RELU,
+    Activation,
+    Layer,
+    copy_margin,
+    product_layer,
+)
 from autolayout.operators.rules.contraction import Epilogue, contraction
 from autolayout.operators.rules.integers import IN_FLOAT64
 from autolayout.operators.rules.layers import Form, as_layer, is_float32_on_host
 from autolayout.operators.rules.relayout import relayout
+from autolayout.operators.rules.widening import widening
 from autolayout.operators.site import Operator, Site
 from autolayout.program.windows import Window, broadcast, permuted
 from autolayout.support.strides import Order
 
 _LONG_FROM = 1 << 21  # Multiplications, where reading or writing an element counts as eight.
 _SMALL = 1 << 10
+_THIN = 8  # Columns. It is the end of a bucket.
 
 
 def _is_long(left: Tensor, right: Tensor) -> bool:
@@ -57,13 +66,13 @@ def _activation(site: Site) -> Activation:
 
 
 def lower(site: Site, windows: dict[str, Window]) -> Form | None:
-    """The right factor is the weight, unless only the left one is steady."""
+    """The right factor is the weight, unless only the left one is steady, or the right one thin."""
     if (shape := _shape(site)) is None:
         return None
     left, right = _factors(site)
     added = broadcast(windows["self"], shape) if "mat1" in site.values else None
     x, weight, flip = windows[left], permuted(windows[right], (1, 0)), (1, 0)
-    swaps = site.steady == {left}
+    swaps = site.steady == {left} or (not site.steady and shape[1] <= _THIN < shape[0])
     if swaps:
         x, weight, added = weight, x, added and permuted(added, flip)
     layer: Layer = product_layer(x, weight, added)._replace(activation=_activation(site))
@@ -108,6 +117,7 @@ def _row(name: str, left: str) -> Operator:
         (lambda _, left, right: _is_long(left, right)) if has_sum else _is_long,
         (
             *(as_layer(lower) if name != "bmm" else ()),
+            widening(),
             contraction(factors, _equation, _epilogue),
             relayout(["mat2"], _other_weight_orders),
             *(() if has_sum else (IN_FLOAT64,)),
@@ -115,6 +125,7 @@ def _row(name: str, left: str) -> Operator:
         weights=factors if name != "bmm" else (),
         noisy=("self", *factors),
         terms=lambda site: site[left].shape[-1],
+        margin_of_copies=lambda site: copy_margin(sum(site[x].numel() for x in site.steady)),
     )
 
 

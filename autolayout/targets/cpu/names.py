@@ -16,6 +16,7 @@ from autolayout.targets.cpu.routines import (
     chain,
     copy,
     depthwise,
+    in_place,
     norm,
     panels,
     pool,
@@ -23,29 +24,43 @@ from autolayout.targets.cpu.routines import (
 )
 from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, tiled
 
-Name = tuple[str, int, int]  # Its source, the columns that its tile is for, and its size.
+# Its source, the columns that its tile is for, its size, and the 16-bit dtypes `From` and `To`.
+Name = tuple[str, int, int, str, str]
 
 _PLAIN = {x.SOURCE.name: x.SOURCE for x in (bilinear, chain, copy, depthwise, norm, pool)}
+_IN_PLACE = {x.name: x for x in (in_place.BY_TERMS, in_place.BY_COLUMNS)}
 _TILED = {x.name: x for x in (attention.SOURCE, panels.SOURCE, winograd.SOURCE, winograd.WEIGHTS)}
+_DTYPES = {"": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def names_of(kernels: Iterable[Kernel]) -> list[Name]:
-    routines = [x for x in kernels if isinstance(x, Routine)]
-    return sorted({(x.name, x.panel * (x.name in _TILED), x.size) for x in routines})
+    return sorted({_name_of(x) for x in kernels if isinstance(x, Routine)})
+
+
+def _name_of(kernel: Routine) -> Name:
+    dtypes = _DTYPE_NAMES[kernel.widens], _DTYPE_NAMES[kernel.narrows]
+    return kernel.name, kernel.panel * (kernel.name in _TILED), kernel.size, *dtypes
 
 
 def kernels_of(names: Iterable[Name], is_foreign: bool = False) -> frozenset[Kernel]:
     """With those that any program may need. A CPU with other registers may need any tile."""
     dtype = torch.float32
     found: set[Kernel] = {Sequencer(), ChecksumKernel()}
-    found |= {routine(copy.SOURCE, each) for each in (dtype, torch.float64)}
-    for source, panel, size in names:
+    copies = {(dtype, dtype), (torch.float64, torch.float64)}
+    for source, panel, size, *halves in names:
+        widens, narrows = map(_DTYPES.get, halves)
+        for half in filter(None, (widens, narrows)):
+            copies |= {(half, half), (half, dtype), (dtype, half)}
         if source in _PLAIN:
-            found.add(routine(_PLAIN[source], dtype))
+            kernels = [routine(_PLAIN[source], dtype)] * (source != copy.SOURCE.name)
+        elif source in _IN_PLACE:
+            kernels = [tiled(_IN_PLACE[source], dtype)]
         elif source in _TILED:
             every = [tile.registers * lanes(dtype) for tile in TILES[registers()[0]]]
             widths = every if is_foreign else [max(panel, 1)]
-            found |= {tiled(_TILED[source], dtype, width, size) for width in widths}
+            kernels = [tiled(_TILED[source], dtype, width, size) for width in widths]
         else:
             raise UnknownNameError("it names an unknown kernel")
-    return frozenset(found)
+        found |= {kernel._replace(widens=widens, narrows=narrows) for kernel in kernels}
+    return frozenset(found | {copy.routine_for(*pair) for pair in copies})

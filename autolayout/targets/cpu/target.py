@@ -32,6 +32,7 @@ from autolayout.targets.cpu.routines import (
     chain,
     copy,
     depthwise,
+    in_place,
     norm,
     panels,
     pool,
@@ -42,9 +43,14 @@ from autolayout.targets.cpu.steps import indexed, loops, tiles
 from autolayout.targets.target import Action, Target, cost_of_product
 from autolayout.torch_api.libraries import cpu_multiplies_in
 
+_HALF_UNITS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
 
 def _copier(source: Window | None, target: Window) -> Launch | None:
-    return copy.launch_of(source, target) if target.dtype.itemsize in (4, 8) else None
+    return copy.launch_of(source, target) if target.dtype.itemsize in (2, 4, 8) else None
 
 
 class Cpu(Target):
@@ -61,6 +67,9 @@ class Cpu(Target):
         },
         Layer: {
             "winograd": Lowering(winograd.sizes, winograd.emit, True),
+            "in_place": kernel(
+                in_place.suits, in_place.emit, writes_parts=True, copies_weights=False
+            ),
             "packed": kernel(panels.suits, panels.emit, writes_parts=True),
             "depthwise": kernel(depthwise.suits, depthwise.emit, writes_parts=True),
             "onednn": libraries.ONEDNN,
@@ -83,6 +92,9 @@ class Cpu(Target):
 
     def has_fast_half(self, dtype: torch.dtype) -> bool:
         return _multiplies_in(dtype)
+
+    def has_half_units(self, dtype: torch.dtype) -> bool:
+        return self.has_fast_half(dtype) and any(map(_capabilities().get, _HALF_UNITS[dtype]))
 
     def rates(self, dtype: torch.dtype, threads: int) -> Rates:
         products = 3.5e10 * threads / cost_of_product(dtype)
@@ -126,3 +138,4 @@ class Cpu(Target):
 
 
 _multiplies_in = functools.cache(cpu_multiplies_in)
+_capabilities = functools.cache(torch.cpu.get_capabilities)

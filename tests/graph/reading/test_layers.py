@@ -158,19 +158,6 @@ def test_bands_give_the_bits_of_whole_layers(middle, pad, floats, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_layers_in_half_precision_stay_with_torch_whatever_the_method(dtype):
-    def mixed(m, x):
-        y = m.norm(m.half_square(x.to(dtype))).relu()
-        return m.half_linear(y), m.square(x)
-
-    halves = {"half_square": nn.Conv2d(16, 16, 3), "half_linear": nn.Linear(7, 20)}
-    halves = {name: part.to(dtype) for name, part in (halves | {"norm": batch_norm(16)}).items()}
-    net = Net(mixed, square=nn.Conv2d(16, 16, 3), **halves)
-    found = check(net, torch.randn(2, 16, 8, 9), ways=EVERY, unsuited=["mkl"])
-    assert found.fused == ["conv2d"] and found.left >= {"conv2d", "linear"}
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_weight_that_is_widened_from_half_precision_takes_any_method(dtype):
     square, matrix = torch.randn(16, 16, 3, 3, dtype=dtype), torch.randn(20, 9, dtype=dtype)
     convolve = Net(lambda m, x: F.conv2d(x, m.weight.float()), weight=square)

@@ -31,8 +31,9 @@ _COMMON = (
 _LIBRARY = "-fno-tree-vectorize -ftree-slp-vectorize -fno-stack-protector -fPIC -shared"
 # By torch's name for what it uses of the CPU. A kernel then runs wherever that name is the same.
 _INSTRUCTIONS = {
-    "AVX2": "-mavx2 -mfma -mno-avx512f",
-    "AVX512": "-mavx2 -mfma -mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512",
+    "AVX2": "-mavx2 -mfma -mf16c -mno-avx512f",
+    "AVX512": "-mavx2 -mfma -mf16c -mavx512f -mavx512vl -mavx512bw -mavx512dq"
+    " -mprefer-vector-width=512",
 }
 
 

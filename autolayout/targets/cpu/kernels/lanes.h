@@ -22,6 +22,21 @@ template <class F, class U> INLINE F from_half(U bits) {
   return wide;
 }
 
+// The bits of the nearest float16 and bfloat16, with ties to even. U holds the bits of floats F.
+template <class F, class U> INLINE U to_half(U given) {
+  U bits = given & 0x7fffffff, small;
+  F subnormal;
+  __builtin_memcpy(&subnormal, &bits, sizeof bits);
+  subnormal += 0.5f;  // Its last bit is now worth as much as that of the least float16.
+  __builtin_memcpy(&small, &subnormal, sizeof small);
+  const U normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13, infinity = U{} + 0x7c00;
+  const U beyond = bits > 0x7f800000 ? infinity + 0x200 : infinity;
+  return (bits >= 0x47800000 ? beyond : bits < 0x38800000 ? small - 0x3f000000 : normal) | (given >> 16 & 0x8000);
+}
+template <class U> INLINE U to_bfloat16(U bits) {
+  return (bits & 0x7fffffff) > 0x7f800000 ? U{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 template <class T> INLINE T value(T x) { return x; }
 INLINE float value(Half x) { return from_half<float>(unsigned(x.bits)); }
 INLINE float value(BFloat16 x) {
@@ -29,6 +44,11 @@ INLINE float value(BFloat16 x) {
   float wide;
   __builtin_memcpy(&wide, &bits, sizeof wide);
   return wide;
+}
+INLINE unsigned bits_of(float x) {
+  unsigned bits;
+  __builtin_memcpy(&bits, &x, sizeof bits);
+  return bits;
 }
 INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 
@@ -71,6 +91,8 @@ template <class T> struct Scalar {
   template <class S> INLINE V load(const S* p) { return value(*p); }
   template <class S> INLINE V gather(const S* p, Index) { return value(*p); }
   INLINE void store(T* p, V v) { *p = v; }
+  INLINE void store(BFloat16* p, V v) { p->bits = to_bfloat16(bits_of(v)); }
+  INLINE void store(Half* p, V v) { p->bits = to_half<float>(bits_of(v)); }
 };
 
 // As many real numbers as there are indices I: 0, 1, 2 and so on.
@@ -81,13 +103,31 @@ template <class T, int... I> struct Real {
   template <class S> INLINE V gather(const S* p, Index step) { return V{value(p[I * step])...}; }
   template <class S> INLINE V pick(const S* p, const Index* at) { return V{value(p[at[I]])...}; }
   INLINE V load(const T* p) { V v; __builtin_memcpy(&v, p, sizeof v); return v; }
-  INLINE auto widened(const void* p) {
-    typename VectorOf<unsigned short, W>::type bits;
-    __builtin_memcpy(&bits, p, sizeof bits);
-    return typename VectorOf<unsigned, W>::type{bits[I]...};
+  typedef typename VectorOf<unsigned short, W>::type Shorts;
+  typedef typename VectorOf<unsigned, W>::type Words;
+  INLINE Shorts shorts(const void* p) { Shorts bits; __builtin_memcpy(&bits, p, sizeof bits); return bits; }
+  INLINE Words widened(Shorts bits) { return Words{bits[I]...}; }
+  INLINE V load(const BFloat16* p) { return (V)(widened(shorts(p)) << 16); }
+  INLINE V load(const Half* p) {
+    V v;
+#if defined(__F16C__)
+    if constexpr (W >= 8) { asm("vcvtph2ps %1, %0" : "=v"(v) : "m"(*(const Half(*)[W])p)); return v; }
+#elif defined(__aarch64__)
+    if constexpr (W == 4) { asm("fcvtl %0.4s, %1.4h" : "=w"(v) : "w"(shorts(p))); return v; }
+#endif
+    return from_half<V>(widened(shorts(p)));
   }
-  INLINE V load(const BFloat16* p) { return (V)(widened(p) << 16); }
-  INLINE V load(const Half* p) { return from_half<V>(widened(p)); }
+  INLINE void store_narrow(void* p, Words words) {
+    const Shorts bits = __builtin_convertvector(words, Shorts);
+    __builtin_memcpy(p, &bits, sizeof bits);
+  }
+  INLINE void store(BFloat16* p, V v) { store_narrow(p, to_bfloat16((Words)v)); }
+  INLINE void store(Half* p, V v) {
+#if defined(__F16C__)
+    if constexpr (W >= 8) { asm("vcvtps2ph $0, %1, %0" : "=m"(*(Half(*)[W])p) : "v"(v)); return; }
+#endif
+    store_narrow(p, to_half<V>((Words)v));
+  }
   // Lane i gets lane at[i].
   typedef decltype(V{} == V{}) Lanes;
   INLINE Lanes lanes(const Index* at) {

@@ -8,6 +8,6 @@ struct Affine {
   __attribute__((always_inline)) auto at(Index column, Index count = W) const {
     auto load = [&](const float* from, float neutral) { return from ? load_first(from + column, count) : all(neutral); };
     const V before = load(bias, -0.f), factor = load(scale, 1.f), after = load(shift, -0.f);
-    return [=](V sum) { return (sum + before) * factor + after; };
+    return [=](V sum) { return in_range(in_range(sum + before) * factor + after); };
   }
 };

@@ -2,7 +2,7 @@
 // MR queries at a time, whose scores stay in the cache. Strides are for the batch, head and row.
 
 // A mask is added, except that a FILLED one replaces the scores where it is not zero.
-enum Masking { AS_IN_SDPA, ADDED, FILLED };  // As in layers/transformers.py.
+enum Masking { AS_IN_SDPA, ADDED, FILLED, ADDED_IN_HALF };  // As in layers/transformers.py.
 constexpr Index PANEL = NV * W, BLOCK = 128;
 constexpr float MINUS_INFINITY = -__builtin_inff();
 
@@ -38,7 +38,8 @@ NOINLINE void multiply(const float* const* rows, const float* panel, Index depth
 NOINLINE float soften(Index masking, float* row, const float* mask, Index seen, Index count) {
   for (Index i = 0; mask && i < seen; i += W) {
     const V score = L::load(row + i), given = load_first(mask + i, seen - i);
-    L::store(row + i, masking != FILLED ? score + given : given != 0.f ? given : score);
+    const V sum = masking == ADDED_IN_HALF ? in_half_range(score + given) : score + given;
+    L::store(row + i, masking != FILLED ? sum : given != 0.f ? given : score);
   }
   for (Index i = seen; i < blocks(count, W) * W; i++) row[i] = MINUS_INFINITY;
   V tops = all(MINUS_INFINITY);

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from autolayout.layers.transformers import Attention
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window, broadcast
@@ -49,7 +51,7 @@ def emit(builder: Builder, layer: Attention) -> Window:
 
     def by_rows(x: Window) -> Window:
         is_fine = x.strides[3] == 1 or x.shape[3] == 1
-        return x if is_fine else builder.laid_out(x, (0, 1, 2, 3))
+        return builder.widened(x) if is_fine else builder.laid_out(x, (0, 1, 2, 3), torch.float32)
 
     q, k, v = map(by_rows, layer[:3])
     (batch, count, queries, depth), (_, shared, keys, width) = q.shape, v.shape

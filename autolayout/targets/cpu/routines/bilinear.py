@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from autolayout.layers.resampling import Bilinear
 from autolayout.program.builder import Builder
@@ -39,7 +40,7 @@ def _scale(size: int, wanted: int, factor: float | None, aligns_corners: bool) -
 
 
 def suits(layer: Bilinear) -> bool:
-    return layer.x.shape[1] >= lanes(layer.x.dtype)
+    return layer.x.shape[1] >= lanes(torch.float32)
 
 
 def emit(builder: Builder, layer: Bilinear) -> Window:

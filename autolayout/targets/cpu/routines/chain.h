@@ -2,7 +2,7 @@
 // The steps are data, so one kernel serves all chains. The result is dense, with sizes[3] innermost.
 // A step reads two registers: the inputs come first, and then the results of the steps.
 
-enum Step { NUMBER = 16, ADD, SUBTRACT, MULTIPLY, DIVIDE, EXP, TANH, ABS };  // As in chain.py.
+enum Step { NUMBER = 16, ADD, SUBTRACT, MULTIPLY, DIVIDE, EXP, TANH, ABS, HALF_RANGE };  // As in chain.py.
 constexpr Index INPUTS = 6, STEPS = 24, BLOCK = 256, TASK = 16 * BLOCK;
 
 // Near zero the closed form would cancel.
@@ -44,6 +44,7 @@ NOINLINE bool take_step(Index kind, float low, float high, const float* a, const
     case EXP: EACH(exponential(0.5f * x) * exponential(0.5f * x));  // For the ends of the range.
     case TANH: EACH(hyperbolic_tangent(x));
     case ABS: EACH(magnitude(x));
+    case HALF_RANGE: EACH(in_half_range(x));
     case CLAMP: EACH(clamp(x, all(low), all(high)));
     default: return activate(kind, low, a, to, BLOCK);
   }

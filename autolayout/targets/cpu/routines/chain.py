@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from autolayout.layers.chain import BINARY, MAX_INPUTS, MAX_STEPS, UNARY, Chain
+from autolayout.layers.chain import BINARY, HALF_RANGE, MAX_INPUTS, MAX_STEPS, UNARY, Chain
 from autolayout.layers.convolution import ACTIVATIONS
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window, merged
@@ -12,7 +12,7 @@ from autolayout.targets.cpu.routines.routine import Quadruple, Source, launch, r
 # As in the header, and so are the limits of a chain.
 _CODES = {
     **{name: code for code, name in enumerate(ACTIVATIONS)},
-    **{name: code for code, name in enumerate(("number", *BINARY, *UNARY), 16)},
+    **{name: code for code, name in enumerate(("number", *BINARY, *UNARY, HALF_RANGE), 16)},
 }
 
 

@@ -3,7 +3,7 @@
 
 constexpr int LOOPS = 10;  // Over the blocks, the innermost first. As in copy.py.
 
-struct Block { const From* from; T* to; Index r0, r1, c0, c1; };
+struct Block { const From* from; To* to; Index r0, r1, c0, c1; };
 
 // Register K of the three that W pixels of an image with three channels fill.
 template <int K, class U> INLINE V interleave(Scalar<U>, V a, V b, V c) { return K == 0 ? a : K == 1 ? b : c; }
@@ -43,7 +43,7 @@ template <class Lanes> static void in_lines(const P& p, Block b) {
   const Index to_column = w > 1 ? 1 : p.target[1], last = least(b.c1, p.sizes[1] - w);
   auto each = [&](auto read) {
     for (Index r = b.r0; r < b.r1; r++) {
-      T* to = b.to + r * to_row;
+      To* to = b.to + r * to_row;
       for (Index c = b.c0; c < last; c += w) Lanes::store(to + c * to_column, read(r * from_row, c));
       if (last < b.c1) Lanes::store(to + last * to_column, read(r * from_row, last));
     }
@@ -66,7 +66,7 @@ template <class U, int... I> static Way way_for(Real<U, I...> lanes, const P& p,
   else return way_for(Scalar<U>{}, p, in_square);
 }
 
-static bool run(const P& p, const From* source, T* target) {
+static bool run(const P& p, const From* source, To* target) {
   const bool transposes = source && p.source[0] == 1 && p.source[1] != 1;
   Way way = transposes ? way_for(L{}, p, true) : nullptr;
   if (transposes && p.sizes[0] >= W && p.sizes[1] == 3 && p.target[0] == 3 && p.target[1] == 1) way = to_three_channels;

@@ -1,4 +1,4 @@
-"""Copies between layouts, by `copy.h`. It can widen half precision on the way."""
+"""Copies between layouts, by `copy.h`. It can widen or round half precision on the way."""
 
 import math
 from typing import Any, NamedTuple
@@ -60,6 +60,8 @@ class _Timed(Parameters):
 def routine_for(source: torch.dtype, target: torch.dtype) -> Routine | None:
     if source in HALF_DTYPES and target == torch.float32:
         return Routine(SOURCE, target, lanes(target), widens=source)
+    if source == torch.float32 and target in HALF_DTYPES:
+        return Routine(SOURCE, source, lanes(source), narrows=target)
     moved = _MOVED_AS[target.itemsize]
     width = 1 if moved.is_complex else min(lanes(moved), 16)
     return Routine(SOURCE, moved, width) if source == target else None

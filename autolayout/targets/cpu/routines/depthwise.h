@@ -18,8 +18,9 @@ NOINLINE void convolve(const P& p, const float* x, const Index* taps, Index coun
       const float* from = x + taps[t] + c;
       UNROLLED for (int i = 0; i < R; i++) sum[i] += weight * L::load(from + i * step);
     }
-    if (affine.scale) UNROLLED for (int i = 0; i < R; i++) sum[i] = sum[i] * L::load(affine.scale + c) + L::load(affine.shift + c);
-    if (residual) UNROLLED for (int i = 0; i < R; i++) sum[i] += L::load(residual + i * p.residual_strides[3] + c);
+    UNROLLED for (int i = 0; i < R; i++) sum[i] = in_range(sum[i]);
+    if (affine.scale) UNROLLED for (int i = 0; i < R; i++) sum[i] = in_range(sum[i] * L::load(affine.scale + c) + L::load(affine.shift + c));
+    if (residual) UNROLLED for (int i = 0; i < R; i++) sum[i] = in_range(sum[i] + L::load(residual + i * p.residual_strides[3] + c));
     UNROLLED for (int i = 0; i < R; i++) L::store(out + i * out_step + c, clamp(sum[i], low, high));
   }
 }

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from autolayout.layers.convolution import CHANNELS_LAST, Layer, has_parts, parts
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window
@@ -24,19 +26,19 @@ SOURCE = Source("depthwise", _Parameters, 7, ("floats", "activations", "affine")
 
 
 def suits(layer: Layer) -> bool:
-    is_depthwise = lanes(layer.x.dtype) <= layer.groups == layer.x.shape[1] == layer.columns
+    is_depthwise = lanes(torch.float32) <= layer.groups == layer.x.shape[1] == layer.columns
     return is_depthwise and math.prod(layer.taps) <= _MAX_TAPS and has_parts(layer)
 
 
 def _pack(builder: Builder, weight: Window) -> Window:
-    packed = builder.new(weight.shape, weight.dtype, (1, 2, 3, 4, 5, 0))
+    packed = builder.new(weight.shape, torch.float32, (1, 2, 3, 4, 5, 0))
     builder.copy(weight, packed)
     return packed
 
 
 def emit(builder: Builder, layer: Layer) -> Window:
     """Returns the result, with its channels last."""
-    layer, kernel = readable(builder, layer), routine(SOURCE, layer.x.dtype)
+    layer, kernel = readable(builder, layer), routine(SOURCE, torch.float32).within(layer.dtype)
     out = layer.out or builder.new(layer.shape, kernel.dtype, CHANNELS_LAST)
     for part in parts(layer, out):
         taps = math.prod(part.weight.shape[3:])

@@ -29,6 +29,18 @@ template <class X> INLINE X smaller(X a, X b) {
 
 INLINE V magnitude(V x) { return (V)((Integers)x & 0x7fffffff); }
 
+// What stands for a value that the plain call holds in float16: it keeps its precision, but not its range.
+INLINE V in_range(V x) {
+  if constexpr (__is_same(To, Half)) return magnitude(x) >= 65520.f ? x * __builtin_inff() : x;
+  return x;
+}
+
+// The same, with the largest values rounded too. Masks rely on that: -65504 + 3 is -65504 in float16.
+INLINE V in_half_range(V x) {
+  const V rounded = ((x + 0x1.8p28f) - 0x1.8p28f) * 0x1p112f;
+  return magnitude(x) >= 32768.f ? rounded * 0x1p-112f : x;
+}
+
 template <int S, int... I> INLINE float largest_lane(Real<T, I...> lanes, V v) {
   if constexpr (S == 0) return v[0];
   else return largest_lane<S / 2>(lanes, larger(v, L::mix<(I ^ S)...>(v, v)));

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from autolayout.hardware.devices import registers
 from autolayout.layers.convolution import (
     ACTIVATIONS,
@@ -53,14 +55,15 @@ def _of_pixels(numbers: tuple[int, ...]) -> Any:
 
 
 def with_channels_inside(builder: Builder, window: Window) -> Window:
+    """And in float32."""
     if window.shape[1] == 1 or window.strides[1] == 1:
-        return window
-    return builder.laid_out(window, CHANNELS_LAST)
+        return builder.widened(window)
+    return builder.laid_out(window, CHANNELS_LAST, torch.float32)
 
 
 def readable(builder: Builder, layer: Layer) -> Layer:
-    """The layer with its channels innermost, as routines read them."""
-    bias, scale, shift = (x and builder.laid_out(x, (0,)) for x in layer.affine)
+    """The layer as routines read it: all but the weight in float32, with the channels innermost."""
+    bias, scale, shift = (x and builder.laid_out(x, (0,), torch.float32) for x in layer.affine)
     return layer._replace(
         x=with_channels_inside(builder, layer.x),
         bias=bias,

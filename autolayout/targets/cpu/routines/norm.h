@@ -44,7 +44,7 @@ static bool run(const P& p, const float* all_x, const float* weight, const float
       for (Index i = 0; i < count; i += W) {
         V v = (load_first(x + i, count - i) - mean) * scale;
         if (weight) v *= load_first(weight + i, count - i);
-        store_first(out + i, bias ? v + load_first(bias + i, count - i) : v, count - i);
+        store_first(out + i, in_range(bias ? v + load_first(bias + i, count - i) : v), count - i);
       }
     }
   });

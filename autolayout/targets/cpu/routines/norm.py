@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from autolayout.layers.transformers import Norm
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window
@@ -20,7 +22,7 @@ class _Parameters(NamedTuple):
     eps: float
 
 
-SOURCE = Source("norm", _Parameters, 4)
+SOURCE = Source("norm", _Parameters, 4, ("floats",))
 
 
 def suits(layer: Norm) -> bool:
@@ -31,12 +33,12 @@ def emit(builder: Builder, layer: Norm) -> Window:
     shape, columns = layer.x.shape, layer.columns
     rows = math.prod(shape) // columns
     x = builder.reshaped(layer.x, (rows, columns))
-    x = x if x.strides[1] == 1 else builder.laid_out(x, (0, 1))
+    x = builder.widened(x) if x.strides[1] == 1 else builder.laid_out(x, (0, 1), torch.float32)
     vectors = [
-        each and builder.laid_out(builder.reshaped(each, (columns,)), (0,))
+        each and builder.laid_out(builder.reshaped(each, (columns,)), (0,), x.dtype)
         for each in (layer.weight, layer.bias)
     ]
-    out, kernel = builder.new(shape, x.dtype), routine(SOURCE, x.dtype)
+    out, kernel = builder.new(shape, x.dtype), routine(SOURCE, x.dtype).within(layer.dtype)
     block = -(-2048 // columns)
     parameters = _Parameters(rows, columns, x.strides[0], block, layer.centres, layer.eps)
     launch(builder, kernel, threads_for(4 * rows * columns), parameters, x, *vectors, out)

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
+import torch
+
 from autolayout.layers.convolution import CHANNELS_LAST, Layer, Part, has_parts, parts
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window, permuted, sliced, split
@@ -41,7 +43,7 @@ class _Parameters(NamedTuple):
     scratch_step: int
 
 
-SOURCE = Source("panels", _Parameters, 8, ("floats", "activations", "affine"))
+SOURCE = Source("panels", _Parameters, 8, ("floats", "activations", "affine", "rows"))
 
 
 def suits(layer: Layer) -> bool:
@@ -70,7 +72,7 @@ def _with_padding(builder: Builder, layer: Layer) -> Layer:
 def _pack(panel: int, builder: Builder, weight: Window) -> Window:
     groups, columns, channels, *taps = weight.shape
     whole, rest = divmod(columns, panel)
-    packed = builder.new((groups, whole + bool(rest), *taps, channels, panel), weight.dtype)
+    packed = builder.new((groups, whole + bool(rest), *taps, channels, panel), torch.float32)
     target = permuted(packed, (0, 1, 6, 5, 2, 3, 4))
     builder.copy(split(weight, 1, whole, panel), sliced(target, 1, 0, whole))
     if rest:
@@ -83,7 +85,8 @@ def _pack(panel: int, builder: Builder, weight: Window) -> Window:
 
 def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool) -> None:
     groups, columns, channels = part.weight.shape[:3]
-    kernel, shape = tiled(SOURCE, layer.x.dtype, columns), geometry(layer, part)
+    kernel = tiled(SOURCE, torch.float32, columns).within(layer.dtype)
+    shape = geometry(layer, part)
     panel, tile_rows = kernel.panel, kernel.tile.rows
     if joins_taps:
         channels, shape = channels * shape.taps[2], shape._replace(taps=(*shape.taps[:2], 1))

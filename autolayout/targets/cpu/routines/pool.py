@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from autolayout.layers.convolution import CHANNELS_LAST
 from autolayout.layers.resampling import Pool, Pooling
 from autolayout.program.builder import Builder
@@ -32,7 +34,7 @@ SOURCE = Source("pool", _Parameters, 2, ("floats",))
 
 
 def suits(layer: Pool) -> bool:
-    return layer.x.shape[1] >= lanes(layer.x.dtype)
+    return layer.x.shape[1] >= lanes(torch.float32)
 
 
 def emit(builder: Builder, layer: Pool) -> Window:

@@ -42,7 +42,8 @@ class Routine(NamedTuple):
     width: int  # W
     tile: Tile = Tile(1, 1, 1.0)  # MR and NV
     size: int = 0  # M
-    widens: torch.dtype | None = None  # From, if that is not T.
+    widens: torch.dtype | None = None  # From, if that is not T: what a source or a weight holds.
+    narrows: torch.dtype | None = None  # To, if that is not T: what the plain call's result holds.
 
     @property
     def name(self) -> str:
@@ -51,6 +52,14 @@ class Routine(NamedTuple):
     @property
     def panel(self) -> int:
         return self.tile.registers * self.width
+
+    def reading(self, dtype: torch.dtype) -> "Routine":
+        """For weights of this dtype."""
+        return self if dtype == self.dtype else self._replace(widens=dtype)
+
+    def within(self, dtype: torch.dtype) -> "Routine":
+        """With the range of this dtype. That of bfloat16 is float32's."""
+        return self._replace(narrows=dtype) if dtype == torch.float16 else self
 
     def headers(self) -> tuple[str, ...]:
         return shared_headers("product.h")
@@ -65,6 +74,7 @@ class Routine(NamedTuple):
         lines = [
             f"typedef {C_TYPES[self.dtype]} T;",
             f"typedef {C_TYPES[self.widens or self.dtype]} From;",
+            f"typedef {C_TYPES[self.narrows or self.dtype]} To;",
             f"typedef {lanes_type(self.dtype, self.width) if self.width > 1 else 'Scalar<T>'} L;",
             f"constexpr int MR = {self.tile.rows}, NV = {self.tile.registers}, M = {self.size};",
             f"struct P {{ Index pool, threads; {' '.join(fields)} }};",
@@ -101,7 +111,7 @@ def routine(source: Source, dtype: torch.dtype) -> Routine:
 
 
 @functools.lru_cache(maxsize=1024)
-def tiled(source: Source, dtype: torch.dtype, columns: int, size: int = 0) -> Routine:
+def tiled(source: Source, dtype: torch.dtype, columns: int = 0, size: int = 0) -> Routine:
     """With the tile that suits a product of so many columns. Each further tile costs a build."""
     width, (usual, *others) = lanes(dtype), TILES[registers()[0]]
 

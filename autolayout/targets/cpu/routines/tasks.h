@@ -19,7 +19,7 @@ template <class U> INLINE V load_first(const U* from, Index count) {
 #endif
   T lanes[W] = {};
   for (Index i = 0; i < W; i++)
-    if (i < count) lanes[i] = from[i];
+    if (i < count) lanes[i] = value(from[i]);
   return L::load(lanes);
 }
 template <class U, class Lanes> INLINE void store_first(U* to, Lanes v, Index count) {

@@ -22,7 +22,7 @@ NOINLINE void multiply(const float* first, Index step, const float* panel, Index
   }
 }
 
-NOINLINE void pack_tap(const P& p, const float* weights, Index first_column, Index tap, float* panel) {
+NOINLINE void pack_tap(const P& p, const From* weights, Index first_column, Index tap, float* panel) {
   weights += tap / 9 * p.strides[2] + tap % 9 / 3 * p.strides[3] + tap % 3 * p.strides[4];
   for (Index j = 0; j < PANEL; j += W) {
     Index at[W];  // Columns beyond the last repeat it.
@@ -32,7 +32,7 @@ NOINLINE void pack_tap(const P& p, const float* weights, Index first_column, Ind
 }
 
 // The sums of one panel for the uneven tiles. A tile's pixel (i, j) takes the place of its element (i, j).
-NOINLINE void sum_directly(const P& p, const Block& block, const float* x, const float* zeros, const float* weights,
+NOINLINE void sum_directly(const P& p, const Block& block, const float* x, const float* zeros, const From* weights,
                            Index column, float* panel, float* products, Index step, Index width) {
   for (Index tap = 0; tap < 9 * p.planes; tap++) {
     pack_tap(p, weights, column, tap, panel);
@@ -84,7 +84,7 @@ NOINLINE bool finish_tile(const P& p, Tile tile, bool is_even, const float* prod
       for (Index j = 0; j < columns; j++) {
         V v = adjusted(y[i][j]);
         line += y[i][j];
-        if (residual) v += load_first(residual + i * p.residual_strides[2] + j * p.residual_strides[3] + c, count - c);
+        if (residual) v = in_range(v + load_first(residual + i * p.residual_strides[2] + j * p.residual_strides[3] + c, count - c));
         store_first(out + i * out_row + j * out_column + c, clamp(v, low, high), count - c);
       }
       zero += line * 0.f;
@@ -96,7 +96,7 @@ NOINLINE bool finish_tile(const P& p, Tile tile, bool is_even, const float* prod
   return is_usual;
 }
 
-static bool run(const P& p, const float* x, const float* transformed, const float* weights, const float* bias,
+static bool run(const P& p, const float* x, const float* transformed, const From* weights, const float* bias,
                 const float* scale, const float* shift, const float* residual, float* out, float* scratch) {
   const Index all_tiles = count_tiles(p), panels = blocks(p.columns, PANEL), runs = blocks(panels, p.task_panels);
   const Index depth = p.planes * p.channels, width = p.task_panels * PANEL, element_step = panels * depth * PANEL + 16;

@@ -5,6 +5,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from autolayout.layers.convolution import CHANNELS_LAST, Layer, WeightGradient, has_parts, parts
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window, viewed
@@ -87,7 +89,7 @@ GRADIENT = Source(
 def suits(layer: Layer) -> bool:
     is_square = layer.taps[1:] == (3, 3) and layer.stride[1:] == layer.dilation[1:] == (1, 1)
     is_whole = not layer.is_transposed or (layer.stride[0] == 1 and has_parts(layer))
-    return is_square and is_whole and layer.groups == 1 and layer.x.shape[1] >= lanes(layer.x.dtype)
+    return is_square and is_whole and layer.groups == 1 and layer.x.shape[1] >= lanes(torch.float32)
 
 
 def sizes(builder: Builder, layer: Layer) -> list[int]:
@@ -102,7 +104,7 @@ def count_tiles(shape: Geometry, size: int) -> int:
 
 def _transform(size: int, builder: Builder, weight: Window) -> Window:
     _, columns, channels, planes, _, _ = weight.shape
-    kernel = tiled(WEIGHTS, weight.dtype, columns, size)
+    kernel = tiled(WEIGHTS, torch.float32, columns, size).reading(weight.dtype)
     depth = planes * channels
     filters = padded(columns, kernel.panel) * depth
     packed = builder.new(((size + 2) ** 2 * (filters + _SPARE) + depth + 1,), kernel.dtype)
@@ -114,10 +116,11 @@ def _transform(size: int, builder: Builder, weight: Window) -> Window:
 
 def emit(builder: Builder, layer: Layer, size: int) -> Window:
     """Returns the result, with its channels last."""
-    layer, out = readable(builder, layer), builder.new(layer.shape, layer.x.dtype, CHANNELS_LAST)
+    layer, out = readable(builder, layer), builder.new(layer.shape, torch.float32, CHANNELS_LAST)
     (part,) = parts(layer, out)
     _, columns, channels, planes, _, _ = part.weight.shape
-    kernel, shape = tiled(SOURCE, out.dtype, columns, size), geometry(layer, part)
+    kernel = tiled(SOURCE, out.dtype, columns, size).reading(part.weight.dtype).within(layer.dtype)
+    shape = geometry(layer, part)
     key = "winograd", size, kernel.panel
     weights = builder.derived(part.weight, key, functools.partial(_transform, size))
     tiles, elements = count_tiles(shape, size), (size + 2) ** 2

@@ -14,14 +14,14 @@ constexpr float SMALLEST_TAP = 0x1p-120f;  // The transform of smaller ones may 
 
 // `extremes` takes the largest and the smallest tap of each filter, over the column's largest.
 // False if a tap is not finite.
-NOINLINE bool transform_panel(const P& p, Index panel, const float* weights, float* packed, float* extremes, Index step) {
+NOINLINE bool transform_panel(const P& p, Index panel, const From* weights, float* packed, float* extremes, Index step) {
   const Index depth = p.planes * p.channels;
   V tops[NV] = {}, lopsided[NV] = {}, zero = {};
   for (Index term = 0; term < depth; term++)
     for (Index v = 0; v < NV; v++) {
       Index at[W];  // Columns beyond the last repeat it.
       for (Index lane = 0; lane < W; lane++) at[lane] = least(panel * PANEL + v * W + lane, p.columns - 1) * p.strides[0];
-      const float* from = weights + term % p.channels * p.strides[1] + term / p.channels * p.strides[2];
+      const From* from = weights + term % p.channels * p.strides[1] + term / p.channels * p.strides[2];
       const Index place = (panel * depth + term) * PANEL + v * W;
       V high = {}, low = all(__builtin_inff());
       auto read = [&](int i, int j) __attribute__((always_inline)) {
@@ -43,7 +43,7 @@ NOINLINE bool transform_panel(const P& p, Index panel, const float* weights, flo
   return is_finite(zero);
 }
 
-static bool run(const P& p, const float* weights, float* packed, float* extremes) {
+static bool run(const P& p, const From* weights, float* packed, float* extremes) {
   const Index panels = blocks(p.columns, PANEL), depth = p.planes * p.channels, step = panels * depth * PANEL + 16;
   bool finite = true;
   share(p, panels, [&](Index, Index panel, Index&) {

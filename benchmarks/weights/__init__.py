@@ -1,0 +1,1 @@
+"""Weights that are read in place, in float32 and in 16 bits."""
