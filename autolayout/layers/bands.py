@@ -19,11 +19,11 @@ _FEWEST_LINES = 6  # With fewer, too many are computed twice.
 
 
 def emit(
-    builder: Builder, layers: Sequence[Layer], lowerings: Sequence[Lowering], cached: int
+    builder: Builder, layers: Sequence[Layer], ways: Sequence[tuple[Lowering, int]], cached: int
 ) -> Window:
     """Each layer reads the result of the one before, of which its `x` has only the shape.
 
-    Their lowerings must write parts. `cached` is how many elements a band may have.
+    Each has a lowering that writes parts, and its variant. A band may have `cached` elements.
     """
     out = builder.new(layers[-1].shape, torch.float32, CHANNELS_LAST)
     for images, lines in _bands(layers, cached):
@@ -31,7 +31,9 @@ def emit(
         for layer in reversed(layers):
             spans.insert(0, _lines_read(layer, spans[0]))
         x = _part(layers[0].x, images, spans[0])
-        for layer, lowering, read, made in zip(layers, lowerings, spans, spans[1:], strict=False):
+        for layer, (lowering, variant), read, made in zip(
+            layers, ways, spans, spans[1:], strict=False
+        ):
             above = read.start - (made.start * layer.stride[1] - layer.padding[1])
             band = layer._replace(
                 x=x,
@@ -40,7 +42,7 @@ def emit(
                 residual=layer.residual and _part(layer.residual, images, made),
                 out=_part(out, images, made) if layer is layers[-1] else None,
             )
-            x = lowering.emit(builder, band, 0)
+            x = lowering.emit(builder, band, variant)
     return out
 
 

@@ -8,9 +8,6 @@ import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
-from autolayout.layers.half_range import to_half_range
-from autolayout.program.builder import Builder
-from autolayout.program.call import named
 from autolayout.program.windows import (
     Window,
     channels_last,
@@ -118,31 +115,6 @@ class Layer(NamedTuple):
 class WeightGradient(NamedTuple):
     layer: Layer
     y: Window  # The gradient of the layer's result.
-
-
-def finished(builder: Builder, layer: Layer, out: Window) -> Window:
-    """Applies what follows the bias with torch. oneDNN's fused operators turn NaN into numbers."""
-    if layer.scale or layer.residual or layer.activation != IDENTITY:
-        out = builder.widened(out)
-
-    def keep_in_range() -> None:
-        if layer.dtype == torch.float16 != out.dtype:
-            builder.write(named(to_half_range), out)
-
-    keep_in_range()
-    if layer.scale is not None and layer.shift is not None:
-        builder.write(named(_scale), out, *(with_ones(x, 1, 3) for x in (layer.scale, layer.shift)))
-        keep_in_range()
-    if layer.residual is not None:
-        builder.write(named(Tensor.add_), out, layer.residual)
-        keep_in_range()
-    if layer.activation != IDENTITY:
-        builder.write(named(Activation.apply, layer.activation), out)
-    return out
-
-
-def _scale(out: Tensor, scale: Tensor, shift: Tensor) -> None:
-    torch.addcmul(shift, out, scale, out=out)
 
 
 def product_layer(x: Window, weight: Window, added: Window | None) -> Layer:

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from autolayout.engine.tuning.check import Distance
 from autolayout.support.dtypes import HALF_DTYPES, widened
 from autolayout.torch_api.modes import watching_operators
-from autolayout.torch_api.schemas import written_arguments
+from autolayout.torch_api.schemas import parameters_of, written_arguments
 
 # For two results that round equally often, and so are only about equally close.
 _NORM_SLACK, _PEAK_SLACK = 1.25, 2.0
@@ -45,13 +45,19 @@ def in_float32() -> Iterator[None]:
 def _widened(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if operator.is_view:
         return operator(*args, **kwargs)
-    written = {key for pair in written_arguments(operator) for key in pair}
-
-    def read(key: int | str, value: Any) -> Any:
-        return value if key in written else map_aggregate(value, _wide)
-
-    keywords = {key: read(key, value) for key, value in kwargs.items()}
-    return operator(*itertools.starmap(read, enumerate(args)), **keywords)
+    declared = {
+        key for at, x in enumerate(parameters_of(operator)) if x.is_written for key in (at, x.name)
+    }
+    given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
+    read = {key: x if key in declared else map_aggregate(x, _wide) for key, x in given.items()}
+    result = operator(*(read[at] for at in range(len(args))), **{key: read[key] for key in kwargs})
+    # A norm wants its running statistics in the dtype of its input, and may write to them.
+    for key in (given.keys() - declared).intersection(
+        itertools.chain(*written_arguments(operator))
+    ):
+        if isinstance(x := given[key], Tensor) and not torch.equal(x, read[key].to(x.dtype)):
+            x.copy_(read[key])
+    return result
 
 
 def _wide(value: Any) -> Any:

@@ -18,9 +18,9 @@ from autolayout.layers.convolution import (
     IN_16_BITS,
     Layer,
     drifts_with_channels_last,
-    finished,
     product_layer,
 )
+from autolayout.layers.epilogue import finished
 from autolayout.layers.finite import require_finite
 from autolayout.layers.lowering import Lowering
 from autolayout.operators.table.convolution import SETTINGS, layer_of
@@ -47,7 +47,8 @@ def emit_run(builder: GraphBuilder, run: list[Node], choices: list[LayerChoice])
         layers = [_layer(builder, node, x, node.op.margins) for node, x in given]
         lowerings: Any = [_lowering(builder, *pair) for pair in zip(layers, choices, strict=True)]
         if all(lowerings):
-            out = bands.emit(builder, layers, lowerings, runs.band_floats())
+            ways = [(x, choice.size) for x, choice in zip(lowerings, choices, strict=True)]
+            out = bands.emit(builder, layers, ways, runs.band_floats())
             builder.windows[run[-1]] = without_ones(out, 2, 5 - len(inputs[0].shape))
             return {node: choice.method for node, choice in zip(run, choices, strict=True)}
     taken = {}
@@ -69,7 +70,8 @@ def _emit(builder: GraphBuilder, node: Node, choice: LayerChoice) -> tuple[Windo
         x = builder.reshaped(x, (math.prod(shape[:-1]), x.shape[-1]))
     out = None
     if builder.copier and choice.method in builder.target.lowerings[Layer]:
-        choice = choice if builder.windows[node.inputs[1]].slot in builder.steady else _IN_PLACE
+        is_steady = builder.windows[node.inputs[1]].slot in builder.steady
+        choice = choice if is_steady or choice.method == _IN_PLACE.method else _IN_PLACE
     taken = choice.method
     if margins and runs.writes_parts(taken):
         out = _by_method(builder, _layer(builder, node, x, margins), choice)
@@ -81,7 +83,8 @@ def _emit(builder: GraphBuilder, node: Node, choice: LayerChoice) -> tuple[Windo
             taken = AS_CAPTURED if choice.method == AS_CAPTURED or drifts else BY_TORCH
             is_narrow = choice.method != "mkl" and choice.size == IN_16_BITS
             dtype = node.op.dtype if is_narrow else torch.float32
-            out = finished(builder, layer, _by_torch(builder, node, x, taken, dtype))
+            summed = _by_torch(builder, node, x, taken, dtype)
+            out = finished(builder, layer, summed, builder.chain)
     if node.op.settings is None:
         return builder.reshaped(permuted(out, (4, 1)), shape), taken
     return without_ones(out, 2, 5 - len(shape)), taken

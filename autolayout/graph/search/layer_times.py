@@ -91,7 +91,7 @@ class LayerTimes:
         plain = round(1e9 * (self._known[key][-1][2] + epilogue))
         found = []
         for method, size, seconds in self._known[key]:
-            is_ours = method in METHODS and METHODS[method].compiled
+            is_ours = _is_ours(method)
             seconds += 0.0 if is_ours else epilogue + _PYTHON_SECONDS
             choice = LayerChoice(method, size, round(1e9 * seconds), plain)
             found.append(Option(choice, seconds, is_ours))
@@ -107,11 +107,25 @@ class LayerTimes:
             return self._measure(node, torch.float32)
         has_units = HOST.has_half_units(dtype)
         if stored == dtype and (has_units or node.op.settings is None):
-            return self._measure(node, dtype)
+            return self._between_floats(node, self._measure(node, dtype))
         found = self._measure(node, torch.float32)
-        if has_units:  # Autocast casts the weight in each call, so only a kept copy may gain.
-            found[:0] = [x for x in self._measure(node, dtype) if x[:2] == ("onednn", IN_16_BITS)]
+        if has_units:  # Under autocast, torch's operator would cast the weight in each call.
+            narrow = [
+                x for x in self._measure(node, dtype) if x[0] in METHODS and x[1] == IN_16_BITS
+            ]
+            found[:0] = self._between_floats(node, narrow)
         return found
+
+    def _between_floats(self, node: Node, times: list[Time]) -> list[Time]:
+        """An operator's input and result have 16 bits, where a graph holds them in float32."""
+        elements = math.prod(self.shape(node)) + math.prod(self.shape(node.inputs[0]))
+        converting = elements * self.seconds_per_element
+
+        def adjusted(method: str, size: int, seconds: float) -> float:
+            is_narrow = size == IN_16_BITS and method != "mkl" and not _is_ours(method)
+            return seconds + converting if is_narrow else max(seconds - converting, seconds / 2)
+
+        return [(*each[:2], adjusted(*each)) for each in times]
 
     def _measure(self, node: Node, dtype: torch.dtype) -> list[Time]:
         name, args = self._trial(node, dtype, as_captured=False)
@@ -161,6 +175,10 @@ class LayerTimes:
             added,
             *(settings[x] for x in SETTINGS),
         ]
+
+
+def _is_ours(method: str) -> bool:
+    return method in METHODS and METHODS[method].compiled
 
 
 def _stored(weight: Node) -> Node:

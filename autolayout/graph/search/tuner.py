@@ -80,7 +80,7 @@ def _recipe(
 
     def best(node: Node) -> Option:
         usable = [x for x in options[node][:-1] if compiled or not x.is_compiled]
-        if compiled and not node.op.settings and any(x.is_in_place for x in usable):
+        if compiled and any(x.is_in_place for x in usable):
             margin = copy_margin(math.prod(node.inputs[1].shape))
             usable = [replace(x, seconds=x.seconds * margin) if x.keeps_copy else x for x in usable]
         if node in runs:

@@ -1,5 +1,6 @@
 """Layers by oneDNN and MKL, with weights that are packed once. They need no compiler."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,8 +12,8 @@ from autolayout.layers.convolution import (
     Layer,
     Sizes,
     drifts_with_channels_last,
-    finished,
 )
+from autolayout.layers.epilogue import finished
 from autolayout.layers.finite import require_finite
 from autolayout.layers.lowering import Lowering
 from autolayout.program.builder import Builder
@@ -27,6 +28,7 @@ from autolayout.program.windows import (
     without_ones,
 )
 from autolayout.support.dtypes import HALF_DTYPES
+from autolayout.targets.cpu.routines import chain
 from autolayout.torch_api import libraries as torch_libraries
 
 _MAX_TERMS_FOR_MKL = 1024
@@ -86,7 +88,11 @@ def _convolution(builder: Builder, layer: Layer, dtype: torch.dtype) -> Window:
     shape = [size for dim, size in enumerate(layer.shape) if dim != 2 or not flat]
     like = dense(shape, x.dtype, order)
     out = builder.call(named(torch_libraries.convolution, settings), (x, packed, bias), like)
-    return finished(builder, layer, with_ones(out, 2, flat))
+    return _finished(builder, layer, with_ones(out, 2, flat))
+
+
+def _finished(builder: Builder, layer: Layer, out: Window) -> Window:
+    return finished(builder, layer, out, functools.partial(chain.emit, builder))
 
 
 def _pack_for_convolution(shape: Sizes, settings: Any, weight: Tensor) -> Tensor:
@@ -128,4 +134,4 @@ def _product(builder: Builder, layer: Layer, dtype: torch.dtype, by_mkl: bool = 
         call = named(torch_libraries.linear)
         packed = _kept(builder, weight, dtype, "onednn", named(torch_libraries.pack_for_linear))
     out = builder.call(call, (x, packed, bias), dense((rows, columns), x.dtype))
-    return finished(builder, layer, viewed(out, layer.shape, (0, 1, 0, 0, columns)))
+    return _finished(builder, layer, viewed(out, layer.shape, (0, 1, 0, 0, columns)))

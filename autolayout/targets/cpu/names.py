@@ -18,6 +18,7 @@ from autolayout.targets.cpu.routines import (
     depthwise,
     in_place,
     norm,
+    pairs,
     panels,
     pool,
     winograd,
@@ -28,8 +29,8 @@ from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, til
 Name = tuple[str, int, int, str, str]
 
 _PLAIN = {x.SOURCE.name: x.SOURCE for x in (bilinear, chain, copy, depthwise, norm, pool)}
-_IN_PLACE = {x.name: x for x in (in_place.BY_TERMS, in_place.BY_COLUMNS)}
 _TILED = {x.name: x for x in (attention.SOURCE, panels.SOURCE, winograd.SOURCE, winograd.WEIGHTS)}
+_IN_PAIRS = in_place.SOURCE.name, panels.SOURCE.name  # If their size is 2.
 _DTYPES = {"": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -52,10 +53,11 @@ def kernels_of(names: Iterable[Name], is_foreign: bool = False) -> frozenset[Ker
         widens, narrows = map(_DTYPES.get, halves)
         for half in filter(None, (widens, narrows)):
             copies |= {(half, half), (half, dtype), (dtype, half)}
+        size *= source not in _IN_PAIRS or pairs.suit(torch.bfloat16)
         if source in _PLAIN:
             kernels = [routine(_PLAIN[source], dtype)] * (source != copy.SOURCE.name)
-        elif source in _IN_PLACE:
-            kernels = [tiled(_IN_PLACE[source], dtype)]
+        elif source == in_place.SOURCE.name:
+            kernels = [tiled(in_place.SOURCE, dtype, size=size)]
         elif source in _TILED:
             every = [tile.registers * lanes(dtype) for tile in TILES[registers()[0]]]
             widths = every if is_foreign else [max(panel, 1)]

@@ -67,10 +67,15 @@ class Cpu(Target):
         },
         Layer: {
             "winograd": Lowering(winograd.sizes, winograd.emit, True),
-            "in_place": kernel(
-                in_place.suits, in_place.emit, writes_parts=True, copies_weights=False
+            "in_place": Lowering(
+                in_place.variants,
+                in_place.emit,
+                True,
+                True,
+                writes_parts=True,
+                copies_weights=False,
             ),
-            "packed": kernel(panels.suits, panels.emit, writes_parts=True),
+            "packed": Lowering(panels.variants, panels.emit, True, True, writes_parts=True),
             "depthwise": kernel(depthwise.suits, depthwise.emit, writes_parts=True),
             "onednn": libraries.ONEDNN,
             "mkl": libraries.MKL,

@@ -1,8 +1,15 @@
 // The innermost loop of every matrix product: MR rows by NV registers of columns, kept in registers.
 
+// Each lane of both factors holds two bfloat16. Only for a CPU with AVX-512 BF16.
+template <class V> INLINE void add_pair_products(V& sum, V a, V b) {
+#ifdef __AVX512F__
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+}
+
 // Adds `depth` terms. Row i has them at rows[i][k], rows[i][k + step] and so on, and the columns
 // are a packed panel. With PREFETCHES, each term also fetches from `ahead`, which moves by `pace`.
-template <class L, bool PREFETCHES, int MR, int NV, class T>
+template <class L, bool PREFETCHES, bool IN_PAIRS = false, int MR, int NV, class T>
 INLINE void add_terms(typename L::V (&sum)[MR][NV], const T* const* rows, Index k, Index step, const T* panel,
                       Index depth, const char* ahead = 0, Index pace = 0) {
   typedef typename L::V V;
@@ -20,7 +27,10 @@ INLINE void add_terms(typename L::V (&sum)[MR][NV], const T* const* rows, Index 
     for (int i = 0; i < MR; i++) {
       V left = L::splat(row[i] + k);
 #pragma GCC unroll 16
-      for (int j = 0; j < NV; j++) sum[i][j] += left * right[j];
+      for (int j = 0; j < NV; j++) {
+        if constexpr (IN_PAIRS) add_pair_products(sum[i][j], left, right[j]);
+        else sum[i][j] += left * right[j];
+      }
     }
   }
 }

@@ -61,11 +61,14 @@ def with_channels_inside(builder: Builder, window: Window) -> Window:
     return builder.laid_out(window, CHANNELS_LAST, torch.float32)
 
 
-def readable(builder: Builder, layer: Layer) -> Layer:
-    """The layer as routines read it: all but the weight in float32, with the channels innermost."""
-    bias, scale, shift = (x and builder.laid_out(x, (0,), torch.float32) for x in layer.affine)
+def readable(builder: Builder, layer: Layer, x: Window | None = None) -> Layer:
+    """The layer as routines read it: all but the weight in float32, with the channels innermost.
+
+    `x` is an input that the routine has prepared itself.
+    """
+    bias, scale, shift = (v and builder.laid_out(v, (0,), torch.float32) for v in layer.affine)
     return layer._replace(
-        x=with_channels_inside(builder, layer.x),
+        x=x or with_channels_inside(builder, layer.x),
         bias=bias,
         scale=scale,
         shift=shift,

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autolayout.layers.convolution import CHANNELS_LAST, Layer, parts
+from autolayout.layers.convolution import CHANNELS_LAST, IN_16_BITS, Layer, parts
 from autolayout.program.builder import Builder
 from autolayout.program.costs import Rates
 from autolayout.program.operations import Launch
 from autolayout.program.windows import Window, sliced
 from autolayout.support.strides import even_blocks
 from autolayout.targets.cpu.kernels.tiles import padded
+from autolayout.targets.cpu.routines import pairs
 from autolayout.targets.cpu.routines.geometry import (
     Finish,
     Geometry,
@@ -36,6 +37,8 @@ _MAX_RUN = 256  # Terms, or blocks of them, that are added in a row. A longer su
 _TASKS_PER_THREAD = 4
 _MEMORY_ROWS = 12  # With fewer rows, a product waits for its weights.
 _MAX_ROWS = 256
+_MAX_DOT_ROWS = 64  # More repay the transposing of weights into panels.
+_PANEL_FLOATS = 8192  # Most of the first-level cache.
 
 
 class _Blocks(NamedTuple):
@@ -51,16 +54,25 @@ class _Parameters(NamedTuple):
     geometry: Geometry
     finish: Finish
     blocks: _Blocks
-    by_terms: int
+    by_terms: int  # Each column's terms are adjacent. Else each term's columns are.
+    by_dots: int
     terms: int
     columns: Quadruple
     steps: Quadruple
     scratch_step: int
 
 
-_NEEDS = "floats", "activations", "affine", "rows", "in_place"
-BY_TERMS = Source("by_terms", _Parameters, 7 + _WEIGHTS, _NEEDS)
-BY_COLUMNS = Source("by_columns", _Parameters, 7 + _WEIGHTS, _NEEDS)
+_NEEDS = (
+    "floats",
+    "activations",
+    "affine",
+    "results",
+    "rows",
+    "in_place_task",
+    "by_dots",
+    "by_panels",
+)
+SOURCE = Source("in_place", _Parameters, 7 + _WEIGHTS, _NEEDS)
 
 
 class _Timed(Parameters):
@@ -71,48 +83,62 @@ class _Timed(Parameters):
         return max(weights * rows / rates.products, reading)
 
 
-def _source(weight: Window) -> Source | None:
-    (columns, terms, *_), (column_step, term_step, *_) = weight.shape, weight.strides
-    if term_step == 1 or terms == 1:
-        return BY_TERMS
-    return BY_COLUMNS if column_step == 1 or columns == 1 else None
+def _lies_by_terms(weight: Window) -> bool:
+    return weight.strides[1] == 1 or weight.shape[1] == 1
+
+
+def _is_readable(weight: Window) -> bool:
+    return _lies_by_terms(weight) or weight.strides[0] == 1 or weight.shape[0] == 1
 
 
 def suits(layer: Layer) -> bool:
     axes = zip(layer.sizes, layer.stride, layer.x.shape[2:], strict=True)
     is_inside = not any(layer.padding) and all((n - 1) * step < has for n, step, has in axes)
     is_product = math.prod(layer.taps) == layer.groups == 1 and not layer.is_transposed
-    is_readable = all(map(_source, layer.siblings or [layer.weight]))
+    is_readable = all(map(_is_readable, layer.siblings or [layer.weight]))
     return is_inside and is_product and is_readable and layer.x.shape[1] <= _MAX_RUN**2
 
 
-def emit(builder: Builder, layer: Layer) -> Window:
+def variants(builder: Builder, layer: Layer) -> list[int]:
+    return [0, *[IN_16_BITS] * pairs.suit(layer.dtype)] * suits(layer)
+
+
+def emit(builder: Builder, layer: Layer, variant: int) -> Window:
     """Returns the result, with its channels last."""
     layer = readable(builder, layer)
     out, first = layer.out or builder.new(layer.shape, torch.float32, CHANNELS_LAST), 0
+    kernel = tiled(SOURCE, torch.float32, size=pairs.size(layer.dtype, variant)).within(layer.dtype)
     weights = layer.siblings or [layer.weight]
-    for _, group in itertools.groupby(weights, lambda x: (_source(x), x.dtype)):
+    for (_, dtype), group in itertools.groupby(weights, lambda x: (_lies_by_terms(x), x.dtype)):
         alike = list(group)
         for at in range(0, len(alike), _WEIGHTS):
-            first = _launch(builder, layer, alike[at : at + _WEIGHTS], out, first)
+            some = alike[at : at + _WEIGHTS]
+            first = _launch(builder, kernel.reading(dtype), layer, some, out, first)
     return out
 
 
 def _launch(
-    builder: Builder, layer: Layer, weights: Sequence[Window], out: Window, first: int
+    builder: Builder,
+    kernel: Routine,
+    layer: Layer,
+    weights: Sequence[Window],
+    out: Window,
+    first: int,
 ) -> int:
     """Makes the columns from `first` on. Returns the next one."""
-    (part,), source, terms = parts(layer, out), _source(weights[0]), layer.x.shape[1]
+    (part,), by_terms, terms = parts(layer, out), _lies_by_terms(weights[0]), layer.x.shape[1]
     shape, columns = geometry(layer, part), [x.shape[0] for x in weights]
-    rows, total, by_terms = math.prod(shape.pixels), sum(columns), source is BY_TERMS
-    kernel = tiled(source, torch.float32).reading(weights[0].dtype).within(layer.dtype)
+    rows, total = math.prod(shape.pixels), sum(columns)
     threads = threads_for(max(rows, _MEMORY_ROWS) * total * terms / kernel.width / 2)
-    blocks = (_by_terms if by_terms else _by_columns)(kernel, rows, columns, terms, threads)
+    if by_dots := by_terms and rows <= _MAX_DOT_ROWS and not kernel.size:
+        blocks = _by_dots(kernel, rows, columns, terms, threads)
+    else:
+        blocks = _by_panels(kernel, rows, columns, terms, threads, by_terms)
     step = padded(blocks.sums + blocks.room + 6 * blocks.block_rows, 16)
     absent = [0] * (_WEIGHTS - len(weights))
     steps = [x.strides[not by_terms] for x in weights]
-    each: Any = (*columns, *absent), (*steps, *absent), step
-    values = _Parameters(shape, finish(layer.activation), blocks, by_terms, terms, *each)
+    each: Any = by_terms, by_dots, terms, (*columns, *absent), (*steps, *absent), step
+    values = _Parameters(shape, finish(layer.activation), blocks, *each)
     vectors = [x and sliced(x, 0, first, total) for x in layer.affine]
     results = [x and sliced(x, 1, first, total) for x in (layer.residual, out)]
     scratch = builder.new((threads * step,), kernel.dtype)
@@ -126,33 +152,35 @@ def _task_columns(columns: Sequence[int], tasks: int, fewest: int, most: int, un
     return even_blocks(max(columns), min(max(-(-sum(columns) // tasks), fewest), most), unit)
 
 
-def _by_terms(kernel: Routine, rows: int, columns: list[int], terms: int, threads: int) -> _Blocks:
-    """A tile's rows and a strip's weights share the first-level cache, and a block's the second."""
-    width, cached = kernel.width, 2 * cached_floats()
+def _by_dots(kernel: Routine, rows: int, columns: list[int], terms: int, threads: int) -> _Blocks:
+    """A tile's rows and a strip's weights share the first-level cache, and all rows the second."""
+    width = kernel.width
     if rows <= 2:
         block_rows, packed_rows, depth = rows, _TILE, even_blocks(terms, _MAX_RUN * width, width)
     else:
-        # The weights come from memory once for each block of rows, so one block is best.
+        block_rows = packed_rows = padded(rows, _TILE * width // 4)
         depth = even_blocks(terms, 512, width)
-        if rows > (most_rows := min(cached // depth, _MAX_ROWS)):
-            depth, most_rows = even_blocks(terms, 768, width), 72
-        block_rows = packed_rows = even_blocks(rows, most_rows, _TILE * width // 4)
-    keeps_rows = packed_rows * terms <= cached
-    tasks = -(-_TASKS_PER_THREAD * threads // -(-rows // block_rows))
+    keeps_rows = packed_rows * terms <= 2 * cached_floats()
     fewest = width if keeps_rows else min(192, -(-sum(columns) // threads))
-    count = _task_columns(columns, tasks, fewest, 384, width)
+    count = _task_columns(columns, _TASKS_PER_THREAD * threads, fewest, 384, width)
     sums = count * packed_rows * (width // 4 if rows <= 2 else 1)
     room = 8 * (depth + width) + packed_rows * (padded(terms, width) if keeps_rows else depth)
     return _Blocks(block_rows, depth, count, keeps_rows, padded(sums, 16), padded(room, 16))
 
 
-def _by_columns(
-    kernel: Routine, rows: int, columns: list[int], terms: int, threads: int
+def _by_panels(
+    kernel: Routine, rows: int, columns: list[int], terms: int, threads: int, by_terms: bool
 ) -> _Blocks:
-    """Memory is fast only in long runs, so a few rows take many columns and few terms at a time."""
-    block_rows, is_few = even_blocks(rows, _MAX_ROWS, kernel.tile.rows), rows <= 4 * _MEMORY_ROWS
-    usual = 16 if rows <= 8 else 32 if rows <= 32 else 64 if is_few else 128
-    depth = even_blocks(terms, max(usual, -(-terms // _MAX_RUN)), 4)
+    """Memory is fast only in long runs. If they are columns, a few rows take many and few terms."""
+    block_rows, lane = even_blocks(rows, _MAX_ROWS, kernel.tile.rows), kernel.size or 1
+    is_few = rows <= 4 * _MEMORY_ROWS and not by_terms
+    usual = _MAX_RUN if kernel.size else min(_PANEL_FLOATS // kernel.panel, _MAX_RUN)
+    if is_few:
+        usual = 16 if rows <= 8 else 32 if rows <= 32 else 64
+    unit = lane * (kernel.width if by_terms or kernel.size else 4)
+    depth = even_blocks(terms, max(lane * usual, -(-terms // _MAX_RUN)), unit)
     tasks = -(-(1 if is_few else _TASKS_PER_THREAD) * threads // -(-rows // block_rows))
     count = _task_columns(columns, tasks, 1, 2048 if is_few else 256, kernel.panel)
-    return _Blocks(block_rows, depth, count, False, count * block_rows, depth * kernel.panel)
+    rounded = padded(2 * block_rows, 16) + block_rows * depth // 2 if kernel.size else 0
+    room = depth // lane * kernel.panel + rounded
+    return _Blocks(block_rows, depth, count, False, count * block_rows, padded(room, 16))

@@ -2,74 +2,54 @@
 // [group][panel][tap][channel][column].
 
 constexpr Index PANEL = NV * W;
+constexpr bool IN_PAIRS = M == 2;  // What is called a channel here is then two, in bfloat16.
 
 // A block of terms of one panel, for a block of rows.
 struct Pass {
   const float* const* table;  // [tap][row]
   Index table_step, taps, first_channel, channels;
   const float* panel;
-  Affine affine;
-  float* const* out;
-  const float* const* residual;
+  Results to;
   Index column, columns;
-  bool is_first, is_last, clamps;
-  float low, high;
+  bool is_first, is_last;
   const char* ahead;  // The next pass's weights, which come from memory while this one runs.
   Index pace;
   V zero;  // Some of each column's sums, times 0.
 };
 
-// The slow way, for a panel that sticks out of the result.
-NOINLINE void store_part(const Pass& s, Index row, Index rows, const float* sums) {
-  for (Index i = 0; i < rows; i++)
-    for (Index j = 0; j < s.columns; j += W) {
-      const Index at = s.column + j, count = s.columns - j;
-      V v = L::load(sums + i * PANEL + j);
-      if (!s.is_first) v += load_first(s.out[row + i] + at, count);
-      if (s.is_last) v = s.affine.at(at, count)(v);
-      if (s.is_last && s.residual) v = in_range(v + load_first(s.residual[row + i] + at, count));
-      store_first(s.out[row + i] + at, s.clamps ? clamp(v, all(s.low), all(s.high)) : v, count);
-    }
+// The slow way, for a panel that sticks out of the result. The sums are [register][row].
+NOINLINE void store_part(const Pass& s, Index row, Index rows, V* sums) {
+  for (Index j = 0; j < s.columns; j += W, sums += rows) {
+    const Index at = s.column + j, count = s.columns - j;
+    for (Index i = 0; !s.is_first && i < rows; i++) sums[i] += load_first(s.to.out[row + i] + at, count);
+    if (s.is_last) finish_rows(sums, s.to, row, rows, at, count);
+    else for (Index i = 0; i < rows; i++) store_first(s.to.out[row + i] + at, sums[i], count);
+  }
 }
 
-template <int R> NOINLINE void multiply(Pass& s, Index row) {
+template <int R, int N = NV> NOINLINE void multiply(Pass& s, Index row) {
   V sum[R][NV];
-  UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) {
+  EACH_SUM {
     sum[i][j] = V{};
     if (j * W % 16) continue;
-    __builtin_prefetch(s.out[row + i] + s.column + j * W, 1);
-    if (s.is_last && s.residual) __builtin_prefetch(s.residual[row + i] + s.column + j * W);
+    __builtin_prefetch(s.to.out[row + i] + s.column + j * W, 1);
+    if (s.is_last && s.to.residual) __builtin_prefetch(s.to.residual[row + i] + s.column + j * W);
   }
   for (Index tap = 0; tap < s.taps; tap++) {
-    add_terms<L, true>(sum, s.table + tap * s.table_step + row, s.first_channel, 1,
+    add_terms<L, true, IN_PAIRS>(sum, s.table + tap * s.table_step + row, s.first_channel, 1,
                        s.panel + tap * s.channels * PANEL, s.channels, s.ahead, s.pace);
     s.ahead += s.channels * s.pace;
   }
   UNROLLED for (int j = 0; j < NV; j++) s.zero += sum[0][j] * 0.f;
   if (s.columns < PANEL) {
-    float spilled[R * PANEL];
-    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) L::store(spilled + i * PANEL + j * W, sum[i][j]);
+    V spilled[NV * R];
+    EACH_SUM spilled[j * R + i] = sum[i][j];
     return store_part(s, row, R, spilled);
   }
   const Index column = s.column;
-  if (!s.is_first)
-    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] += L::load(s.out[row + i] + column + j * W);
-  if (s.is_last && s.affine.bias)
-    UNROLLED for (int j = 0; j < NV; j++) UNROLLED for (int i = 0; i < R; i++) sum[i][j] += L::load(s.affine.bias + column + j * W);
-  if (s.is_last) UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = in_range(sum[i][j]);
-  if (s.is_last && s.affine.scale)
-    UNROLLED for (int j = 0; j < NV; j++) UNROLLED for (int i = 0; i < R; i++)
-      sum[i][j] = in_range(sum[i][j] * L::load(s.affine.scale + column + j * W) + L::load(s.affine.shift + column + j * W));
-  if (s.is_last && s.residual)
-    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++)
-      sum[i][j] = in_range(sum[i][j] + L::load(s.residual[row + i] + column + j * W));
-  if (s.clamps)
-    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < NV; j++) sum[i][j] = clamp(sum[i][j], all(s.low), all(s.high));
-  float* const* out = s.out + row;
-  UNROLLED for (int i = 0; i < R; i++) {
-    float* to = out[i] + column;
-    UNROLLED for (int j = 0; j < NV; j++) L::store(to + j * W, sum[i][j]);
-  }
+  if (!s.is_first) EACH_SUM sum[i][j] += L::load(s.to.out[row + i] + column + j * W);
+  if (s.is_last) finish_tile(sum, s.to, row, column);
+  store_tile(sum, s.to.out + row, column);
 }
 
 static bool run(const P& p, const float* x, const float* weights, const float* bias, const float* scale,
@@ -85,8 +65,8 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
     if (held != block) point_to_rows(p, table, block * p.block_rows, rows, x, out, residual, zeros);
     held = block;
     Pass s;
-    s.table_step = p.block_rows, s.affine = {bias, scale, shift}, s.zero = V{}, s.low = p.low, s.high = p.high;
-    s.out = (float* const*)table, s.residual = residual ? table + p.block_rows : 0;
+    s.table_step = p.block_rows, s.zero = V{};
+    s.to = {(float* const*)table, residual ? table + p.block_rows : 0, {bias, scale, shift}, bool(p.clamps), float(p.low), float(p.high)};
     s.pace = least(64, blocks(4 * PANEL, blocks(rows, MR)));
     const Index first = task % runs * p.task_panels, last = least(first + p.task_panels, panels);
     s.panel = weights + first * taps * p.channels * PANEL;
@@ -98,7 +78,6 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
           s.table = table + (2 + tap) * p.block_rows, s.taps = least(p.block_taps, taps - tap);
           s.first_channel = group * p.channels + channel, s.channels = least(p.block_channels, p.channels - channel);
           s.is_first = !tap && !channel, s.is_last = tap + s.taps == taps && channel + s.channels == p.channels;
-          s.clamps = p.clamps && s.is_last;
           const float* next = s.panel + s.taps * s.channels * PANEL;
           s.ahead = (const char*)next;
           Index row = 0;
@@ -113,12 +92,15 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
     if (p.activation == CLAMP) return;
     const Index start = first / per_group * p.columns + first % per_group * PANEL;
     for (Index row = 0; row < rows; row++)
-      if (!activate(p.activation, p.low, s.out[row] + start, s.column + s.columns - start))
+      if (!activate(p.activation, p.low, s.to.out[row] + start, s.column + s.columns - start))
         __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
   });
   // A weight that is not finite shows in every sum of its column. Whether torch multiplies it by the
   // padding depends on its kernel, so that is left to torch.
   V zero = {};
-  for (Index i = 0; !finite && i < panels * taps * p.channels * PANEL; i += W) zero += L::load(weights + i) * 0.f;
+  for (Index i = 0; !finite && i < panels * taps * p.channels * PANEL; i += W) {
+    const V v = L::load(weights + i);
+    zero += v * 0.f + (IN_PAIRS ? (V)((L::Words)v << 16) * 0.f : V{});
+  }
   return is_usual && is_finite(zero);
 }

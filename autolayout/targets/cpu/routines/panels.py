@@ -2,16 +2,16 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from autolayout.layers.convolution import CHANNELS_LAST, Layer, Part, has_parts, parts
+from autolayout.layers.convolution import CHANNELS_LAST, IN_16_BITS, Layer, Part, has_parts, parts
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window, permuted, sliced, split
 from autolayout.support.strides import even_blocks
 from autolayout.targets.cpu.kernels.tiles import padded
-from autolayout.targets.cpu.routines import depthwise
+from autolayout.targets.cpu.routines import depthwise, pairs
 from autolayout.targets.cpu.routines.geometry import (
     Finish,
     Geometry,
@@ -43,21 +43,34 @@ class _Parameters(NamedTuple):
     scratch_step: int
 
 
-SOURCE = Source("panels", _Parameters, 8, ("floats", "activations", "affine", "rows"))
+SOURCE = Source("panels", _Parameters, 8, ("floats", "activations", "affine", "results", "rows"))
 
 
 def suits(layer: Layer) -> bool:
     return has_parts(layer) and not depthwise.suits(layer) and math.prod(layer.taps) <= _MAX_TAPS
 
 
-def emit(builder: Builder, layer: Layer) -> Window:
+def variants(builder: Builder, layer: Layer) -> list[int]:
+    return [0, *[IN_16_BITS] * (_has_pairs(layer) and pairs.suit(layer.dtype))] * suits(layer)
+
+
+def _has_pairs(layer: Layer) -> bool:
+    """Without taps, weights that are read in place are as fast."""
+    channels = layer.x.shape[1] // layer.groups
+    is_single = math.prod(layer.taps) == layer.groups == 1
+    return channels > _FEW_CHANNELS and channels % 2 == 0 and not is_single
+
+
+def emit(builder: Builder, layer: Layer, variant: int) -> Window:
     """Returns the result, with its channels last."""
     is_narrow = layer.x.shape[1] <= _FEW_CHANNELS and layer.taps[2] > 1
     joins_taps = is_narrow and layer.groups == layer.dilation[2] == 1 and not layer.is_transposed
-    layer = readable(builder, _with_padding(builder, layer) if joins_taps else layer)
-    out = layer.out or builder.new(layer.shape, layer.x.dtype, CHANNELS_LAST)
+    size = pairs.size(layer.dtype, variant) * _has_pairs(layer)
+    x = builder.laid_out(layer.x, CHANNELS_LAST, torch.bfloat16) if size else None
+    layer = readable(builder, _with_padding(builder, layer) if joins_taps else layer, x)
+    out = layer.out or builder.new(layer.shape, torch.float32, CHANNELS_LAST)
     for part in parts(layer, out):
-        _launch(builder, layer, part, joins_taps)
+        _launch(builder, layer, part, joins_taps, size)
     return out
 
 
@@ -69,11 +82,13 @@ def _with_padding(builder: Builder, layer: Layer) -> Layer:
     return layer._replace(x=x, padding=(*layer.padding[:2], 0))
 
 
-def _pack(panel: int, builder: Builder, weight: Window) -> Window:
+def _pack(panel: int, in_pairs: bool, builder: Builder, weight: Window) -> Window:
     groups, columns, channels, *taps = weight.shape
-    whole, rest = divmod(columns, panel)
-    packed = builder.new((groups, whole + bool(rest), *taps, channels, panel), torch.float32)
-    target = permuted(packed, (0, 1, 6, 5, 2, 3, 4))
+    (whole, rest), lane = divmod(columns, panel), 1 + in_pairs
+    shape = groups, whole + bool(rest), *taps, channels // lane, panel, lane
+    packed = builder.new(shape, torch.bfloat16 if in_pairs else torch.float32)
+    target = permuted(packed, (0, 1, 6, 5, 7, 2, 3, 4))
+    weight = split(weight, 2, channels // lane, lane)
     builder.copy(split(weight, 1, whole, panel), sliced(target, 1, 0, whole))
     if rest:
         last = sliced(target, 1, whole, 1)
@@ -83,10 +98,13 @@ def _pack(panel: int, builder: Builder, weight: Window) -> Window:
     return packed
 
 
-def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool) -> None:
+def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool, size: int) -> None:
     groups, columns, channels = part.weight.shape[:3]
-    kernel = tiled(SOURCE, torch.float32, columns).within(layer.dtype)
+    kernel = tiled(SOURCE, torch.float32, columns, size).within(layer.dtype)
     shape = geometry(layer, part)
+    if size:
+        strides: Any = tuple(stride // 2 for stride in shape.x_strides)
+        channels, shape = channels // 2, shape._replace(x_strides=strides)
     panel, tile_rows = kernel.panel, kernel.tile.rows
     if joins_taps:
         channels, shape = channels * shape.taps[2], shape._replace(taps=(*shape.taps[:2], 1))
@@ -97,7 +115,8 @@ def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool) -> Non
     )
     weights = None
     if taps:
-        weights = builder.derived(part.weight, ("panels", panel), functools.partial(_pack, panel))
+        pack = functools.partial(_pack, panel, bool(size))
+        weights = builder.derived(part.weight, ("panels", panel, size), pack)
     block_channels = even_blocks(channels, _MAX_TERMS)
     block_taps = even_blocks(max(taps, 1), _MAX_TERMS // channels)
     cycles = max(taps, 1) * channels * kernel.tile.registers / 2  # For one row of one panel.

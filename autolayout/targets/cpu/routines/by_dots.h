@@ -1,4 +1,4 @@
-// For weights in which each column's terms are adjacent, as in `Linear`.
+// For a few rows, and weights in which each column's terms are adjacent, as in `Linear`.
 //
 // A register holds G adjacent terms of each of W / G rows of the input. It is multiplied by the same
 // G terms of one column, repeated across the register. So the weights need no packing, and only the G
@@ -38,11 +38,11 @@ template <int G, class U> INLINE V repeated(const U* from) {
 }
 
 // The columns whose weights come from memory while a tile is summed.
-struct Ahead { const From* first; Index step, columns; };
+struct NextStrip { const From* first; Index step, columns; };
 
 // Each of the R registers of rows gets STRIP / 4 registers of sums, whose quads are four columns.
 template <int G, int R, class U>
-NOINLINE void multiply(const V* x, const U* const* columns, Index depth, V* sums, bool is_first, Ahead ahead) {
+NOINLINE void add_dots(const V* x, const U* const* columns, Index depth, V* sums, bool is_first, NextStrip ahead) {
   V sum[R][STRIP];
   const U* from[STRIP];
   UNROLLED for (int j = 0; j < STRIP; j++) from[j] = columns[j];
@@ -84,7 +84,7 @@ template <int G> NOINLINE void pack_rows(const Task& task, Index first, Index de
   }
 }
 
-template <int G> INLINE void finish_tile(const P& p, Task& task, const V* sums, Index row, Index rows, Index column) {
+template <int G> INLINE void finish_dots(const Task& task, const V* sums, Index row, Index rows, Index column) {
   V totals[TILE * W / G];
   for (Index r = 0; r * (W / G) < rows; r++) {
     V v[QUADS];
@@ -92,12 +92,12 @@ template <int G> INLINE void finish_tile(const P& p, Task& task, const V* sums, 
     transpose_quads(L{}, v);
     UNROLLED for (int i = 0; i < QUADS; i++) G == 4 ? totals[r * QUADS + i] = v[i] : totals[r] = i ? totals[r] + v[i] : v[i];
   }
-  finish(p, task, totals, row, rows, column);
+  finish_rows(totals, task.to, row, rows, task.column + column, task.columns - column);
 }
 
 // A block of terms for all rows and a strip of columns. The sums are [register of rows][quad of columns].
 template <int G, class U>
-INLINE void add_strip(const P& p, Task& task, const V* x, const U* const* columns, Index column, Index first, Index depth, Ahead ahead) {
+INLINE void add_strip(const P& p, Task& task, const V* x, const U* const* columns, Index column, Index first, Index depth, NextStrip ahead) {
   constexpr Index ROWS = TILE * W / G;
   const bool is_last = first + depth == p.terms, ends_register = (column + STRIP) % W == 0;
   const Index tiles = blocks(task.rows, ROWS), share_ahead = blocks(STRIP, tiles), padded = blocks(depth, W) * W;
@@ -105,11 +105,11 @@ INLINE void add_strip(const P& p, Task& task, const V* x, const U* const* column
   V* sums = (V*)task.sums + kept * tiles * TILE * QUADS;
   for (Index row = 0; row < task.rows; row += ROWS, x += padded / G * TILE, sums += TILE * QUADS) {
     const Index rows = least(ROWS, task.rows - row), now = least(share_ahead, ahead.columns);
-    if (is_last && ends_register) prefetch_results(task, row, rows, column / W * W);
-    const auto take = rows <= W / G ? multiply<G, 1, U> : rows <= 2 * W / G ? multiply<G, 2, U> : multiply<G, G == 4 ? 3 : 2, U>;
+    if (is_last && ends_register) prefetch_results(task.to, row, rows, task.column + column / W * W);
+    const auto take = rows <= W / G ? add_dots<G, 1, U> : rows <= 2 * W / G ? add_dots<G, 2, U> : add_dots<G, G == 4 ? 3 : 2, U>;
     take(x, columns, padded, sums + column % W / 4, !first, {ahead.first, ahead.step, now});
     ahead.first += now * ahead.step, ahead.columns -= now;
-    if (is_last && ends_register) finish_tile<G>(p, task, sums, row, rows, column / W * W);
+    if (is_last && ends_register) finish_dots<G>(task, sums, row, rows, column / W * W);
   }
 }
 
@@ -135,7 +135,7 @@ template <int G> static void add_up_in(const P& p, Task& task) {
       // After the task's last strip comes its next block, and after that most likely the next task.
       const bool turns = column + STRIP == end;
       const Index next = !turns ? (column + STRIP) * task.step + first : first + depth < whole ? first + depth : task.columns * task.step;
-      const Ahead ahead = {task.weights + next, task.step, STRIP};
+      const NextStrip ahead = {task.weights + next, task.step, STRIP};
       if constexpr (WIDENS) {
         const float* wide[STRIP];
         for (Index j = 0; j < STRIP; j++) {
@@ -152,4 +152,4 @@ template <int G> static void add_up_in(const P& p, Task& task) {
   }
 }
 
-static void add_up(const P& p, Task& task) { p.block_rows <= 2 ? add_up_in<W>(p, task) : add_up_in<4>(p, task); }
+static void by_dots(const P& p, Task& task) { p.block_rows <= 2 ? add_up_in<W>(p, task) : add_up_in<4>(p, task); }

@@ -1,0 +1,28 @@
+// What the two ways of `in_place.h` share.
+
+constexpr bool IN_PAIRS = M == 2;  // Both factors are rounded to bfloat16, and a lane holds two terms.
+
+// Some columns of one weight, for a block of rows.
+struct Task {
+  const From* weights;  // Of its first column.
+  Index step;           // The weight's stride that is not 1.
+  Index rows, columns, column;
+  const float* const* x;  // A pointer to each row.
+  Results to;
+  float *sums, *room;  // The thread's own memory.
+  bool has_new_rows;   // The thread's last task had others.
+};
+
+// GCC would move the sums from register to register in an unrolled loop, and spill some.
+INLINE void add_in_place(V& sum, V a, V b) {
+  if constexpr (IN_PAIRS) return add_pair_products(sum, a, b);
+#if defined(__FMA__) && !defined(__clang__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
+INLINE void prefetch_runs(const char* first, Index step, Index count) {
+  for (; count; count--, first += step) __builtin_prefetch(first, 0, 2);
+}
