@@ -71,6 +71,11 @@ class LayerTimes:
         target = torch.empty_like(source)
         return _seconds(lambda: target.copy_(source)) / len(source)
 
+    def copying(self, node: Node) -> float:
+        """The seconds of a copy of a layer's input and of its result."""
+        elements = math.prod(self.shape(node)) + math.prod(self.shape(node.inputs[0]))
+        return elements * self.seconds_per_element
+
     def options(self, node: Node) -> list[Option]:
         """The last is torch's operator as it was captured."""
         x, weight, bias, residual = node.inputs
@@ -118,8 +123,7 @@ class LayerTimes:
 
     def _between_floats(self, node: Node, times: list[Time]) -> list[Time]:
         """An operator's input and result have 16 bits, where a graph holds them in float32."""
-        elements = math.prod(self.shape(node)) + math.prod(self.shape(node.inputs[0]))
-        converting = elements * self.seconds_per_element
+        converting = self.copying(node)
 
         def adjusted(method: str, size: int, seconds: float) -> float:
             is_narrow = size == IN_16_BITS and method != "mkl" and not _is_ours(method)

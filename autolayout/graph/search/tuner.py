@@ -37,7 +37,8 @@ from autolayout.targets.lookup import HOST
 from autolayout.torch_api.dispatcher import without_autocast
 
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
-_IN_BANDS = 0.55  # What remains of a time that was measured with data in memory.
+_FROM_MEMORY = 3.0  # Likewise.
+_IN_BANDS = 0.55  # At least this remains of a time that was measured with data in memory.
 _ROUNDING = 1e-3  # In norm.
 
 
@@ -84,10 +85,8 @@ def _recipe(
             margin = copy_margin(math.prod(node.inputs[1].shape))
             usable = [replace(x, seconds=x.seconds * margin) if x.keeps_copy else x for x in usable]
         if node in runs:
-            usable = [
-                replace(x, seconds=x.seconds * _IN_BANDS) if writes_parts(x.choice.method) else x
-                for x in usable
-            ]
+            saved = _FROM_MEMORY * times.copying(node)
+            usable = [_in_bands(x, saved) if writes_parts(x.choice.method) else x for x in usable]
         return min(usable or options[node], key=lambda option: option.seconds)
 
     def copy_seconds(node: Node) -> float:
@@ -100,6 +99,10 @@ def _recipe(
     captured = on_captured_side(call.graph, both, copy_seconds)
     layers = [(options[node][-1] if node in captured else best(node)).choice for node in options]
     return Recipe(tuple(layers), compiled)
+
+
+def _in_bands(option: Option, saved: float) -> Option:
+    return replace(option, seconds=max(option.seconds - saved, option.seconds * _IN_BANDS))
 
 
 def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
