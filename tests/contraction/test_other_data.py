@@ -92,6 +92,9 @@ def forced_calls(name, dtype, count):
         if name == "tiles":  # Few random calls are large enough.
             shapes = [(2, 37, 50), (2, 50, 45)]
             equation, noise = "bij,bjk->bik", [strided(rng, x, dtype) for x in shapes]
+        if name == "in_place":
+            shapes = [(rng.choice((1, 7, 70)), 301), (301, 230)]
+            equation, noise = "ij,jk->ik", [strided(rng, x, dtype) for x in shapes]
         binder = binder_of(equation, noise)
         is_view = len(noise) == 1 and len(binder.problem.sizes) == len(binder.problem.result.shape)
         path = random_path(rng, len(noise))
@@ -104,6 +107,8 @@ def forced_calls(name, dtype, count):
 @each_lowering
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.bfloat16], ids=str)
 def test_each_lowering(name, dtype):
+    if name == "in_place" and dtype.is_complex:
+        pytest.skip("it takes no complex numbers")
     for equation, noise, bound in forced_calls(name, dtype, 4 if dtype == torch.float32 else 2):
         assert_right_on_all_kinds(bound.entry(), equation, noise)
 
@@ -135,6 +140,7 @@ LONG_SUMS = [
     ("ijk->j", [(900, 3, 17)]),
     ("i,i->", [(1_000_000,)] * 2),
     ("ij,jk->ik", [(8, 200_000), (200_000, 8)]),
+    ("ij,jk->ik", [(8, 60_000), (60_000, 8)]),
     ("aibj,ajbk->ik", [(50, 8, 50, 6), (50, 6, 50, 8)]),
 ]
 

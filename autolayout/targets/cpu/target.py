@@ -39,6 +39,7 @@ from autolayout.targets.cpu.routines import (
     winograd,
 )
 from autolayout.targets.cpu.routines.geometry import cached_floats
+from autolayout.targets.cpu.steps import in_place as in_place_steps
 from autolayout.targets.cpu.steps import indexed, loops, tiles
 from autolayout.targets.target import Action, Target, cost_of_product
 from autolayout.torch_api.libraries import cpu_multiplies_in
@@ -61,6 +62,7 @@ class Cpu(Target):
         | {
             "loops": Lowering(loops.variants, loops.emit, True, adapted=loops.with_best_tile),
             "tiles": Lowering(tiles.variants, tiles.emit, True),
+            "in_place": Lowering(in_place_steps.variants, in_place_steps.emit, True),
             "indexed": Lowering(
                 indexed.variants, indexed.emit, True, adapted=indexed.with_best_tile
             ),

@@ -14,7 +14,7 @@ from autolayout.layers.steps.variant import Variant
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.routines import routine
-from autolayout.targets.cpu.steps import launch, tiles
+from autolayout.targets.cpu.steps import in_place, launch, tiles
 from tests.contraction.random_calls import assert_right, binder_of, live_strides, random_call
 from tests.marks import needs_compiler
 
@@ -126,6 +126,16 @@ def test_tiles(dtype, scramble):
 
 
 @needs_compiler
+@pytest.mark.parametrize("scramble", [False, True], ids=["offered", "scrambled"])
+@pytest.mark.parametrize("dtype", [torch.float32, *HALF_DTYPES], ids=str)
+def test_in_place(dtype, scramble, monkeypatch):
+    monkeypatch.setattr(in_place, "_LARGE", 64)
+    rng = random.Random(f"in_place {dtype} {scramble}")
+    shape = {"operands": 2, "sizes": MATRIX_SIZES, "labels": 4, "max_volume": 3_000_000}
+    check_all([forced(rng, "in_place", dtype, scramble, **shape) for _ in range(15)])
+
+
+@needs_compiler
 @each_kind
 def test_indexed(dtype, scramble):
     rng = random.Random(f"indexed {dtype} {scramble}")
@@ -195,7 +205,8 @@ def test_every_float16_is_widened_exactly(width):
 
 
 def test_every_compiled_lowering_has_a_test_above():
-    assert {name for name, x in LOWERINGS.items() if x.compiled} == {"loops", "tiles", "indexed"}
+    compiled = {name for name, x in LOWERINGS.items() if x.compiled}
+    assert compiled == {"loops", "tiles", "in_place", "indexed"}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from tests.marks import needs_compiler
 pytestmark = needs_compiler
 
 SAME = [torch.bool, torch.bfloat16, torch.int32, torch.float32, torch.complex64, torch.complex128]
-PAIRS = [*((x, x) for x in SAME), (torch.float16, torch.float32), (torch.bfloat16, torch.float32)]
+WIDENING = [(torch.float16, torch.float32), (torch.bfloat16, torch.float32)]
+PAIRS = [*((x, x) for x in SAME), *WIDENING, *(pair[::-1] for pair in WIDENING)]
 
 
 def any_bits(shape, dtype):

@@ -4,6 +4,13 @@
 #define INLINE static inline __attribute__((always_inline))
 typedef long long Index;
 
+// The widest register that an instruction may name. The compiler splits a wider vector.
+#ifdef __AVX512F__
+constexpr unsigned X86_BYTES = 64;
+#else
+constexpr unsigned X86_BYTES = 32;
+#endif
+
 struct BFloat16 { unsigned short bits; };
 struct Half { unsigned short bits; };
 template <class T> struct Pair { T re, im; };
@@ -111,7 +118,7 @@ template <class T, int... I> struct Real {
   INLINE V load(const Half* p) {
     V v;
 #if defined(__F16C__)
-    if constexpr (W >= 8) { asm("vcvtph2ps %1, %0" : "=v"(v) : "m"(*(const Half(*)[W])p)); return v; }
+    if constexpr (W >= 8 && sizeof(V) <= X86_BYTES) { asm("vcvtph2ps %1, %0" : "=v"(v) : "m"(*(const Half(*)[W])p)); return v; }
 #elif defined(__aarch64__)
     if constexpr (W == 4) { asm("fcvtl %0.4s, %1.4h" : "=w"(v) : "w"(shorts(p))); return v; }
 #endif
@@ -124,7 +131,7 @@ template <class T, int... I> struct Real {
   INLINE void store(BFloat16* p, V v) { store_narrow(p, to_bfloat16((Words)v)); }
   INLINE void store(Half* p, V v) {
 #if defined(__F16C__)
-    if constexpr (W >= 8) { asm("vcvtps2ph $0, %1, %0" : "=m"(*(Half(*)[W])p) : "v"(v)); return; }
+    if constexpr (W >= 8 && sizeof(V) <= X86_BYTES) { asm("vcvtps2ph $0, %1, %0" : "=m"(*(Half(*)[W])p) : "v"(v)); return; }
 #endif
     store_narrow(p, to_half<V>((Words)v));
   }

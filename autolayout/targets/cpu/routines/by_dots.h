@@ -29,12 +29,17 @@ template <int... I> INLINE V add_pairs(Real<T, I...>, V a, V b) {
   return L::mix<(I / 4 * 4 + I % 2 * 2 + I % 4 / 2 * W)...>(a, b) + L::mix<(I / 4 * 4 + I % 2 * 2 + I % 4 / 2 * W + 1)...>(a, b);
 }
 
-template <int G, class U> INLINE V repeated(const U* from) {
-  V v;
-  if constexpr (G == W) v = L::load(from);
-  else if constexpr (W == 16) asm("vbroadcastf32x4 %1, %0" : "=v"(v) : "m"(*(const U(*)[4])from));
-  else asm("vbroadcastf128 %1, %0" : "=v"(v) : "m"(*(const U(*)[4])from));
-  return v;
+template <int G, class U, int... I> INLINE V repeated(Real<T, I...>, const U* from) {
+  if constexpr (G == W) return L::load(from);
+#ifdef __AVX2__
+  typename Real<T, I...>::V v;
+  if constexpr (G < W && sizeof v <= X86_BYTES) {
+    if constexpr (sizeof v == 64) asm("vbroadcastf32x4 %1, %0" : "=v"(v) : "m"(*(const U(*)[4])from));
+    else asm("vbroadcastf128 %1, %0" : "=x"(v) : "m"(*(const U(*)[4])from));
+    return v;
+  }
+#endif
+  return V{value(from[I % 4])...};
 }
 
 // The columns whose weights come from memory while a tile is summed.
@@ -54,7 +59,7 @@ NOINLINE void add_dots(const V* x, const U* const* columns, Index depth, V* sums
       V left[R];
       UNROLLED for (int i = 0; i < R; i++) left[i] = x[i];
       UNROLLED for (int j = 0; j < STRIP; j++) {
-        const V right = repeated<G>(from[j] + k + g);
+        const V right = repeated<G>(L{}, from[j] + k + g);
         UNROLLED for (int i = 0; i < R; i++) add_in_place(sum[i][j], left[i], right);
       }
     }

@@ -3,11 +3,6 @@
 typedef VectorOf<int, W>::type Integers;
 
 // Either gives b if that is a NaN. Compilers do not always find the one instruction for this.
-#ifdef __AVX512F__
-constexpr unsigned X86_BYTES = 64;
-#else
-constexpr unsigned X86_BYTES = 32;
-#endif
 template <class X> INLINE X larger(X a, X b) {
 #ifdef __AVX2__
   if constexpr (sizeof(X) <= X86_BYTES) {

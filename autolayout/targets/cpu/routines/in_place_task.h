@@ -14,13 +14,12 @@ struct Task {
 };
 
 // GCC would move the sums from register to register in an unrolled loop, and spill some.
-INLINE void add_in_place(V& sum, V a, V b) {
+template <class X> INLINE void add_in_place(X& sum, X a, X b) {
   if constexpr (IN_PAIRS) return add_pair_products(sum, a, b);
 #if defined(__FMA__) && !defined(__clang__)
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  sum += a * b;
+  if constexpr (sizeof(X) <= X86_BYTES) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return; }
 #endif
+  sum += a * b;
 }
 
 INLINE void prefetch_runs(const char* first, Index step, Index count) {

@@ -16,17 +16,19 @@ from autolayout.hardware.devices import registers
 from autolayout.targets import calls
 from autolayout.targets.cpu.kernels import compiler, toolchain
 from autolayout.targets.cpu.kernels.sequence import Sequencer
+from autolayout.targets.cpu.routines.routine import tiled
 from autolayout.targets.lookup import HOST
 from autolayout.torch_api.tensors import storage_id
 from tests.contraction.lowerings import test_lowerings as lowerings
+from tests.targets.cpu import products
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("qemu-aarch64") and importlib.util.find_spec("ziglang")),
     reason="needs qemu-user and the extra `compiler`",
 )
 
-# Reads the kernel's number, its pointers' offsets and its parameters, then all memory. Threads
-# take turns.
+# Reads the kernel's number, its 16 pointers' offsets and its parameters, then all memory. An
+# offset of 0 is a null pointer. Threads take turns.
 MAIN = """
 typedef bool (*Kernel)(Index*, char**);
 Kernel KERNELS[] = {TABLE};
@@ -40,10 +42,10 @@ int main() {
   char* bytes = (char*)words;
   long size = 0;
   for (long got; (got = read(0, bytes + size, sizeof words - size)) > 0;) size += got;
-  words[5] = (Index)pool;
-  const Index* at = words;
-  char* pointers[] = {bytes + at[1], bytes + at[2], bytes + at[3], bytes + at[4]};
-  KERNELS[at[0]](words + 5, pointers);
+  words[17] = (Index)pool;
+  char* pointers[16];
+  for (int i = 0; i < 16; i++) pointers[i] = words[1 + i] ? bytes + words[1 + i] : 0;
+  if (!KERNELS[words[0]](words + 17, pointers)) return 1;
   for (long done = 0; done < size;) done += write(1, bytes + done, size - done);
 }
 """
@@ -69,16 +71,17 @@ def launcher(executable, kernels):
         def call(operation, slots):
             packed = operation.parameters.packed()
             numbers = struct.unpack(f"{len(packed) // 8}q", packed)[1:]
-            tensors = [pointed(x, slots) for x in operation.windows]
+            tensors = [pointed(x, slots) for x in operation.windows if x]
             storages = {storage_id(x): x.untyped_storage() for x in tensors}
             memory = {key: torch.empty(0, dtype=torch.uint8).set_(x) for key, x in storages.items()}
-            starts, data = {}, bytearray(8 * (6 + len(numbers)))
+            starts, data = {}, bytearray(8 * (18 + len(numbers)))
             for key, content in memory.items():
                 data += bytes(-len(data) % 64)
                 starts[key] = len(data)
                 data += content.numpy().tobytes()
-            offsets = [starts[storage_id(x)] + x.storage_offset() * x.itemsize for x in tensors]
-            head = [kernels.index(operation.kernel), *[*offsets, 0, 0][:4], 0, *numbers]
+            places = (starts[storage_id(x)] + x.storage_offset() * x.itemsize for x in tensors)
+            offsets = [next(places) if x else 0 for x in (*operation.windows, *[None] * 16)]
+            head = [kernels.index(operation.kernel), *offsets[:16], 0, *numbers]
             struct.pack_into(f"{len(head)}q", data, 0, *head)
             done = subprocess.run(
                 ["qemu-aarch64", executable], input=data, capture_output=True, check=True
@@ -91,23 +94,40 @@ def launcher(executable, kernels):
     return bind
 
 
-@pytest.mark.parametrize("dtype", lowerings.DTYPES, ids=str)
-def test_kernels(dtype, tmp_path, monkeypatch):
+@pytest.fixture
+def emulate(tmp_path, monkeypatch):
+    """Programs are made for Arm. Given some, it builds their kernels, which then run under qemu."""
+
+    def prepare(runners):
+        used = [kernel for runner in runners for kernel in runner.kernels()]
+        kernels = [kernel for kernel in dict.fromkeys(used) if kernel != Sequencer()]
+        build(kernels, tmp_path / "kernels")
+        monkeypatch.setattr(toolchain, "load", lambda _: None)
+        monkeypatch.setattr(HOST, "bind", launcher(tmp_path / "kernels", kernels))
+
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    registers.cache_clear()
-    try:
-        rng = random.Random(str(dtype))
-        big = {"operands": 2, "sizes": lowerings.MATRIX_SIZES, "labels": 3, "max_volume": 400_000}
-        cases = [lowerings.forced(rng, "loops", dtype, n % 2) for n in range(10)]
-        cases += [
-            lowerings.forced(rng, x, dtype, False, **big) for x in ["loops", "tiles", "indexed"] * 4
-        ]
-    finally:
-        registers.cache_clear()
-    used = [kernel for *_, bound in cases for kernel in bound.kernels()]
-    kernels = [kernel for kernel in dict.fromkeys(used) if kernel != Sequencer()]
-    build(kernels, tmp_path / "kernels")
-    monkeypatch.setattr(toolchain, "load", lambda _: None)
-    monkeypatch.setattr(HOST, "bind", launcher(tmp_path / "kernels", kernels))
+    registers.cache_clear(), tiled.cache_clear()
+    yield prepare
+    registers.cache_clear(), tiled.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", lowerings.DTYPES, ids=str)
+def test_kernels(dtype, emulate):
+    rng = random.Random(str(dtype))
+    big = {"operands": 2, "sizes": lowerings.MATRIX_SIZES, "labels": 3, "max_volume": 400_000}
+    cases = [lowerings.forced(rng, "loops", dtype, n % 2) for n in range(10)]
+    cases += [
+        lowerings.forced(rng, x, dtype, False, **big) for x in ["loops", "tiles", "indexed"] * 4
+    ]
+    emulate([bound for *_, bound in cases])
     lowerings.check_all(cases)
+
+
+@pytest.mark.parametrize("dtype", products.DTYPES, ids=str)
+def test_weights_read_in_place(dtype, emulate):
+    cases = list(products.exact_cases(dtype, products.SIZES[::3]))
+    emulate([runner for runner, *_ in cases])
+    for runner, args, want in cases:
+        assert runner.program.kernels[0].width == 4
+        assert torch.equal(runner(args), want)
