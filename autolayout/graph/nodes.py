@@ -68,7 +68,8 @@ class Widening(enum.Enum):
     """Whether an operator on 16 bits may run in float32 instead, and what it then does."""
 
     NEVER = enum.auto()
-    SELECTS = enum.auto()  # Its results are no larger than its inputs.
+    SELECTS = enum.auto()  # Its results are some of its inputs, or a given number.
+    STAYS_IN_RANGE = enum.auto()  # Its results are no larger than its inputs, or are small.
     COMPUTES = enum.auto()
     MULTIPLIES = enum.auto()  # Matrices, which a CPU may have units for in 16 bits.
 

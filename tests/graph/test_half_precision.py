@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autolayout
+from autolayout.graph import runs
 from autolayout.layers.convolution import IN_16_BITS
 from tests.data_kinds import like
 from tests.graph.forcing import Net, batch_norm, forced, is_available
@@ -35,14 +36,14 @@ each_precision = pytest.mark.parametrize(
 )
 
 
-def results(model, *args, ways=WAYS, autocast=None):
+def results(model, *args, ways=WAYS, autocast=None, may_decline=False):
     """Yields each way, its programs, their result, and the plain call's."""
     torch.compiler.reset()
     compiled = torch.compile(model, backend="autolayout", dynamic=False)
     for way in ways:
         with forced(*way) as ran, torch.autocast("cpu", autocast, enabled=autocast is not None):
             got, want = compiled(*args), model(*args)
-        assert ran, f"with {way}, the graph ran as captured"
+        assert ran or may_decline, f"with {way}, the graph ran as captured"
         assert (got.dtype, got.shape, got.stride()) == (want.dtype, want.shape, want.stride()), way
         yield way, ran, got, want
 
@@ -96,12 +97,13 @@ def test_each_method_is_at_least_as_close_to_float32_as_the_plain_call(make, dty
 
 
 @each_precision
-def test_a_transformer_keeps_no_copy_and_launches_its_siblings_once(dtype, casts):
+def test_a_transformer_reads_its_weights_in_place_and_launches_its_siblings_once(dtype, casts):
     model, shape = transformer()
     model, x = (each if casts else each.to(dtype) for each in (model, torch.randn(shape)))
     ((_, (ran,), *_),) = results(model, x, ways=[IN_PLACE], autocast=dtype if casts else None)
     names = [getattr(each, "kernel", None) for each in ran.program.operations]
-    assert [x.name for x in names if x].count("in_place") == 4 and not ran.program.packed
+    assert [x.name for x in names if x].count("in_place") == 4
+    assert bool(ran.program.packed) == (casts and dtype == torch.float16)  # That cast may overflow.
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
@@ -133,6 +135,10 @@ OVERFLOWS = {
     "next layer": lambda m, x: m.small(m.large(x).relu()),
     "residual": lambda m, x: (m.middling(x) + x * 300) * 0.5,
     "chain": lambda m, x: m.small(m.middling(x) * 2),
+    "mask": lambda m, x: torch.where(x > 2, m.small(x), -1e9).float(),
+    "wide mask": lambda m, x: torch.where(x > 2, m.small(x), torch.tensor(-1e9)) / 4,
+    "pool": lambda m, x: F.avg_pool2d(m.middling(x), (2, 1), divisor_override=1) / 4,
+    "elu": lambda m, x: F.elu(-m.small(x), alpha=1e5) / 4,
     "sum": lambda m, x: m.middling(x).sum(1) / 64,
 }
 
@@ -148,6 +154,53 @@ def test_what_overflows_in_float16_is_infinite(name, casts):
     for way, _, got, want in results(model if casts else model.half(), x, **given):
         assert want.isinf().any() and not want.isinf().all()
         torch.testing.assert_close(got, want, msg=str(way))
+
+
+@pytest.mark.parametrize("name", ["layer.weight", "layer.bias", "values"])
+def test_what_autocast_casts_to_float16_overflows(name):
+    def attend(m, x):
+        y = m.layer(x)
+        return torch.cat([y, F.scaled_dot_product_attention(x, x, m.values), x @ m.values.mT], -1)
+
+    model = Net(attend, layer=_filled(nn.Linear(16, 16), -4e4), values=torch.zeros(1, 1, 9, 16))
+    model.get_parameter(name).view(-1)[0] = 1e5
+    x = torch.full((1, 1, 9, 16), 1 / 16)
+    outcomes = list(results(model, x, autocast=torch.float16, may_decline=True))
+    assert any(ran for _, ran, *_ in outcomes)  # Some kernels leave what is not finite to torch.
+    for way, _, got, want in outcomes:
+        assert want.isinf().any()
+        torch.testing.assert_close(got, want, msg=str(way))
+
+
+CONSISTENT = {
+    "upcast": lambda y: y.float() == y.amax(-1, keepdim=True),
+    "difference": lambda y: (y - (top := y.amax(-1, keepdim=True)) == 0) & (top != 7),
+    "rectified": lambda y: (y - (top := y.relu().amax(-1, keepdim=True)) == 0) & (top != 7),
+    "there and back": lambda y: y.float().to(y.dtype) - y == 0,
+}
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("name", CONSISTENT)
+def test_a_value_is_rounded_for_all_its_readers_or_for_none(name, dtype):
+    model = Net(lambda m, x: CONSISTENT[name](m.layer(x)), layer=nn.Linear(40, 40)).to(dtype)
+    for way, _, got, want in results(model, torch.randn(30, 40).to(dtype), ways=[IN_PLACE]):
+        assert want.any(1).all() and torch.equal(got, want), way
+
+
+@pytest.mark.parametrize("method", ["in_place", "packed"])
+def test_bands_in_bfloat16_give_the_bits_of_whole_layers(method, monkeypatch):
+    taps = 1 if method == "in_place" else 3
+    layers = nn.Conv2d(12, 40, 1), nn.ReLU(), nn.Conv2d(40, 20, taps, padding=taps // 2)
+    model, x = nn.Sequential(*layers).bfloat16(), torch.randn(2, 12, 29, 23).bfloat16()
+    found = []
+    for floats in (1 << 30, 5000):
+        monkeypatch.setattr(runs, "band_floats", lambda floats=floats: floats)
+        found += results(model, x, ways=[(method, IN_16_BITS, True)])
+    (_, (whole,), bits, want), (_, (banded,), got, _) = found
+    assert len(banded.program.operations) > len(whole.program.operations)
+    assert torch.equal(got, bits)
+    torch.testing.assert_close(got, want, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

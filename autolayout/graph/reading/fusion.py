@@ -14,7 +14,7 @@ from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Chain, Graph, Layer, Node, Siblings
 from autolayout.graph.reading.attention import join_attention
 from autolayout.graph.reading.constants import combined
-from autolayout.graph.reading.precision import rounded_values, steps_of
+from autolayout.graph.reading.precision import cast_weights, rounded_values, steps_of
 from autolayout.graph.sizes import Form
 from autolayout.layers.chain import MAX_INPUTS, MAX_STEPS, Step
 from autolayout.layers.convolution import ACTIVATIONS, IDENTITY, Activation
@@ -25,6 +25,7 @@ Absorbed = tuple[Layer, list[Any]] | None  # The operation and the inputs of a f
 
 
 def fuse(graph: Graph) -> None:
+    cast_weights(graph)
     _prune(graph)
     for rewrite in REWRITES.values():
         rewrite(graph)

@@ -5,29 +5,38 @@ the plain call, and spares the conversions. A value is rounded where the code ca
 caller gets it, and where an operator reads it that is not known to mean the same in float32.
 """
 
+import functools
+import math
+from typing import Any
+
 import torch
 from torch import fx
 
 from autolayout.engine.spec.containers import leaves
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, Node, UnsupportedError, Widening
+from autolayout.graph.reading.constants import combined
 from autolayout.graph.reading.writes import argument
 from autolayout.layers.chain import BINARY, HALF_RANGE, MAX_INPUTS, Step
+from autolayout.program.call import named
 from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES
 
 _NAMES = {
     Widening.SELECTS: """getitem index_select gather roll flip repeat repeat_interleave stack pad
-        where masked_fill maximum minimum amax amin pixel_shuffle unfold softmax softmin sin cos
-        erf sqrt mean normalize scaled_dot_product_attention max_pool1d max_pool2d max_pool3d
-        avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
-        adaptive_avg_pool3d adaptive_max_pool2d elu mish glu""",
+        where masked_fill maximum minimum amax amin pixel_shuffle unfold max_pool1d max_pool2d
+        max_pool3d adaptive_max_pool2d""",
+    Widening.STAYS_IN_RANGE: """softmax softmin sin cos erf sqrt mean mish glu adaptive_avg_pool1d
+        adaptive_avg_pool2d adaptive_avg_pool3d scaled_dot_product_attention""",
     Widening.COMPUTES: """add sub mul div truediv pow rsqrt reciprocal log log_softmax softplus
-        prelu sum cumsum norm var std interpolate layer_norm group_norm instance_norm batch_norm""",
+        prelu elu sum cumsum norm normalize var std interpolate layer_norm group_norm instance_norm
+        batch_norm avg_pool1d avg_pool2d avg_pool3d""",
     Widening.MULTIPLIES: """matmul mm bmm addmm baddbmm einsum linear conv1d conv2d conv3d
         conv_transpose1d conv_transpose2d conv_transpose3d""",
 }
 _WIDENINGS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _GROWING = (*BINARY, "exp", "leaky_relu")  # Steps of a chain.
+_VIEWS = nodes.View, nodes.Reshape
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 def widening_of(name: str, plain: Node) -> Widening:
@@ -45,18 +54,52 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 def rounded_values(graph: Graph) -> set[Node]:
-    """What one operator reads rounded, all must. Else `x - x.floor()` could be negative."""
-    found = set()
-    for node in graph.nodes:
-        if type(node.op) is nodes.Opaque and node.op.widening is Widening.NEVER:
-            for source in node.sources():
-                while source.dtype in HALF_DTYPES and type(source.op) in _VIEWS:
-                    source = source.inputs[0]
-                found.add(source)
-    return {x for x in found if x.dtype in HALF_DTYPES and not x.constant}
+    """What one operator reads rounded, all must. Else `x - x.floor()` could be negative.
+
+    So must the readers of what it was picked from. Else `x == x.amax()` might hold nowhere.
+    """
+    exact: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_strict = type(node.op) is nodes.Opaque and node.op.widening is Widening.NEVER
+        if is_strict or type(node.op) is nodes.Rounded or (node in exact and _passes_on(node.op)):
+            exact.update(node.sources())
+    made = [x for x in exact if type(x.op) not in _VIEWS and not x.constant]
+    return {x for x in made if x.dtype in HALF_DTYPES}
 
 
-_VIEWS = nodes.View, nodes.Reshape
+def _passes_on(op: Any) -> bool:
+    """Whether its results may be the very values of its inputs."""
+    if type(op) is nodes.Opaque:
+        return op.widening is Widening.SELECTS
+    if type(op) is nodes.Chain:
+        return all(step.name in ("clamp", "abs") for step in op.steps)
+    return type(op) in (*_VIEWS, nodes.Join, nodes.Pad) or (type(op) is nodes.Pool and op.largest)
+
+
+def may_overflow(node: Node) -> bool:
+    """For an operator of torch that gives float16 in the plain call, and here float32."""
+    if node.op.widening in (Widening.COMPUTES, Widening.MULTIPLIES):
+        return True
+    given = leaves((node.op.template.args, node.op.template.kwargs))
+    is_large = any(type(x) in (int, float) and _LARGEST_HALF < abs(x) < math.inf for x in given)
+    return is_large or any(x.dtype in (torch.float32, torch.bfloat16) for x in node.sources())
+
+
+def cast_weights(graph: Graph) -> None:
+    """As autocast does for float16, in which a weight or a bias may overflow."""
+
+    @functools.cache
+    def cast(node: Any) -> Node | None:
+        if node is None or node.dtype == torch.float16:
+            return node
+        form = node.form._replace(dtype=torch.float16)
+        if not (node.constant and form.is_fixed()):
+            return Node(node.name, nodes.Rounded(), [node], form)
+        return Node(node.name, nodes.Folded(), [], form, combined(named(torch.Tensor.half), [node]))
+
+    for layer in graph.layers():
+        if layer.op.dtype == torch.float16:
+            layer.inputs[1:3] = map(cast, layer.inputs[1:3])
 
 
 def steps_of(chain: Node) -> tuple[Step, ...]:

@@ -60,6 +60,12 @@ class GraphBuilder(Builder):
             )
         return self.windows[key]
 
+    def as_cast(self, node: Node | None, dtype: torch.dtype | None) -> Any:
+        """The value of a node that autocast may first cast to `dtype`, with the range of that."""
+        window = self.windows[node]
+        is_cast = node and dtype == torch.float16 and node.dtype in (torch.float32, torch.bfloat16)
+        return self.in_half_range(window) if is_cast else window
+
     def by_torch(self, call: Call, windows: Sequence[Any], like: Window) -> Window:
         """Call torch for a new tensor with the form of `like`, whatever torch makes of it."""
         return self.call(named(conforming, call, like), windows, like)

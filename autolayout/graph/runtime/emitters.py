@@ -14,7 +14,7 @@ from autolayout.graph import nodes
 from autolayout.graph.affine import Affine
 from autolayout.graph.formulas import Literal
 from autolayout.graph.nodes import Node, Widening
-from autolayout.graph.reading.precision import steps_of
+from autolayout.graph.reading.precision import may_overflow, steps_of
 from autolayout.graph.runtime.builder import GraphBuilder, conforming
 from autolayout.layers.chain import Chain
 from autolayout.layers.resampling import Bilinear, Pool, Pooling
@@ -135,6 +135,8 @@ def _view(builder: GraphBuilder, node: Node) -> Window:
 def _opaque(builder: GraphBuilder, node: Node) -> Window:
     op, is_free = node.op, node.op.layout == "any"
     widens = op.widening is not Widening.NEVER and _is_wide(builder, node)
+    if op.template.autocast == node.dtype == torch.float16:  # Its casts may overflow.
+        widens &= all(x.dtype != torch.float32 for x in node.sources())
     if op.widening is Widening.MULTIPLIES and node.dtype in HALF_DTYPES:
         widens &= not builder.target.has_half_units(node.dtype)
 
@@ -156,8 +158,8 @@ def _opaque(builder: GraphBuilder, node: Node) -> Window:
     out = builder.by_torch(
         call, windows, like._replace(dtype=widened(like.dtype)) if widens else like
     )
-    may_overflow = widens and node.dtype == torch.float16 and op.widening is not Widening.SELECTS
-    return builder.in_half_range(out) if may_overflow else out
+    limits = widens and node.dtype == torch.float16 and may_overflow(node)
+    return builder.in_half_range(out) if limits else out
 
 
 def _on_a_copy(function: Callable[..., Any], first: Tensor, *rest: Any) -> Any:
@@ -191,7 +193,7 @@ def _norm(builder: GraphBuilder, node: Node) -> Window:
 
 
 def _attention(builder: GraphBuilder, node: Node) -> Window:
-    q, k, v, mask = (builder.windows[source] for source in node.inputs)
+    q, k, v, mask = (builder.as_cast(source, node.dtype) for source in node.inputs)
     if not builder.target.lowering_for(builder, Attention(q, k, v)):
         has_rows = all(x.strides[-1] == 1 for x in (q, k, v))
         return _by_torch(builder, node, "any" if has_rows else "captured")
@@ -202,7 +204,8 @@ def _attention(builder: GraphBuilder, node: Node) -> Window:
 
 
 def _written_attention(builder: GraphBuilder, node: Node) -> Window:
-    op, (*factors, mask) = node.op, (builder.windows[source] for source in node.inputs)
+    op, mask = node.op, builder.windows[node.inputs[-1]]
+    factors = [builder.as_cast(source, node.dtype) for source in node.inputs[:-1]]
     batch = (1, 1, *builder.sizes.values(op.scores)[:-2])[-2:]
     shapes = [(*batch, *x.shape[-2:]) for x in factors]
     q, k, v = (dense(shape, factors[0].dtype) for shape in shapes)

@@ -58,9 +58,7 @@ def emit_run(builder: GraphBuilder, run: list[Node], choices: list[LayerChoice])
 
 
 def _input(builder: GraphBuilder, node: Node) -> Window:
-    """Autocast would cast it to the layer's dtype first."""
-    x = builder.windows[node.inputs[0]]
-    return builder.in_half_range(x) if node.op.dtype == torch.float16 != node.inputs[0].dtype else x
+    return builder.as_cast(node.inputs[0], node.op.dtype)
 
 
 def _emit(builder: GraphBuilder, node: Node, choice: LayerChoice) -> tuple[Window, str]:
@@ -179,4 +177,7 @@ def _convolve(
 ) -> Tensor:
     if is_checked:
         require_finite(weight)
+    if settings[-1] > 1 and 1 in weight.shape[2:]:
+        # With the channels last, torch misreads some strides of such dimensions and sums wrongly.
+        weight = weight.contiguous()
     return torch.convolution(x, weight.to(x.dtype), bias, *settings)

@@ -1,6 +1,7 @@
 """The race, on a clock that only the candidates move."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -81,6 +82,13 @@ def test_a_smaller_margin_for_kernels_does_not_hold_against_the_plain_call(track
 
 def test_a_compiled_winner_names_the_best_of_the_rest(track):
     assert decide(track.race(native=1.0, copy=0.5, compiled=0.1)).fallback == Choice("copy")
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(0.4, "compiled"), (0.35, "packed")])
+def test_a_kernel_with_a_copy_of_the_weights_must_win_by_its_margin(track, seconds, winner):
+    race = track.race(native=1.0, compiled=0.5)
+    race.enter(replace(track.candidate("packed", seconds), is_compiled=True, margin=1.3))
+    assert decide(race).choice == Choice(winner)
 
 
 def test_a_plain_call_that_may_not_win_is_still_the_fall_back(track):

@@ -165,3 +165,9 @@ def test_a_weight_that_is_widened_from_half_precision_takes_any_method(dtype):
     x = torch.randn(2, 16, 8, 9)
     assert check(convolve, x, ways=EVERY, unsuited=["mkl"]).fused == ["conv2d"]
     assert check(multiply, x, ways=EVERY, unsuited=["winograd"]).fused == ["linear"]
+
+
+def test_a_grouped_weight_whose_dimension_of_size_one_has_an_odd_stride():
+    weight = torch.randn(6, 3, 7, 1).permute(0, 2, 3, 1)
+    net = Net(lambda m, x: F.conv2d(x, m.weight, padding=1, groups=2), weight=weight)
+    check(net, torch.randn(2, 14, 5, 5), ways=EVERY, unsuited=["mkl", "winograd"])

@@ -9,7 +9,7 @@
 
 constexpr int QUADS = W / 4;           // Groups of four lanes in a register.
 constexpr int STRIP = W > 8 ? 8 : 4;   // Columns at a time, for three registers of rows.
-constexpr int TILE = 3;                // As in in_place.py.
+constexpr int TILE = 3;                // As in in_place_blocks.py.
 
 // Treats QUADS registers as a square of quads, and transposes it.
 template <int S = QUADS / 2, int... I> INLINE void transpose_quads(Real<T, I...> lanes, V* v) {

@@ -12,6 +12,7 @@ from autolayout.layers.steps.pairs import as_matrices, shared_sum, two_inputs
 from autolayout.layers.steps.variant import Variant
 from autolayout.program.windows import Window
 from autolayout.targets.cpu.routines import in_place, pairs
+from autolayout.targets.cpu.routines.in_place_blocks import MEMORY_ROWS
 from autolayout.targets.cpu.steps import launch
 
 _LARGE = 1 << 16  # Elements of the right input.
@@ -49,7 +50,7 @@ def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
     layer = product_layer(x, weight, None)._replace(out=product_layer(made, weight, None).x)
     if not in_place.suits(layer):
         raise UnfitPlanError("its right input cannot be read in place")
-    products = max(x.shape[0], in_place.MEMORY_ROWS) * builder.count(m.columns + m.inner)
+    products = max(x.shape[0], MEMORY_ROWS) * builder.count(m.columns + m.inner)
     threads = launch.threads_for(builder, products * builder.rates.threads / builder.rates.products)
 
     def scratch(floats: int) -> Window:

@@ -1,0 +1,83 @@
+"""How `in_place.h` cuts a product into tasks and into blocks for the caches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autolayout.support.strides import even_blocks
+from autolayout.targets.cpu.kernels.tiles import padded
+from autolayout.targets.cpu.routines.geometry import cached_floats
+from autolayout.targets.cpu.routines.routine import Routine
+
+MAX_RUN = 256  # Terms, or blocks of them, that are added in a row. A longer sum would drift.
+MEMORY_ROWS = 12  # With fewer rows, a product waits for its weights.
+
+_TILE = 3  # As in by_dots.h.
+_TASKS_PER_THREAD = 4
+_MAX_ROWS = _TASK_COLUMNS = 256  # The sums of a task stay in the second-level cache.
+_PANEL_FLOATS = 8192  # Most of the first-level cache.
+
+
+class Blocks(NamedTuple):
+    block_rows: int
+    block_terms: int
+    task_columns: int
+    keeps_rows: int  # A thread packs the rows once for all its tasks.
+    sums: int  # The floats of the two parts of a thread's memory.
+    room: int
+
+
+def _task_columns(columns: Sequence[int], tasks: int, fewest: int, most: int, unit: int) -> int:
+    """For about so many tasks in one block of rows."""
+    return even_blocks(max(columns), min(max(-(-sum(columns) // tasks), fewest), most), unit)
+
+
+def _balanced_columns(columns: Sequence[int], row_blocks: int, threads: int, panel: int) -> int:
+    """Those of a task with which the last thread ends first. Each task reads its rows again.
+
+    >>> _balanced_columns([640], 1, 2, 64), _balanced_columns([1536], 4, 2, 64)
+    (64, 256)
+    """
+
+    def time(count: int) -> int:
+        tasks = row_blocks * sum(-(-each // count) for each in columns)
+        each = min(count, max(columns))
+        # The last term is for a thread that is slower than the rest.
+        return -(-tasks // threads) * (each + 8) + each // 4
+
+    return min(range(panel, _TASK_COLUMNS + 1, panel), key=time)
+
+
+def for_dots(kernel: Routine, rows: int, columns: list[int], terms: int, threads: int) -> Blocks:
+    """A tile's rows and a strip's weights share the first-level cache, and all rows the second."""
+    width = kernel.width
+    if rows <= 2:
+        block_rows, packed_rows, depth = rows, _TILE, even_blocks(terms, MAX_RUN * width, width)
+    else:
+        block_rows = packed_rows = padded(rows, _TILE * width // 4)
+        depth = even_blocks(terms, 512, width)
+    keeps_rows = packed_rows * terms <= 2 * cached_floats()
+    fewest = width if keeps_rows else min(192, -(-sum(columns) // threads))
+    count = _task_columns(columns, _TASKS_PER_THREAD * threads, fewest, 384, width)
+    sums = count * packed_rows * (width // 4 if rows <= 2 else 1)
+    room = 8 * (depth + width) + packed_rows * (padded(terms, width) if keeps_rows else depth)
+    return Blocks(block_rows, depth, count, keeps_rows, padded(sums, 16), padded(room, 16))
+
+
+def for_panels(
+    kernel: Routine, rows: int, columns: list[int], terms: int, threads: int, by_terms: bool
+) -> Blocks:
+    """Memory is fast only in long runs. If they are columns, a few rows take many and few terms."""
+    block_rows, lane = even_blocks(rows, _MAX_ROWS, kernel.tile.rows), kernel.size or 1
+    is_few = rows <= 4 * MEMORY_ROWS and not by_terms
+    usual = MAX_RUN if kernel.size else min(_PANEL_FLOATS // kernel.panel, MAX_RUN)
+    if is_few:
+        usual = 16 if rows <= 8 else 32 if rows <= 32 else 64
+    unit = lane * (kernel.width if by_terms or kernel.size else 4)
+    depth = even_blocks(terms, max(lane * usual, -(-terms // MAX_RUN)), unit)
+    if is_few:
+        count = _task_columns(columns, threads, 1, 2048, kernel.panel)
+    else:
+        count = _balanced_columns(columns, -(-rows // block_rows), threads, kernel.panel)
+    rounded = padded(2 * block_rows, 16) + block_rows * depth // 2 if kernel.size else 0
+    room = depth // lane * kernel.panel + rounded
+    return Blocks(block_rows, depth, count, False, count * block_rows, padded(room, 16))
