@@ -1,9 +1,8 @@
 // For a few rows, and weights in which each column's terms are adjacent, as in `Linear`.
 //
-// A register holds G adjacent terms of each of W / G rows of the input. It is multiplied by the same
-// G terms of one column, repeated across the register. So the weights need no packing, and only the G
-// lanes of each row must be added up at the end. G is 4, or the whole register for one or two rows.
-// With W = 8 and G = 4, for the rows a and b and the column w:
+// A register holds four adjacent terms of each of W / 4 rows of the input. It is multiplied by the same
+// four terms of one column, repeated across the register. So the weights need no packing, and only the
+// four lanes of each row must be added up at the end. With W = 8, for the rows a and b and the column w:
 //
 //   a0 a1 a2 a3 b0 b1 b2 b3   times   w0 w1 w2 w3 w0 w1 w2 w3
 
@@ -29,11 +28,11 @@ template <int... I> INLINE V add_pairs(Real<T, I...>, V a, V b) {
   return L::mix<(I / 4 * 4 + I % 2 * 2 + I % 4 / 2 * W)...>(a, b) + L::mix<(I / 4 * 4 + I % 2 * 2 + I % 4 / 2 * W + 1)...>(a, b);
 }
 
-template <int G, class U, int... I> INLINE V repeated(Real<T, I...>, const U* from) {
-  if constexpr (G == W) return L::load(from);
+template <class U, int... I> INLINE V repeated(Real<T, I...>, const U* from) {
+  if constexpr (W == 4) return L::load(from);
 #ifdef __AVX2__
   typename Real<T, I...>::V v;
-  if constexpr (G < W && sizeof v <= X86_BYTES) {
+  if constexpr (W > 4 && sizeof v <= X86_BYTES) {
     if constexpr (sizeof v == 64) asm("vbroadcastf32x4 %1, %0" : "=v"(v) : "m"(*(const U(*)[4])from));
     else asm("vbroadcastf128 %1, %0" : "=x"(v) : "m"(*(const U(*)[4])from));
     return v;
@@ -46,7 +45,7 @@ template <int G, class U, int... I> INLINE V repeated(Real<T, I...>, const U* fr
 struct NextStrip { const From* first; Index step, columns; };
 
 // Each of the R registers of rows gets STRIP / 4 registers of sums, whose quads are four columns.
-template <int G, int R, class U>
+template <int R, class U>
 NOINLINE void add_dots(const V* x, const U* const* columns, Index depth, V* sums, bool is_first, NextStrip ahead) {
   V sum[R][STRIP];
   const U* from[STRIP];
@@ -54,12 +53,12 @@ NOINLINE void add_dots(const V* x, const U* const* columns, Index depth, V* sums
   UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STRIP; j++) sum[i][j] = V{};
   for (Index k = 0; k < depth; k += W) {
     asm("" : "+r"(k));  // Else the compiler keeps a counter for each step, and runs out of registers.
-    prefetch_runs((const char*)(ahead.first + k), ahead.step * sizeof(From), ahead.columns);
-    UNROLLED for (int g = 0; g < W; g += G, x += TILE) {
+    if (k * sizeof(From) % 64 == 0) prefetch_runs((const char*)(ahead.first + k), ahead.step * sizeof(From), ahead.columns);
+    UNROLLED for (int g = 0; g < W; g += 4, x += TILE) {
       V left[R];
       UNROLLED for (int i = 0; i < R; i++) left[i] = x[i];
       UNROLLED for (int j = 0; j < STRIP; j++) {
-        const V right = repeated<G>(L{}, from[j] + k + g);
+        const V right = repeated(L{}, from[j] + k + g);
         UNROLLED for (int i = 0; i < R; i++) add_in_place(sum[i][j], left[i], right);
       }
     }
@@ -72,62 +71,59 @@ NOINLINE void add_dots(const V* x, const U* const* columns, Index depth, V* sums
   }
 }
 
-// To [tile][term / G][register]. Terms beyond the last are zeros, and rows beyond the last repeat it.
-template <int G> NOINLINE void pack_rows(const Task& task, Index first, Index depth, V* packed) {
-  constexpr int ROWS = W / G;
-  const Index steps = blocks(depth, W) * ROWS;
-  for (Index r = 0; r * ROWS < task.rows; r++) {
-    const float* from[ROWS];
-    UNROLLED for (int i = 0; i < ROWS; i++) from[i] = task.x[least(r * ROWS + i, task.rows - 1)] + first;
+// To [tile][term / 4][register]. Terms beyond the last are zeros, and rows beyond the last repeat it.
+NOINLINE void pack_rows(const Task& task, Index first, Index depth, V* packed) {
+  const Index steps = blocks(depth, W) * QUADS;
+  for (Index r = 0; r * QUADS < task.rows; r++) {
+    const float* from[QUADS];
+    UNROLLED for (int i = 0; i < QUADS; i++) from[i] = task.x[least(r * QUADS + i, task.rows - 1)] + first;
     V* to = packed + r / TILE * TILE * steps + r % TILE;
-    for (Index k = 0; k < depth; k += W, to += ROWS * TILE) {
-      V v[ROWS];
-      UNROLLED for (int i = 0; i < ROWS; i++) v[i] = load_first(from[i] + k, depth - k);
-      if constexpr (ROWS > 1) transpose_quads(L{}, v);
-      UNROLLED for (int i = 0; i < ROWS; i++) to[i * TILE] = v[i];
+    for (Index k = 0; k < depth; k += W, to += QUADS * TILE) {
+      V v[QUADS];
+      UNROLLED for (int i = 0; i < QUADS; i++) v[i] = load_first(from[i] + k, depth - k);
+      transpose_quads(L{}, v);
+      UNROLLED for (int i = 0; i < QUADS; i++) to[i * TILE] = v[i];
     }
   }
 }
 
-template <int G> INLINE void finish_dots(const Task& task, const V* sums, Index row, Index rows, Index column) {
-  V totals[TILE * W / G];
-  for (Index r = 0; r * (W / G) < rows; r++) {
-    V v[QUADS];
-    UNROLLED for (int i = 0; i < QUADS; i++) v[i] = sums[r * QUADS + i];
-    transpose_quads(L{}, v);
-    UNROLLED for (int i = 0; i < QUADS; i++) G == 4 ? totals[r * QUADS + i] = v[i] : totals[r] = i ? totals[r] + v[i] : v[i];
+INLINE void finish_dots(const Task& task, const V* sums, Index row, Index rows, Index column) {
+  V totals[TILE * QUADS];
+  for (Index r = 0; r < rows; r += QUADS) {
+    UNROLLED for (int i = 0; i < QUADS; i++) totals[r + i] = sums[r + i];
+    transpose_quads(L{}, totals + r);
   }
   finish_rows(totals, task.to, row, rows, task.column + column, task.columns - column);
 }
 
 // A block of terms for all rows and a strip of columns. The sums are [register of rows][quad of columns].
-template <int G, class U>
+template <class U>
 INLINE void add_strip(const P& p, Task& task, const V* x, const U* const* columns, Index column, Index first, Index depth, NextStrip ahead) {
-  constexpr Index ROWS = TILE * W / G;
+  constexpr Index ROWS = TILE * QUADS;
   const bool is_last = first + depth == p.terms, ends_register = (column + STRIP) % W == 0;
   const Index tiles = blocks(task.rows, ROWS), share_ahead = blocks(STRIP, tiles), padded = blocks(depth, W) * W;
   const Index kept = first || !is_last ? column / W : 0;  // Sums that are finished at once all take the same place.
   V* sums = (V*)task.sums + kept * tiles * TILE * QUADS;
-  for (Index row = 0; row < task.rows; row += ROWS, x += padded / G * TILE, sums += TILE * QUADS) {
+  for (Index row = 0; row < task.rows; row += ROWS, x += padded / 4 * TILE, sums += TILE * QUADS) {
     const Index rows = least(ROWS, task.rows - row), now = least(share_ahead, ahead.columns);
     if (is_last && ends_register) prefetch_results(task.to, row, rows, task.column + column / W * W);
-    const auto take = rows <= W / G ? add_dots<G, 1, U> : rows <= 2 * W / G ? add_dots<G, 2, U> : add_dots<G, G == 4 ? 3 : 2, U>;
+    const auto take = rows <= QUADS ? add_dots<1, U> : rows <= 2 * QUADS ? add_dots<2, U> : add_dots<3, U>;
     take(x, columns, padded, sums + column % W / 4, !first, {ahead.first, ahead.step, now});
     ahead.first += now * ahead.step, ahead.columns -= now;
-    if (is_last && ends_register) finish_dots<G>(task, sums, row, rows, column / W * W);
+    if (is_last && ends_register) finish_dots(task, sums, row, rows, column / W * W);
   }
 }
 
 // The last few terms are a block of their own. It is copied, since a whole register may not be there to read.
-template <int G> static void add_up_in(const P& p, Task& task) {
-  constexpr bool WIDENS = G < W && sizeof(From) < sizeof(T);  // Once for all rows, into the first-level cache.
-  const Index whole = p.terms / W * W, rows = blocks(task.rows, TILE * W / G) * TILE * W / G;
+static void by_dots(const P& p, Task& task) {
+  constexpr bool WIDENS = W > 4 && sizeof(From) < sizeof(T);  // Once for all rows, into the first-level cache.
+  const Index whole = p.terms / W * W, rows = blocks(task.rows, TILE * QUADS) * TILE * QUADS;
   const Index end = blocks(task.columns, W) * W;  // Columns beyond the last repeat it.
   float* widened = task.room;
   for (Index first = 0, depth; first < p.terms; first += depth) {
     depth = first < whole ? least(p.block_terms, whole - first) : p.terms - whole;
     V* x = (V*)(widened + STRIP * (p.block_terms + W) + (p.keeps_rows ? first * rows : 0));
-    if (task.has_new_rows || !p.keeps_rows) pack_rows<G>(task, first, depth, x);
+    if (task.has_new_rows || !p.keeps_rows) pack_rows(task, first, depth, x);
     for (Index column = 0; column < end; column += STRIP) {
       const From* columns[STRIP];
       From rest[STRIP][W];
@@ -149,12 +145,10 @@ template <int G> static void add_up_in(const P& p, Task& task) {
           _Pragma("GCC unroll 4") for (Index k = 0; k < depth; k += W) L::store(to + k, L::load(from + k));
           wide[j] = to;
         }
-        add_strip<G>(p, task, x, wide, column, first, depth, ahead);
+        add_strip(p, task, x, wide, column, first, depth, ahead);
       } else {
-        add_strip<G>(p, task, x, columns, column, first, depth, ahead);
+        add_strip(p, task, x, columns, column, first, depth, ahead);
       }
     }
   }
 }
-
-static void by_dots(const P& p, Task& task) { p.block_rows <= 2 ? add_up_in<W>(p, task) : add_up_in<4>(p, task); }

@@ -60,23 +60,6 @@ template <int R, int N = NV> NOINLINE void multiply(const Task& task, Pass& s, I
   for (Index j = 0; s.is_last && j < s.columns; j += W) finish_rows(sums + j / W * step, task.to, at, R, column + j, s.columns - j);
 }
 
-// Rounds two registers into one of bfloat16, in their order.
-INLINE V rounded(V low, V high) {
-#ifdef __AVX512F__
-  if constexpr (IN_PAIRS) asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(low) : "v"(low), "v"(high));
-#endif
-  return low;
-}
-
-// A register of adjacent terms. Those from `count` on are zeros.
-template <class U> INLINE V load_terms(const U* from, Index count) {
-  if constexpr (!IN_PAIRS) return load_first(from, count);
-  else if (sizeof(U) == 2 && count >= 2 * W) return L::load((const float*)from);
-  else return rounded(load_first(from, count), load_first(from + W, count - W));
-}
-
-NOINLINE V load_last_terms(const From* from, Index count) { return load_terms(from, count); }
-
 // Columns beyond the last repeat it.
 NOINLINE void copy_by_terms(const From* from, Index step, Index depth, Index columns, float* to) {
   for (Index column = 0; column < PANEL; column += W)
@@ -142,8 +125,7 @@ static void by_panels(const P& p, Task& task) {
         copy_by_columns(task.weights + first * step + column, step, depth, s.columns, task.room);
       }
       Index row = 0;
-      const auto whole = s.columns > PANEL / 2 ? multiply<MR> : multiply<MR, NV / 2>;
-      for (; row + MR <= rows; row += MR) whole(task, s, row);
+      for (; row + MR <= rows; row += MR) s.columns > PANEL / 2 ? multiply<MR>(task, s, row) : multiply<MR, NV / 2>(task, s, row);
       if (MR > 4 && row + 4 <= rows) multiply<4>(task, s, row), row += 4;
       if (row + 2 <= rows) multiply<2>(task, s, row), row += 2;
       if (row < rows) multiply<1>(task, s, row);

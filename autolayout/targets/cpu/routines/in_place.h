@@ -1,8 +1,9 @@
 // A matrix product, or a convolution of 1 by 1, that reads its weights where they lie. Up to four
 // weights share one input, and their columns lie side by side in the result.
-// `by_dots.h` is for a few rows, and `by_panels.h` for all else.
+// `by_streams.h` and `by_dots.h` are for a few rows, and `by_panels.h` for all else.
 
-constexpr Index WEIGHTS = 4;  // As in in_place.py.
+constexpr Index WEIGHTS = 4;                  // As in in_place.py.
+enum Way { BY_STREAMS, BY_DOTS, BY_PANELS };  // As in in_place_blocks.py.
 
 static bool run(const P& p, const float* x, const From* w0, const From* w1, const From* w2, const From* w3, const float* bias,
                 const float* scale, const float* shift, const float* residual, float* out, float* scratch) {
@@ -25,7 +26,8 @@ static bool run(const P& p, const float* x, const From* w0, const From* w1, cons
     for (task.column = 0; first >= p.columns[w]; task.column += p.columns[w++]) first -= blocks(p.columns[w], p.task_columns) * p.task_columns;
     task.column += first, task.columns = least(p.task_columns, p.columns[w] - first), task.step = p.steps[w];
     task.weights = weights[w] + first * (p.by_terms ? task.step : 1);
-    !IN_PAIRS && p.by_dots ? by_dots(p, task) : by_panels(p, task);
+    if (IN_PAIRS || p.way == BY_PANELS) by_panels(p, task);
+    else p.way == BY_DOTS ? by_dots(p, task) : by_streams(p, task);
     for (Index row = 0; p.activation != CLAMP && row < task.rows; row++)
       if (!activate(p.activation, p.low, task.to.out[row] + task.column, task.columns)) __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
   });

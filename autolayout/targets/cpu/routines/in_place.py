@@ -25,8 +25,8 @@ from autolayout.targets.cpu.routines.in_place_blocks import (
     MAX_RUN,
     MEMORY_ROWS,
     Blocks,
-    for_dots,
-    for_panels,
+    Way,
+    blocks_for,
 )
 from autolayout.targets.cpu.routines.routine import (
     Parameters,
@@ -38,7 +38,6 @@ from autolayout.targets.cpu.routines.routine import (
 )
 
 _WEIGHTS = 4  # As in the header.
-_MAX_DOT_ROWS = 64  # More repay the transposing of weights into panels.
 
 
 class _Parameters(NamedTuple):
@@ -46,7 +45,6 @@ class _Parameters(NamedTuple):
     finish: Finish
     blocks: Blocks
     by_terms: int  # Each column's terms are adjacent. Else each term's columns are.
-    by_dots: int
     terms: int
     columns: Quadruple
     steps: Quadruple
@@ -60,6 +58,7 @@ _NEEDS = (
     "results",
     "rows",
     "in_place_task",
+    "by_streams",
     "by_dots",
     "by_panels",
 )
@@ -70,7 +69,8 @@ class _Timed(Parameters):
     def seconds(self, kernel: Routine, rates: Rates) -> float:
         values, share = self.values, self.threads / rates.threads
         weights, rows = sum(values.columns) * values.terms, math.prod(values.geometry.pixels)
-        columns = padded(values.columns[0], kernel.width if values.by_dots else kernel.panel // 2)
+        unit = kernel.panel // 2 if values.blocks.way == Way.BY_PANELS else kernel.width
+        columns = padded(values.columns[0], unit)
         products = columns * (values.terms + 4) * (rows + 4) / (kernel.size or 1)
         reading = weights * (kernel.widens or kernel.dtype).itemsize / 4 / rates.elements
         return max(products / rates.products / share, reading)
@@ -136,14 +136,11 @@ def launch_of(
     kernel, by_terms = kernel.reading(weights[0].dtype), _lies_by_terms(weights[0])
     shape, columns = geometry(layer, *parts(layer, layer.out)), [x.shape[0] for x in weights]
     rows = math.prod(shape.pixels)
-    if by_dots := by_terms and rows <= _MAX_DOT_ROWS and not kernel.size:
-        blocks = for_dots(kernel, rows, columns, terms, threads)
-    else:
-        blocks = for_panels(kernel, rows, columns, terms, threads, by_terms)
+    blocks = blocks_for(kernel, rows, columns, terms, threads, by_terms)
     step = padded(blocks.sums + blocks.room + 6 * blocks.block_rows, 16)
     absent = [0] * (_WEIGHTS - len(weights))
     steps = [x.strides[not by_terms] for x in weights]
-    each: Any = by_terms, by_dots, terms, (*columns, *absent), (*steps, *absent), step
+    each: Any = by_terms, terms, (*columns, *absent), (*steps, *absent), step
     values = _Parameters(shape, finish(layer.activation), blocks, *each)
     others = *layer.affine, layer.residual, layer.out, scratch(threads * step)
     windows = layer.x, *weights, *[None] * len(absent), *others

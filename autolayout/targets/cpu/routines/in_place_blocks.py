@@ -1,5 +1,6 @@
 """How `in_place.h` cuts a product into tasks and into blocks for the caches."""
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,19 +12,40 @@ from autolayout.targets.cpu.routines.routine import Routine
 MAX_RUN = 256  # Terms, or blocks of them, that are added in a row. A longer sum would drift.
 MEMORY_ROWS = 12  # With fewer rows, a product waits for its weights.
 
+_MAX_DOT_ROWS = 64  # More repay the transposing of weights into panels.
 _TILE = 3  # As in by_dots.h.
 _TASKS_PER_THREAD = 4
 _MAX_ROWS = _TASK_COLUMNS = 256  # The sums of a task stay in the second-level cache.
 _PANEL_FLOATS = 8192  # Most of the first-level cache.
 
 
+class Way(enum.IntEnum):
+    """Each has a header of its name."""
+
+    BY_STREAMS = 0
+    BY_DOTS = 1
+    BY_PANELS = 2
+
+
 class Blocks(NamedTuple):
+    way: int
     block_rows: int
     block_terms: int
     task_columns: int
     keeps_rows: int  # A thread packs the rows once for all its tasks.
     sums: int  # The floats of the two parts of a thread's memory.
     room: int
+
+
+def blocks_for(
+    kernel: Routine, rows: int, columns: list[int], terms: int, threads: int, by_terms: bool
+) -> Blocks:
+    """`columns` has those of each weight, and `by_terms` says whether their terms are adjacent."""
+    if rows <= 2 and not kernel.size:
+        return _for_streams(kernel.width, rows, columns, threads, by_terms)
+    if rows <= _MAX_DOT_ROWS and by_terms and not kernel.size:
+        return _for_dots(kernel, rows, columns, terms, threads)
+    return _for_panels(kernel, rows, columns, terms, threads, by_terms)
 
 
 def _task_columns(columns: Sequence[int], tasks: int, fewest: int, most: int, unit: int) -> int:
@@ -47,23 +69,30 @@ def _balanced_columns(columns: Sequence[int], row_blocks: int, threads: int, pan
     return min(range(panel, _TASK_COLUMNS + 1, panel), key=time)
 
 
-def for_dots(kernel: Routine, rows: int, columns: list[int], terms: int, threads: int) -> Blocks:
+def _for_streams(width: int, rows: int, columns: list[int], threads: int, by_terms: bool) -> Blocks:
+    """Where a stream runs along the columns, each thread takes as many as it can."""
+    if by_terms:
+        count = _task_columns(columns, _TASKS_PER_THREAD * threads, width, 1024, width)
+        return Blocks(Way.BY_STREAMS, rows, MAX_RUN * width, count, False, rows * count, 0)
+    count = _task_columns(columns, threads, 1, 16384, 32)
+    return Blocks(Way.BY_STREAMS, rows, MAX_RUN, count, False, 2 * rows * count, 0)
+
+
+def _for_dots(kernel: Routine, rows: int, columns: list[int], terms: int, threads: int) -> Blocks:
     """A tile's rows and a strip's weights share the first-level cache, and all rows the second."""
     width = kernel.width
-    if rows <= 2:
-        block_rows, packed_rows, depth = rows, _TILE, even_blocks(terms, MAX_RUN * width, width)
-    else:
-        block_rows = packed_rows = padded(rows, _TILE * width // 4)
-        depth = even_blocks(terms, 512, width)
-    keeps_rows = packed_rows * terms <= 2 * cached_floats()
+    block_rows, depth = padded(rows, _TILE * width // 4), even_blocks(terms, 512, width)
+    keeps_rows = block_rows * terms <= 2 * cached_floats()
     fewest = width if keeps_rows else min(192, -(-sum(columns) // threads))
     count = _task_columns(columns, _TASKS_PER_THREAD * threads, fewest, 384, width)
-    sums = count * packed_rows * (width // 4 if rows <= 2 else 1)
-    room = 8 * (depth + width) + packed_rows * (padded(terms, width) if keeps_rows else depth)
-    return Blocks(block_rows, depth, count, keeps_rows, padded(sums, 16), padded(room, 16))
+    sums = count * block_rows
+    room = 8 * (depth + width) + block_rows * (padded(terms, width) if keeps_rows else depth)
+    return Blocks(
+        Way.BY_DOTS, block_rows, depth, count, keeps_rows, padded(sums, 16), padded(room, 16)
+    )
 
 
-def for_panels(
+def _for_panels(
     kernel: Routine, rows: int, columns: list[int], terms: int, threads: int, by_terms: bool
 ) -> Blocks:
     """Memory is fast only in long runs. If they are columns, a few rows take many and few terms."""
@@ -80,4 +109,6 @@ def for_panels(
         count = _balanced_columns(columns, -(-rows // block_rows), threads, kernel.panel)
     rounded = padded(2 * block_rows, 16) + block_rows * depth // 2 if kernel.size else 0
     room = depth // lane * kernel.panel + rounded
-    return Blocks(block_rows, depth, count, False, count * block_rows, padded(room, 16))
+    return Blocks(
+        Way.BY_PANELS, block_rows, depth, count, False, count * block_rows, padded(room, 16)
+    )

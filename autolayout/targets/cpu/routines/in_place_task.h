@@ -1,4 +1,4 @@
-// What the two ways of `in_place.h` share.
+// What the three ways of `in_place.h` share.
 
 constexpr bool IN_PAIRS = M == 2;  // Both factors are rounded to bfloat16, and a lane holds two terms.
 
@@ -25,3 +25,20 @@ template <class X> INLINE void add_in_place(X& sum, X a, X b) {
 INLINE void prefetch_runs(const char* first, Index step, Index count) {
   for (; count; count--, first += step) __builtin_prefetch(first, 0, 2);
 }
+
+// Rounds two registers into one of bfloat16, in their order.
+INLINE V rounded(V low, V high) {
+#ifdef __AVX512F__
+  if constexpr (IN_PAIRS) asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(low) : "v"(low), "v"(high));
+#endif
+  return low;
+}
+
+// A register of adjacent terms. Those from `count` on are zeros.
+template <class U> INLINE V load_terms(const U* from, Index count) {
+  if constexpr (!IN_PAIRS) return load_first(from, count);
+  else if (sizeof(U) == 2 && count >= 2 * W) return L::load((const float*)from);
+  else return rounded(load_first(from, count), load_first(from + W, count - W));
+}
+
+NOINLINE V load_last_terms(const From* from, Index count) { return load_terms(from, count); }

@@ -1,0 +1,80 @@
+// For one or two rows. Only the reading of the weights takes time, and memory is fastest in a few long
+// streams. The sums are [row][column].
+
+constexpr Index STREAMS = 4, LINE = 64 / sizeof(From), AHEAD_BYTES = 1024;
+
+// Each column's terms are adjacent. The columns are cut into parts, and the next of each is summed in turn.
+template <int R> NOINLINE void stream_columns(const P& p, const Task& task, float* sums) {
+  const Index each = blocks(task.columns, STREAMS), terms = p.terms;
+  const float* x[R];
+  UNROLLED for (int i = 0; i < R; i++) x[i] = task.x[i];
+  for (Index turn = 0; turn < each; turn++) {
+    const From* from[STREAMS];
+    V total[R][STREAMS] = {};
+    // Columns beyond the last repeat it.
+    UNROLLED for (int j = 0; j < STREAMS; j++) from[j] = task.weights + least(j * each + turn, task.columns - 1) * task.step;
+    Index k = 0;
+    while (k + LINE <= terms) {
+      V sum[R][STREAMS] = {};
+      for (const Index last = least(k + p.block_terms, terms) - LINE; k <= last; k += LINE)
+        UNROLLED for (int j = 0; j < STREAMS; j++) {
+          __builtin_prefetch((const char*)(from[j] + k) + AHEAD_BYTES);
+          UNROLLED for (int at = 0; at < LINE; at += W) {
+            const V weights = L::load(from[j] + k + at);
+            UNROLLED for (int i = 0; i < R; i++) sum[i][j] += L::load(x[i] + k + at) * weights;
+          }
+        }
+      UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) total[i][j] += sum[i][j];
+    }
+    for (; k < terms; k += W)
+      UNROLLED for (int j = 0; j < STREAMS; j++) {
+        const V weights = load_last_terms(from[j] + k, terms - k);
+        UNROLLED for (int i = 0; i < R; i++) total[i][j] += load_first(x[i] + k, terms - k) * weights;
+      }
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) sums[i * p.task_columns + j * each + turn] = L::total(total[i][j]);
+  }
+}
+
+// Each term's columns are adjacent. A few terms at a time are added to all sums. The terms of a block have
+// sums of their own, since one long sum would drift.
+template <int R> NOINLINE void stream_terms(const P& p, const Task& task, float* totals) {
+  const Index columns = task.columns, step = task.step, width = p.task_columns, near = least(AHEAD_BYTES / sizeof(From), columns);
+  float* sums = totals + R * width;
+  for (Index i = 0; i < 2 * R * width; i += W) L::store(totals + i, V{});
+  for (Index k = 0; k < p.terms; k += STREAMS) {
+    const From* from = task.weights + k * step;
+    Index column = 0;
+    if (k + STREAMS <= p.terms) {
+      V x[R][STREAMS];
+      UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) x[i][j] = L::splat(task.x[i] + k + j);
+      for (; column + LINE <= columns; column += LINE) {
+        const From* ahead = from + column + near + (column + near < columns ? 0 : STREAMS * step - columns);
+        UNROLLED for (int j = 0; j < STREAMS; j++) __builtin_prefetch(ahead + j * step);
+        UNROLLED for (int lane = 0; lane < LINE; lane += W) UNROLLED for (int i = 0; i < R; i++) {
+          const Index at = column + lane;
+          V sum = L::load(sums + i * width + at);
+          UNROLLED for (int j = 0; j < STREAMS; j++) sum += x[i][j] * L::load(from + j * step + at);
+          L::store(sums + i * width + at, sum);
+        }
+      }
+    }
+    for (; column < columns; column += W)
+      for (Index j = 0; j < least(STREAMS, p.terms - k); j++) {
+        const V weights = load_last_terms(from + j * step + column, columns - column);
+        float* to = sums + column;
+        for (int i = 0; i < R; i++, to += width) L::store(to, L::load(to) + L::splat(task.x[i] + k + j) * weights);
+      }
+    if ((k + STREAMS) % p.block_terms && k + STREAMS < p.terms) continue;
+    for (Index i = 0; i < R * width; i += W) L::store(totals + i, L::load(totals + i) + L::load(sums + i)), L::store(sums + i, V{});
+  }
+}
+
+static void by_streams(const P& p, Task& task) {
+  if (p.by_terms) (task.rows == 1 ? stream_columns<1> : stream_columns<2>)(p, task, task.sums);
+  else (task.rows == 1 ? stream_terms<1> : stream_terms<2>)(p, task, task.sums);
+  for (Index row = 0; row < task.rows; row++)
+    for (Index column = 0; column < task.columns; column += W) {
+      const V sums = load_first(task.sums + row * p.task_columns + column, task.columns - column);
+      finish_rows(&sums, task.to, row, 1, task.column + column, task.columns - column);
+    }
+}
