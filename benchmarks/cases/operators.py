@@ -55,6 +55,7 @@ _CONVOLUTIONS = {
     "3x3 with stride 2": lambda: (randn(4, 64, 56, 56), weight(128, 64, 3, 3), 2, 1),
     "7x7 stem": lambda: (randn(2, 3, 224, 224), weight(64, 3, 7, 7), 2, 3),
     "1x1": lambda: (randn(4, 64, 56, 56), weight(256, 64, 1, 1)),
+    "float16": lambda: (randn(1, 32, 20, 20).half(), weight(32, 32, 3, 3, dtype=torch.half), 1, 1),
     "depthwise": lambda: (randn(4, 144, 56, 56), weight(144, 1, 3, 3), 1, 1, 1, 144),
 }
 add(
@@ -107,6 +108,7 @@ add(
 add("mm", torch.mm, {"int64": lambda: torch.randint(-1000, 1000, (2, 300, 300))})
 _BATCHES = {
     "3x3 matrices": lambda: randn(2, 50_000, 3, 3),
+    "float16": lambda: randn(2, 8, 96, 96).half(),
     "attention scores": lambda: (randn(24, 128, 64), randn(24, 128, 64).mT),
     "int64": lambda: torch.randint(-1000, 1000, (2, 8, 128, 128)),
 }
