@@ -97,6 +97,7 @@ _PRODUCTS = {
     "8 rows, GPT-2's layout": lambda: (randn(8, 768), weight(768, 2304).T),
     "float64 weight": lambda: (randn(16, 768).double(), weight(768, 768, dtype=torch.float64)),
     "bfloat16 weight": lambda: (randn(4, 768).bfloat16(), weight(768, 768, dtype=torch.bfloat16).T),
+    "float16, trained": lambda: (randn(64, 512).half(), randn(512, 512).half()),
     "tall and thin": lambda: (randn(200_000, 3), randn(3, 3)),
     "long sums": lambda: (randn(100_000, 8).T, randn(100_000, 8).T),
 }

@@ -117,10 +117,9 @@ def _row(name: str, left: str) -> Operator:
         (lambda _, left, right: _is_long(left, right)) if has_sum else _is_long,
         (
             *(as_layer(lower) if name != "bmm" else ()),
-            widening(),
             contraction(factors, _equation, _epilogue),
             relayout(["mat2"], _other_weight_orders),
-            *(() if has_sum else (IN_FLOAT64,)),
+            widening() if has_sum else IN_FLOAT64,  # Without a sum, `einsum` widens.
         ),
         weights=factors if name != "bmm" else (),
         noisy=("self", *factors),
