@@ -7,6 +7,7 @@ from typing import Literal
 from autolayout.engine.plan import Choice
 from autolayout.engine.recipes import parse_recipe, write_choice
 from autolayout.graph import nodes
+from autolayout.layers.convolution import IN_16_BITS
 from autolayout.program.operations import Kernel
 from autolayout.targets.lookup import HOST
 
@@ -26,6 +27,11 @@ class LayerChoice:
     size: int = 0  # As in an operator's recipe. `IN_16_BITS` holds for torch's operator too.
     nanoseconds: int = 0  # Its time, and that of torch's own operator as it was captured.
     plain_nanoseconds: int = 0
+
+    @property
+    def is_in_16_bits(self) -> bool:
+        """MKL's size is a number of rows."""
+        return self.size == IN_16_BITS and self.method != "mkl"
 
 
 @dataclass(frozen=True)

@@ -193,3 +193,9 @@ def backend_for(device: torch.device) -> Backend:
 def is_present(device: torch.device) -> bool:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator is not None and accelerator.type == device.type
+
+
+@functools.cache
+def cpu_has(instructions: str) -> bool:
+    """By torch's name for them, such as `avx512_bf16`."""
+    return bool(torch.cpu.get_capabilities().get(instructions))

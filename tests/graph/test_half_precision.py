@@ -89,7 +89,7 @@ def test_each_method_is_at_least_as_close_to_float32_as_the_plain_call(make, dty
         exact = copy.deepcopy(model).double()(x.double())
         ways = WAYS if kind == "noise" else WAYS[:4]
         for way, ran, got, want in results(model, x, ways=ways, autocast=dtype if casts else None):
-            # Torch's own operators in 16 bits round as often as the plain call, only elsewhere.
+            # Layers that multiply in 16 bits round about as often as the plain call.
             slack = 1.1 if way[1] == IN_16_BITS else 1.0
             assert (got - exact).norm() <= slack * (want - exact).norm(), (way, kind)
             taken |= set(ran[0].methods)

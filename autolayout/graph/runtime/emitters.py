@@ -193,10 +193,11 @@ def _norm(builder: GraphBuilder, node: Node) -> Window:
 
 
 def _attention(builder: GraphBuilder, node: Node) -> Window:
-    q, k, v, mask = (builder.as_cast(source, node.dtype) for source in node.inputs)
+    q, k, v = (builder.windows[source] for source in node.inputs[:3])
     if not builder.target.lowering_for(builder, Attention(q, k, v)):
         has_rows = all(x.strides[-1] == 1 for x in (q, k, v))
         return _by_torch(builder, node, "any" if has_rows else "captured")
+    q, k, v, mask = (builder.as_cast(source, node.dtype) for source in node.inputs)
     if mask is not None and mask.dtype == torch.bool:
         mask = _in_floats(builder, mask, 0.0, -math.inf)
     scale = builder.sizes.value(node.op.scale)

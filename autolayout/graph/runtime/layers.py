@@ -15,7 +15,6 @@ from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.builder import GraphBuilder
 from autolayout.layers import bands
 from autolayout.layers.convolution import (
-    IN_16_BITS,
     Layer,
     drifts_with_channels_last,
     product_layer,
@@ -79,8 +78,7 @@ def _emit(builder: GraphBuilder, node: Node, choice: LayerChoice) -> tuple[Windo
         if out is None:
             drifts = not layer.is_product and drifts_with_channels_last(layer)
             taken = AS_CAPTURED if choice.method == AS_CAPTURED or drifts else BY_TORCH
-            is_narrow = choice.method != "mkl" and choice.size == IN_16_BITS
-            dtype = node.op.dtype if is_narrow else torch.float32
+            dtype = node.op.dtype if choice.is_in_16_bits else torch.float32
             summed = _by_torch(builder, node, x, taken, dtype)
             out = finished(builder, layer, summed, builder.chain)
     if node.op.settings is None:

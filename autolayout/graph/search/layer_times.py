@@ -126,7 +126,7 @@ class LayerTimes:
         converting = self.copying(node)
 
         def adjusted(method: str, size: int, seconds: float) -> float:
-            is_narrow = size == IN_16_BITS and method != "mkl" and not _is_ours(method)
+            is_narrow = LayerChoice(method, size).is_in_16_bits and not _is_ours(method)
             return seconds + converting if is_narrow else max(seconds - converting, seconds / 2)
 
         return [(*each[:2], adjusted(*each)) for each in times]

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from autolayout.hardware.devices import cpu_has
 from autolayout.layers.across import Across
 from autolayout.layers.chain import Chain
 from autolayout.layers.convolution import Layer, WeightGradient
@@ -101,7 +102,7 @@ class Cpu(Target):
         return _multiplies_in(dtype)
 
     def has_half_units(self, dtype: torch.dtype) -> bool:
-        return self.has_fast_half(dtype) and any(map(_capabilities().get, _HALF_UNITS[dtype]))
+        return self.has_fast_half(dtype) and any(map(cpu_has, _HALF_UNITS[dtype]))
 
     def rates(self, dtype: torch.dtype, threads: int) -> Rates:
         products = 3.5e10 * threads / cost_of_product(dtype)
@@ -145,4 +146,3 @@ class Cpu(Target):
 
 
 _multiplies_in = functools.cache(cpu_multiplies_in)
-_capabilities = functools.cache(torch.cpu.get_capabilities)

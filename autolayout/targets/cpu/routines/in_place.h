@@ -20,7 +20,7 @@ static bool run(const P& p, const float* x, const From* w0, const From* w1, cons
     task.rows = least(p.block_rows, all_rows - block * p.block_rows), task.has_new_rows = held != block;
     if (held != block) point_to_rows(p, table, block * p.block_rows, task.rows, x, out, residual, 0);
     held = block;
-    task.to = {(float* const*)table, residual ? table + p.block_rows : 0, {bias, scale, shift}, bool(p.clamps), float(p.low), float(p.high)};
+    task.to = results_in(p, table, residual, {bias, scale, shift});
     task.x = table + 2 * p.block_rows;
     Index w = 0, first = number % runs * p.task_columns;
     for (task.column = 0; first >= p.columns[w]; task.column += p.columns[w++]) first -= blocks(p.columns[w], p.task_columns) * p.task_columns;

@@ -66,7 +66,7 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
     held = block;
     Pass s;
     s.table_step = p.block_rows, s.zero = V{};
-    s.to = {(float* const*)table, residual ? table + p.block_rows : 0, {bias, scale, shift}, bool(p.clamps), float(p.low), float(p.high)};
+    s.to = results_in(p, table, residual, {bias, scale, shift});
     s.pace = least(64, blocks(4 * PANEL, blocks(rows, MR)));
     const Index first = task % runs * p.task_panels, last = least(first + p.task_panels, panels);
     s.panel = weights + first * taps * p.channels * PANEL;

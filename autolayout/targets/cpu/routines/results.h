@@ -9,6 +9,11 @@ struct Results {
   float low, high;
 };
 
+// For a table that `point_to_rows` has filled.
+INLINE Results results_in(const P& p, const float* const* table, bool has_residual, Affine affine) {
+  return {(float* const*)table, has_residual ? table + p.block_rows : 0, affine, bool(p.clamps), float(p.low), float(p.high)};
+}
+
 // Asks early for the cache line of some rows that holds a column.
 INLINE void prefetch_results(const Results& to, Index row, Index rows, Index column) {
   for (Index i = row; i < row + rows; i++) {
