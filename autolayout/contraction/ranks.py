@@ -36,6 +36,7 @@ from autolayout.settings import current
 from autolayout.support.dtypes import widened
 from autolayout.support.interrupts import own
 from autolayout.support.strides import memory_order
+from autolayout.targets import kept_memory
 from autolayout.targets.transfers import pieces
 from autolayout.torch_api.modes import interception
 
@@ -282,19 +283,22 @@ class _Share(Bound):
             for piece in _in_memory_order(out, _PIECE_BYTES):
                 release_pages(piece.zero_())
             chunked(operands, out, share)
-            self._part = _Part(out, self._buffer(out))
+            self._part = _Part(out, self._buffer(out, chunked.arena_bytes))
         except own(RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or not chunked.peak_bytes:
                 raise
             return chunked.peak_bytes
         return 0
 
-    def _buffer(self, total: Tensor) -> Tensor:
+    def _buffer(self, total: Tensor, arena_bytes: int) -> Tensor:
         """Allocated beforehand, so that no rank can fail between two collectives."""
         # No backend adds 16-bit integers.
         dtype = torch.int32 if total.dtype == torch.int16 else total.dtype
         most = _PIECE_BYTES if self._room is None else min(_PIECE_BYTES, self._room // 2)
         elements = max(min(most // dtype.itemsize, total.numel()), 1)
+        # A backend takes as much again, and the chunks' arena may have been kept.
+        if self._room is not None and arena_bytes + 2 * elements * dtype.itemsize > self._room:
+            kept_memory.release()
         device = _exchanging_device(self.group, (total.device, self.binder.problem.device))
         return torch.empty(elements, dtype=dtype, device=device)
 

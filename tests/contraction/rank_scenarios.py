@@ -16,6 +16,7 @@ import torch.distributed as dist
 import autolayout
 from autolayout.contraction import ranks
 from autolayout.contraction.runtime import binding, chunks
+from autolayout.targets import kept_memory
 from tests.contraction.random_calls import assert_right, live_strides, random_call
 from tests.contraction.splits import with_peak
 
@@ -103,8 +104,16 @@ def half_precision_parts_add_up_in_float32(rank, folder):
 def the_smallest_limit_holds_on_every_rank(rank, folder):
     tensors = tall()
     limit = LIMIT if rank else "none"
-    result, peak = with_peak(lambda: einsum(OUTER, *tensors, memory_limit=limit))
-    assert peak <= LIMIT + result.nbytes
+    held, all_reduce = [], dist.all_reduce
+
+    def adding(sent, *rest):
+        """Gloo's thread takes as much again as is sent, which the profiler sees only at times."""
+        held.append(sum(arena.nbytes for arena in kept_memory._kept) + 2 * sent.nbytes)
+        all_reduce(sent, *rest)
+
+    with mock.patch.object(dist, "all_reduce", adding):
+        result, peak = with_peak(lambda: einsum(OUTER, *tensors, memory_limit=limit))
+    assert peak <= LIMIT + result.nbytes and max(held) <= LIMIT
     assert_right(result, OUTER, tensors)
 
 
