@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from autolayout import settings
 from autolayout.engine.spec.argument_spec import GRAPH, OPERATOR
 from autolayout.errors import UnfitPlanError
-from autolayout.targets.cpu.kernels.folder import KernelFolder, kernel_folder, last_use
+from autolayout.targets.folder import KernelFolder, kernel_folder, last_use
 
 if TYPE_CHECKING:
     from autolayout.engine.store.records import Entry

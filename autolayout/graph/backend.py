@@ -1,11 +1,11 @@
 """What Dynamo calls with each graph that it has captured, and what then runs in its place."""
 
 import contextlib
-import functools
+import math
 import threading
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -13,9 +13,14 @@ from torch import Tensor, fx, nn
 from autolayout.engine.dispatcher import Resolution, resolve
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Decision
-from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.context import context_signature
-from autolayout.errors import DeclinedError, PlanMissError
+from autolayout.errors import DeclinedError, PlanMissError, UnfitPlanError
+from autolayout.engine.spec.tensors import known_layout_in_spec
+from autolayout.graph.plain import Plain
+from autolayout.graph.runtime.binder import Binder, Binders
+from autolayout.graph.runtime.emission import sizes_of
+from autolayout.support.tables import BindingTable
+from autolayout.targets.shelf import Shelf
 from autolayout.graph import gradients, nodes, once
 from autolayout.graph.call import GraphCall, hash_of
 from autolayout.graph.nodes import Graph, UnsupportedError
@@ -24,7 +29,7 @@ from autolayout.graph.reading.reader import Reader
 from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.operators.interception import covered
 from autolayout.settings import Settings, current
-from autolayout.targets.weights import Policy, may_copy
+from autolayout.targets.weights import Policy, may_copy, refusals
 from autolayout.torch_api.cover import Cover, active, cover_of
 from autolayout.torch_api.dispatcher import onednn_enabled
 from autolayout.torch_api.dynamo import break_of, is_module_state
@@ -32,10 +37,10 @@ from autolayout.torch_api.features import GRAPHS
 from autolayout.torch_api.modes import interception
 from autolayout.torch_api.tensors import tensor_guard
 
-_MAX_SHAPES = 512
+_MAX_BUCKETS = 512
 
-# By thread: what is told of each captured graph as it runs, and of its plan.
-observers: dict[int, Callable[["Captured", Any, tuple[Any, ...]], None]] = {}
+# By thread: what is told of each captured graph as it runs, of its plan and of its bucket.
+observers: dict[int, Callable[["Captured", Any, tuple[Any, ...], Any], None]] = {}
 
 
 def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Callable[..., Any]:
@@ -43,7 +48,7 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
 
     Torch hands on `mode` and `options` as keywords. They are Inductor's, and change nothing here.
     """
-    function = module.forward if GRAPHS.obstacle() else Captured(module, examples).run
+    function = module.forward if GRAPHS.obstacle() else Captured(module, examples)
 
     def run(*args: Any) -> Any:
         cover = active() or cover_of(is_inner=False)
@@ -52,34 +57,45 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
     return run
 
 
-class _Binding(NamedTuple):
-    run: Callable[..., Any]  # Takes the arguments. Without a result, the graph is still to run.
-    found: Resolution[BoundGraph | None] | None
+@dataclass(eq=False)
+class Bucket:
+    """The plan for the calls of one spec."""
+
+    found: Resolution[BoundGraph | None] | None  # None if the mode "strict" has none.
+    binder: Binder | None  # None if the graph runs as it was captured.
     steady: frozenset[int]
+    policy: Policy
+    uses: float = math.inf  # A provisional plan is looked at again after so many.
+
+    def program(self, args: Sequence[Any]) -> BoundGraph | None:
+        """None if these sizes have none. Raises `UnfitPlanError` if it lacks a kernel."""
+        return None if self.binder is None else self.binder.ready(args)
 
 
 class Captured:
-    """One graph. Under a cover, `run` takes its place."""
+    """One graph. Under a cover, calling this takes its place."""
 
     def __init__(
         self, module: fx.GraphModule, examples: list[Any], is_dispatched: bool = False
     ) -> None:
-        """Only `dispatch` checks and times a graph with gradients, and guards its weights."""
-        self.plain = module.forward
+        """Only `dispatch` checks and times a graph with gradients, and guards its inputs."""
+        self.plain = Plain(module)
         self.broken_by = break_of(module)
         self.graph: Graph | None = None
         self.reason: str | None = None  # Why it has no program.
         self.has_work = False
-        self._restricted: Callable[..., Any] | None = None  # `plain`, if it has effects.
+        self.restricted: Plain | None = None  # `plain`, if it has effects.
+        self._is_dispatched = is_dispatched
         unguarded = () if is_dispatched else enumerate(examples)
         self._weights = [at for at, x in unguarded if _is_dense_weight(x)]
         self._forms = [_form(examples[at]) for at in self._weights]
-        self._are_unchanged = tensor_guard([examples[at] for at in self._weights])
+        weights = [examples[at] for at in self._weights]
+        self._are_unchanged = tensor_guard(weights) if weights else None
         try:
             if gradients.are_needed(module):
                 self.reason = "gradients are needed"
                 if is_dispatched and (changed := gradients.with_channels_last(module)):
-                    self.plain, self.has_work = changed.forward, True
+                    self.plain, self.has_work = Plain(changed), True
                 return
             graph = Reader(module, examples).read()
         except UnsupportedError as error:
@@ -89,79 +105,112 @@ class Captured:
         self.graph, self._source = graph, hash_of(graph)
         self.has_work = bool(graph.layers())
         inputs = [node for node in graph.nodes if type(node.op) is nodes.Input]
-        weights = {node.op.position for node in inputs if node.constant}
-        self._varying = [at for at in range(len(examples)) if at not in weights]
+        self._varying = {x.op.position: x.form for x in inputs if x.form and not x.constant}
         copied = [x.inputs[1] for x in graph.layers()] + [
             x for x in graph.nodes if type(x.op) is nodes.Folded
         ]
-        self._copied = sorted({source.op.position for x in copied for source in x.constant.sources})
-        self._restricted = once.restrict(module, graph)
-        self._bindings: SignatureTable[_Binding] = SignatureTable(_MAX_SHAPES)
+        self._copied = frozenset(y.op.position for x in copied for y in x.constant.sources)
+        self.restricted = once.restrict(module, graph)
+        self.keep_on(None)
 
-    def run(self, *args: Any) -> Any:
-        if (restricted := self._restricted) is None:
+    def keep_on(self, shelf: Shelf | None) -> None:
+        """Start without bindings. With a shelf, the templates of its programs are saved there."""
+        if self.graph is not None:
+            self._binders = Binders(self.graph, shelf)
+            self._buckets: BindingTable[Bucket] = BindingTable(_MAX_BUCKETS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The nodes come first, and in their order, so that pickling does not recurse far."""
+        kept = {name: x for name, x in vars(self).items() if name not in ("_binders", "_buckets")}
+        return {"graph": self.graph} | kept
+
+    def __call__(self, *args: Any) -> Any:
+        if (restricted := self.restricted) is None:
             return self._run(args, self.plain)
         return once.in_one_call(lambda: self._run(args, restricted))
 
-    def _run(self, args: tuple[Any, ...], plain: Callable[..., Any]) -> Any:
-        cover, settings, binding = active(), current(), None
-        is_on = self._has_its_weights(args) and settings.mode != "off" and not interception()
-        if self.graph is not None and cover and is_on:
+    def _run(self, args: tuple[Any, ...], plain: Plain) -> Any:
+        cover, settings = active(), current()
+        bucket, program, result = None, None, None
+        is_on = self.graph is not None and settings.mode != "off" and not interception()
+        if cover and is_on and (self._is_dispatched or self._has_its_forms(args)):
             with _without_gradients():
-                binding = self._binding(args, cover, settings)
-                result = binding.run(args)
-            if result is not None and self.graph.grad_after is not None:
-                torch.set_grad_enabled(self.graph.grad_after)
+                bucket, program, result = self._bound(args, cover, settings)
+            result = self.by_program(program, args, result)
         if observers and (observe := observers.get(threading.get_ident())):
-            observe(self, binding and binding.found, args)
-        if binding is not None and result is not None:
+            found = replace(bucket.found, bound=program) if bucket and bucket.found else None
+            observe(self, found, args, bucket)
+        if result is not None:
             return result
-        if cover and binding and binding.found and binding.found.bound:
-            # Its program has declined, and its operators have no plans.
-            return cover_of(cover.is_inner, False, cover.room).run(lambda: plain(*args))
-        return plain(*args)
+        return self.after_decline(args, cover) if cover and program else plain(*args)
 
-    def _has_its_weights(self, args: tuple[Any, ...]) -> bool:
-        """Dynamo does not notice that a weight's `data` was given another shape or dtype."""
-        weights = [args[at] for at in self._weights]
-        if self._are_unchanged(*weights):
+    def by_program(self, program: BoundGraph | None, args: Sequence[Any], made: Any = None) -> Any:
+        """The graph's result, which may have been `made` already. None if a kernel declines."""
+        if made is None and program is not None:
+            with _without_gradients(), contextlib.suppress(DeclinedError):
+                made = program(args)
+        if made is not None and self.graph and self.graph.grad_after is not None:
+            torch.set_grad_enabled(self.graph.grad_after)
+        return made
+
+    def after_decline(self, args: Sequence[Any], cover: Cover) -> Any:
+        """Its operators have no plans."""
+        plain = self.restricted or self.plain
+        return cover_of(cover.is_inner, False, cover.room).run(lambda: plain(*args))
+
+    def _has_its_forms(self, args: tuple[Any, ...]) -> bool:
+        """Dynamo does not notice that the `data` of a tensor was given another shape or dtype."""
+        assert self.graph is not None
+        sizes, weights = sizes_of(self.graph, args), [args[at] for at in self._weights]
+        for at, (shape, strides, _) in self._varying.items():
+            if (args[at].shape, args[at].stride()) != (sizes.values(shape), sizes.values(strides)):
+                return False
+        if self._are_unchanged is None or self._are_unchanged(*weights):
             return True
         if list(map(_form, weights)) == self._forms:
             self._are_unchanged = tensor_guard(weights)
             return True
         return False
 
-    def _binding(self, args: tuple[Any, ...], cover: Cover, settings: Settings) -> _Binding:
+    def layouts(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """All that a spec says of the sizes and strides of the inputs that are no weights."""
         given = [args[at] for at in self._varying]
-        layouts = [(x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given]
-        key = settings, cover, context_signature(), onednn_enabled(), *layouts
-        policy = Policy.of(settings, cover.room)
-        steady = frozenset([at for at in self._copied if may_copy(args[at], policy)])
-        if (binding := self._bindings.get(key)) is not None and binding.steady == steady:
-            return binding
-        assert self.graph is not None
+        return tuple([known_layout_in_spec(x.shape, x.stride()) for x in given])
+
+    def steady(self, args: Sequence[Any], policy: Policy) -> frozenset[int]:
+        """The positions of the weights of which copies may be kept."""
+        if policy.mode != "off" and not refusals:
+            return self._copied
+        return frozenset([at for at in self._copied if may_copy(args[at], policy)])
+
+    def has_all_copies(self, bucket: Bucket) -> bool:
+        """Whether no weight was being passed over when the plan was bound."""
+        return bucket.policy.mode == "off" or bucket.steady == self._copied
+
+    def _bound(
+        self, args: tuple[Any, ...], cover: Cover, settings: Settings
+    ) -> tuple[Bucket, BoundGraph | None, Any]:
+        """Also returns the call's result, if the check of a new plan has computed that."""
+        key = settings, cover, context_signature(), onednn_enabled(), self.layouts(args)
+        steady = self.steady(args, policy := Policy.of(settings, cover.room))
+        bucket = self._buckets.get(key)
+        if bucket is not None and bucket.steady == steady and bucket.uses >= 1:
+            bucket.uses -= 1
+            with contextlib.suppress(UnfitPlanError):  # The plan has a fall-back.
+                return bucket, bucket.program(args), None
         if settings.mode == "lazy":  # Whoever has paid for a capture wants its gain.
             settings = replace(settings, mode="tune")
-        plain = self._restricted or self.plain
-        call = GraphCall(self.graph, self._source, plain, args, steady, cover, settings, _search)
+        given = self._source, self.restricted or self.plain, args, steady, cover, settings
+        call = GraphCall(self._binders, *given, _search)
         try:
             found = resolve(call, settings)
         except PlanMissError:
             if cover.is_asked_for:
                 raise
-            return self._bindings.remember(key, _Binding(lambda args: None, None, steady))
-        run = functools.partial(_result, found.bound)
-        kept = self._bindings.bind(key, run, found.uses, None, lambda x: _Binding(x, found, steady))
-        return kept if call.made is None else kept._replace(run=lambda args: call.made)
-
-
-def _result(program: BoundGraph | None, args: tuple[Any, ...]) -> Any:
-    if program is None:
-        return None
-    try:
-        return program(args)
-    except DeclinedError:
-        return None
+            return self._buckets.remember(key, Bucket(None, None, steady, policy)), None, None
+        binder, uses = call.binder_of(found.decision.choice), (found.uses or math.inf) - 1
+        bucket = self._buckets.remember(key, Bucket(found, binder, steady, policy, uses))
+        return bucket, found.bound, call.made
 
 
 def _search(call: GraphCall, nearby: Nearby) -> Decision:

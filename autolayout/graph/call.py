@@ -1,6 +1,5 @@
 """One call of a captured graph, as the dispatcher sees it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,14 +16,15 @@ from autolayout.engine.spec.identity import digest
 from autolayout.engine.spec.tensors import tensor_fields
 from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.graph import nodes
-from autolayout.graph.nodes import Graph, UnsupportedError
+from autolayout.graph.nodes import Graph
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe, kernels_of
+from autolayout.graph.runtime.binder import Binder, Binders
 from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.hardware.devices import CPU
 from autolayout.layers.convolution import Layer
 from autolayout.settings import Settings
 from autolayout.targets.lookup import HOST
-from autolayout.targets.weights import Keeper, Policy
+from autolayout.targets.weights import Policy
 from autolayout.torch_api.cover import Cover
 
 
@@ -43,7 +43,7 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
 
     def __init__(
         self,
-        graph: Graph,
+        binders: Binders,
         source: str,
         plain: Callable[..., Any],
         args: Sequence[Any],
@@ -55,6 +55,7 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
         self._search = search
         self.is_trial = cover.is_inner and is_deciding()  # The dispatched call is checked whole.
         self.made: Any = None  # The call's result, if the check of its plan has computed that.
+        graph, self._binders = binders.graph, binders
         self.graph, self.plain, self.args, self.steady = graph, plain, args, steady
         self.cover, self.settings, self.is_inner = cover, settings, cover.is_inner
         self.may_compile = settings.effort != "quick"
@@ -82,26 +83,21 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
 
     def program(self, recipe: Recipe) -> BoundGraph:
         """Raises `UnsupportedError`. Its kernels are not loaded yet."""
-        keep = functools.partial(Keeper, policy=self.policy)
-        return BoundGraph(
-            self.graph, recipe, self.args, self.steady, keep, self.policy.limit is None
-        )
+        return self._binders.get(recipe, self.steady, self.policy).bind(self.args)
 
-    def bind(self, choice: Choice) -> BoundGraph | None:
+    def binder_of(self, choice: Choice) -> Binder | None:
         """None for the graph as it was captured."""
         recipe = self.read(choice)
         if choice.strategy == "native":
             return None
         if len(recipe.layers) != len(self.graph.layers()):
             raise UnfitPlanError("it is for other layers")
-        try:
-            program = self.program(recipe)
-        except UnsupportedError:
+        return self._binders.get(recipe, self.steady, self.policy)
+
+    def bind(self, choice: Choice) -> BoundGraph | None:
+        if (binder := self.binder_of(choice)) is None:
             return None
-        if self.policy.limit is not None and program.program.peak_bytes > self.policy.limit:
-            return None
-        HOST.load(kernels_of(choice) | program.kernels())  # No other size compiles.
-        return program
+        return binder.ready(self.args, kernels_of(choice))  # No other size compiles.
 
     def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
         return 30 * call_seconds + (0.1 if nearby.others else 2.0)

@@ -35,14 +35,26 @@ class Template:
         given = self.args, self.kwargs
         if sizes is not None and not self.is_fixed:
             given = map_aggregate(given, sizes.value)
-        call = named(_apply, call_of(self.target), given, self.item)
+        if self._places is None:
+            call = named(_apply, call_of(self.target), given, self.item)
+        else:
+            call = named(_apply_by_position, call_of(self.target), *given, self._places)
         return named(_with_autocast, self.autocast, call) if self.autocast else call
 
     @lazy
     def is_fixed(self) -> bool:
+        return Open not in self._kinds()
+
+    @lazy
+    def _places(self) -> tuple[tuple[int, int], ...] | None:
+        """The position and the number of each tensor, if each is an argument by position."""
+        places = tuple([(at, x.at) for at, x in enumerate(self.args) if type(x) is Place])
+        return places if self.item is None and len(places) == self._kinds().count(Place) else None
+
+    def _kinds(self) -> list[type]:
         kinds: list[type] = []
         map_aggregate((self.args, self.kwargs), lambda x: kinds.append(type(x)))
-        return Open not in kinds
+        return kinds
 
 
 def call_of(target: Any) -> Call:
@@ -58,6 +70,15 @@ def _method(name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _with_autocast(dtype: torch.dtype, function: Callable[..., Any], *tensors: Any) -> Any:
     with torch.autocast("cpu", dtype):
         return function(*tensors)
+
+
+def _apply_by_position(
+    function: Callable[..., Any], args: Any, kwargs: Any, places: Any, *tensors: Any
+) -> Any:
+    args = list(args)
+    for position, number in places:
+        args[position] = tensors[number]
+    return function(*args, **kwargs)
 
 
 def _apply(function: Callable[..., Any], given: Any, item: int | None, *tensors: Any) -> Any:

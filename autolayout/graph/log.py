@@ -34,13 +34,13 @@ class GraphLog:
         if outer is not None:
             outer(last)
 
-    def _observe(self, outer: Any, captured: Captured, found: Any, args: tuple[Any, ...]) -> None:
+    def _observe(self, outer: Any, captured: Captured, found: Any, args: Any, bucket: Any) -> None:
         self.plans[captured] = found
         for node in captured.graph.nodes if captured.graph else ():
             if type(node.op) is nodes.Input and node.constant:
                 self.weights[storage_id(args[node.op.position])] = args[node.op.position]
         if outer is not None:
-            outer(captured, found, args)
+            outer(captured, found, args, bucket)
 
     def why_idle(self) -> str:
         reasons = [x.reason or x.broken_by for x in self.plans]

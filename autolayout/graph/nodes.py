@@ -202,7 +202,8 @@ class Node:
 class Graph:
     nodes: list[Node]  # In the order in which they run.
     outputs: list[Any]  # Nodes and numbers.
-    symbols: dict[Any, int]  # The position of the argument that gives each its value.
+    symbols: dict[str, int]  # The position of the argument that gives each its value.
+    arguments: int
     grad_after: bool | None = None  # How it leaves the grad mode, if it sets that.
     rounded: set[Node] = field(default_factory=set)  # Values that must be held in their 16 bits.
 

@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 from autolayout.engine.spec.containers import map_tensors, tensors_in
 from autolayout.graph.formulas import call_of
 from autolayout.graph.nodes import Graph, Opaque
+from autolayout.graph.plain import Plain
 from autolayout.graph.reading.reader import is_torchs
 from autolayout.graph.reading.writes import name_of, written_by
 from autolayout.program.call import Call, named
@@ -53,7 +54,7 @@ def in_one_call(work: Callable[[], T]) -> T:
     return finishing(start, lambda: setattr(_thread, "records", outer))
 
 
-def restrict(module: fx.GraphModule, graph: Graph) -> Callable[..., Any] | None:
+def restrict(module: fx.GraphModule, graph: Graph) -> Plain | None:
     """Change such operators in `graph`, which was read from `module`. None if there are none.
 
     Otherwise this returns the module's function with the same change, for `in_one_call`.
@@ -74,7 +75,7 @@ def restrict(module: fx.GraphModule, graph: Graph) -> Callable[..., Any] | None:
         values[source] = changed.node_copy(source, values.__getitem__)
         if source in functions:
             values[source].op, values[source].target = "call_function", functions[source]
-    return fx.GraphModule(module, changed).forward
+    return Plain(fx.GraphModule(module, changed))
 
 
 def _is_repeatable(node: fx.Node) -> bool:
@@ -102,6 +103,7 @@ def _as_function(call: Call) -> Callable[..., Any]:
     def once(*args: Any, **kwargs: Any) -> Any:
         return bound(*args, **kwargs)
 
+    vars(once)["as_call"] = call
     return once
 
 

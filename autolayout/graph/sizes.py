@@ -1,20 +1,40 @@
 """Sizes that a capture has left open, and their values in one call."""
 
+import functools
+import math
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from autolayout.program.symbolic import Symbol, one_step
 from autolayout.torch_api.dynamo import expression_of
 
 _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_FUNCTIONS = {"math": math, "torch": torch} | {
+    x.__name__: x for x in (min, max, abs, round, int, float)
+}
+_NAME = re.compile(r"(?<![\w.])(?!(?:and|or|not|if|else|True|False)\b)[A-Za-z_]\w*")
+_ARITHMETIC = re.compile(r"(s?\d+|//|\*\*|[-+*%() ])+")
 
 
 @dataclass(frozen=True)
 class Open:
-    expression: Any  # Of SymPy.
+    """A number that follows from the sizes of a call. Equal formulas have equal texts."""
+
+    text: str  # In Python, such as `(s0 - 1) // 2 + 1`.
     kind: type
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return _symbols_in(self.text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _symbols_in(text: str) -> frozenset[str]:
+    return frozenset(_NAME.findall(text)) - _FUNCTIONS.keys()
 
 
 def number_of(value: Any) -> Any:
@@ -23,7 +43,7 @@ def number_of(value: Any) -> Any:
     if kind is None:
         return value
     expression = expression_of(value)
-    return Open(expression, kind) if expression.free_symbols else kind(expression)
+    return Open(expression, kind) if type(expression) is str else kind(expression)
 
 
 def is_number(value: Any) -> bool:
@@ -48,17 +68,39 @@ class Form(NamedTuple):
 
 
 class Sizes:
-    def __init__(self, symbols: dict[Any, Any]) -> None:
+    """The value of each symbol. On a tape, they are `Symbol`s."""
+
+    def __init__(self, symbols: dict[str, Any]) -> None:
         self._symbols = symbols
-        self._known: dict[Any, Any] = dict(symbols)
+        self.are_symbols = Symbol in map(type, symbols.values())
+        self._known: dict[Open, Any] = {}
 
     def value(self, number: Any) -> Any:
         if type(number) is not Open:
             return number
-        if (expression := number.expression) not in self._known:
-            self._known[expression] = expression.xreplace(self._symbols)
-        found = self._known[expression] = number.kind(self._known[expression])
+        if (found := self._known.get(number)) is None:
+            given = {name: self._symbols[name] for name in sorted(number.symbols)}
+            if number.kind is int and _ARITHMETIC.fullmatch(number.text):
+                found = _evaluated(number.text, given)
+            else:
+                found = _converted(number.text, number.kind, given)
+            is_truth = number.kind is bool and type(found) is Symbol
+            found = self._known[number] = bool(found) if is_truth else found
         return found
 
     def values(self, numbers: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple([x if type(x) is int else self.value(x) for x in numbers])
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(text: str) -> Any:
+    return compile(text, "<size>", "eval")
+
+
+def _evaluated(text: str, symbols: dict[str, Any]) -> Any:
+    return eval(_compiled(text), _FUNCTIONS | symbols)
+
+
+@one_step
+def _converted(text: str, kind: type, symbols: dict[str, Any]) -> Any:
+    return kind(_evaluated(text, symbols))

@@ -4,18 +4,32 @@ A band is a few images, or a few lines of one. Lines that two bands need are com
 each pixel is the same sum as without bands.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
 from autolayout.layers.convolution import CHANNELS_LAST, Layer
 from autolayout.layers.lowering import Lowering
 from autolayout.program.builder import Builder
+from autolayout.program.symbolic import largest
 from autolayout.program.windows import Window, sliced
 from autolayout.support.strides import even_blocks
 
 _FEWEST_LINES = 6  # With fewer, too many are computed twice.
+
+
+class _Span(NamedTuple):
+    """A `range` would fix sizes that are symbols."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
 
 
 def emit(
@@ -37,7 +51,7 @@ def emit(
             above = read.start - (made.start * layer.stride[1] - layer.padding[1])
             band = layer._replace(
                 x=x,
-                sizes=(layer.sizes[0], len(made), layer.sizes[2]),
+                sizes=(layer.sizes[0], made.length, layer.sizes[2]),
                 padding=(layer.padding[0], above, layer.padding[2]),
                 residual=layer.residual and _part(layer.residual, images, made),
                 out=_part(out, images, made) if layer is layers[-1] else None,
@@ -46,25 +60,28 @@ def emit(
     return out
 
 
-def _bands(layers: Sequence[Layer], cached: int) -> Iterator[tuple[range, range]]:
+def _bands(layers: Sequence[Layer], cached: int) -> Iterator[tuple[_Span, _Span]]:
     """The images and the lines of the last result."""
     count, _, _, height, _ = layers[-1].shape
     floats = sum(math.prod(layer.shape[1:]) for layer in layers[:-1])
-    images = even_blocks(count, cached // floats)
-    lines = even_blocks(height, max(cached * height // floats, _FEWEST_LINES))
-    for first in range(0, count, images):
-        for top in range(0, height, lines):
-            yield range(first, min(first + images, count)), range(top, min(top + lines, height))
+    images = even_blocks(count, largest([cached // floats, 1]))
+    lines = even_blocks(height, largest([cached * height // floats, _FEWEST_LINES]))
+    return itertools.product(_spans(count, images), _spans(height, lines))
 
 
-def _lines_read(layer: Layer, made: range) -> range:
+def _spans(size: int, step: int) -> list[_Span]:
+    starts = [at * step for at in range(-(-size // step))]
+    return list(map(_Span, starts, [*starts[1:], size]))
+
+
+def _lines_read(layer: Layer, made: _Span) -> _Span:
     """At least one, even for a band that lies in the padding."""
     first = made.start * layer.stride[1] - layer.padding[1]
-    last = first + (len(made) - 1) * layer.stride[1] + (layer.taps[1] - 1) * layer.dilation[1]
+    last = first + (made.length - 1) * layer.stride[1] + (layer.taps[1] - 1) * layer.dilation[1]
     height = layer.x.shape[3]
     start = min(max(first, 0), height - 1)
-    return range(start, min(max(last, start) + 1, height))
+    return _Span(start, min(max(last, start) + 1, height))
 
 
-def _part(window: Window, images: range, lines: range) -> Window:
-    return sliced(sliced(window, 0, images.start, len(images)), 3, lines.start, len(lines))
+def _part(window: Window, images: _Span, lines: _Span) -> Window:
+    return sliced(sliced(window, 0, images.start, images.length), 3, lines.start, lines.length)

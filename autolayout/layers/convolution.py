@@ -180,7 +180,7 @@ def _phase(layer: Layer, part: Part, axis: int, phase: int) -> Part:
     stride = layer.stride[axis]
     shift, first = divmod(phase + layer.padding[axis], stride)
     taps = len(range(first, layer.taps[axis], stride))
-    pixels = len(range(phase, layer.sizes[axis], stride))
+    pixels = -((phase - layer.sizes[axis]) // stride)
     return part._replace(
         weight=sliced(part.weight, 3 + axis, first + stride * (taps - 1), taps, -stride),
         out=sliced(part.out, 2 + axis, phase, pixels, stride),

@@ -1,7 +1,9 @@
 """Places buffers in one block of memory, so that those with separate lifetimes share it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from autolayout.program.symbolic import largest, untraced
 
 ALIGNMENT = 64  # Of each buffer, in bytes.
 
@@ -34,3 +36,18 @@ def plan(lifetimes: Iterable[Lifetime], margin: int = 0) -> Arena:
         living.insert(at, (start, start + nbytes, last))
         starts[slot], size = start, max(size, start + nbytes + margin)
     return Arena(starts, size)
+
+
+def stacked(lifetimes: Sequence[Lifetime], margin: int = 0) -> Arena:
+    """A plan for sizes that are symbols, which holds for any of their values.
+
+    Buffers keep the order in memory that `plan` gives them for the present values. Each starts
+    where the last of those ends that lie below it at some time.
+    """
+    present = plan(untraced(lifetimes)).starts
+    starts, ends = {}, list[tuple[Lifetime, int]]()
+    for each in sorted(lifetimes, key=lambda x: present[x.slot]):
+        below = [end for x, end in ends if x.first <= each.last and each.first <= x.last]
+        start = starts[each.slot] = largest(below or [0])
+        ends.append((each, start + (each.nbytes + -each.nbytes % ALIGNMENT)))
+    return Arena(starts, largest([end for _, end in ends]) + margin if ends else 0)

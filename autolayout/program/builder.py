@@ -25,6 +25,7 @@ from autolayout.program.call import Call, named
 from autolayout.program.operations import Copy, Launch, Library, Operation
 from autolayout.program.program import Buffer, Packed, Program, Role
 from autolayout.program.windows import (
+    ByWindow,
     Window,
     broadcast,
     compact,
@@ -59,6 +60,8 @@ _packings: BindingTable[Program] = BindingTable(4096)  # They serve every shape 
 class Builder:
     """With a `copier`, the program may have kernels."""
 
+    plan_arena = staticmethod(plan)
+
     def __init__(self, copier: Copier | None = None) -> None:
         self.copier = copier
         self.buffers: list[Buffer] = []
@@ -67,12 +70,12 @@ class Builder:
         self.margin = 0  # Kernels may read so many bytes beyond a temporary buffer.
         self._foldings: dict[int, Folding] = {}  # By the slot that stands for one.
         self._packed: list[Packed] = []
-        self._derived: dict[Hashable, Window] = {}  # Copies that several operations may need.
+        self.shared = ByWindow()  # Copies that several operations may need.
 
     def fork(self: B) -> B:
         """A builder with the same buffers, and no operations yet. It must pack no weights."""
         fork = copy.copy(self)
-        fork.buffers, fork.operations, fork._derived = list(self.buffers), [], {}
+        fork.buffers, fork.operations, fork.shared = list(self.buffers), [], ByWindow()
         return fork
 
     def buffer(self, role: Role, like: Window) -> Window:
@@ -123,10 +126,12 @@ class Builder:
         dtype = dtype or window.dtype
         if dtype == window.dtype and is_dense(window, order):
             return viewed(window, window.shape, dense_strides(window.shape, order))
-        if (key := (window, tuple(order), dtype)) not in self._derived:
-            self._derived[key] = self.new(window.shape, dtype, order)
-            self.copy(window, self._derived[key])
-        return self._derived[key]
+
+        def copied() -> Window:
+            self.copy(window, made := self.new(window.shape, dtype, order))
+            return made
+
+        return self.shared.get((window, tuple(order), dtype), copied)
 
     def converted(self, window: Window, dtype: torch.dtype) -> Window:
         """The same values in `dtype`, in the same order. What is expanded stays so."""
@@ -173,11 +178,12 @@ class Builder:
         """
         if weight.slot not in self.steady:
             return emit(self, weight)
-        if (weight, key, Packed) not in self._derived:
-            packed = self._packing(len(self.buffers), weight, key, emit, nbytes)
-            self._packed.append(packed)
-            self._derived[weight, key, Packed] = self.buffer(Role.PACKED, *packed.program.results)
-        return self._derived[weight, key, Packed]
+
+        def kept() -> Window:
+            self._packed.append(packed := self._packing(len(self.buffers), weight, key, emit, nbytes))
+            return self.buffer(Role.PACKED, *packed.program.results)
+
+        return self.shared.get((weight, key, Packed), kept)
 
     def _packing(self, slot: int, weight: Window, key: Hashable, emit: Emit, nbytes: int) -> Packed:
         folding = self._foldings.get(weight.slot)
@@ -208,7 +214,7 @@ class Builder:
             for slot, begin in begins.items()
             if slot >= first and self.buffers[slot].role is Role.TEMPORARY
         ]
-        return plan(lifetimes, self.margin)
+        return self.plan_arena(lifetimes, self.margin)
 
     def finish(self, results: Sequence[Window], name: str = "") -> Program:
         """Each of `results` must cover a buffer of its own. Nothing may be added afterwards."""

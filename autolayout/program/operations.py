@@ -93,7 +93,18 @@ class Pieces(NamedTuple):
         return [self.room, *(window for launch in self.launches for window in launch.windows)]
 
 
-Operation = Copy | Sum | Multiply | MultiplySum | Matmul | Library | Launch | Pieces
+class Row(NamedTuple):
+    """Launches in a row, as a target has packed them, with blanks for what depends on sizes."""
+
+    form: Any  # It has the `windows` that are outside the arena, with their slots alone.
+    numbers: tuple[int, ...]
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        return self.form.windows
+
+
+Operation = Copy | Sum | Multiply | MultiplySum | Matmul | Library | Launch | Pieces | Row
 
 
 def turns(dims: Sequence[Dim]) -> int:

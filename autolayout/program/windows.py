@@ -1,8 +1,8 @@
 """Windows of buffers, and their views, as torch has them of tensors."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,22 @@ class Window(NamedTuple):
         dims = " ".join(f"{size}:{stride}" for size, stride in pairs if size != 1)
         start = f"%{self.slot}" * (self.slot >= 0) + f"+{self.offset}" * bool(self.offset)
         return f"{start}[{dims}]" if dims else start
+
+
+class ByWindow:
+    """A table whose keys are a window and more. It hashes no sizes, which would fix a symbol."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, list[tuple[tuple[Any, ...], Window]]] = {}
+
+    def get(self, key: tuple[Any, ...], make: Callable[[], Window]) -> Window:
+        """The entry of a key that starts with a window. `make` is called if there is none yet."""
+        entries = self._entries.setdefault(key[0].slot, [])
+        for known, found in entries:
+            if known[::-1] == key[::-1]:
+                return found
+        entries.append((key, made := make()))
+        return made
 
 
 def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Window:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autolayout.hardware.allocation import copy_into
-from autolayout.program.operations import Kernel, Launch, Library, Pieces
+from autolayout.program.operations import Kernel, Launch, Library, Pieces, Row
 from autolayout.program.program import Packed, Program, Role
 from autolayout.program.windows import Window
 from autolayout.support.lazy import lazy
@@ -117,7 +117,7 @@ class Runner:
         ):
             indices = list(group)
             for run in [indices] if kind is Launch else [[at] for at in indices]:
-                if kind in (Launch, Pieces):
+                if kind in (Launch, Pieces, Row):
                     actions.append(self.target.bind([operations[at] for at in run], program))
                 else:
                     actions.append(calls.bind(operations[run[0]], program))

@@ -90,7 +90,7 @@ class Target:
         return True
 
     def bind(self, operations: Sequence[Any], program: Program) -> Action:
-        """For a row of `Launch` operations, or one `Pieces`. Their kernels are loaded."""
+        """For `Launch` operations in a row, one `Row` or one `Pieces`. Their kernels are loaded."""
         raise NotImplementedError
 
     def inductor_obstacle(self) -> str | None:

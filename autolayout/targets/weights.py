@@ -100,7 +100,7 @@ class _Verified(NamedTuple):
 
 
 _records: dict[int, _Record] = {}  # By `storage_id`, as are the refusals.
-_refusals: dict[int, _Refusal] = {}
+refusals: dict[int, _Refusal] = {}
 # By a keeper and the addresses of its weights. It is emptied when any weight is written or freed.
 _verified: BoundedTable[_Verified] = BoundedTable(_MAX_VERIFIED)
 _lock = threading.RLock()
@@ -143,12 +143,12 @@ def may_copy(tensor: Tensor, policy: Policy) -> bool:
     """For any tensor that is meant to stay as it is. A refusal counts as a use."""
     if policy.mode == "off" or not tensor.is_cpu:
         return False
-    refusal = _refusals.get(storage_id(tensor)) if _refusals else None
+    refusal = refusals.get(storage_id(tensor)) if refusals else None
     if refusal is None or refusal.policy != policy:
         return True
     refusal.uses_left -= 1
     if refusal.uses_left <= 0:
-        _refusals.pop(storage_id(tensor), None)
+        refusals.pop(storage_id(tensor), None)
         _record_of(tensor).stamps = {}  # What it was before says nothing about whether it rests.
     return False
 
@@ -239,7 +239,7 @@ def kept_bytes(tensor: Tensor) -> int:
 
 
 def why_passed_over(tensor: Tensor) -> str | None:
-    refusal = _refusals.get(storage_id(tensor))
+    refusal = refusals.get(storage_id(tensor))
     return None if refusal is None else refusal.reason
 
 
@@ -266,7 +266,7 @@ def _record_of(tensor: Tensor) -> _Record:
 
 def _forget(key: int) -> None:
     _records.pop(key, None)
-    _refusals.pop(key, None)
+    refusals.pop(key, None)
     _verified.clear()
 
 
@@ -278,7 +278,7 @@ def _note_write(weight: Tensor, record: _Record, policy: Policy) -> bool:
     if record.wasted < _CHANGING_FROM:
         return False
     uses = min(_FEWEST_REFUSALS << record.wasted - _CHANGING_FROM, _MOST_REFUSALS)
-    _refusals[storage_id(weight)] = _Refusal("it keeps changing", policy, uses)
+    refusals[storage_id(weight)] = _Refusal("it keeps changing", policy, uses)
     return True
 
 
@@ -290,5 +290,5 @@ def _require_room(weight: Tensor, nbytes: int, policy: Policy) -> None:
     else:
         fits, reason = kept + nbytes <= policy.limit, "its copy would not fit the memory limit"
     if not fits:
-        _refusals[storage_id(weight)] = _Refusal(reason, policy, _MOST_REFUSALS)
+        refusals[storage_id(weight)] = _Refusal(reason, policy, _MOST_REFUSALS)
         raise DeclinedError(reason)

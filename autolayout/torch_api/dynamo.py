@@ -1,7 +1,7 @@
 """Dynamo's private APIs, each behind a plain name. Nothing imports Dynamo until it is called."""
 
 import contextlib
-import re
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,23 +16,22 @@ def example_of(node: Any) -> Any:
 
 
 def expression_of(number: Any) -> Any:
-    """A symbolic number as an expression of SymPy."""
-    return number.node.expr
+    """A symbolic number as an expression of Python in a string or, if it is known, its value."""
+    expression = number.node.expr
+    return _printed(expression) if expression.free_symbols else expression
+
+
+@functools.lru_cache(maxsize=4096)
+def _printed(expression: Any) -> str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
 
 
 def is_module_state(tensor: Tensor) -> bool:
     """Whether Dynamo met it as a parameter or a buffer."""
     is_marked = getattr(tensor, "_dynamo_static_input_type", None) is not None
     return is_marked or type(tensor) is torch.nn.Parameter
-
-
-def drop_hook_guards(arguments: str) -> None:
-    """In a backend: leave out the guards on the hooks of modules in a frame's `*arguments`."""
-    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards.inner
-    module = rf"L\['{arguments}'\]\[\d+\](\._modules\['[^']*'\])*"
-    pattern = re.compile(module + r"\._(forward|backward)_(pre_)?hooks(_with_kwargs)?")
-    for guard in [guard for guard in guards if pattern.fullmatch(guard.name)]:
-        guards.discard(guard)
 
 
 def break_of(module: Any) -> str | None:

@@ -155,6 +155,7 @@ CAPTURES = Feature(
             _since(14, "tp_getattro_impl") or "var_getattr"
         ),
         "torch._functorch.config": "patch donated_buffer",
+        "torch.utils._sympy": "printers.PythonPrinter",
         "torch.compiler": _since(13, "_compile_session_context"),
         "torch.fx": """_symbolic_trace.is_fx_symbolic_tracing experimental._config.patch
             experimental._config.use_duck_shape experimental.symbolic_shapes.DimDynamic""",

@@ -25,6 +25,10 @@ def layout_in_spec(shape: Sequence[int], strides: Sequence[int]) -> tuple[Any, A
     return tuple([bucket(size) for size in shape]), _stride_pattern(shape, strides)
 
 
+# For the shapes of real tensors, which are no symbols.
+known_layout_in_spec = functools.lru_cache(maxsize=4096)(layout_in_spec)
+
+
 def _stride_pattern(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, str], ...]:
     """The dimensions of size over 1, innermost first, each marked by how it follows the last."""
     pattern = []

@@ -14,7 +14,6 @@ from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.support.dtypes import LAYER_DTYPES
 from autolayout.targets.lookup import on_host
-from autolayout.torch_api.dynamo import drop_hook_guards
 from autolayout.torch_api.features import CAPTURES, GRAPHS
 from autolayout.torch_api.modes import any_autocast_enabled
 from autolayout.torch_api.modules import module_parts
@@ -95,8 +94,6 @@ def _backend(has_hooks: bool) -> "Backend":
     from autolayout.graph.backend import Captured
 
     def backend(module: Any, examples: list[Any]) -> Function:
-        if not has_hooks:
-            drop_hook_guards(ARGUMENTS)
-        return Captured(module, examples, is_dispatched=True).run
+        return Captured(module, examples, is_dispatched=True)
 
     return backend

@@ -113,9 +113,10 @@ class Reader:
     def _read(self, max_steps: int) -> Graph:
         self._max_steps = max_steps  # Of a folded constant.
         self._values: dict[fx.Node, Any] = {}
-        self._graph = Graph([], [], {})
+        self._graph = Graph([], [], {}, len(self._examples))
         self._listed: set[Node] = set()
         self._autocast = Autocast()
+        self._numbers: set[Any] = set()
         for node in self._module.graph.nodes:
             self._check(node)
             if node.op == "placeholder":
@@ -131,6 +132,8 @@ class Reader:
                 for target in written_by(node):
                     if not self._aliases.storages[target] & self._aliases.owned:
                         self._values[target] = self._values[node]
+        if any(type(x) is Open and x.symbols - self._graph.symbols.keys() for x in self._numbers):
+            raise UnsupportedError("a size or a number in it depends on values")
         self._autocast.require_closed()
         constants.keep_errors(self._graph)
         return self._graph
@@ -161,12 +164,7 @@ class Reader:
             if not is_plain or not on_host(tensor.device) or tensor.is_conj() or tensor.is_neg():
                 raise UnsupportedError("it has tensors other than dense ones on the CPU")
             numbers += [*tensor.shape, *tensor.stride()]
-        for number in map(number_of, numbers if node.op != "placeholder" else ()):
-            if (
-                type(number) is Open
-                and not number.expression.free_symbols <= self._graph.symbols.keys()
-            ):
-                raise UnsupportedError("a size or a number in it depends on values")
+        self._numbers.update(map(number_of, numbers))
 
     def _input(self, node: fx.Node, position: int) -> Any:
         example = example_of(node)
@@ -174,8 +172,8 @@ class Reader:
             if not is_number(example):
                 raise UnsupportedError(f"it takes a {type(example).__name__}")
             number = number_of(example)
-            if type(number) is Open and number.expression.is_Symbol:
-                self._graph.symbols[number.expression] = position
+            if type(number) is Open and number.text.isidentifier():
+                self._graph.symbols[number.text] = position
             return number
         made = self._add(Node(node.name, nodes.Input(position), [], form := Form.of(example)))
         if is_module_state(self._examples[position]) and form.is_fixed():

@@ -11,6 +11,7 @@ from autolayout.graph.nodes import Node
 from autolayout.graph.sizes import Sizes
 from autolayout.hardware.allocation import copy_into
 from autolayout.layers.chain import HALF_RANGE, Chain, Step
+from autolayout.program.arena import stacked
 from autolayout.program.builder import Builder
 from autolayout.program.call import Call, named
 from autolayout.program.windows import Window, viewed
@@ -24,6 +25,8 @@ class GraphBuilder(Builder):
         super().__init__(target.copier if compiles else None)
         self.target, self.sizes = target, sizes
         self.windows: dict[Any, Any] = {None: None}
+        if sizes.are_symbols:
+            self.plan_arena = stacked  # type: ignore[assignment]
 
     def shape(self, node: Any) -> tuple[int, ...]:
         return self.sizes.values(node.form.shape)
@@ -53,12 +56,10 @@ class GraphBuilder(Builder):
 
     def in_half_range(self, window: Window) -> Window:
         """See `layers.half_range`."""
-        if (key := (window, HALF_RANGE)) not in self.windows:
-            order = order_of(window.shape, window.strides)
-            self.windows[key] = self.chain(
-                Chain((Step(HALF_RANGE),), [self.widened(window)], order)
-            )
-        return self.windows[key]
+        steps, order = (Step(HALF_RANGE),), order_of(window.shape, window.strides)
+        return self.shared.get(
+            (window, HALF_RANGE), lambda: self.chain(Chain(steps, [self.widened(window)], order))
+        )
 
     def as_cast(self, node: Node | None, dtype: torch.dtype | None) -> Any:
         """The value of a node that autocast may first cast to `dtype`, with the range of that."""

@@ -16,10 +16,10 @@ from autolayout.graph.formulas import Literal
 from autolayout.graph.nodes import Node, Widening
 from autolayout.graph.reading.precision import may_overflow, steps_of
 from autolayout.graph.runtime.builder import GraphBuilder, conforming
+from autolayout.graph.runtime.views import view_of
 from autolayout.layers.chain import Chain
 from autolayout.layers.resampling import Bilinear, Pool, Pooling
 from autolayout.layers.transformers import Attention, Masking, Norm
-from autolayout.operators.site import stand_in
 from autolayout.program.builder import Folding
 from autolayout.program.call import named
 from autolayout.program.program import Role
@@ -113,22 +113,14 @@ def _is_wide(builder: GraphBuilder, node: Node) -> bool:
 
 
 def _view(builder: GraphBuilder, node: Node) -> Window:
-    """Torch makes the view, of a meta tensor that lies as our window does."""
-    function, first = node.op.template.call(builder.sizes).bound(), node.inputs[0]
-    others = [
-        stand_in(x.shape, x.strides, x.dtype)
-        for x in map(builder.windows.__getitem__, node.inputs[1:])
-    ]
+    """Of its input as that lies or, if that allows none, as it was captured."""
+    first, *others = node.inputs
+    shape = builder.shape(node) if node.form else None
     as_captured = functools.partial(builder.as_captured, dtype=builder.windows[first].dtype)
     for lay_out in (builder.windows.__getitem__, as_captured):
-        window = lay_out(first)
-        meta = stand_in(window.shape, window.strides, window.dtype)
-        try:
-            view = function(meta, *others)
-        except own(RuntimeError):
-            continue
-        if storage_id(view) == storage_id(meta):
-            return viewed(window, view.shape, view.stride(), view.storage_offset())
+        windows = [lay_out(first), *map(builder.windows.__getitem__, others)]
+        if found := view_of(node.op.template, builder.sizes, windows, shape):
+            return found
     raise nodes.UnsupportedError(f"{node.name} is no view here")
 
 
@@ -225,10 +217,9 @@ def _written_attention(builder: GraphBuilder, node: Node) -> Window:
 
 def _in_floats(builder: GraphBuilder, mask: Window, *values: float) -> Window:
     """`values` stand for true and false. The layers of a model share the result."""
-    if (key := (mask, *values)) not in builder.windows:
-        like = dense(compact(mask).shape, torch.float32)
-        builder.windows[key] = builder.by_torch(named(_where, *values), [compact(mask)], like)
-    return builder.windows[key]
+    call, given = named(_where, *values), compact(mask)
+    like = dense(given.shape, torch.float32)
+    return builder.shared.get((mask, *values), lambda: builder.by_torch(call, [given], like))
 
 
 def _where(if_true: float, if_false: float, mask: Tensor) -> Tensor:

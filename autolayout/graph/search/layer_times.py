@@ -15,7 +15,7 @@ from autolayout.errors import BadCallError, UnsuitedError
 from autolayout.graph.call import GraphCall
 from autolayout.graph.nodes import Node, Siblings
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
-from autolayout.graph.runtime.bound import sizes_of
+from autolayout.graph.runtime.emission import sizes_of
 from autolayout.hardware.devices import CPU, backend_for
 from autolayout.layers.convolution import IDENTITY, IN_16_BITS, Layer
 from autolayout.operators.call import OperatorCall

@@ -8,17 +8,23 @@ import itertools
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from autolayout.errors import DeclinedError
-from autolayout.program.operations import Launch, Pieces
+from autolayout.program.operations import Launch, Pieces, Row
 from autolayout.program.program import Program
+from autolayout.program.symbolic import Symbol
+from autolayout.support.lazy import lazy
+from autolayout.torch_api.libraries import thread_pool
 from autolayout.program.windows import Window
 from autolayout.support.strides import span
 from autolayout.targets.cpu.kernels import toolchain
-from autolayout.targets.cpu.kernels.sequence import PiecesKernel, Sequencer, table, with_pool
+from autolayout.targets.cpu.kernels.sequence import PiecesKernel, Sequencer, address_of, packed, table, with_pool
 from autolayout.targets.cpu.kernels.toolchain import Kernel
 from autolayout.targets.target import Action, Slots
 from autolayout.torch_api.tensors import address_to_read, is_zero_without_memory
@@ -27,6 +33,54 @@ from autolayout.torch_api.tensors import address_to_read, is_zero_without_memory
 def in_turn(launches: Sequence[Launch], program: Program) -> Action:
     """They run from one loop in C++, without Python in between."""
     return _launcher(Sequencer(), *_table(launches, program))
+
+
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """A table for the sequencer, without its addresses and the numbers that depend on sizes."""
+
+    words: list[int]
+    kernels: dict[int, Kernel]  # By the place of its address.
+    pools: list[int]  # The places of the thread pool's address.
+    blanks: list[int]
+    picks: list[int]  # For each blank, which of a row's numbers it takes.
+    windows: tuple[Window, ...]  # The bases.
+
+    @lazy
+    def linked(self) -> tuple[Any, Any, Any]:
+        words = np.array(self.words, np.int64)
+        words[self.pools] = thread_pool()
+        words[list(self.kernels)] = list(map(address_of, self.kernels.values()))
+        return words, np.array(self.blanks, np.intp), np.array(self.picks, np.intp)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "linked"}
+
+
+def row_of(launches: Sequence[Launch], program: Program) -> Row:
+    """For routines whose parameters and offsets may be symbols."""
+    pointers, bases = _pointers(launches, program)
+    words, kernels, pools = list[Any](), {}, []
+    for launch, own in zip(launches, pointers, strict=True):
+        parameters = launch.parameters.words()  # type: ignore[attr-defined]
+        kernels[len(words)] = launch.kernel
+        words += 0, len(own), len(parameters), *itertools.chain(*own)
+        pools.append(len(words))
+        words += parameters
+    blanks = [at for at, word in enumerate(words) if type(word) is Symbol]
+    numbers = {words[at].name: words[at] for at in blanks}
+    ranks = {name: rank for rank, name in enumerate(numbers)}
+    picks = [ranks[words[at].name] for at in blanks]
+    known = [0 if type(word) is Symbol else int(word) for word in (*words, 0)]
+    windows = tuple([Window(slot, torch.uint8, 0, (), ()) for slot in bases])
+    return Row(_Form(known, kernels, pools, blanks, picks, windows), tuple(numbers.values()))
+
+
+def filled_in(row: Row) -> Action:
+    words, blanks, picks = row.form.linked
+    words = words.copy()
+    words[blanks] = np.frombuffer(packed(row.numbers), np.int64)[picks]
+    return _launcher(Sequencer(), words.tobytes(), [x.slot for x in row.windows])
 
 
 def in_pieces(operation: Pieces, program: Program) -> Action:
@@ -66,6 +120,14 @@ def _table(
     launches: Sequence[Launch], program: Program, first: Sequence[int] = (), own: int | None = None
 ) -> tuple[bytes, list[int]]:
     """Also returns the slots that are bases, with `first` first."""
+    pointers, bases = _pointers(launches, program, first, own)
+    pairs = zip(launches, pointers, strict=True)
+    return table([(x.kernel, x.parameters.packed(), each) for x, each in pairs]), bases
+
+
+def _pointers(
+    launches: Sequence[Launch], program: Program, first: Sequence[int] = (), own: int | None = None
+) -> tuple[list[list[tuple[int, int]]], list[int]]:
     starts = program.arena.starts
     used = [x.slot for launch in launches for x in launch.windows if x and x.slot not in starts]
     bases = {slot: index for index, slot in enumerate(dict.fromkeys([*first, *used]))}
@@ -78,8 +140,7 @@ def _table(
             return bases[slot], offset
         return len(bases) + 1 + (slot == own), starts[slot] + offset
 
-    entries = [(x.kernel, x.parameters.packed(), list(map(pointer, x.windows))) for x in launches]
-    return table(entries), list(bases)
+    return [list(map(pointer, x.windows)) for x in launches], list(bases)
 
 
 def _launcher(kernel: Kernel, parameters: bytes, bases: Sequence[int]) -> Action:

@@ -18,7 +18,7 @@ from autolayout.layers.resampling import Bilinear, Pool
 from autolayout.layers.steps.builder import Step
 from autolayout.layers.transformers import Attention, Norm
 from autolayout.program.costs import Rates
-from autolayout.program.operations import Kernel, Launch, Pieces
+from autolayout.program.operations import Kernel, Launch, Pieces, Row
 from autolayout.program.program import Program
 from autolayout.program.windows import Window
 from autolayout.support.dtypes import HALF_DTYPES
@@ -96,6 +96,7 @@ class Cpu(Target):
     # What only the host is asked.
     cached_floats = staticmethod(cached_floats)
     names_of, named_kernels = staticmethod(names.names_of), staticmethod(names.kernels_of)
+    row_of = staticmethod(launches.row_of)
     failure_of = staticmethod(toolchain.failure_of)
 
     def has_fast_half(self, dtype: torch.dtype) -> bool:
@@ -136,6 +137,8 @@ class Cpu(Target):
     def bind(self, operations: Sequence[Any], program: Program) -> Action:
         if type(operations[0]) is Pieces:
             return launches.in_pieces(operations[0], program)
+        if type(operations[0]) is Row:
+            return launches.filled_in(operations[0])
         return launches.in_turn(operations, program)
 
     def inductor_obstacle(self) -> str | None:

@@ -40,10 +40,13 @@ class PiecesKernel(NamedTuple):
 def table(entries: Iterable[Entry]) -> bytes:
     parts: list[bytes] = []
     for kernel, parameters, pointers in entries:
-        address = ctypes.cast(toolchain.functions[kernel], ctypes.c_void_p).value  # type: ignore[arg-type]
-        head = [address or 0, len(pointers), len(parameters) // 8]
+        head = [address_of(kernel), len(pointers), len(parameters) // 8]
         parts += packed(head + [number for pointer in pointers for number in pointer]), parameters
     return b"".join([*parts, bytes(8)])
+
+
+def address_of(kernel: Kernel) -> int:
+    return ctypes.cast(toolchain.functions[kernel], ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 def packed(numbers: Sequence[int]) -> bytes:

@@ -24,7 +24,7 @@ from autolayout.errors import CompilerError, UnfitPlanError, summary
 from autolayout.settings import current
 from autolayout.support.interrupts import own, suppress
 from autolayout.targets.cpu.kernels import compiler, meaning
-from autolayout.targets.cpu.kernels.folder import KernelFolder, checksum, kernel_folder
+from autolayout.targets.folder import KernelFolder, checksum, kernel_folder
 from autolayout.torch_api.features import KERNELS
 from autolayout.torch_api.profiling import named_range
 

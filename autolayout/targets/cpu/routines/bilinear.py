@@ -8,6 +8,7 @@ import torch
 
 from autolayout.layers.resampling import Bilinear
 from autolayout.program.builder import Builder
+from autolayout.program.symbolic import one_step
 from autolayout.program.windows import Window, channels_last, with_ones, without_ones
 from autolayout.targets.cpu.routines.geometry import with_channels_inside
 from autolayout.targets.cpu.routines.routine import (
@@ -32,6 +33,7 @@ class _Parameters(NamedTuple):
 SOURCE = Source("bilinear", _Parameters, 2)
 
 
+@one_step
 def _scale(size: int, wanted: int, factor: float | None, aligns_corners: bool) -> float:
     """How far apart two pixels of the result lie in the input, rounded as torch rounds it."""
     if aligns_corners:

@@ -7,6 +7,7 @@ import torch
 
 from autolayout.program.costs import Rates
 from autolayout.program.operations import Launch
+from autolayout.program.symbolic import one_step
 from autolayout.program.windows import Window, merged
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.strides import even_blocks, order_of
@@ -72,14 +73,21 @@ def launch_of(source: Window | None, target: Window, threads: int | None = None)
     read, order = source or target, order_of(target.shape, target.strides)
     dims = [_Dim(*dim) for dim in merged((read, target), order)] or [_Dim(1, 1, 1)]
     kernel = routine_for(read.dtype, target.dtype)
-    columns = dims.pop()
+    if kernel is None or len(dims) > _LOOPS:
+        return None
+    wanted = threads_for(math.prod(target.shape))
+    timed = _Timed(min(wanted, threads) if threads else wanted, _parameters(tuple(dims)))
+    return Launch((source, target), kernel, timed)
+
+
+@one_step
+def _parameters(given: tuple[_Dim, ...]) -> _Parameters:
+    *dims, columns = given
     rows = min(dims[::-1], key=lambda dim: abs(dim.source) or math.inf, default=_Dim(1, 0, 0))
     transposes = rows.source == 1 and columns.source != 1
     if dims and not transposes:  # Each row is a stream on one side, and few streams are faster.
         rows = min(dims[-1], rows, key=lambda dim: dim.size)
     outer = [dim for dim in dims if dim is not rows]
-    if kernel is None or len(outer) > _LOOPS - 2:
-        return None
     width = even_blocks(columns.size, _SIDE if transposes else _TASK, min(columns.size, 16))
     height = even_blocks(rows.size, _TASK // max(width, _SIDE * transposes), min(rows.size, 16))
     # The kernel finds a block's rows and columns from the turns of their loops, which move nothing.
@@ -93,15 +101,13 @@ def launch_of(source: Window | None, target: Window, threads: int | None = None)
         *[loops[at][0] for at in ranks], *[_Dim(1, 0, 0)] * (_LOOPS - len(loops)), strict=True
     )
     count = math.prod([dim.size for dim, _ in loops])
-    given: Any = (
+    numbers: Any = (
         *zip(rows, columns, strict=True),
         (height, width),
         (ranks.index(0), ranks.index(1)),
         *turns,
     )
-    parameters = _Parameters._make((*given, count, max(_TASK // (height * width), 1)))
-    wanted = threads_for(math.prod(target.shape))
-    return Launch((source, target), kernel, _Timed(min(wanted, threads or wanted), parameters))
+    return _Parameters._make((*numbers, count, max(_TASK // (height * width), 1)))
 
 
 def _nearness(dim: _Dim) -> int:

@@ -11,6 +11,7 @@ from autolayout.layers.convolution import CHANNELS_LAST, IN_16_BITS, Layer, part
 from autolayout.program.builder import Builder
 from autolayout.program.costs import Rates
 from autolayout.program.operations import Launch
+from autolayout.program.symbolic import largest
 from autolayout.program.windows import Window, sliced
 from autolayout.targets.cpu.kernels.tiles import padded
 from autolayout.targets.cpu.routines import pairs
@@ -118,7 +119,7 @@ def emit(builder: Builder, layer: Layer, variant: int) -> Window:
             some = layer._replace(
                 bias=bias, scale=scale, shift=shift, residual=residual, out=made, siblings=weights
             )
-            threads = threads_for(max(rows, MEMORY_ROWS) * total * terms / kernel.width / 2)
+            threads = threads_for(largest([rows, MEMORY_ROWS]) * total * terms / kernel.width / 2)
             builder.emit(launch_of(kernel, some, threads, lambda n: builder.new((n,), out.dtype)))
             first += total
     return out

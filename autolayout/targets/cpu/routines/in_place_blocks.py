@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autolayout.program.symbolic import one_step
 from autolayout.support.strides import even_blocks
 from autolayout.targets.cpu.kernels.tiles import padded
 from autolayout.targets.cpu.routines.geometry import cached_floats
@@ -37,6 +38,7 @@ class Blocks(NamedTuple):
     room: int
 
 
+@one_step
 def blocks_for(
     kernel: Routine, rows: int, columns: list[int], terms: int, threads: int, by_terms: bool
 ) -> Blocks:

@@ -8,6 +8,7 @@ import torch
 
 from autolayout.layers.convolution import CHANNELS_LAST, IN_16_BITS, Layer, Part, has_parts, parts
 from autolayout.program.builder import Builder
+from autolayout.program.symbolic import one_step
 from autolayout.program.windows import Window, permuted, sliced, split
 from autolayout.support.strides import even_blocks
 from autolayout.targets.cpu.kernels.tiles import padded
@@ -20,7 +21,7 @@ from autolayout.targets.cpu.routines.geometry import (
     geometry,
     readable,
 )
-from autolayout.targets.cpu.routines.routine import Source, launch, threads_for, tiled
+from autolayout.targets.cpu.routines.routine import Routine, Source, launch, threads_for, tiled
 
 _FEW_CHANNELS = 8  # Up to here, the taps of a line are read as one run.
 _MAX_TAPS = 2048  # For each row of a block, a thread holds a pointer to each.
@@ -105,7 +106,7 @@ def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool, size: 
     if size:
         strides: Any = tuple(stride // 2 for stride in shape.x_strides)
         channels, shape = channels // 2, shape._replace(x_strides=strides)
-    panel, tile_rows = kernel.panel, kernel.tile.rows
+    panel = kernel.panel
     if joins_taps:
         channels, shape = channels * shape.taps[2], shape._replace(taps=(*shape.taps[:2], 1))
     rows, taps, panels = (
@@ -119,19 +120,7 @@ def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool, size: 
         weights = builder.derived(part.weight, ("panels", panel, size), pack)
     block_channels = even_blocks(channels, _MAX_TERMS)
     block_taps = even_blocks(max(taps, 1), _MAX_TERMS // channels)
-    cycles = max(taps, 1) * channels * kernel.tile.registers / 2  # For one row of one panel.
-    threads = threads_for(max(rows, 12) * panels * cycles)
-    # Weights that stay in the cache need only a few rows at a time. Others are streamed past as
-    # many rows as stay there, counting that neighbouring taps read the same pixels.
-    if taps * channels * panels * panel <= 2 * cached_floats():
-        most_rows = 48
-    else:
-        most_rows = min(max(2 * cached_floats() // (channels * min(taps, 2)), 48), 256)
-    block_rows = even_blocks(rows, most_rows, tile_rows)
-    runs = -(-_TASKS_PER_THREAD * threads // -(-rows // block_rows)) if threads > 1 else 1
-    task_panels = even_blocks(
-        panels, max(-(-panels // runs), int(_TASK_CYCLES / 8 / block_rows / cycles))
-    )
+    threads, block_rows, task_panels = _tasks(kernel, rows, taps, channels, panels)
     zeros = groups * channels
     step = padded(2 * (2 + taps) * block_rows + zeros + kernel.width, 16)
     blocks = block_rows, block_taps, block_channels, task_panels
@@ -141,3 +130,20 @@ def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool, size: 
     scratch = builder.new((threads * step,), kernel.dtype)
     pointers = layer.x, weights, *layer.affine, part.residual, part.out, scratch
     launch(builder, kernel, threads, parameters, *pointers)
+
+
+@one_step
+def _tasks(kernel: Routine, rows: int, taps: int, channels: int, panels: int) -> tuple[int, ...]:
+    """The threads, and the rows and the panels of a task."""
+    cycles = max(taps, 1) * channels * kernel.tile.registers / 2  # For one row of one panel.
+    threads = threads_for(max(rows, 12) * panels * cycles)
+    # Weights that stay in the cache need only a few rows at a time. Others are streamed past as
+    # many rows as stay there, counting that neighbouring taps read the same pixels.
+    if taps * channels * panels * kernel.panel <= 2 * cached_floats():
+        most_rows = 48
+    else:
+        most_rows = min(max(2 * cached_floats() // (channels * min(taps, 2)), 48), 256)
+    block_rows = even_blocks(rows, most_rows, kernel.tile.rows)
+    runs = -(-_TASKS_PER_THREAD * threads // -(-rows // block_rows)) if threads > 1 else 1
+    fewest = int(_TASK_CYCLES / 8 / block_rows / cycles)
+    return threads, block_rows, even_blocks(panels, max(-(-panels // runs), fewest))

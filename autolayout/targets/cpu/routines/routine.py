@@ -14,6 +14,7 @@ import torch
 from autolayout.hardware.devices import registers
 from autolayout.program.builder import Builder
 from autolayout.program.operations import Launch
+from autolayout.program.symbolic import one_step
 from autolayout.program.windows import Window
 from autolayout.targets.cpu.kernels.tiles import TILES, Tile, padded
 from autolayout.targets.cpu.kernels.toolchain import C_TYPES, header, lanes_type, shared_headers
@@ -95,6 +96,17 @@ class Parameters(NamedTuple):
         kind: Any = type(self.values)
         return _layout(kind).pack(thread_pool(), self.threads, *_flat(self.values))
 
+    def words(self) -> list[Any]:
+        """The same as integers, which may be symbols, and without the thread pool."""
+        kind: Any = type(self.values)
+        pairs = zip(_codes(kind), _flat(self.values), strict=True)
+        return [0, self.threads, *[_bits(x) if code == "d" else x for code, x in pairs]]
+
+
+@one_step
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
 
 def launch(
     builder: Builder, kernel: Routine, threads: int, values: Any, *windows: Window | None
@@ -121,6 +133,7 @@ def tiled(source: Source, dtype: torch.dtype, columns: int = 0, size: int = 0) -
     return Routine(source, dtype, width, min(usual, *others, key=work), size)
 
 
+@one_step
 def threads_for(cycles: float) -> int:
     return 1 if cycles < _PARALLEL_FROM_CYCLES else min(torch.get_num_threads(), _MAX_THREADS)
 
@@ -136,8 +149,13 @@ def _fields(kind: Any) -> Iterator[tuple[str, str, int]]:
 
 
 @functools.cache
+def _codes(kind: Any) -> str:
+    return "".join(code * count for _, code, count in _fields(kind))
+
+
+@functools.cache
 def _layout(kind: Any) -> struct.Struct:
-    return struct.Struct("2q" + "".join(f"{count}{code}" for _, code, count in _fields(kind)))
+    return struct.Struct(f"2q{_codes(kind)}")
 
 
 def _flat(values: tuple[Any, ...]) -> list[Any]:

@@ -9,6 +9,7 @@ import torch
 
 from autolayout.layers.convolution import CHANNELS_LAST, Layer, WeightGradient, has_parts, parts
 from autolayout.program.builder import Builder
+from autolayout.program.symbolic import one_step
 from autolayout.program.windows import Window, viewed
 from autolayout.support.strides import even_blocks
 from autolayout.targets.cpu.kernels.tiles import padded
@@ -130,8 +131,7 @@ def emit(builder: Builder, layer: Layer, size: int) -> Window:
         tiles, _BLOCK_TILES * (1 + (channels * columns > 128**2)), kernel.tile.rows
     )
     panels = -(-columns // kernel.panel)
-    runs = -(-threads // -(-tiles // block_tiles))
-    task_panels = even_blocks(panels, min(_TASK_COLUMNS // kernel.panel, -(-panels // runs)))
+    task_panels = _task_panels(panels, kernel.panel, -(-threads // -(-tiles // block_tiles)))
     row_step = padded(planes * channels, 16) | 16  # Odd in cache lines, so rows do not collide.
     per_element = block_tiles * (row_step + task_panels * kernel.panel) + 2 * _SPARE
     # Last come a pixel of zeros, and room for either a tile's energies or a tap's panel.
@@ -154,6 +154,11 @@ def emit(builder: Builder, layer: Layer, size: int) -> Window:
     )
     launch(builder, kernel, threads, parameters, *pointers)
     return out
+
+
+@one_step
+def _task_panels(panels: int, panel: int, runs: int) -> int:
+    return even_blocks(panels, min(_TASK_COLUMNS // panel, -(-panels // runs)))
 
 
 def suits_gradient(gradient: WeightGradient) -> bool:

@@ -2,7 +2,7 @@ import pytest
 
 from autolayout.support.tables import forget_bindings
 from autolayout.targets.cpu.kernels import compiler, toolchain
-from autolayout.targets.cpu.kernels.folder import kernel_folder
+from autolayout.targets.folder import kernel_folder
 
 
 @pytest.fixture

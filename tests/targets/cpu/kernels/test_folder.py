@@ -8,8 +8,8 @@ import pytest
 
 import autolayout
 from autolayout.support.tables import forget_bindings
-from autolayout.targets.cpu.kernels import folder as folders
-from autolayout.targets.cpu.kernels.folder import kernel_folder
+from autolayout.targets import folder as folders
+from autolayout.targets.folder import kernel_folder
 from tests.contraction.like_torch import run_script
 from tests.marks import needs_compiler
 from tests.targets.cpu.kernels.calls import launches

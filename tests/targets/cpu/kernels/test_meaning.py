@@ -10,7 +10,7 @@ import torch
 import autolayout
 from autolayout.errors import CompilerError
 from autolayout.targets.cpu.kernels import compiler, meaning, toolchain
-from autolayout.targets.cpu.kernels.folder import kernel_folder
+from autolayout.targets.folder import kernel_folder
 from tests.targets.cpu.kernels.calls import launches
 
 pytestmark = [

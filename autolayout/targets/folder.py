@@ -1,7 +1,7 @@
-"""The kernel folder: built kernels, one shared library each. Importing this does not load torch.
+"""The kernel folder: built kernels and saved graphs. Importing this does not load torch.
 
-A file is called `<key>-<checksum>.so`, so it appears complete or not at all, and is never written
-again. What it holds is code, so only a folder that nobody else can write to is used.
+A file is called `<key>-<checksum>.so` or `.pickle`. It appears complete or not at all, and is never
+written again. What it holds is code, so only a folder that nobody else can write to is used.
 """
 
 import functools
@@ -11,7 +11,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from autolayout.errors import printable, warn_once
@@ -19,7 +19,7 @@ from autolayout.support.interrupts import own, suppress
 
 SIZE_LIMIT = 256 << 20
 
-_FILE = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.so")
+_FILE = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})\.(?:so|pickle)")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{32}")
 _DRAFT_SECONDS = 3600  # An older one is that of a process that was killed.
 _WRITES_PER_TRIM = 64
@@ -52,19 +52,45 @@ class KernelFolder:
         """The intact file of a kernel, and its content. With `repair`, damaged ones are removed."""
         if key not in self._files:
             self._list()
-        for path in self._files.pop(key, ()):
+        return next(self._intact(self._files.pop(key, ()), repair), None)
+
+    def pickles(
+        self, key: str, known: Collection[str], repair: bool
+    ) -> Iterator[tuple[Path, bytes]]:
+        """The intact files under a key whose names are not `known`, the last one used first."""
+        return self._intact([x for x in self._by_use(key) if x.name not in known], repair)
+
+    def put_pickle(self, key: str, data: bytes, most: int) -> Path | None:
+        """Add a file to those under a key, of which there are then at `most` so many."""
+        with suppress(OSError):
+            self.remove(self._by_use(key)[most - 1 :])
+        return self.put(key, data, "pickle")
+
+    def _by_use(self, key: str) -> list[Path]:
+        uses = {}
+        for name in self._names():
+            if name.startswith(key) and _FILE.fullmatch(name):
+                with suppress(OSError):
+                    uses[self.path / name] = last_use((self.path / name).stat())
+        return sorted(uses, key=uses.__getitem__, reverse=True)
+
+    def _intact(self, paths: Iterable[Path], repair: bool) -> Iterator[tuple[Path, bytes]]:
+        for path in paths:
+            data = None
             with suppress(OSError):
                 if self._is_trusted(self.path) and self._is_trusted(path):
-                    if path.name == f"{key}-{checksum(data := path.read_bytes())}.so":
-                        return path, data
-                    self.warn("held a damaged kernel, which is built again")
-                    if repair:
-                        path.unlink()
-        return None
+                    data = path.read_bytes()
+            if data is not None and _is_named_for(path, data):
+                yield path, data
+            elif data is not None:
+                what = "kernel" if path.suffix == ".so" else "graph"
+                self.warn(f"held a damaged {what}, which is built again")
+                with suppress(OSError):
+                    self.remove([path] * repair)
 
-    def put(self, key: str, data: bytes) -> Path | None:
+    def put(self, key: str, data: bytes, suffix: str = "so") -> Path | None:
         """Keep a built kernel. Returns its file, unless it could not be written."""
-        path = self.path / f"{key}-{checksum(data)}.so"
+        path = self.path / f"{key}-{checksum(data)}.{suffix}"
         draft = self.path / f".draft-{uuid.uuid4().hex}"
         try:
             self.path.mkdir(self._mode, parents=True, exist_ok=True)
@@ -98,7 +124,7 @@ class KernelFolder:
     def damaged(self) -> list[Path]:
         def is_intact(path: Path) -> bool:
             with suppress(OSError):
-                return path.name.endswith(f"-{checksum(path.read_bytes())}.so")
+                return _is_named_for(path, path.read_bytes())
             return False
 
         return [path for path in self.files() if not is_intact(path)]
@@ -140,6 +166,10 @@ class KernelFolder:
             f"is not used, since others can write to {what}; use `chmod -R go-w`, or your own"
         )
         return False
+
+
+def _is_named_for(path: Path, data: bytes) -> bool:
+    return path.stem.endswith(f"-{checksum(data)}")
 
 
 def last_use(status: os.stat_result) -> float:

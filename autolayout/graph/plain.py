@@ -1,0 +1,40 @@
+"""A graph as Dynamo captured it, as a function that another process can load without Dynamo."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from autolayout.program.call import Call, named
+from autolayout.support.lazy import lazy
+
+
+class Plain:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        vars(self)["function"] = module.forward
+
+    @lazy
+    def function(self) -> Callable[..., Any]:
+        """Only a check needs it, or a kernel that declines."""
+        source, variables = self._saved
+        names = {name: x.bound() if type(x) is Call else x for name, x in variables.items()}
+        exec(source, names)
+        return lambda *args: names["forward"](None, *args)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def __getstate__(self) -> Any:
+        """The targets are there for the pickler to refuse those that it does not know."""
+        nodes = self._module.graph.nodes
+        if any(node.op in ("call_module", "get_attr") for node in nodes):
+            raise pickle.PicklingError("it holds a module or a constant tensor")
+        code = self._module.graph.python_code("self")
+        variables = {name: getattr(x, "as_call", x) for name, x in code.globals.items()}
+        called = {node.target for node in nodes if node.op == "call_function"}
+        return code.src, variables, [getattr(x, "as_call", None) or named(x) for x in called]
+
+    def __setstate__(self, state: Any) -> None:
+        self._saved = state[:2]

@@ -1,0 +1,84 @@
+"""Makes the program of a graph, for a recipe and the sizes of one call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from autolayout.graph import nodes
+from autolayout.graph.nodes import Graph, Node
+from autolayout.graph.recipe import Recipe
+from autolayout.graph.runs import runs_of, writes_parts
+from autolayout.graph.runtime import layers
+from autolayout.graph.runtime.builder import GraphBuilder
+from autolayout.graph.runtime.emitters import EMITTERS
+from autolayout.graph.sizes import Sizes
+from autolayout.program.program import Program, Role
+from autolayout.program.windows import Window, is_dense, viewed
+from autolayout.support.strides import order_of
+from autolayout.targets.lookup import HOST
+
+
+class Emitted(NamedTuple):
+    program: Program  # Its inputs are the graph's arguments, the numbers among them too.
+    # Each is the number of a result, or else a value. None if they are the results.
+    outputs: list[tuple[int | None, Any]] | None
+    methods: list[str]  # Those that the layers took.
+
+
+def sizes_of(graph: Graph, args: Sequence[Any]) -> Sizes:
+    return Sizes({symbol: args[position] for symbol, position in graph.symbols.items()})
+
+
+def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> Emitted:
+    """`steady` has the positions of the arguments that may be copied. Raises `UnsupportedError`."""
+    builder = GraphBuilder(HOST, sizes, recipe.compiled)
+    windows, builder.steady = builder.windows, set(steady)
+    inputs = {x.op.position: x for x in graph.nodes if type(x.op) is nodes.Input}
+    for at in range(graph.arguments):
+        if (node := inputs.get(at)) is None:
+            builder.given((), (), torch.int64)
+        else:
+            windows[node] = builder.buffer(Role.INPUT, builder.captured(node.form))
+    choices = dict(zip(graph.layers(), recipe.layers, strict=True))
+    methods = {node: choice.method for node, choice in choices.items()}
+    runs = runs_of(graph, sizes, [x for x in methods if writes_parts(methods[x])])
+    for node in [x for x in graph.nodes if x not in windows]:
+        if node.form is not None and 0 in builder.shape(node):
+            raise nodes.UnsupportedError("a tensor in it is empty")
+        if type(node.op) is not nodes.Layer:
+            windows[node] = EMITTERS[type(node.op)](builder, node)
+        elif node is (run := runs.get(node, [node]))[-1]:
+            methods |= layers.emit_run(builder, run, [choices[x] for x in run])
+        if node in graph.rounded:
+            windows[node] = builder.converted(windows[node], builder.captured(node.form).dtype)
+    results: dict[Node, Window] = {}
+    for node in graph.outputs:
+        if type(node) is Node and node not in results:
+            results[node] = _result(builder, node, {x.slot for x in results.values()})
+    places = list(results)
+    outputs: list[tuple[int | None, Any]] = [
+        (places.index(x), None) if type(x) is Node else (None, sizes.value(x))
+        for x in graph.outputs
+    ]
+    program = builder.finish(list(results.values()), "graph")
+    return Emitted(program, None if graph.outputs == places else outputs, list(methods.values()))
+
+
+def _result(builder: GraphBuilder, node: Node, taken: set[int]) -> Window:
+    """An output has the strides that it was captured with, and memory of its own."""
+    window = builder.windows[node]
+    is_torchs = type(node.op) is nodes.Opaque and node.op.layout in ("owned", "alias")
+    if node.form is None or is_torchs:
+        return window
+    _, dtype, _, shape, strides = wanted = builder.captured(node.form)
+    order, whole = order_of(shape, strides), builder.buffers[window.slot]
+    if not is_dense(wanted, order):  # Such as a slice that took everything as it was captured.
+        raise nodes.UnsupportedError("a result has gaps, or repeats its elements")
+    is_ours = window.slot not in taken and whole.role in (Role.TEMPORARY, Role.MADE)
+    is_whole = math.prod(whole.shape) == math.prod(shape) and not window.offset
+    if not (is_ours and is_whole and is_dense(window, order) and window.dtype == dtype):
+        source, window = window, builder.new(shape, dtype, order)
+        builder.copy(source, window)
+    return viewed(window, shape, strides)
