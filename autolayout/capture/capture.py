@@ -12,32 +12,36 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autolayout.capture.allowance import Allowance, Allowances
-from autolayout.capture.outcome import Outcome, lost_in_fork, observers
+from autolayout.capture.flattening import Flattened, UnflattenedError
+from autolayout.capture.outcome import Outcome, lost_in_fork, obstacle, tell
+from autolayout.capture.saved_state import UnsavedError
+from autolayout.capture.state import State
 from autolayout.capture.trace import Trace
+from autolayout.capture.wholes import Frame, Whole, Wholes, leaving_blocks
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.errors import UnfitPlanError, summary
+from autolayout.settings import current
 from autolayout.support.interrupts import finishing, own
 from autolayout.support.tables import BoundedTable
 from autolayout.torch_api.dynamo import is_autocast_switch, is_compiler_failure, is_grad_switch
-from autolayout.torch_api.modules import global_module_hooks
-from autolayout.torch_api.state import keeper_of_state
 from autolayout.torch_api.tracing.frames import (
     Convert,
+    code_of,
     compiled_by,
     fixed_sizes,
     has_code,
     is_never_traced,
-    overriding_setting,
     plain_this_time,
     traced,
     tracing_lock,
 )
+from autolayout.torch_api.tracing.guard_tree import Tree
 from autolayout.torch_api.tracing.guards import add_guard
 
 Function = Callable[..., Any]
 Backend = Callable[[fx.GraphModule, list[Any]], Function]
 
-ARGUMENTS = "signed_arguments"  # The name of the positional arguments in Dynamo's guards.
+_PARAMETERS = "function", "args", "kwargs"  # The variables of the first frame.
 _MAX_VARIANTS = 256  # A call may have to try the guards of each. With more, all are dropped.
 _MAX_SCOPES = 1024
 
@@ -67,6 +71,7 @@ class _Call:
     outcome: Outcome = field(default_factory=Outcome)
     trace: Trace | None = None
     fixed_sizes: dict[str, int] = field(default_factory=dict)
+    graphs: list[tuple[Any, bool]] = field(default_factory=list)  # Of a trace, as in `Whole`.
     waiting: set[Allowance] = field(default_factory=set)
     failed: dict[Allowance, str] = field(default_factory=dict)
 
@@ -79,6 +84,10 @@ class _OvertakenError(Exception):
     """Another thread has made a capture that may fit. Nothing of this call has run."""
 
 
+class WholeFitsError(Exception):
+    """Another process has saved a capture that fits. Nothing of this call has run."""
+
+
 class Capture:
     """Dynamo's guards, with ours on the state that it misses, say which capture fits a frame.
 
@@ -86,8 +95,20 @@ class Capture:
     that frame runs as it is, in its place. So no part of a call is ever made again.
     """
 
-    def __init__(self, function: Function, backend: Backend, dynamic: bool | None = None) -> None:
-        """`dynamic` says whether all sizes are left open, or none. By default, the likely ones."""
+    def __init__(
+        self,
+        function: Function,
+        backend: Backend,
+        dynamic: bool | None = None,
+        wholes: Wholes | None = None,
+    ) -> None:
+        """`dynamic` says whether all sizes are left open, or none. By default, the likely ones.
+
+        `wholes` gets each capture that has no graph break. For a call that one of them fits, this
+        may raise `WholeFitsError` before anything has run.
+        """
+        self._wholes = wholes
+        self._why_unsaved = "it has graph breaks" if wholes else None
         self._function = function
         self._backend = backend
         self._dynamic = dynamic
@@ -98,8 +119,8 @@ class Capture:
     def _start_afresh(self) -> None:
         function = self._function
 
-        def entry(*signed_arguments: Any, **kwargs: Any) -> Any:
-            return function(*signed_arguments, **kwargs)
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
 
         # Dynamo keeps captures by the code object, and remembers sizes by its name.
         name = f"entry{next(_numbers)}"
@@ -119,7 +140,7 @@ class Capture:
             self._start_afresh()
         call, outer = _Call(terms, args, kwargs, self._variants), _running()
         function, start = self._compiled, time.perf_counter()
-        if reason := _obstacle():
+        if reason := obstacle() or lost_in_fork():
             if terms.insists:
                 raise UnfitPlanError(reason)
             call.outcome.refusals[reason], function = None, self._function
@@ -137,8 +158,8 @@ class Capture:
             allowance.repay(time.perf_counter() - start)
         for allowance, reason in call.failed.items():  # The call was not at fault.
             allowance.pause(reason)
-        if observers and (observe := observers.get(threading.get_ident())):
-            observe(call.outcome)
+        call.outcome.why_unsaved = self._why_unsaved
+        tell(call.outcome)
         return result
 
     def _on_miss(self, call: _Call, frame: Any, convert: Convert) -> Any:
@@ -157,17 +178,28 @@ class Capture:
             if not insists and allowance.captures != captures:
                 call.outcome.refusals["another thread was capturing it"] = None
                 return plain_this_time()
+            if (
+                frame.f_code is self._code
+                and self._wholes
+                and self._wholes.load(call.args, call.kwargs)
+            ):
+                raise WholeFitsError
             return self._capture(call, frame, convert, allowances)
 
     def _capture(self, call: _Call, frame: Any, convert: Convert, allowances: Allowances) -> Any:
         allowance = allowances.of(frame.f_code)
         if call.trace is None:
             opened = tensors_in((call.args, call.kwargs)) if self._dynamic is None else []
-            call.trace = Trace(call.terms.limit, opened)
+            shapes = [x.shape for x in opened if not x.is_nested]
+            opens_sides = self._wholes is not None and any(
+                map(self._wholes.has_other_shapes, shapes)
+            )
+            call.trace = Trace(call.terms.limit, opened, opens_sides)
         trace = call.trace
         state, start, call.fixed_sizes = trace.begin(), time.perf_counter(), {}
+        call.graphs, tree = [], Tree() if self._wholes and frame.f_code is self._code else None
         try:
-            converted = traced(convert, trace, any_size=self._dynamic is True)
+            converted = traced(convert, trace, self._dynamic is True, tree.hooks() if tree else ())
         except own(Exception) as error:
             allowance.spend(time.perf_counter() - start, {}, set())
             allowances.refusal = trace.refusal
@@ -180,9 +212,29 @@ class Capture:
         if has_code(converted):
             state.close(frame.f_globals)
             add_guard(converted, state.holds)
+            own_frame = Frame.of(code_of(converted), frame.f_globals) if tree else None
+            if tree and own_frame and len(call.graphs) == 1:
+                self._why_unsaved = self._keep_whole(call, tree, state, own_frame)
             allowance.spend(time.perf_counter() - start, call.fixed_sizes, call.sizes())
             self._variants += frame.f_code is self._code
         return converted
+
+    def _keep_whole(self, call: _Call, tree: Tree, state: State, frame: Frame) -> str | None:
+        """Returns why it is not saved, if it cannot be."""
+        assert self._wholes is not None
+        try:
+            flat = Flattened(tree, state, _PARAMETERS)
+        except own(Exception) as error:  # Dynamo's own guards then serve.
+            return str(error) if type(error) is UnflattenedError else summary(error)
+        why_unsaved = None
+        try:
+            if current().stores:
+                flat.prepare_to_save()
+        except own(Exception) as error:
+            why_unsaved = str(error) if type(error) is UnsavedError else summary(error)
+        if not (fits := flat.function())(self._function, call.args, call.kwargs):
+            return "what it reads changed during the capture"
+        return self._wholes.add(Whole(flat.guards, frame, *call.graphs[0]), fits, why_unsaved)
 
     def _reports(self, error: Exception, terms: Terms, is_first: bool) -> bool:
         """Whether to raise a trace's error now. Before the call's first frame, nothing has run."""
@@ -192,13 +244,6 @@ class Capture:
             return True
         self._failure = error.with_traceback(None) if is_compiler_failure(error) else None
         return False
-
-
-def _obstacle() -> str | None:
-    """Why no capture can be made or run now."""
-    if global_module_hooks():  # Dynamo does not guard them.
-        return "a global module hook is set"
-    return lost_in_fork() or overriding_setting()
 
 
 def _is_module(value: Any) -> bool:
@@ -226,8 +271,10 @@ def _backend() -> Backend:
         call.fixed_sizes = fixed_sizes()
         targets = [node.target for node in module.graph.nodes]
         function = capture._backend(module, examples)
-        if any(is_grad_switch(x) or is_autocast_switch(x) for x in targets):
-            function = _leaving_blocks(function)
+        switches_modes = any(is_grad_switch(x) or is_autocast_switch(x) for x in targets)
+        call.graphs.append((function, switches_modes))
+        if switches_modes:
+            function = leaving_blocks(function)
 
         def run(*args: Any) -> Any:
             _running()[1].outcome.graphs += 1
@@ -236,17 +283,3 @@ def _backend() -> Backend:
         return run
 
     return backend
-
-
-def _leaving_blocks(function: Function) -> Function:
-    """A graph that raises inside `no_grad` or `autocast` would never reach the block's end."""
-
-    def run(*args: Any) -> Any:
-        restore = keeper_of_state()
-        try:
-            return function(*args)
-        except BaseException:
-            restore()
-            raise
-
-    return run

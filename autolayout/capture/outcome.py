@@ -1,10 +1,12 @@
 """What can be known of captures without importing Dynamo."""
 
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from autolayout.torch_api.dynamo import compiler_is_locked
+from autolayout.torch_api.dynamo import compiler_is_locked, overriding_setting
+from autolayout.torch_api.modules import global_module_hooks
 
 
 @dataclass
@@ -13,6 +15,7 @@ class Outcome:
 
     graphs: int = 0  # That ran.
     refusals: dict[str, None] = field(default_factory=dict)  # Why code ran as it is, in order.
+    why_unsaved: str | None = None  # Why a later process must capture it again.
 
     def why_no_graph(self) -> str:
         return next(iter(self.refusals), "Dynamo captured no operators")
@@ -20,6 +23,19 @@ class Outcome:
 
 # By thread: what is told of the outcome of each call.
 observers: dict[int, Callable[[Outcome], None]] = {}
+
+
+def tell(outcome: Outcome) -> None:
+    if observers and (observe := observers.get(threading.get_ident())):
+        observe(outcome)
+
+
+def obstacle() -> str | None:
+    """Why no capture can run now."""
+    if global_module_hooks():  # Dynamo does not guard them.
+        return "a global module hook is set"
+    return overriding_setting()
+
 
 _lost_in_fork: str | None = None
 

@@ -5,16 +5,15 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable
 from operator import is_
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import distributed
 
-from autolayout.engine.spec.looking import bases_of, is_mutable_class, namespace_of
-from autolayout.torch_api.tracing.frames import unpatched
+from autolayout.engine.spec.looking import bases_of, home_of, is_mutable_class, namespace_of
+from autolayout.torch_api.dynamo import is_dynamos_own, table_behind, table_version, unpatched
 
-_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 _ABSENT = object()
 
 
@@ -26,11 +25,20 @@ def _place_among_ranks() -> Any:
     return distributed.is_initialized() and (distributed.get_rank(), distributed.get_world_size())
 
 
+def registrations() -> object:
+    """It changes whenever a class is registered with an abstract one."""
+    return abc.get_cache_token()
+
+
+def _recursion_limit() -> int:
+    return sys.getrecursionlimit()
+
+
 # By their `id`: the functions whose results Dynamo takes as constants, and what those follow from.
 _QUESTIONS: dict[int, Callable[[], Any]] = {
     id(torch.get_autocast_dtype): _autocast_dtypes,
     id(torch.get_autocast_gpu_dtype): _autocast_dtypes,
-    id(sys.getrecursionlimit): sys.getrecursionlimit,
+    id(sys.getrecursionlimit): _recursion_limit,
 } | {
     id(getattr(distributed, name)): _place_among_ranks
     for name in ("is_initialized", "get_rank", "get_world_size")
@@ -48,159 +56,179 @@ class State:
     """
 
     def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
-        self._names: set[str] = set()
-        self._classes: list[tuple[Any, dict[str, Any]]] = []  # A live table, and its copy.
+        self.names: set[str] = set()
+        # Each is a "class", a "space" of names, a "function", a "cell", a "container" or a "module".
+        self.notes: list[tuple[str, Any]] = []
+        self.unguarded: list[Any] = []  # Other values that the trace has met without a guard.
+        self.questions: dict[Callable[[], Any], Any] = {}  # With their answers.
+        self._seen: dict[tuple[str, int], Any] = {}
+        self._classes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # A table, and its copy.
         self._spaces: list[tuple[dict[str, Any], frozenset[str]]] = []  # A table, and its keys.
         self._containers: list[tuple[Any, list[Any]]] = []
-        self._modules: dict[str, Any] = {}
-        self._answers: dict[Callable[[], Any], Any] = {}
-        self._holders: list[Any] = []
-        self._attributes: list[str] = []
-        self._values: list[Any] = []
+        self._values: list[tuple[str, Any, Any]] = []  # How to read one, its holder, and itself.
+
+    @classmethod
+    def of(
+        cls, names: Iterable[str], notes: list[tuple[str, Any]], questions: list[Callable[[], Any]]
+    ) -> "State":
+        """As if a trace had just read these."""
+        state = cls()
+        state.names, state.questions = set(names), dict.fromkeys(questions)
+        for kind, value in notes:
+            state._note(kind, value)
+        state.close({})
+        return state
 
     def enter(self, code: CodeType, variables: dict[str, Any]) -> None:
-        if self._is_new(code):
-            self._names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
-            self._note_space(variables)  # A new global would hide a builtin.
+        if not is_dynamos_own(variables.get("__name__")):
+            self.names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
+            self._note("space", variables)  # A new global would hide a builtin.
 
     def inline(self, function: FunctionType, is_guarded: bool) -> None:
         """A closure may hold a model, and Dynamo guards one whose source it knows."""
-        if not (is_guarded and function.__closure__) and self._is_new(function):
-            for name in _PARTS:
-                self._note_attribute(function, name)
+        if not (is_guarded and function.__closure__) and not _is_dynamos(function):
+            self._note("function", function)
             for cell in function.__closure__ or ():
-                self._note_attribute(cell, "cell_contents")
+                self._note("cell", cell)
             if function.__kwdefaults__:
-                self._note_container(function.__kwdefaults__)
+                self._note("container", function.__kwdefaults__)
 
     def meet(self, value: Any, is_guarded: bool) -> None:
         kind = type(value)
         self._note_class(kind)
         if question := _QUESTIONS.get(id(value)):
-            self._answers[question] = None
+            self.questions[question] = None
         if kind is str:
-            self._names.add(value)
+            self.names.add(value)
         elif issubclass(kind, type):
             self._note_class(value)
             if kind is abc.ABCMeta and value.__module__ not in ("collections.abc", "numbers"):
-                self._answers[abc.get_cache_token] = None  # Imports keep adding to those two.
-        elif kind is ModuleType:
-            self._note_space(vars(value))
-            if sys.modules.get(name := vars(value).get("__name__", "")) is value:
-                self._modules[name] = value
-        elif kind is FunctionType and not value.__closure__:
-            self._note_space(vars(value))
-        elif not is_guarded and kind in (list, dict, set):
-            self._note_container(value)
-
-    def _is_new(self, value: Any) -> bool:
-        if id(value) in self._seen:
-            return False
-        self._seen[id(value)] = value
-        return True
+                self.questions[registrations] = None  # Imports keep adding to those two.
+        elif kind is ModuleType and not is_dynamos_own(name := vars(value).get("__name__", "")):
+            self._note("space", vars(value))
+            if sys.modules.get(name) is value:
+                self._note("module", value)
+        elif kind is FunctionType and not value.__closure__ and not _is_dynamos(value):
+            self._note("space", vars(value))
+        elif not is_guarded and not _holds_dynamos(value):
+            if kind in (list, dict, set):
+                self._note("container", value)
+            elif kind is not tuple:  # The trace meets its entries too.
+                self.unguarded.append(value)
 
     def _note_class(self, kind: type) -> None:
-        if is_mutable_class(kind) and self._is_new(kind):
-            self._classes.append((table := namespace_of(kind), dict(table)))
-            for base in bases_of(kind):
-                self._note_class(base)
-            if type(kind) is type:
-                self._note_attribute(kind, "__mro__")
+        if ("class", id(kind)) not in self._seen and not is_dynamos_own(home_of(kind)):
+            for base in filter(is_mutable_class, bases_of(kind)):
+                self._note("class", base)
 
-    def _note_space(self, table: dict[str, Any]) -> None:
-        if self._is_new(table):
-            self._spaces.append((table, frozenset(table)))
-
-    def _note_container(self, container: Any) -> None:
-        if self._is_new(container):
-            self._containers.append((container, _contents(container)))
-
-    def _note_attribute(self, holder: Any, name: str) -> None:
-        try:
-            value = getattr(holder, name)
-        except ValueError:  # An empty cell.
+    def _note(self, kind: str, value: Any) -> None:
+        if (kind, id(value)) in self._seen or (kind == "cell" and _is_empty(value)):
             return
-        self._holders.append(holder)
-        self._attributes.append(name)
-        self._values.append(value)
+        self._seen[kind, id(value)] = value
+        self.notes.append((kind, value))
+        readings = []
+        if kind == "class":
+            self._classes.append((table := table_behind(namespace_of(value)), dict(table)))
+            readings = ["{}.__mro__"] * (type(value) is type)
+        elif kind == "space":
+            self._spaces.append((value, frozenset(value)))
+        elif kind == "container":
+            self._containers.append((value, _contents(value)))
+        elif kind == "function":  # A default that is added changes no call that has succeeded.
+            defaults = [x for x in ("__defaults__", "__kwdefaults__") if getattr(value, x)]
+            readings = [f"{{}}.{name}" for name in ("__code__", *defaults)]
+        elif kind == "cell":
+            readings = ["{}.cell_contents"]
+        else:
+            self._values.append(("modules[{}]", vars(value)["__name__"], value))
+        self._values += [(x, value, getattr(value, x[3:])) for x in readings]
 
     def close(self, variables: dict[str, Any]) -> None:
-        """The trace has ended. These are its first frame's globals, to which Dynamo has added."""
+        """The trace has ended. These are its first frame's globals, which only Dynamo writes to."""
         self._seen.clear()
-        self._answers = {question: question() for question in self._answers}
-        self._spaces = [(x, frozenset(x) if x is variables else keys) for x, keys in self._spaces]
-        self._quick = self._glance(
-            [copy for _, copy in self._classes], [x for _, x in self._spaces]
-        )
+        self.questions = {question: question() for question in self.questions}
+        self._spaces = [(x, keys) for x, keys in self._spaces if x is not variables]
+        self.notes = [note for note in self.notes if note[1] is not variables]
+        self._constants: dict[str, Any] = {"modules": sys.modules, "version": table_version}
+        self._write_tests()
 
     def holds(self) -> bool:
-        """Whether the trace would read the same now. It runs in each call."""
-        try:
-            values = map(getattr, self._holders, self._attributes)
-            if not all(map(is_, values, self._values)):
-                return False
-        except ValueError:  # A cell was emptied.
-            return False
-        if not all(map(is_, map(sys.modules.get, self._modules), self._modules.values())):
-            return False
-        if any(question() != answer for question, answer in self._answers.items()):
-            return False
-        views, entries, tables, sizes = self._quick
-        if list(map(len, tables)) == sizes and all(
-            map(is_, itertools.chain.from_iterable(views), entries)
-        ):
-            return True
-        return self._holds_where_read()
+        """Whether the trace would read the same now."""
+        return self.is_unchanged() or self.holds_where_read()
 
-    def _holds_where_read(self) -> bool:
-        """Something has changed in a table. It counts if the trace may have read it."""
+    def _write_tests(self) -> None:
+        """`is_unchanged` runs in each call, so it is one expression without loops."""
+
+        def name(value: Any) -> str:
+            self._constants[found := f"c{len(self._constants)}"] = value
+            return found
+
+        tests = [f"{x.format(name(holder))} is {name(value)}" for x, holder, value in self._values]
+        tests += [f"{name(question)}() == {name(x)}" for question, x in self.questions.items()]
         for container, contents in self._containers:
-            if not _are_same(_contents(container), contents):
-                return False
-        classes = [table.copy() for table, _ in self._classes]
-        spaces = [frozenset(table.copy()) for table, _ in self._spaces]
-        for now, (_, then) in zip(classes, self._classes, strict=True):
-            for name in now.keys() | then.keys():
-                new, old = (unpatched(table.get(name, _ABSENT)) for table in (now, then))
-                if new is not old and (name in self._names or _is_implicit(name, new, old)):
+            is_same = f"{name(_are_same)}({name(container)}, {name(contents)})"
+            tests.append(is_same if contents else f"not {name(container)}")
+        self._tables_and_marks = [(x, name(None)) for x, _ in (*self._classes, *self._spaces)]
+        readers = ["version"] * len(self._classes) + ["len"] * len(self._spaces)
+        pairs = zip(readers, self._tables_and_marks, strict=True)
+        glances = [f"{read}({name(table)}) == {mark}" for read, (table, mark) in pairs]
+        self._values_hold = self._function(tests)
+        self.is_unchanged = self._function(tests + glances)
+
+    def _function(self, tests: list[str]) -> Callable[[], bool]:
+        """A cell may have been emptied, or a module removed."""
+        body = " and ".join(tests) or "True"
+        source = f"def test():\n try: return {body}\n except (ValueError, KeyError): return False"
+        exec(source, self._constants)
+        return self._constants.pop("test")
+
+    def holds_where_read(self) -> bool:
+        """A table may have changed. That counts if the trace may have read the entry."""
+        marks = [table_version(x) for x, _ in self._classes] + [len(x) for x, _ in self._spaces]
+        if not self._values_hold():
+            return False
+        pairs = zip(self._tables_and_marks, marks, strict=True)
+        changed = {id(table) for (table, name), mark in pairs if self._constants[name] != mark}
+        for table, then in self._classes:
+            now = table.copy() if id(table) in changed else {}
+            for name in now.keys() | then.keys() if id(table) in changed else ():
+                new, old = now.get(name, _ABSENT), then.get(name, _ABSENT)
+                is_other = new is not old and unpatched(new) is not unpatched(old)
+                if is_other and (name in self.names or is_implicit(name, new, old)):
                     return False
-        for keys, (_, earlier) in zip(spaces, self._spaces, strict=True):
-            if not self._names.isdisjoint(keys ^ earlier):
+        for table, keys in self._spaces:
+            if id(table) in changed and not self.names.isdisjoint(keys ^ frozenset(table.copy())):
                 return False
-        self._quick = self._glance(classes, spaces)
+        self._constants.update(zip([x for _, x in self._tables_and_marks], marks, strict=True))
         return True
 
-    def _glance(
-        self, classes: list[dict[str, Any]], spaces: list[frozenset[str]]
-    ) -> tuple[list[Any], list[Any], list[Any], list[int]]:
-        """What shows in one pass that the tables are still like these copies of them."""
-        views = [table.values() for table, _ in self._classes]
-        entries = [value for copy in classes for value in copy.values()]
-        tables = [table for table, _ in (*self._classes, *self._spaces)]
-        sizes = [len(copy) for copy in (*classes, *spaces)]
-        for container, contents in self._containers:
-            views += _views(container) if contents else []
-            entries += contents
-            tables.append(container)
-            sizes.append(len(contents) // len(_views(container)))
-        return views, entries, tables, sizes
 
-
-def _is_implicit(name: str, *values: Any) -> bool:
+def is_implicit(name: str, *values: Any) -> bool:
     """Whether code may use an entry of a class without naming it, as it does `__call__`."""
     return any(
         hasattr(type(x), "__get__") or (name.startswith("__") and callable(x)) for x in values
     )
 
 
-def _views(container: Any) -> list[Iterable[Any]]:
-    return [container, container.values()] if type(container) is dict else [container]
+def _is_dynamos(function: FunctionType) -> bool:
+    return is_dynamos_own(function.__globals__.get("__name__"))
+
+
+def _holds_dynamos(value: Any) -> bool:
+    """Whether it is one of Dynamo's variables, or a container that Dynamo has made for some."""
+    if type(value) in (list, tuple, set, dict):
+        return any(map(_holds_dynamos, _contents(value)[:8]))
+    return is_dynamos_own(home_of(type(value)))
+
+
+def _is_empty(cell: CellType) -> bool:
+    return cell == CellType()
 
 
 def _contents(container: Any) -> list[Any]:
-    return list(itertools.chain(*_views(container)))
+    return list(itertools.chain(container, container.values() if type(container) is dict else ()))
 
 
-def _are_same(one: list[Any], other: list[Any]) -> bool:
-    return len(one) == len(other) and all(map(is_, one, other))
+def _are_same(container: Any, contents: list[Any]) -> bool:
+    now = _contents(container)
+    return len(now) == len(contents) and all(map(is_, now, contents))

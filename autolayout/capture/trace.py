@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from autolayout.capture.outcome import too_long
+from autolayout.capture.saved_state import installed
 from autolayout.capture.state import State
 from autolayout.torch_api.tracing.frames import Caller, is_compiled_by_user
 
@@ -38,7 +39,8 @@ _INDIFFERENT_WITHIN = {
     ("kernels._internals.layer.layer", "get"): "new_forward",
 }
 # Their functions with a cache tell what is installed, or depend on their arguments alone.
-_CONSTANT_MODULES = ("torch.", "transformers.utils.import_utils.", "einops.")
+_TELLS_WHAT_IS_INSTALLED = "transformers.utils.import_utils."
+_CONSTANT_MODULES = ("torch.", _TELLS_WHAT_IS_INSTALLED, "einops.")
 # Models call these on sizes, and torch's imitations mean the same.
 _FROM_NUMPY = frozenset({"sqrt", "log", "log2", "exp", "ceil", "floor", "prod"})
 
@@ -52,10 +54,10 @@ class RefusedError(Exception):
 class Trace:
     """Listens to the traces of one call. Together they may have `limit` operators, if given."""
 
-    def __init__(self, limit: int | None, arguments: list[Tensor]) -> None:
+    def __init__(self, limit: int | None, arguments: list[Tensor], opens_sides: bool) -> None:
         self.refusal: str | None = None
         self.state = State()
-        self._limit = limit
+        self._limit, self._opens_sides = limit, opens_sides
         self._arguments = {id(x) for x in arguments if type(x) is Tensor and not x.requires_grad}
         self._steps = self._earlier_operators = self._operators = 0
         self._has_compiled_part = False
@@ -95,7 +97,7 @@ class Trace:
         """The sides of images are left open only once they change, as Dynamo does of itself."""
         if id(tensor) not in self._arguments:
             return range(0)
-        return range(tensor.dim() if tensor.dim() < 4 else 1)
+        return range(tensor.dim() if tensor.dim() < 4 or self._opens_sides else 1)
 
     def is_compiling(self, callers: list[Caller]) -> bool:
         asker = next((caller for caller in callers if caller not in _MESSENGERS), callers[0])
@@ -106,7 +108,10 @@ class Trace:
         return False
 
     def may_skip(self, function: Any) -> bool:
-        return f"{getattr(function, '__module__', '')}.".startswith(_CONSTANT_MODULES)
+        home = f"{getattr(function, '__module__', '')}."
+        if home.startswith(_TELLS_WHAT_IS_INSTALLED):
+            self.state.questions[installed] = None
+        return home.startswith(_CONSTANT_MODULES)
 
     def may_translate(self, function: Any) -> bool:
         return getattr(function, "__name__", None) in _FROM_NUMPY

@@ -14,7 +14,7 @@ from autolayout.engine.plan import NATIVE, Cause, Choice, Condition, Decision, P
 from autolayout.engine.provisional import BUSY_MACHINE, History, inheriting, pass_on
 from autolayout.engine.report import Report
 from autolayout.engine.signatures import Count
-from autolayout.engine.spec.argument_spec import ArgumentSpec
+from autolayout.engine.spec.argument_spec import GRAPH, ArgumentSpec
 from autolayout.engine.statistics import Miss, ledger
 from autolayout.engine.store.access import Store, open_store
 from autolayout.engine.store.usage import Usage, usage_in
@@ -391,7 +391,8 @@ class _Lookup(Generic[Bound]):
             self.store.put(plan)
         else:
             self.memory.foreign.add(self.spec)
-        if self.spec not in self.tuned_here:
+        is_free = plan.decision.cause is Cause.ADOPTED and plan.decision.choice.strategy == GRAPH
+        if self.spec not in self.tuned_here and not is_free:
             self.tuned_here.append(self.spec)
         if self.settings.mode == "retune":
             self.memory.retuned.add(self.spec)

@@ -11,7 +11,8 @@ from autolayout.engine.plan import Cause, Decision, Plan
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 
 NEAR = 2  # Buckets. One says little about tensors over four times as large.
-FAR = 6  # The reach of what hardly depends on the size, such as the gain of a whole graph.
+FAR = 6  # The reach of what hardly depends on the size, such as a loss in a long call.
+ANY_DISTANCE = 64  # For a graph, since a server's request must not wait for a search.
 
 _MAX_NEIGHBOURS = 24
 

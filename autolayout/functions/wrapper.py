@@ -1,6 +1,7 @@
 """The function that `dispatch` returns, and what runs on its every call."""
 
 import functools
+import math
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -21,8 +22,10 @@ from autolayout.functions.callee import Callee, CallSpec
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
 from autolayout.functions.runtime import required_copies
+from autolayout.functions.runtime.captures import GraphRun
 from autolayout.functions.runtime.guard import after_drop
 from autolayout.functions.runtime.outputs import make_contiguous
+from autolayout.functions.runtime.shortcuts import MISSED, Shortcuts
 from autolayout.hardware.devices import META
 from autolayout.settings import Settings, current
 from autolayout.torch_api.dynamo import is_compiler_failure, is_dynamo_mark
@@ -53,8 +56,13 @@ class _Bindings(SignatureTable[list[tuple[Callable[..., bool], Function]]]):
     # Whether a call has the last signature that was bound to the plain call.
     is_plain_again: Callable[[Args, Keywords], object] = staticmethod(_never)
 
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self.shortcuts = Shortcuts()
+
     def clear(self) -> None:
         super().clear()
+        self.shortcuts = Shortcuts()
         vars(self).pop("is_plain_again", None)
 
 
@@ -71,6 +79,9 @@ class Dispatched:
         return Dispatched, (self._plain, self.callee.options, self.callee.name)
 
     def call(self, args: Args, kwargs: Keywords) -> Any:
+        shortcuts = self.bindings.shortcuts
+        if shortcuts.open and (result := shortcuts.call(args, kwargs)) is not MISSED:
+            return result
         if interception():
             return self._without_plan(args, kwargs)
         walked = self.callee.last_walk(args, kwargs)
@@ -148,6 +159,12 @@ class Dispatched:
             return [(guard, run), *self.bindings.get(key, ())][:_MAX_GUARDS]
 
         uses = found.uses if is_exact else 1
+        # A shortcut would pass over the user's key, a limit's checks and the mode "lazy"'s clock.
+        is_bare = not (self.callee.options.key or described.allowed or found.count)
+        if type(found.bound) is GraphRun and is_bare:
+            # Once the shortcut has served its uses, a provisional plan must be looked at again.
+            unbind = functools.partial(self.bindings.pop, key if uses else None, None)
+            found.bound.share(self.bindings.shortcuts, (uses or math.inf) - 1, unbind)
         return found, self.bindings.bind(key, found.bound, uses, found.count, in_front)[0][1]
 
     def _run(self, run: Function, call: Invocation) -> Any:

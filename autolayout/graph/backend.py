@@ -14,21 +14,21 @@ from autolayout.engine.dispatcher import Resolution, resolve
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Decision
 from autolayout.engine.spec.context import context_signature
-from autolayout.errors import DeclinedError, PlanMissError, UnfitPlanError
 from autolayout.engine.spec.tensors import known_layout_in_spec
-from autolayout.graph.plain import Plain
-from autolayout.graph.runtime.binder import Binder, Binders
-from autolayout.graph.runtime.emission import sizes_of
-from autolayout.support.tables import BindingTable
-from autolayout.targets.shelf import Shelf
+from autolayout.errors import DeclinedError, PlanMissError, UnfitPlanError
 from autolayout.graph import gradients, nodes, once
 from autolayout.graph.call import GraphCall, hash_of
 from autolayout.graph.nodes import Graph, UnsupportedError
+from autolayout.graph.plain import Plain
 from autolayout.graph.reading.fusion import fuse
 from autolayout.graph.reading.reader import Reader
+from autolayout.graph.runtime.binder import Binder, Binders
 from autolayout.graph.runtime.bound import BoundGraph
+from autolayout.graph.runtime.emission import sizes_of
 from autolayout.operators.interception import covered
 from autolayout.settings import Settings, current
+from autolayout.support.tables import BindingTable
+from autolayout.targets.shelf import Shelf
 from autolayout.targets.weights import Policy, may_copy, refusals
 from autolayout.torch_api.cover import Cover, active, cover_of
 from autolayout.torch_api.dispatcher import onednn_enabled
@@ -39,8 +39,8 @@ from autolayout.torch_api.tensors import tensor_guard
 
 _MAX_BUCKETS = 512
 
-# By thread: what is told of each captured graph as it runs, of its plan and of its bucket.
-observers: dict[int, Callable[["Captured", Any, tuple[Any, ...], Any], None]] = {}
+# By thread: what is told of each captured graph as it runs, and of its plan.
+observers: dict[int, Callable[["Captured", Any, tuple[Any, ...]], None]] = {}
 
 
 def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Callable[..., Any]:
@@ -55,6 +55,10 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
         return covered(function, cover)(*args)
 
     return run
+
+
+def dispatched_backend(module: fx.GraphModule, examples: list[Any]) -> "Captured":
+    return Captured(module, examples, is_dispatched=True)
 
 
 @dataclass(eq=False)
@@ -139,7 +143,7 @@ class Captured:
             result = self.by_program(program, args, result)
         if observers and (observe := observers.get(threading.get_ident())):
             found = replace(bucket.found, bound=program) if bucket and bucket.found else None
-            observe(self, found, args, bucket)
+            observe(self, found, args)
         if result is not None:
             return result
         return self.after_decline(args, cover) if cover and program else plain(*args)
@@ -187,11 +191,18 @@ class Captured:
         """Whether no weight was being passed over when the plan was bound."""
         return bucket.policy.mode == "off" or bucket.steady == self._copied
 
+    def bucket_of(self, args: Sequence[Any], cover: Cover, settings: Settings) -> Bucket | None:
+        """If it is known."""
+        return self._buckets.get(self._key(args, cover, settings)) if self.graph else None
+
+    def _key(self, args: Sequence[Any], cover: Cover, settings: Settings) -> tuple[Any, ...]:
+        return settings, cover, context_signature(), onednn_enabled(), self.layouts(args)
+
     def _bound(
         self, args: tuple[Any, ...], cover: Cover, settings: Settings
     ) -> tuple[Bucket, BoundGraph | None, Any]:
         """Also returns the call's result, if the check of a new plan has computed that."""
-        key = settings, cover, context_signature(), onednn_enabled(), self.layouts(args)
+        key = self._key(args, cover, settings)
         steady = self.steady(args, policy := Policy.of(settings, cover.room))
         bucket = self._buckets.get(key)
         if bucket is not None and bucket.steady == steady and bucket.uses >= 1:

@@ -34,13 +34,13 @@ class GraphLog:
         if outer is not None:
             outer(last)
 
-    def _observe(self, outer: Any, captured: Captured, found: Any, args: Any, bucket: Any) -> None:
+    def _observe(self, outer: Any, captured: Captured, found: Any, args: tuple[Any, ...]) -> None:
         self.plans[captured] = found
         for node in captured.graph.nodes if captured.graph else ():
             if type(node.op) is nodes.Input and node.constant:
                 self.weights[storage_id(args[node.op.position])] = args[node.op.position]
         if outer is not None:
-            outer(captured, found, args, bucket)
+            outer(captured, found, args)
 
     def why_idle(self) -> str:
         reasons = [x.reason or x.broken_by for x in self.plans]
@@ -64,7 +64,9 @@ class GraphLog:
                 layers.append(f"a graph runs {how}, with tuned operators: {why}")
             else:
                 layers += _lines(captured.graph, found)
-        return {"layers": layers} | ({"graph breaks": breaks} if breaks else {})
+        unsaved = self.outcome and self.outcome.why_unsaved
+        found = {"layers": layers, "graph breaks": breaks, "not saved": unsaved}
+        return {name: value for name, value in found.items() if value or name == "layers"}
 
 
 def _lines(graph: nodes.Graph, found: Any) -> list[str]:

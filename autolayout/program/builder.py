@@ -180,7 +180,9 @@ class Builder:
             return emit(self, weight)
 
         def kept() -> Window:
-            self._packed.append(packed := self._packing(len(self.buffers), weight, key, emit, nbytes))
+            self._packed.append(
+                packed := self._packing(len(self.buffers), weight, key, emit, nbytes)
+            )
             return self.buffer(Role.PACKED, *packed.program.results)
 
         return self.shared.get((weight, key, Packed), kept)

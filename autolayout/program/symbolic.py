@@ -137,7 +137,11 @@ def _has_symbols(value: Any) -> bool:
 
 
 def _tape_in(value: Any) -> _Tape | None:
-    return value.tape if type(value) is Symbol else next(filter(None, map(_tape_in, _items(value))), None)
+    return (
+        value.tape
+        if type(value) is Symbol
+        else next(filter(None, map(_tape_in, _items(value))), None)
+    )
 
 
 def untraced(value: Any) -> Any:
@@ -168,18 +172,24 @@ def one_step(function: F) -> F:
             return function(*args)
         assert tape is not None
         given = ", ".join([tape.rebuild(x, by_value=True) for x in args])
-        return tape.symbols_for(function(*untraced(args)), tape.assign(f"{tape.text(step)}({given})"))
+        return tape.symbols_for(
+            function(*untraced(args)), tape.assign(f"{tape.text(step)}({given})")
+        )
 
     return step  # type: ignore[return-value]
 
 
 def largest(numbers: Sequence[Any]) -> Any:
     """Their maximum, without a guard."""
-    if len(distinct := {getattr(x, "name", x): x for x in numbers}) == 1 or not _has_symbols(numbers):
+    if len(distinct := {getattr(x, "name", x): x for x in numbers}) == 1 or not _has_symbols(
+        numbers
+    ):
         return max(distinct.values())
     tape, values = _tape_in(numbers), list(distinct.values())
     assert tape is not None
-    return Symbol(tape, max(untraced(values)), tape.assign(f"max({', '.join(map(tape.text, values))})"))
+    return Symbol(
+        tape, max(untraced(values)), tape.assign(f"max({', '.join(map(tape.text, values))})")
+    )
 
 
 def _operator(sign: str, compute: Callable[[Any, Any], Any], reflected: bool = False) -> Any:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import xxhash
 
+from autolayout.errors import summary
 from autolayout.program.call import Call, named
 from autolayout.settings import current
 from autolayout.support.interrupts import own
@@ -49,18 +50,21 @@ class Shelf:
             except own(Exception) as error:  # Such as a module that is gone.
                 logger.debug("%s does not load: %r", path.name, error)
 
-    def put(self, value: Any) -> bool:
-        """In a mode that stores, and unless it has a part that no other process would know."""
+    def put(self, value: Any) -> str | None:
+        """Returns why it is not kept, such as a part that no other process would know."""
         if not current().stores:
-            return False
+            return f'the mode is "{current().mode}"'
         try:
             data = pickled(value)
-        except own(pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as why:
-            logger.info("a graph is not saved: %s", why)
-            return False
+        except own(
+            pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError
+        ) as why:
+            return summary(why)
         path = kernel_folder(current().kernels).put_pickle(self._key(), data, _MAX_ITEMS)
-        self._taken.add(path.name if path else "")
-        return path is not None
+        if path is None:
+            return "the kernel folder cannot be written"
+        self._taken.add(path.name)
+        return None
 
     def _key(self) -> str:
         return checksum(ascii((_versions(), self._parts)).encode())

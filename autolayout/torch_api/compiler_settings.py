@@ -12,6 +12,8 @@ DYNAMO = {
     "use_recursive_dict_tags_for_guards": False,
     "rewrite_assert_with_torch_assert": False,  # Or an `assert` would raise `RuntimeError`.
     "replay_side_effects": True,
+    "record_runtime_overhead": False,
+    "enable_cpp_symbolic_shape_guards": False,
     "suppress_errors": False,
     "error_on_recompile": False,
     "recompile_limit": sys.maxsize,

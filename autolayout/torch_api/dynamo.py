@@ -2,12 +2,17 @@
 
 import contextlib
 import functools
+import gc
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from autolayout.torch_api.lookup import find
 
 
 def example_of(node: Any) -> Any:
@@ -81,6 +86,72 @@ def is_seedless_operator(name: str) -> bool:
 
 def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def is_dynamos_own(module_name: Any) -> bool:
+    return type(module_name) is str and module_name.startswith("torch._dynamo")
+
+
+def has_usual_stance() -> bool:
+    """Whether `torch.compiler.set_stance` lets captures run."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if (stance := getattr(frames, "_stance", None)) is None:
+        return True
+    is_usual = stance.backend is None and not stance.skip_guard_eval_unsafe
+    return is_usual and stance.stance in ("default", "eager_on_recompile")
+
+
+def overriding_setting() -> str | None:
+    """Why Dynamo would not call our callback now. It would raise, or capture in its own way."""
+    if not has_usual_stance():
+        return "torch.compiler.set_stance is in effect"
+    is_off = getattr(sys.modules.get("torch._dynamo.config"), "disable", False)
+    return "Dynamo is switched off" if is_off else None
+
+
+def unpatched(value: Any) -> Any:
+    """Methods of `nn.Module` have stand-ins while FX traces, and for good once Dynamo has."""
+    home = value.__globals__.get("__name__") if type(value) is FunctionType else None
+    if home == "torch.fx._symbolic_trace":
+        return unpatched(vars(value)["__wrapped__"]) if "__wrapped__" in vars(value) else value
+    if home == "torch._dynamo.mutation_guard" and value.__closure__:
+        return value.__closure__[0].cell_contents
+    return value
+
+
+def is_graph_name(name: str) -> bool:
+    """Whether a global of the code that Dynamo has written is a graph."""
+    return name.startswith("__compiled_fn")
+
+
+def is_resumption(name: str) -> bool:
+    """Whether it is what goes on after a graph break."""
+    return name.startswith("__resume_at")
+
+
+def _set_in_table(holder: Any, name: str, value: Any) -> None:
+    base: Any = threading.local if isinstance(holder, threading.local) else object
+    base.__getattribute__(holder, "__dict__")[name] = value
+
+
+# For the helpers that such code takes from Dynamo's modules.
+STAND_INS = {
+    "call_size": Tensor.size,
+    "call_stride": Tensor.stride,
+    "call_storage_offset": Tensor.storage_offset,
+    "object_new": object.__new__,
+    "dict_getitem": dict.__getitem__,
+    "list_getitem": list.__getitem__,
+    "object_setattr_ignore_descriptor": _set_in_table,
+}
+
+# A number that changes whenever a dict does.
+table_version: Callable[[dict[Any, Any]], int] = find("torch._C._dynamo.guards.dict_version")
+
+
+def table_behind(namespace: Any) -> dict[str, Any]:
+    """The dict that a class's read-only `__dict__` shows."""
+    return gc.get_referents(namespace)[0]
 
 
 def is_compiler_failure(error: BaseException) -> bool:

@@ -115,7 +115,8 @@ GRAPHS = Feature(
     "graphs are not tuned",
     {
         "torch._C": """_log_api_usage_once _dispatch_has_kernel _set_grad_enabled
-            _nn.pad _fft _linalg _special""",
+            _nn.pad _fft _linalg _special _dispatch_keys _dynamo.guards.dict_version
+            _dynamo.guards.GlobalStateGuard.check""",
         "torch.amp": "_enter_autocast _exit_autocast",
     },
     needs=OPERATORS,
@@ -130,7 +131,10 @@ CAPTURES = Feature(
         "torch._dynamo.eval_frame._stance": "stance backend skip_guard_eval_unsafe",
         "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError unimplemented",
         "torch._dynamo.guards": """install_guard GuardBuilder.ID_MATCH GuardBuilder.HASATTR
-            GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT GuardManagerWrapper().root.add_lambda_guard""",
+            GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT GuardManagerWrapper().root.add_lambda_guard
+            GuardBuilder.add_python_lambda_leaf_guard_to_root install_object_aliasing_guard
+            install_storage_overlapping_guard install_symbolic_shape_guard""",
+        "torch._C._dynamo.guards": "GuardManager RootGuardManager DictGuardManager dict_version",
         "torch._dynamo.source": "AttrSource DictGetItemSource GlobalSource is_constant_source",
         "torch._dynamo.symbolic_convert": """InstructionTranslatorBase.step is_stdlib _import_module
             InliningInstructionTranslator.get_globals_source_and_value""",

@@ -72,6 +72,10 @@ def interception() -> str | None:
     return None
 
 
+def is_forward_mode_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def in_backward() -> bool:
     """Whether this thread is inside a backward pass."""
     return _graph_task() != -1

@@ -9,11 +9,9 @@ import torch
 
 from autolayout.torch_api.lookup import find
 
+HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # From a module's `__dict__`: its submodules, parameters and buffers, and its four tables of hooks.
-module_tables = itemgetter(
-    *("_modules", "_parameters", "_buffers"),
-    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
-)
+module_tables = itemgetter("_modules", "_parameters", "_buffers", *HOOK_TABLES)
 
 
 def module_parts(
@@ -41,9 +39,11 @@ def module_with_parts(module: Any, submodules: list[Any], buffers: list[Any]) ->
 
 def global_module_hooks() -> list[Any]:
     """The hooks that run around every module."""
-    tables = vars(torch.nn.modules.module)
-    names = ("forward_pre", "forward", "backward_pre", "backward")
-    return [hook for name in names for hook in tables[f"_global_{name}_hooks"].values()]
+    return [hook for table in global_hook_tables() for hook in table.values()]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [vars(torch.nn.modules.module)[f"_global{name}"] for name in HOOK_TABLES]
 
 
 def scripted_code(value: Any) -> str:

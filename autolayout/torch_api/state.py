@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -40,3 +41,8 @@ def keeper_of_state() -> Callable[[], None]:
             gc.enable()
 
     return restore
+
+
+def torch_state_guard() -> Any:
+    """Its `check` tells whether the modes and the thread count are as now. It can be pickled."""
+    return torch._C._dynamo.guards.GlobalStateGuard()

@@ -83,15 +83,23 @@ def negative_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def tensor_guard(tensors: Sequence[Tensor], dims: Sequence[Any] = ()) -> Callable[..., bool]:
     """A fast test of whether other tensors are just like these, and all distinct.
 
     It compares the type, sizes, strides, dtype, device and `requires_grad`, and the dispatch keys,
     which tell the layout, lazy bits, names and inference mode. It does not keep the tensors.
     Given a nested tensor, it aborts the process.
+
+    `dims` may have the sizes and the strides of each, with None for those that may be anything.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes, strides = map(list, zip(*dims, strict=True)) if dims else (None, None)
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    """Its own, as bits."""
+    return torch._C._dispatch_keys(tensor).raw_repr()  # type: ignore[attr-defined]
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:

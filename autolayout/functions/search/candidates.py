@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +43,10 @@ from autolayout.torch_api.tensors import next_node_number
 
 # A larger result takes longer to compare than to make, so only a leader's is checked.
 _CHECKED_AT_ONCE_BYTES = 1 << 20
+# A short call shows its speed only once it has found its shortcut, and Python has adapted to that.
+_SHORT_SECONDS, _SETTLING_RUNS = 1e-3, 12
+
+Watch = Callable[[Callable[[], object]], object]
 
 
 @dataclass(eq=False)
@@ -100,10 +105,13 @@ class Candidates:
         self.plain, made = self._warm_up(plain, callee.function)
         self.reference = None if made is None else checker.reference(made)
 
-    def enter(self, draft: Draft) -> Candidate[Draft] | None:
-        """Warm a candidate up, check it, and time it once. None if it is out by then."""
+    def enter(self, draft: Draft, watch: Watch = lambda run: run()) -> Candidate[Draft] | None:
+        """Warm a candidate up, check it, and time it once. None if it is out by then.
+
+        `watch` is given the untimed first run of one that compiles or tunes.
+        """
         assert self.reference is not None
-        if not self._may_run(draft):
+        if not self._may_run(draft, watch):
             return None
         plain = tensors_in(self.reference.step.result)
         self.checker.sandbox.rewind()
@@ -125,14 +133,16 @@ class Candidates:
             if all(each.payload.is_checked or self._passes(each, None) for each in chosen):
                 return verdict
 
-    def _may_run(self, draft: Draft) -> bool:
+    def _may_run(self, draft: Draft, watch: Watch) -> bool:
         """Do what must come before a first timed run: compiling, tuning, or a rehearsal."""
         strategy, status = draft.strategy, Status.REJECTED
         fault = None
         try:
             if strategy.compiles or strategy.tunes:
                 with self.budget.paused():
-                    self.checker.step(draft.route.function)
+                    watch(lambda: self.checker.step(draft.route.function))
+                    for _ in range(_SETTLING_RUNS * (self.race.best_seconds() < _SHORT_SECONDS)):
+                        self.checker.step(draft.route.function)
             elif strategy.is_own:
                 fault = self._own_effect(draft.route.function)
             elif draft.recipe.draws_for or (

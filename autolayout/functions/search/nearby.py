@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from autolayout.engine.neighbours import FAR, NEAR, Nearby, Neighbour
+from autolayout.engine.neighbours import ANY_DISTANCE, FAR, NEAR, Nearby, Neighbour
 from autolayout.engine.plan import Choice, Decision, Skip, Status
 from autolayout.engine.recipes import parse_recipe
 from autolayout.errors import UnfitPlanError
@@ -41,10 +41,10 @@ def winners_of(decision: Decision | None) -> list[Choice]:
 
 
 def likely_winners(nearby: Nearby) -> list[Choice]:
-    """Those of a near bucket or, from a far one, `graph`: it chooses its layers for each size."""
+    """Those of a near bucket or, from any other, `graph`, whose gain hardly depends on sizes."""
     if guide := nearby.guide():
         return winners_of(guide)
-    return [x for x in winners_of(nearby.guide(FAR)) if x.strategy == graph.NAME]
+    return [x for x in winners_of(nearby.guide(ANY_DISTANCE)) if x.strategy == graph.NAME]
 
 
 def is_unguarded_graph(choice: Choice) -> bool:

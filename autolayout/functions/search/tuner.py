@@ -181,7 +181,12 @@ class Tuner:
         """
         is_graph = self._to_adopt is not None and self._to_adopt.name == graph.NAME
         was_checked = any(is_unguarded_graph(each.choice) for each in self._alike)
-        return is_graph and was_checked and not torch.is_grad_enabled() and not graph.obstacle()
+        return (
+            is_graph
+            and was_checked
+            and not torch.is_grad_enabled()
+            and not graph.obstacle(self._described)
+        )
 
     def _after_effect(self, findings: Findings, is_long: bool = False) -> Decision:
         is_long |= findings.has_long_operators
@@ -391,7 +396,7 @@ class Tuner:
         from autolayout.graph.log import GraphLog
 
         log, race = GraphLog(), self.candidates.race
-        candidate = log.record(lambda: self.candidates.enter(draft))
+        candidate = self.candidates.enter(draft, log.record)
         if candidate and not self._callee.options.names(graph.NAME):
             if not any(captured.has_work for captured in log.plans):
                 race.reject(candidate, log.why_idle())

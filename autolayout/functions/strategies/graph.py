@@ -1,29 +1,22 @@
 """The function as Dynamo captures it, with each of its graphs run by `autolayout.graph`."""
 
-from typing import TYPE_CHECKING, Any
-
 import torch
 
-from autolayout.capture.outcome import lost_in_fork, too_long
+from autolayout.capture.outcome import too_long
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.callee import CallSpec
-from autolayout.functions.options import Function
 from autolayout.functions.recipe import Recipe
+from autolayout.functions.runtime.captures import Captures, GraphRun, capturing_obstacle
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.support.dtypes import LAYER_DTYPES
 from autolayout.targets.lookup import on_host
-from autolayout.torch_api.features import CAPTURES, GRAPHS
+from autolayout.torch_api.features import GRAPHS
 from autolayout.torch_api.modes import any_autocast_enabled
-from autolayout.torch_api.modules import module_parts
-
-if TYPE_CHECKING:
-    from autolayout.capture.capture import Backend
 
 NAME = "graph"
 
-_WORTH_SECONDS = {"normal": 5e-4, "full": 1e-4}
 _WORTH_SECONDS_WITH_GRADIENTS = 0.02
 _CONVOLUTIONS = {"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose2d"}
 _PRODUCTS = {"mm", "addmm", "linear", "matmul"}
@@ -60,40 +53,27 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
         return "it has no layers to fuse"
     if found.operator_calls > _MAX_OPERATORS:
         return too_long(_MAX_OPERATORS)
-    worth = (
-        _WORTH_SECONDS_WITH_GRADIENTS if evidence.needs_grad else _WORTH_SECONDS[evidence.effort]
-    )
-    return "the call is too short to gain from a capture" if evidence.best_seconds < worth else None
+    is_short = evidence.needs_grad and evidence.best_seconds < _WORTH_SECONDS_WITH_GRADIENTS
+    return "the call is too short to gain from a capture" if is_short else None
 
 
-def obstacle() -> str | None:
-    """Why this process can run no graph, if so. It imports Dynamo."""
-    return lost_in_fork() or GRAPHS.obstacle() or CAPTURES.obstacle()
+def obstacle(described: CallSpec) -> str | None:
+    """Why this process can run no graph for a call. Without a saved one, it imports Dynamo."""
+    if reason := GRAPHS.obstacle():
+        return reason
+    return None if _captures(described).has_whole(described.call) else capturing_obstacle()
 
 
 def bind(described: CallSpec, recipe: Recipe) -> Route:
-    if reason := obstacle():
+    if reason := obstacle(described):
         raise UnfitPlanError(reason)
-    from autolayout.capture.capture import Capture, Terms
-    from autolayout.operators.interception import covered
-
-    modules = [module for root in described.arguments.modules for module in root.modules()]
-    has_hooks = any(module_parts(module)[3] for module in modules)
-    callee, key = described.callee, (NAME, compiled.source_of(described), has_hooks)
-    known = callee.captures
-    capture = known.get(key) or known.remember(key, Capture(callee.function, _backend(has_hooks)))
-    is_asked_for = callee.options.names(NAME)
-    terms = Terms(described.spec, None if is_asked_for else _MAX_OPERATORS)
-    run = covered(capture.bound(terms), operators.cover_for(described, is_asked_for))
-    return Route(run, any_order=True)
+    is_asked_for = described.callee.options.names(NAME)
+    cover = operators.cover_for(described, is_asked_for)
+    return Route(GraphRun(_captures(described), described.spec, cover), any_order=True)
 
 
-def _backend(has_hooks: bool) -> "Backend":
-    """A call's signature tells whether its modules have hooks, which spares half of the guards."""
-    from autolayout.capture.capture import ARGUMENTS
-    from autolayout.graph.backend import Captured
-
-    def backend(module: Any, examples: list[Any]) -> Function:
-        return Captured(module, examples, is_dispatched=True)
-
-    return backend
+def _captures(described: CallSpec) -> Captures:
+    callee = described.callee
+    limit = None if callee.options.names(NAME) else _MAX_OPERATORS
+    key, known = (described.spec.target, compiled.source_of(described), limit), callee.captures
+    return known.get(key) or known.remember(key, Captures(callee.function, key, limit))

@@ -82,7 +82,9 @@ class Binder:
         self._loaded: tuple[Kernel, ...] = ()
         self._credit = _FREE_TRACES * _FILLS_PER_TRACE
 
-    def ready(self, args: Sequence[Any], more: frozenset[Kernel] = frozenset()) -> BoundGraph | None:
+    def ready(
+        self, args: Sequence[Any], more: frozenset[Kernel] = frozenset()
+    ) -> BoundGraph | None:
         """With its kernels loaded, and `more`. None if these sizes have no program that fits.
 
         Raises `UnfitPlanError` if a kernel cannot be had.

@@ -30,11 +30,9 @@ from autolayout.program.windows import (
     dense,
     permuted,
     sliced,
-    viewed,
     with_ones,
 )
 from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES, widened
-from autolayout.support.interrupts import own
 from autolayout.support.strides import Order, order_of
 from autolayout.torch_api.tensors import storage_id
 

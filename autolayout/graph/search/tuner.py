@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autolayout.engine.neighbours import Nearby
+from autolayout.engine.neighbours import ANY_DISTANCE, Nearby
 from autolayout.engine.plan import NATIVE, Choice, Condition, Decision, Passing, Status, Trial
 from autolayout.engine.spec.containers import tensors_in
 from autolayout.engine.tuning.budget import Budget
@@ -43,7 +43,7 @@ _ROUNDING = 1e-3  # In norm.
 
 
 def decide(call: GraphCall, nearby: Nearby) -> Decision:
-    guide = nearby.guide()
+    guide = nearby.guide(ANY_DISTANCE)
     if guide is not None and guide.choice.strategy == NAME:
         with contextlib.suppress(UnfitPlanError):
             if _checked(call, guide.choice) is None:

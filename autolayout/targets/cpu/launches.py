@@ -19,14 +19,21 @@ from autolayout.errors import DeclinedError
 from autolayout.program.operations import Launch, Pieces, Row
 from autolayout.program.program import Program
 from autolayout.program.symbolic import Symbol
-from autolayout.support.lazy import lazy
-from autolayout.torch_api.libraries import thread_pool
 from autolayout.program.windows import Window
+from autolayout.support.lazy import lazy
 from autolayout.support.strides import span
 from autolayout.targets.cpu.kernels import toolchain
-from autolayout.targets.cpu.kernels.sequence import PiecesKernel, Sequencer, address_of, packed, table, with_pool
+from autolayout.targets.cpu.kernels.sequence import (
+    PiecesKernel,
+    Sequencer,
+    address_of,
+    packed,
+    table,
+    with_pool,
+)
 from autolayout.targets.cpu.kernels.toolchain import Kernel
 from autolayout.targets.target import Action, Slots
+from autolayout.torch_api.libraries import thread_pool
 from autolayout.torch_api.tensors import address_to_read, is_zero_without_memory
 
 

@@ -84,7 +84,9 @@ def _convolution(builder: Builder, layer: Layer, dtype: torch.dtype) -> Window:
 
     # oneDNN packs for the sizes that it is told, and repacks in every call that needs another form.
     key = "onednn", str(settings), tuple(size.bit_length() for size in x.shape)
-    packed = _kept(builder, weight, dtype, key, named(_pack_for_convolution, untraced(x.shape), settings))
+    packed = _kept(
+        builder, weight, dtype, key, named(_pack_for_convolution, untraced(x.shape), settings)
+    )
     bias = layer.bias and builder.laid_out(layer.bias, (0,), dtype)
     shape = [size for dim, size in enumerate(layer.shape) if dim != 2 or not flat]
     like = dense(shape, x.dtype, order)

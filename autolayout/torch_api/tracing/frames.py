@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -96,15 +96,6 @@ def compiled_by(
     return context(entry)
 
 
-def overriding_setting() -> str | None:
-    """Why Dynamo would not call our callback now. It would raise, or capture in its own way."""
-    stance = torch._dynamo.eval_frame._stance
-    is_usual = stance.backend is None and not stance.skip_guard_eval_unsafe
-    if not is_usual or stance.stance not in ("default", "eager_on_recompile"):
-        return "torch.compiler.set_stance is in effect"
-    return "Dynamo is switched off" if config.disable else None
-
-
 def plain_this_time() -> Any:
     """Has a frame, and all that it calls, run as it is. The next call of its code asks again."""
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
@@ -119,6 +110,11 @@ def is_never_traced(frame: Any) -> bool:
 def has_code(converted: Any) -> bool:
     """Whether a frame was captured. Else Dynamo has decided to leave its code alone."""
     return converted.guarded_code is not None
+
+
+def code_of(converted: Any) -> CodeType:
+    """What runs in the place of a frame that was captured."""
+    return converted.guarded_code.code
 
 
 def fixed_sizes() -> dict[str, int]:
@@ -146,18 +142,14 @@ def is_compiled_by_user(value: Any) -> bool:
     return issubclass(type(value), torch._dynamo.OptimizedModule)
 
 
-def unpatched(value: Any) -> Any:
-    """While any thread traces with FX, two methods of `nn.Module` have stand-ins."""
-    is_patch = type(value) is FunctionType and value.__globals__ is vars(_symbolic_trace)
-    return vars(value).get("__wrapped__", value) if is_patch else value
-
-
 def tracing_lock() -> contextlib.AbstractContextManager[Any]:
     """No other thread traces while this is held. It is reentrant."""
     return convert_frame.compile_lock
 
 
-def traced(convert: Callable[[], T], listener: Listener, any_size: bool) -> T:
+def traced(
+    convert: Callable[[], T], listener: Listener, any_size: bool, more: Iterable[Place] = ()
+) -> T:
     """Trace a frame. With `any_size`, sizes that are equal now are not taken to be so always."""
     shapes = {"use_duck_shape": False} if any_size else {}
     with (
@@ -167,7 +159,7 @@ def traced(convert: Callable[[], T], listener: Listener, any_size: bool) -> T:
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
-        return with_hooks([*hooks, _sizes(listener), _lookups()], convert)
+        return with_hooks([*hooks, _sizes(listener), _lookups(), *more], convert)
 
 
 def _reports(listener: Listener) -> Iterator[Place]:

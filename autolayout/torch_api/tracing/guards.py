@@ -7,11 +7,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from autolayout.support.interrupts import suppress
+from autolayout.torch_api.tracing.aspects import attribute_names, has_defaults, zeros_in
 from autolayout.torch_api.tracing.hooks import Place, before, break_graph
 
 with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off.
@@ -40,26 +41,27 @@ def _add(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
     manager.add_lambda_guard(holds, [description], *[None] * takes_stack)
 
 
+class Alike(NamedTuple):
+    """A guard that this function gives for a value what it gave."""
+
+    aspect: Callable[[Any], Any]
+    now: Any
+
+    def __call__(self, value: Any) -> bool:
+        return self.aspect(value) == self.now
+
+
 def _same(aspect: Callable[[Any], Any]) -> Callable[[Any, Any], None]:
     """What makes a guard that this function gives for a value what it gives now."""
 
     def create(guards: Any, guard: Any) -> None:
         now = aspect(guards.get(guard.originating_source))
-        _add(guards.get_guard_manager(guard), lambda x: aspect(x) == now, f"{guard.name} is alike")
+        _add(guards.get_guard_manager(guard), Alike(aspect, now), f"{guard.name} is alike")
 
     return create
 
 
-def _zeros_in(value: Any) -> list[str]:
-    """With their signs, which Dynamo's `==` misses. It takes a tuple of numbers as a whole."""
-    if type(value) is tuple:
-        return [zero for item in value for zero in _zeros_in(item)]
-    return [repr(value)] if type(value) is float and value == 0 else []
-
-
-_same_zeros = _same(_zeros_in)
-_same_attributes = _same(lambda x: tuple(getattr(x, "__dict__", ())))
-_same_truth = _same(lambda x: type(x) is defaultdict and bool(x))
+_same_zeros, _same_attributes, _same_truth = map(_same, (zeros_in, attribute_names, has_defaults))
 
 
 def more_guards() -> Iterator[Place]:
@@ -72,7 +74,7 @@ def guard_value(building: Any, value: Any) -> None:
     """For each value that the trace reads from a source."""
     if is_constant_source(building.source):
         return
-    if _zeros_in(value):
+    if zeros_in(value):
         building.install_guards(_same_zeros)
     elif type(value) is defaultdict:
         building.install_guards(_same_truth)
