@@ -194,7 +194,7 @@ class Capture:
             opens_sides = self._wholes is not None and any(
                 map(self._wholes.has_other_shapes, shapes)
             )
-            call.trace = Trace(call.terms.limit, opened, opens_sides)
+            call.trace = Trace(call.terms.limit, opened, opens_sides, self._wholes is not None)
         trace = call.trace
         state, start, call.fixed_sizes = trace.begin(), time.perf_counter(), {}
         call.graphs, tree = [], Tree() if self._wholes and frame.f_code is self._code else None

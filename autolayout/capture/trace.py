@@ -3,12 +3,16 @@
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autolayout.capture.outcome import too_long
 from autolayout.capture.saved_state import installed
 from autolayout.capture.state import State
-from autolayout.torch_api.tracing.frames import Caller, is_compiled_by_user
+from autolayout.layers.recurrence import CELLS, STACKS, recurrent
+from autolayout.torch_api.modes import any_autocast_enabled
+from autolayout.torch_api.tracing.frames import Caller, as_one_node, is_compiled_by_user
+from autolayout.torch_api.tracing.hooks import break_graph
 
 # These only hand on the question whether code is being compiled.
 _MESSENGERS = {
@@ -54,7 +58,14 @@ class RefusedError(Exception):
 class Trace:
     """Listens to the traces of one call. Together they may have `limit` operators, if given."""
 
-    def __init__(self, limit: int | None, arguments: list[Tensor], opens_sides: bool) -> None:
+    def __init__(
+        self, limit: int | None, arguments: list[Tensor], opens_sides: bool, has_recurrences: bool
+    ) -> None:
+        """With `has_recurrences`, the backend knows `layers.recurrence.recurrent`."""
+        has_recurrences &= not torch.is_grad_enabled()
+        self.replaced = [*STACKS, *CELLS] * has_recurrences
+        if has_recurrences:
+            as_one_node(recurrent)
         self.refusal: str | None = None
         self.state = State()
         self._limit, self._opens_sides = limit, opens_sides
@@ -106,6 +117,17 @@ class Trace:
         if self._has_compiled_part:
             self._refuse("it asks whether it is being compiled, and a part of it is")
         return False
+
+    def stand_in(self, function: Any, constants: list[Any]) -> Any:
+        """Dynamo traces a cell by itself too. It would unroll a stack over its time steps."""
+        is_usual = bool(constants) and not (torch.is_grad_enabled() or any_autocast_enabled())
+        if function in CELLS:
+            return CELLS[function] if is_usual and len(constants) == 6 else None
+        if is_usual and len(constants) == 9 and ... not in constants[3:]:  # Else it is packed.
+            layers, dropout, is_training = constants[4:7]
+            if not (is_training and dropout and layers > 1):
+                return STACKS[function]
+        break_graph("A recurrent layer with packed sequences, dropout, autocast or gradients")
 
     def may_skip(self, function: Any) -> bool:
         home = f"{getattr(function, '__module__', '')}."

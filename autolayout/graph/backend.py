@@ -107,7 +107,7 @@ class Captured:
             return
         fuse(graph)
         self.graph, self._source = graph, hash_of(graph)
-        self.has_work = bool(graph.layers())
+        self.has_work = graph.has_work()
         inputs = [node for node in graph.nodes if type(node.op) is nodes.Input]
         self._varying = {x.op.position: x.form for x in inputs if x.form and not x.constant}
         copied = [x.inputs[1] for x in graph.layers()] + [

@@ -84,5 +84,7 @@ def _lines(graph: nodes.Graph, found: Any) -> list[str]:
             parts.append(f"{choice.plain_nanoseconds / max(choice.nanoseconds, 1):.2f}x")
         shape = "x".join(map(str, node.inputs[1].form.shape))
         lines.append(f"{' + '.join(node.fused)}, {shape}: {', '.join(parts)}")
+    how = "recurrence" if parse_recipe(Recipe, found.decision.choice).compiled else BY_TORCH
+    lines += [f"{x.fused[0]}: {how}" for x in graph.nodes if type(x.op) is nodes.Recurrent]
     others = sorted({x.fused[0] for x in graph.nodes if type(x.op) is nodes.Opaque and x.fused})
     return lines + [f"left to torch: {', '.join(others)}"] * bool(others)

@@ -157,6 +157,23 @@ class Bilinear:
 
 
 @dataclass(frozen=True)
+class Recurrent:
+    """Its inputs are x, the states, and two weights and two biases for each layer and direction."""
+
+    kind: str
+    states: int
+    directions: int
+    is_batch_first: bool
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the results of its input."""
+
+    at: int
+
+
+@dataclass(frozen=True)
 class Join:
     dim: int
 
@@ -209,6 +226,10 @@ class Graph:
 
     def layers(self) -> list[Node]:
         return [node for node in self.nodes if type(node.op) is Layer]
+
+    def has_work(self) -> bool:
+        """Whether it has what is worth a capture."""
+        return any(type(node.op) in (Layer, Recurrent) for node in self.nodes)
 
     def users(self) -> dict[Node, list[Node | None]]:
         """None stands for the caller."""

@@ -20,6 +20,7 @@ from autolayout.graph.nodes import Graph, Opaque
 from autolayout.graph.plain import Plain
 from autolayout.graph.reading.reader import is_torchs
 from autolayout.graph.reading.writes import name_of, written_by
+from autolayout.layers.recurrence import recurrent
 from autolayout.program.call import Call, named
 from autolayout.support.interrupts import finishing
 from autolayout.torch_api.dynamo import is_seedless_operator, is_usage_log
@@ -80,6 +81,8 @@ def restrict(module: fx.GraphModule, graph: Graph) -> Plain | None:
 
 def _is_repeatable(node: fx.Node) -> bool:
     if getattr(node.target, "__module__", None) in _PYTHONS or is_usage_log(node.target):
+        return True
+    if node.target is recurrent:  # One with a dropout is not captured.
         return True
     return is_torchs(node) and (
         name_of(node) in _DRAW_NOTHING or is_seedless_operator(name_of(node))

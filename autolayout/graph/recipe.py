@@ -18,7 +18,13 @@ BY_TORCH, AS_CAPTURED = "torch", "captured"
 _Half = Literal["", "bfloat16", "float16"]
 
 # The kinds of node that have one kernel for all sizes.
-SOURCES = {nodes.Bilinear: "bilinear", nodes.Chain: "chain", nodes.Norm: "norm", nodes.Pool: "pool"}
+SOURCES = {
+    nodes.Bilinear: "bilinear",
+    nodes.Chain: "chain",
+    nodes.Norm: "norm",
+    nodes.Pool: "pool",
+    nodes.Recurrent: "recurrence",
+}
 
 
 @dataclass(frozen=True)

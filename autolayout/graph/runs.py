@@ -23,21 +23,25 @@ def writes_parts(method: str) -> bool:
 
 def runs_of(graph: Graph, sizes: Sizes, able: Collection[Node]) -> dict[Node, list[Node]]:
     """The run of each layer that is in one. The largest values are the first to be kept cached."""
-    floats = {
-        node: math.prod(sizes.values(node.form.shape))
-        for node in able
-        if node.op.settings and not node.op.settings["transposed"] and node.form
+    members = [x for x in able if x.op.settings and not x.op.settings["transposed"] and x.form]
+    users, is_member = graph.users() if members else {}, set(members).__contains__
+    followers = {
+        node: user
+        for node in members
+        if len(users[node]) == 1 and is_member(user := users[node][0]) and user is not None
+        if [x is node for x in user.inputs] == [1, 0, 0, 0] and _may_join([node, user])
     }
+    floats = {node: math.prod(sizes.values(node.shape)) for node in followers}
     large = [node for node in floats if floats[node] > 1.5 * band_floats()]
     runs: dict[Node, list[Node]] = {}
-    users = graph.users() if large else {}
     for node in sorted(large, key=floats.__getitem__, reverse=True):
-        user, *others = users[node]
-        if user not in floats or others or [x is node for x in user.inputs] != [1, 0, 0, 0]:
-            continue
-        run = runs.get(node, [node]) + runs.get(user, [user])
-        weights = [x.inputs[1].form.shape for x in run]
-        overlaps = sum(len(shape) > 3 and shape[-2] > 1 for shape in weights[1:])
-        if overlaps <= 1 and sum(map(math.prod, weights)) <= HOST.cached_floats():
+        run = runs.get(node, [node]) + runs.get(followers[node], [followers[node]])
+        if _may_join(run):
             runs.update(dict.fromkeys(run, run))
     return runs
+
+
+def _may_join(run: list[Node]) -> bool:
+    weights = [x.inputs[1].shape for x in run]
+    overlaps = sum(len(shape) > 3 and shape[-2] > 1 for shape in weights[1:])
+    return overlaps <= 1 and sum(map(math.prod, weights)) <= HOST.cached_floats()

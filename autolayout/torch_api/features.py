@@ -127,7 +127,9 @@ CAPTURES = Feature(
         "torch._dynamo": """optimize OptimizedModule trace_rules.check
             convert_frame.compile_lock convert_frame.preserve_global_state
             output_graph.OutputGraph.remove_node output_graph.SubgraphTracer.create_proxy""",
-        "torch._dynamo.config": " ".join(["patch", "disable", *compiler_settings.DYNAMO]),
+        "torch._dynamo.config": " ".join(
+            ["patch", "disable", "allow_rnn", *compiler_settings.DYNAMO]
+        ),
         "torch._dynamo.eval_frame._stance": "stance backend skip_guard_eval_unsafe",
         "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError unimplemented",
         "torch._dynamo.guards": """install_guard GuardBuilder.ID_MATCH GuardBuilder.HASATTR
@@ -137,6 +139,7 @@ CAPTURES = Feature(
         "torch._C._dynamo.guards": "GuardManager RootGuardManager DictGuardManager dict_version",
         "torch._dynamo.source": "AttrSource DictGetItemSource GlobalSource is_constant_source",
         "torch._dynamo.symbolic_convert": """InstructionTranslatorBase.step is_stdlib _import_module
+            InstructionTranslatorBase.inline_user_function_return
             InliningInstructionTranslator.get_globals_source_and_value""",
         "torch._dynamo.types": """FrameAction.SKIP FrameExecStrategy
             ConvertFrameReturn().guarded_code ConvertFrameReturn().apply_to_code""",

@@ -14,11 +14,12 @@ import autolayout
 from autolayout.contraction.search import allowance
 from autolayout.engine.neighbours import NEAR, Neighbour
 from autolayout.engine.plan import Cause, Skip
-from autolayout.engine.tuning.timing import Timing
+from autolayout.functions.call import FunctionCall
 from autolayout.functions.runtime.guard import Route
-from autolayout.functions.strategies import STRATEGIES, graph
+from autolayout.functions.strategies import STRATEGIES
 from autolayout.graph.log import GraphLog
 from autolayout.graph.runtime.bound import BoundGraph
+from autolayout.graph.search.layer_times import LayerTimes
 from autolayout.targets.cpu.kernels import toolchain
 from tests.contraction.like_torch import assert_like_torch
 from tests.marks import needs_compiler
@@ -143,15 +144,12 @@ def spoil_operators(monkeypatch):
     monkeypatch.setitem(STRATEGIES, "operators", replace(STRATEGIES["operators"], bind=bind))
 
 
-@pytest.mark.parametrize(
-    ("winner", "sizes"), [("graph", (4, 256, 512)), ("operators", (256, 1024, 2048))]
-)
 @torch.no_grad()
-def test_a_winner_that_tunes_itself_is_adopted_only_within_its_reach(winner, sizes, prefer):
-    prefer(winner)
+def test_operators_are_adopted_only_within_their_reach(prefer):
+    prefer(winner := "operators")
     autolayout.configure(effort="quick")
     fast = autolayout.dispatch(model := network(), strategies=["native", winner])
-    searched, near, far = (explained(fast, model, rows) for rows in sizes)
+    searched, near, far = (explained(fast, model, rows) for rows in (256, 1024, 2048))
     assert {x.winner for x in (searched, near, far)} == {winner}
     assert (searched.cause, near.cause, far.cause) == (None, Cause.ADOPTED, None)
     assert (tried(near), tried(far)) == (set(), {winner}) and "not timed" in near.reason
@@ -173,7 +171,7 @@ def test_a_wrong_winner_is_not_adopted(winner, spoil, sizes, prefer, monkeypatch
     assert [row["status"] for row in wrong.rows() if row["strategy"] == winner] == ["rejected"]
 
 
-@pytest.mark.parametrize("rows", [8, 128])  # The graph's own plan is adopted, or searched for.
+@pytest.mark.parametrize("rows", [8, 128])
 @torch.no_grad()
 def test_a_wrong_program_in_an_adopted_graph_never_makes_a_call(rows, prefer, monkeypatch):
     prefer("graph")
@@ -203,16 +201,17 @@ def test_a_function_that_has_an_effect_only_in_a_near_bucket_has_it_once(prefer)
 
 
 @torch.no_grad()
-def test_where_a_graph_has_won_a_far_bucket_tries_nothing_else(prefer, shared_kernels, monkeypatch):
-    monkeypatch.setitem(graph._WORTH_SECONDS, "normal", 0.0)
+def test_no_bucket_of_a_graph_waits_for_a_search(prefer, shared_kernels, monkeypatch):
+    """Nor does the cap on a function's tunings end that."""
+    prefer("graph")
+    monkeypatch.setattr(FunctionCall, "max_tunings", 3)
     fast = autolayout.dispatch(model := network())
-    with monkeypatch.context() as patch:  # Its end takes the preference back.
-        patch.setattr(Timing, "run_seconds", Timing.run_seconds)
-        prefer("graph")
-        assert explained(fast, model, 8).winner == "graph"
-    prefer("native")
-    far = explained(fast, model, 1024)
-    assert (far.winner, tried(far)) == ("native", {"graph"})
+    assert explained(fast, model, 2).winner == "graph"
+    monkeypatch.setattr(LayerTimes, "options", mock.Mock(side_effect=AssertionError("a search")))
+    for rows in (4096, 8, 16, 64, 256, 1024):
+        report = explained(fast, model, rows)
+        assert (report.winner, report.cause, tried(report)) == ("graph", Cause.ADOPTED, set())
+        assert "as captured" not in str(report.details["layers"])
 
 
 @pytest.mark.parametrize("is_spoilt", [False, True])

@@ -1,6 +1,7 @@
 """The function as Dynamo captures it, with each of its graphs run by `autolayout.graph`."""
 
 import torch
+from torch import nn
 
 from autolayout.capture.outcome import too_long
 from autolayout.errors import UnfitPlanError
@@ -10,6 +11,7 @@ from autolayout.functions.runtime.captures import Captures, GraphRun, capturing_
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
+from autolayout.layers.recurrence import GATES
 from autolayout.support.dtypes import LAYER_DTYPES
 from autolayout.targets.lookup import on_host
 from autolayout.torch_api.features import GRAPHS
@@ -19,7 +21,8 @@ NAME = "graph"
 
 _WORTH_SECONDS_WITH_GRADIENTS = 0.02
 _CONVOLUTIONS = {"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose2d"}
-_PRODUCTS = {"mm", "addmm", "linear", "matmul"}
+_PRODUCTS = {"mm", "addmm", "linear", "matmul", "mkldnn_rnn_layer", *GATES}
+_PRODUCTS |= {f"{kind}_cell" for kind in GATES}
 # Of a capture that nobody has asked for. Each takes some milliseconds to trace.
 _MAX_OPERATORS = 4000
 
@@ -49,9 +52,12 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
         return "with gradients, it is for float32"
     has_weights = described.arguments.modules or described.callee.code_facts.has_parameters
     layers = _CONVOLUTIONS if evidence.needs_grad else _CONVOLUTIONS | _PRODUCTS
-    if not (has_weights and found.operators & layers) or len(found.operators) < 2:
+    modules = (x for root in described.arguments.modules for x in root.modules())
+    is_recurrent = not evidence.needs_grad and any(isinstance(x, nn.RNNBase) for x in modules)
+    if not (has_weights and found.operators & layers) or len(found.operators) + is_recurrent < 2:
         return "it has no layers to fuse"
-    if found.operator_calls > _MAX_OPERATORS:
+    # The plain call of a recurrent layer has a dozen operators for each time step.
+    if found.operator_calls > _MAX_OPERATORS and not is_recurrent:
         return too_long(_MAX_OPERATORS)
     is_short = evidence.needs_grad and evidence.best_seconds < _WORTH_SECONDS_WITH_GRADIENTS
     return "the call is too short to gain from a capture" if is_short else None

@@ -15,7 +15,7 @@ from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.graph import nodes
 from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Graph, Node, Opaque, UnsupportedError
-from autolayout.graph.reading import constants
+from autolayout.graph.reading import constants, recognisers
 from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.precision import Autocast, widening_of
 from autolayout.graph.reading.recognisers import RECOGNISERS
@@ -27,6 +27,7 @@ from autolayout.graph.reading.writes import (
     written_by,
 )
 from autolayout.graph.sizes import Form, Open, is_number, number_of
+from autolayout.layers.recurrence import recurrent
 from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES
 from autolayout.support.interrupts import own
 from autolayout.targets.lookup import on_host
@@ -195,6 +196,8 @@ class Reader:
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         form = Form.of(example) if isinstance(example, Tensor) else None
         plain = _plain(node, args, kwargs, form, self._autocast.dtype)
+        if found := self._recurrent(node, args, plain):
+            return self._add(found)
         if self._aliases.is_owned(node):
             plain.op = replace(plain.op, layout=self._aliases.role(node))
             plain.op = replace(
@@ -221,6 +224,18 @@ class Reader:
         ):
             plain.op = replace(plain.op, layout="any")
         return self._add(_recognised(plain_name(node), args, kwargs, plain) or plain)
+
+    def _recurrent(self, node: fx.Node, args: Any, plain: Node) -> Node | None:
+        """A stack of recurrent layers, or one of its results. Only their clones read those."""
+        if (
+            node.target is operator.getitem
+            and type(getattr(args[0], "op", None)) is nodes.Recurrent
+        ):
+            return Node(node.name, nodes.Part(args[1]), [args[0]], plain.form, plain=plain)
+        if node.target is recurrent and not self._aliases.is_owned(node):
+            found = recognisers.recurrent(*args)
+            return found and Node(node.name, *found, None, plain=plain, fused=[args[0]])
+        return None
 
     def _view(self, node: fx.Node, plain: Node) -> Node | None:
         """Since no value is written to, a copy is as good as a view."""
@@ -276,7 +291,7 @@ def _cast(plain: Node) -> Node | None:
 def _is_understood(node: fx.Node) -> bool:
     """Others, such as an `autograd.Function`, may write to anything."""
     home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-    is_own = home in ("torch", "_operator", "math", "builtins")
+    is_own = home in ("torch", "_operator", "math", "builtins") or node.target is recurrent
     is_higher = "higher_order" in type(node.target).__module__ or "HigherOrder" in str(
         type(node.target).__mro__
     )

@@ -16,6 +16,7 @@ from autolayout.graph.nodes import Node
 from autolayout.graph.reading.constants import combined
 from autolayout.graph.sizes import Form
 from autolayout.layers.chain import BINARY, MAX_INPUTS, UNARY, Step
+from autolayout.layers.recurrence import GATES
 from autolayout.program.call import named
 
 Found = tuple[Any, list[Any]] | None
@@ -290,6 +291,26 @@ def _pad(
     given = tuple(zip(pad[::2], pad[1::2], strict=True))[::-1]
     margins = ((0, 0),) * (len(out.shape) - len(given)) + given
     return (nodes.Pad(margins), [input]) if mode == "constant" and value in (None, 0) else None
+
+
+def recurrent(
+    kind: str, x: Node, states: Sequence[Node], weights: Sequence[Node], *settings: Any
+) -> Found:
+    """For `layers.recurrence.recurrent`. Torch is left to refuse sizes that do not match."""
+    has_biases, layers, _, _, is_bidirectional, is_batch_first = settings
+    directions, units = 1 + is_bidirectional, states[0].shape[-1]
+    if len(x.shape) != 3 or type(units) is not int:
+        return None
+    rows, wanted = GATES[kind] * units, []
+    for depth in [x.shape[2], *[directions * units] * (layers - 1)]:
+        wanted += [(rows, depth), (rows, units), *[(rows,)] * 2 * has_biases] * directions
+    wanted += [(layers * directions, x.shape[not is_batch_first], units)] * len(states)
+    given = [*weights, *states]
+    if [y.shape for y in given] != wanted or any(y.dtype != torch.float32 for y in (x, *given)):
+        return None
+    pairs = zip(weights[::2], weights[1::2], strict=True)
+    listed = weights if has_biases else [y for pair in pairs for y in (*pair, None, None)]
+    return nodes.Recurrent(kind, len(states), directions, is_batch_first), [x, *states, *listed]
 
 
 def _chain(*steps: tuple[Any, ...]) -> Found:

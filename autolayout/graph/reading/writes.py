@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_arg
 
 from autolayout.engine.spec.containers import tensors_in
+from autolayout.layers.recurrence import recurrent
 from autolayout.support.interrupts import own
 from autolayout.torch_api.dynamo import example_of, is_registered_operator
 from autolayout.torch_api.schemas import aten_operator, overloads_of, parameters_of
@@ -76,6 +77,8 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 def _written(node: fx.Node) -> list[Any]:
     name, target = name_of(node), node.target
+    if target is recurrent:
+        return []
     is_pythons = target is getattr or getattr(operator, name, None) is target
     if is_pythons or node.op == "call_method" or getattr(torch, name, None) is target:
         # `operator.and_` is `and` and `__iadd__` is `iadd`, but the method `add_` is not `add`.

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from autolayout.graph import runs
 from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.recipe import Recipe
 from autolayout.graph.runtime.bound import BoundGraph
@@ -60,7 +61,7 @@ def _surroundings() -> tuple[Hashable, ...]:
     """What else an emission depends on."""
     halves = map(HOST.has_half_units, (torch.bfloat16, torch.float16))
     capability = torch.backends.cpu.get_cpu_capability()
-    return torch.get_num_threads(), onednn_enabled(), capability, *halves
+    return torch.get_num_threads(), runs.band_floats(), onednn_enabled(), capability, *halves
 
 
 class Binder:

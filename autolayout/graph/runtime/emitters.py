@@ -15,6 +15,7 @@ from autolayout.graph.affine import Affine
 from autolayout.graph.formulas import Literal
 from autolayout.graph.nodes import Node, Widening
 from autolayout.graph.reading.precision import may_overflow, steps_of
+from autolayout.graph.runtime import recurrence
 from autolayout.graph.runtime.builder import GraphBuilder, conforming
 from autolayout.graph.runtime.views import view_of
 from autolayout.layers.chain import Chain
@@ -250,6 +251,11 @@ def _bilinear(builder: GraphBuilder, node: Node) -> Window:
     return builder.target.emit(builder, bilinear) or _by_torch(builder, node, "any")
 
 
+def _part(builder: GraphBuilder, node: Node) -> Window:
+    whole = builder.windows[node.inputs[0]]
+    return whole[node.op.at] if type(whole) is list else _by_torch(builder, node)
+
+
 def _join(builder: GraphBuilder, node: Node) -> Window:
     dtype = torch.float32 if _is_wide(builder, node) else builder.captured(node.form).dtype
     out = builder.new(builder.shape(node), dtype, _following(builder, node))
@@ -260,7 +266,7 @@ def _join(builder: GraphBuilder, node: Node) -> Window:
     return out
 
 
-EMITTERS: dict[type, Callable[[GraphBuilder, Node], Window]] = {
+EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
     Affine: lambda builder, node: builder.windows[node.inputs[-1]],  # Its layer reads its inputs.
     nodes.Folded: _folded,
     nodes.Siblings: _siblings,
@@ -276,5 +282,9 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Window]] = {
     nodes.Pool: _pool,
     nodes.Bilinear: _bilinear,
     nodes.Join: _join,
+    nodes.Recurrent: lambda builder, node: (
+        recurrence.emit(builder, node) or _by_torch(builder, node)
+    ),
+    nodes.Part: _part,
     nodes.Pad: lambda builder, node: _by_torch(builder, node, "any"),
 }

@@ -49,7 +49,7 @@ def result_sizes(values: Values) -> tuple[int, ...]:
             sizes.append((size - 1) * stride - 2 * padding + reach + extra)
         else:
             sizes.append((size + 2 * padding - reach) // stride + 1)
-    if not 1 <= len(sizes) <= 3 or min(sizes) < 1:
+    if not 1 <= len(sizes) <= 3 or any(size < 1 for size in sizes):
         raise ValueError("the result would be empty")
     return tuple(sizes)
 

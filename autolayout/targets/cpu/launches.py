@@ -42,7 +42,7 @@ def in_turn(launches: Sequence[Launch], program: Program) -> Action:
     return _launcher(Sequencer(), *_table(launches, program))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Form:
     """A table for the sequencer, without its addresses and the numbers that depend on sizes."""
 

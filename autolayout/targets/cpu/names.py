@@ -21,6 +21,7 @@ from autolayout.targets.cpu.routines import (
     pairs,
     panels,
     pool,
+    recurrence,
     winograd,
 )
 from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, tiled
@@ -28,7 +29,9 @@ from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, til
 # Its source, the columns that its tile is for, its size, and the 16-bit dtypes `From` and `To`.
 Name = tuple[str, int, int, str, str]
 
-_PLAIN = {x.SOURCE.name: x.SOURCE for x in (bilinear, chain, copy, depthwise, norm, pool)}
+_PLAIN = {
+    x.SOURCE.name: x.SOURCE for x in (bilinear, chain, copy, depthwise, norm, pool, recurrence)
+}
 _TILED = {x.name: x for x in (attention.SOURCE, panels.SOURCE, winograd.SOURCE, winograd.WEIGHTS)}
 _IN_PAIRS = in_place.SOURCE.name, panels.SOURCE.name  # If their size is 2.
 _DTYPES = {"": None, "bfloat16": torch.bfloat16, "float16": torch.float16}

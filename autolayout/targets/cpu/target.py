@@ -14,6 +14,7 @@ from autolayout.layers.across import Across
 from autolayout.layers.chain import Chain
 from autolayout.layers.convolution import Layer, WeightGradient
 from autolayout.layers.lowering import Lowering, kernel
+from autolayout.layers.recurrence import Recurrence
 from autolayout.layers.resampling import Bilinear, Pool
 from autolayout.layers.steps.builder import Step
 from autolayout.layers.transformers import Attention, Norm
@@ -37,6 +38,7 @@ from autolayout.targets.cpu.routines import (
     norm,
     panels,
     pool,
+    recurrence,
     winograd,
 )
 from autolayout.targets.cpu.routines.geometry import cached_floats
@@ -90,6 +92,7 @@ class Cpu(Target):
         Chain: {"chain": kernel(lambda layer: True, chain.emit)},
         Norm: {"norm": kernel(norm.suits, norm.emit)},
         Pool: {"pool": kernel(pool.suits, pool.emit)},
+        Recurrence: {"recurrence": kernel(recurrence.suits, recurrence.emit)},
     }
 
     as_launch = staticmethod(indexed.as_launch)

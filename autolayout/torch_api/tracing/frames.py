@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -46,6 +46,8 @@ class Caller(NamedTuple):
 class Listener(Protocol):
     """What is told of a trace, and asked. An error that it raises ends the trace."""
 
+    replaced: Collection[Any]  # Functions of torch that it may have a stand-in for.
+
     def step(self, operators: int) -> None:
         """An instruction is about to be traced, and the graph has so many operators."""
 
@@ -63,6 +65,9 @@ class Listener(Protocol):
 
     def is_compiling(self, callers: list[Caller]) -> bool:
         """The answer for code that asks whether it is compiled. The innermost caller is first."""
+
+    def stand_in(self, function: Any, constants: list[Any]) -> functools.partial[Any] | None:
+        """What to trace for one of `replaced`, if anything. Other arguments show as `...`."""
 
     def may_skip(self, function: Any) -> bool:
         """Whether a function with a cache, or with a promise of constant results, is constant."""
@@ -154,7 +159,7 @@ def traced(
     shapes = {"use_duck_shape": False} if any_size else {}
     with (
         tracing_lock(),
-        config.patch(compiler_settings.DYNAMO),
+        config.patch(compiler_settings.DYNAMO | {"allow_rnn": bool(listener.replaced)}),
         shape_config.patch(shapes),  # type: ignore[attr-defined]
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
@@ -223,12 +228,27 @@ def _answers(listener: Listener) -> Iterator[Place]:
         if usual:
             handlers[question] = answer
     handlers[torch.compiler.is_exporting] = handlers[torch.jit.is_tracing] = _never
+
+    def stand_in(variable: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        constants = [x.as_python_constant() if x.is_python_constant() else ... for x in args]
+        if (function := listener.stand_in(variable.value, [] if kwargs else constants)) is None:
+            return None
+        first = map(torch._dynamo.variables.ConstantVariable.create, function.args)
+        inlined = functions.UserFunctionVariable(function.func)
+        return tracer.inline_user_function_return(inlined, [*first, *args], {})
+
+    handlers |= dict.fromkeys(listener.replaced, stand_in)
     yield kind, "_get_handlers", staticmethod(lambda: handlers)
     if hasattr(torch.compiler, "_compile_session_context"):
         # That makes `is_compiling` true in all threads. All that Dynamo needs of it is that
         # their compiled functions do not take our FX trace for their own.
         yield torch.compiler, "_compile_session_context", contextlib.nullcontext
         yield _symbolic_trace.is_fx_symbolic_tracing, "__code__", (lambda: False).__code__
+
+
+def as_one_node(function: Callable[..., Any]) -> None:
+    """Have traces record a call of this function, and not follow it."""
+    torch.compiler.allow_in_graph(function)
 
 
 def _never(variable: Any, tracer: Any) -> Any:

@@ -19,6 +19,13 @@ template <int SHIFT = 0> INLINE V exponential(V given) {
 // 1 + e^x, which overflows no earlier than it must.
 INLINE V one_plus_exponential(V x) { return exponential<-1>(x) * 2.f + 1.f; }
 
+// Near zero the closed form would cancel.
+INLINE V hyperbolic_tangent(V x) {
+  const V square = x * x, far = 1.f - 2.f / (exponential(x + x) + 1.f);
+  const V near = x * (1.f + square * (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3));
+  return square < 0.0625f ? near : far;
+}
+
 // The normal distribution function, by formula 26.2.19 of Abramowitz and Stegun: within 1.5e-7.
 // Far below the mean it is exactly zero, as torch's is, and so never subnormal.
 INLINE V normal_cdf(V x) {

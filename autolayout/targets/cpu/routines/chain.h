@@ -5,13 +5,6 @@
 enum Step { NUMBER = 16, ADD, SUBTRACT, MULTIPLY, DIVIDE, EXP, TANH, ABS, HALF_RANGE };  // As in chain.py.
 constexpr Index INPUTS = 6, STEPS = 24, BLOCK = 256, TASK = 16 * BLOCK;
 
-// Near zero the closed form would cancel.
-INLINE V hyperbolic_tangent(V x) {
-  const V square = x * x, far = 1.f - 2.f / (exponential(x + x) + 1.f);
-  const V near = x * (1.f + square * (((square * (62.f / 2835) - 17.f / 315) * square + 2.f / 15) * square - 1.f / 3));
-  return square < 0.0625f ? near : far;
-}
-
 // Copies `count` elements of an input, from the result's position `first` on. It may write W more.
 NOINLINE void gather(const P& p, const Index* strides, const float* x, Index first, Index count, float* to) {
   Index at[4];
