@@ -7,19 +7,25 @@ from pathlib import Path
 import torch
 
 
-def exported(model, x):
+def exported(model, *inputs, **options):
+    """The inputs are called x0, x1 and so on."""
+    options |= {"input_names": [f"x{at}" for at in range(len(inputs))], "dynamo": False}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(model, (x,), f"{folder}/model.onnx", input_names=["x"], dynamo=False)
+        torch.onnx.export(model, inputs, f"{folder}/model.onnx", **options)
         return Path(folder, "model.onnx").read_bytes()
 
 
-def onnx_runtime(model, x, onnx):
+def onnx_session(onnx):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session, feed = onnxruntime.InferenceSession(onnx, options), {"x": x.numpy()}
+    return onnxruntime.InferenceSession(onnx, options)
+
+
+def onnx_runtime(model, x, onnx):
+    session, feed = onnx_session(onnx), {"x0": x.numpy()}
     return lambda: session.run(None, feed)[0]
 
 

@@ -84,7 +84,7 @@ def resnet18():
     return _from_config("ResNet", layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=widths)
 
 
-def _pretrained(name):
+def pretrained(name):
     import transformers
 
     return transformers.AutoModel.from_pretrained(name)
@@ -101,22 +101,22 @@ class HiddenState(nn.Module):
         return self.inner(x)[0]
 
 
-_RESNET50, _MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
+RESNET50, MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
 
 # How to build each model, and its input.
 SERVED = {
-    "resnet50_one_image": (lambda: _pretrained(_RESNET50), lambda: images(1)),
-    "resnet50_batch": (lambda: _pretrained(_RESNET50), lambda: images(8)),
+    "resnet50_one_image": (lambda: pretrained(RESNET50), lambda: images(1)),
+    "resnet50_batch": (lambda: pretrained(RESNET50), lambda: images(8)),
     "resnet18": (resnet18, lambda: images(4)),
     "unet": (UNet, lambda: images(1, 192)),
     "mobilenet_v2": (mobilenet_v2, lambda: images(4)),
-    "minilm_query": (lambda: _pretrained(_MINILM), lambda: tokens(1, 24)),
-    "minilm_batch": (lambda: _pretrained(_MINILM), lambda: tokens(8, 128)),
+    "minilm_query": (lambda: pretrained(MINILM), lambda: tokens(1, 24)),
+    "minilm_batch": (lambda: pretrained(MINILM), lambda: tokens(8, 128)),
     "distilbert_query": (
-        lambda: _pretrained("distilbert/distilbert-base-uncased"),
+        lambda: pretrained("distilbert/distilbert-base-uncased"),
         lambda: tokens(1, 32),
     ),
-    "vit_base": (lambda: _pretrained("google/vit-base-patch16-224"), lambda: images(1)),
+    "vit_base": (lambda: pretrained("google/vit-base-patch16-224"), lambda: images(1)),
 }
 
 
