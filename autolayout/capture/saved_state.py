@@ -5,7 +5,6 @@ from a module. Say that the trace followed `helper.method`. Then the steps are `
 class's entry "method", and the function's globals. Where two ways met in one object, they must again.
 """
 
-import abc
 import enum
 import functools
 import os
@@ -23,7 +22,7 @@ from autolayout.capture.likeness import (
     is_exact,
     with_contents,
 )
-from autolayout.capture.state import State, is_implicit, registrations
+from autolayout.capture.state import State, is_implicit
 from autolayout.engine.spec.looking import attributes_of, bases_of, home_of, namespace_of
 from autolayout.support.interrupts import suppress
 from autolayout.torch_api.dynamo import is_dynamo_mark, unpatched
@@ -50,7 +49,6 @@ _PARTS: dict[type, tuple[str, ...]] = {
     type(functools.cache(len)): ("__wrapped__",),
 }
 _MAX_ENTRIES = 256  # Of a container that was not noted itself, and may lead to what was.
-_BUILT_IN = dict, list, tuple, set, int, float, str, bytes
 
 
 class UnsavedError(Exception):
@@ -80,7 +78,7 @@ class SavedState:
                 return None
         notes = [(kind, objects[number]) for kind, number in self.notes]
         state = State.of(self.names, notes, self.questions)
-        return state if _digest(notes, self.names, self.questions) == self.digest else None
+        return state if _digest(state) == self.digest else None
 
 
 def saved(state: State, fetched: Sequence[Any]) -> SavedState:
@@ -118,7 +116,7 @@ def saved(state: State, fetched: Sequence[Any]) -> SavedState:
         [(numbers[start], step, numbers[end]) for start, step, end in edges if end in needed],
         [(kind, numbers[id(x)]) for kind, x in notes],
         list(state.questions),
-        _digest(notes, names, list(state.questions)),
+        _digest(State.of(names, notes, list(state.questions))),
     )
 
 
@@ -165,18 +163,13 @@ def _leading_to(ends: set[int], edges: list[tuple[int, Step, int]]) -> set[int]:
     return found
 
 
-def _digest(
-    notes: list[tuple[str, Any]], names: frozenset[str], questions: list[Callable[[], Any]]
-) -> bytes:
+def _digest(state: State) -> bytes:
+    notes, names = state.notes, frozenset(state.names)
     parts = [_described(kind, value, names) for kind, value in notes]
     homes = {home_of(x).partition(".")[0] for kind, x in notes if kind in ("class", "module")}
     homes |= {str(x.get("__name__")).partition(".")[0] for kind, x in notes if kind == "space"}
     parts += [f"{_version(home)}" for home in sorted(homes - {"__main__", "__mp_main__"})]
-    parts += [repr(question()) for question in questions if question is not registrations]
-    if registrations in questions:  # Its answer means nothing to another process.
-        classes = [x for kind, x in notes if kind == "class"]
-        abstract = [x for x in classes if type(x) is abc.ABCMeta]
-        parts += [str(issubclass(x, y)) for x in (*classes, *_BUILT_IN) for y in abstract]
+    parts += [repr(answer) for answer in (*state.questions.values(), state.kinship())]
     return digest("\n".join(parts))
 
 

@@ -15,6 +15,7 @@ from autolayout.engine.spec.looking import bases_of, home_of, is_mutable_class, 
 from autolayout.torch_api.dynamo import is_dynamos_own, table_behind, table_version, unpatched
 
 _ABSENT = object()
+_USUAL = dict, list, tuple, set, int, float, str, bytes
 
 
 def _autocast_dtypes() -> Any:
@@ -23,11 +24,6 @@ def _autocast_dtypes() -> Any:
 
 def _place_among_ranks() -> Any:
     return distributed.is_initialized() and (distributed.get_rank(), distributed.get_world_size())
-
-
-def registrations() -> object:
-    """It changes whenever a class is registered with an abstract one."""
-    return abc.get_cache_token()
 
 
 def _recursion_limit() -> int:
@@ -61,6 +57,7 @@ class State:
         self.notes: list[tuple[str, Any]] = []
         self.unguarded: list[Any] = []  # Other values that the trace has met without a guard.
         self.questions: dict[Callable[[], Any], Any] = {}  # With their answers.
+        self._built_in: set[type] = set()  # The classes that it has met and that cannot change.
         self._seen: dict[tuple[str, int], Any] = {}
         self._classes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # A table, and its copy.
         self._spaces: list[tuple[dict[str, Any], frozenset[str]]] = []  # A table, and its keys.
@@ -102,8 +99,6 @@ class State:
             self.names.add(value)
         elif issubclass(kind, type):
             self._note_class(value)
-            if kind is abc.ABCMeta and value.__module__ not in ("collections.abc", "numbers"):
-                self.questions[registrations] = None  # Imports keep adding to those two.
         elif kind is ModuleType and not is_dynamos_own(name := vars(value).get("__name__", "")):
             self._note("space", vars(value))
             if sys.modules.get(name) is value:
@@ -118,6 +113,7 @@ class State:
 
     def _note_class(self, kind: type) -> None:
         if ("class", id(kind)) not in self._seen and not is_dynamos_own(home_of(kind)):
+            self._built_in.update([kind] * (not is_mutable_class(kind)))
             for base in filter(is_mutable_class, bases_of(kind)):
                 self._note("class", base)
 
@@ -149,8 +145,16 @@ class State:
         self.questions = {question: question() for question in self.questions}
         self._spaces = [(x, keys) for x, keys in self._spaces if x is not variables]
         self.notes = [note for note in self.notes if note[1] is not variables]
+        self._kinship = self.kinship(self._built_in)
         self._constants: dict[str, Any] = {"modules": sys.modules, "version": table_version}
+        self._constants |= {"registrations": abc.get_cache_token, "known": abc.get_cache_token()}
         self._write_tests()
+
+    def kinship(self, others: Iterable[type] = ()) -> list[bool]:
+        """Which classes count as subclasses of the abstract ones. `register` can change that."""
+        classes = [x for kind, x in self.notes if kind == "class"]
+        abstract = [x for x in classes if type(x) is abc.ABCMeta]
+        return [issubclass(x, y) for x in (*classes, *_USUAL, *others) for y in abstract]
 
     def holds(self) -> bool:
         """Whether the trace would read the same now."""
@@ -172,6 +176,7 @@ class State:
         readers = ["version"] * len(self._classes) + ["len"] * len(self._spaces)
         pairs = zip(readers, self._tables_and_marks, strict=True)
         glances = [f"{read}({name(table)}) == {mark}" for read, (table, mark) in pairs]
+        glances += ["registrations() == known"] * bool(self._kinship)
         self._values_hold = self._function(tests)
         self.is_unchanged = self._function(tests + glances)
 
@@ -187,6 +192,10 @@ class State:
         marks = [table_version(x) for x, _ in self._classes] + [len(x) for x, _ in self._spaces]
         if not self._values_hold():
             return False
+        if self._kinship and (token := abc.get_cache_token()) != self._constants["known"]:
+            if self.kinship(self._built_in) != self._kinship:
+                return False
+            self._constants["known"] = token
         pairs = zip(self._tables_and_marks, marks, strict=True)
         changed = {id(table) for (table, name), mark in pairs if self._constants[name] != mark}
         for table, then in self._classes:

@@ -31,7 +31,7 @@ def runs_of(graph: Graph, sizes: Sizes, able: Collection[Node]) -> dict[Node, li
         if len(users[node]) == 1 and is_member(user := users[node][0]) and user is not None
         if [x is node for x in user.inputs] == [1, 0, 0, 0] and _may_join([node, user])
     }
-    floats = {node: math.prod(sizes.values(node.shape)) for node in followers}
+    floats = {node: math.prod(sizes.rounded.values(node.shape)) for node in followers}
     large = [node for node in floats if floats[node] > 1.5 * band_floats()]
     runs: dict[Node, list[Node]] = {}
     for node in sorted(large, key=floats.__getitem__, reverse=True):

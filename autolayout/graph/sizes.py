@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autolayout.program.symbolic import Symbol, one_step
+from autolayout.support.lazy import lazy
 from autolayout.torch_api.dynamo import expression_of
 
 _KINDS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -88,6 +89,11 @@ class Sizes:
             found = self._known[number] = bool(found) if is_truth else found
         return found
 
+    @lazy
+    def rounded(self) -> "Sizes":
+        """Each within a fifth of ours. Choices that follow these are few, and so are templates."""
+        return Sizes({x: _rounded(n) if isinstance(n, int | Symbol) else n for x, n in self._symbols.items()})
+
     def values(self, numbers: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple([x if type(x) is int else self.value(x) for x in numbers])
 
@@ -104,3 +110,12 @@ def _evaluated(text: str, symbols: dict[str, Any]) -> Any:
 @one_step
 def _converted(text: str, kind: type, symbols: dict[str, Any]) -> Any:
     return kind(_evaluated(text, symbols))
+
+
+@one_step
+def _rounded(size: int) -> int:
+    """
+    >>> [_rounded(size) for size in (2, 3, 182, 255, 256)]
+    [2, 3, 215, 215, 304]
+    """
+    return round(2 ** (((size * size).bit_length() - 0.5) / 2)) if size > 8 else size

@@ -5,7 +5,7 @@ each pixel is the same sum as without bands.
 """
 
 import itertools
-import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ from autolayout.layers.lowering import Lowering
 from autolayout.program.builder import Builder
 from autolayout.program.symbolic import largest
 from autolayout.program.windows import Window, sliced
-from autolayout.support.strides import even_blocks
 
 _FEWEST_LINES = 6  # With fewer, too many are computed twice.
 
@@ -33,14 +32,19 @@ class _Span(NamedTuple):
 
 
 def emit(
-    builder: Builder, layers: Sequence[Layer], ways: Sequence[tuple[Lowering, int]], cached: int
+    builder: Builder,
+    layers: Sequence[Layer],
+    ways: Sequence[tuple[Lowering, int]],
+    floats: int,
+    cached: int,
 ) -> Window:
     """Each layer reads the result of the one before, of which its `x` has only the shape.
 
-    Each has a lowering that writes parts, and its variant. A band may have `cached` elements.
+    Each has a lowering that writes parts, and its variant. About so many `floats` pass between them
+    for each image, of which a band may have `cached`.
     """
     out = builder.new(layers[-1].shape, torch.float32, CHANNELS_LAST)
-    for images, lines in _bands(layers, cached):
+    for images, lines in _bands(layers[-1], floats, cached):
         spans = [lines]
         for layer in reversed(layers):
             spans.insert(0, _lines_read(layer, spans[0]))
@@ -60,18 +64,17 @@ def emit(
     return out
 
 
-def _bands(layers: Sequence[Layer], cached: int) -> Iterator[tuple[_Span, _Span]]:
+def _bands(last: Layer, floats: int, cached: int) -> Iterator[tuple[_Span, _Span]]:
     """The images and the lines of the last result."""
-    count, _, _, height, _ = layers[-1].shape
-    floats = sum(math.prod(layer.shape[1:]) for layer in layers[:-1])
-    images = even_blocks(count, largest([cached // floats, 1]))
-    lines = even_blocks(height, largest([cached * height // floats, _FEWEST_LINES]))
-    return itertools.product(_spans(count, images), _spans(height, lines))
+    count, _, _, height, _ = last.shape
+    groups = -(-count // largest([cached // largest([floats, 1]), 1]))
+    bands = min(-(-floats // cached), height // _FEWEST_LINES)
+    return itertools.product(_spans(count, groups), _spans(height, max(bands, 1)))
 
 
-def _spans(size: int, step: int) -> list[_Span]:
-    starts = [at * step for at in range(-(-size // step))]
-    return list(map(_Span, starts, [*starts[1:], size]))
+def _spans(size: int, count: int) -> list[_Span]:
+    count = operator.index(count)
+    return list(itertools.starmap(_Span, itertools.pairwise(at * size // count for at in range(count + 1))))
 
 
 def _lines_read(layer: Layer, made: _Span) -> _Span:

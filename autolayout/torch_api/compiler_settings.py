@@ -13,6 +13,7 @@ DYNAMO = {
     "rewrite_assert_with_torch_assert": False,  # Or an `assert` would raise `RuntimeError`.
     "replay_side_effects": True,
     "record_runtime_overhead": False,
+    "use_lamba_guard_for_object_aliasing": False,
     "enable_cpp_symbolic_shape_guards": False,
     "suppress_errors": False,
     "error_on_recompile": False,

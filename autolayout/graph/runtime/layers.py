@@ -47,7 +47,9 @@ def emit_run(builder: GraphBuilder, run: list[Node], choices: list[LayerChoice])
         lowerings: Any = [_lowering(builder, *pair) for pair in zip(layers, choices, strict=True)]
         if all(lowerings):
             ways = [(x, choice.size) for x, choice in zip(lowerings, choices, strict=True)]
-            out = bands.emit(builder, layers, ways, runs.band_floats())
+            between = [builder.sizes.rounded.values(node.shape[1:]) for node in run[:-1]]
+            floats = sum(map(math.prod, between))
+            out = bands.emit(builder, layers, ways, floats, runs.band_floats())
             builder.windows[run[-1]] = without_ones(out, 2, 5 - len(inputs[0].shape))
             return {node: choice.method for node, choice in zip(run, choices, strict=True)}
     taken = {}

@@ -28,6 +28,7 @@ with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off
     from torch._dynamo.variables import builder, functions, misc, user_defined
     from torch._dynamo.variables import torch as torch_variables
     from torch._functorch import config as autograd_config
+    from torch._prims_common import suggest_memory_format
     from torch.fx import _symbolic_trace
     from torch.fx.experimental import _config as shape_config
     from torch.fx.experimental.symbolic_shapes import DimDynamic
@@ -164,7 +165,7 @@ def traced(
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
-        return with_hooks([*hooks, _sizes(listener), _lookups(), *more], convert)
+        return with_hooks([*hooks, _sizes(listener), _lookups(), _convolutions(), *more], convert)
 
 
 def _reports(listener: Listener) -> Iterator[Place]:
@@ -213,6 +214,25 @@ def _lookups() -> Place:
             usual(graph, node)
 
     return output_graph.OutputGraph, "remove_node", remove
+
+
+def _convolutions() -> Place:
+    """A fake convolution asks which kernel would run, and so guards on each size's thresholds.
+
+    All that it wants is the result's layout. Unless a tensor has its channels last, that is the
+    same for all kernels.
+    """
+    usual: Any = torch._C._select_conv_backend
+
+    def select(*args: Any, **kwargs: Any) -> Any:
+        tensors = [*args, kwargs.get("input"), kwargs.get("weight")][: 2 if args else None]
+        shapes = getattr(getattr(tensors[0], "fake_mode", None), "shape_env", None)
+        if shapes is None or any(suggest_memory_format(x) != torch.contiguous_format for x in tensors):
+            return usual(*args, **kwargs)
+        with shapes.suppress_guards():
+            return usual(*args, **kwargs)
+
+    return torch._C, "_select_conv_backend", select
 
 
 def _answers(listener: Listener) -> Iterator[Place]:
