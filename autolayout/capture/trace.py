@@ -23,6 +23,7 @@ _MESSENGERS = {
 _INDIFFERENT = {
     # Ours, which then make the plain call.
     ("autolayout.functions.wrapper", "dispatched"),
+    ("autolayout.functions.parts", "reaching"),
     ("autolayout.contraction.api", "einsum"),
     ("autolayout.contraction.arguments", "_operand"),
     ("autolayout.patching", "__call__"),

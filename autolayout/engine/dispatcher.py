@@ -203,7 +203,8 @@ class _Lookup(Generic[Bound]):
             pass_on(conditions)
             return plan
 
-        is_thorough = self.settings.mode == "retune" or self.effort == "full" or self._reconsidered
+        was_searched = self._reconsidered and self._reconsidered.cause is not Cause.ADOPTED
+        is_thorough = self.settings.mode == "retune" or self.effort == "full" or was_searched
         return Nearby(self.spec, [] if is_thorough else self._specs_like, plan_of)
 
     @lazy

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import BuiltinFunctionType, MethodType
 from typing import Any
@@ -19,7 +20,7 @@ from autolayout.engine.spec.context import (
     convolution_fields,
     this_machine,
 )
-from autolayout.engine.spec.modules import module_fields, module_signature
+from autolayout.engine.spec.modules import is_numbered, module_fields, module_signature
 from autolayout.engine.spec.reach import Binding, is_trusted, reach_of
 from autolayout.engine.spec.signature import Signature, Walk, walk_for
 from autolayout.engine.spec.tensors import tensor_fields
@@ -40,6 +41,7 @@ _ASKS_FOR_STRIDES = frozenset({"stride", "is_contiguous", "storage_offset"})
 _TOUCHES_MEMORY = frozenset({"data_ptr", "numpy", "untyped_storage", "to_dlpack", "ops"})
 _MAX_COMPILED_VARIANTS = 64
 _MAX_SPEC_FACTS = 256
+_EXACT_CALLS, _MAX_LOOSE_CALLS = 8, 128
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,30 @@ class Callee:
         key = self._key and repr(self._key(*args, **kwargs))
         named = map(module_signature, _alive(self.code_facts.modules))
         return (walked[0], key, owners, *named), walked[1]
+
+    def quick_test(self, key: Any, guard: Callable[..., bool], streak: int) -> Any:
+        """Whether another call has this signature, for one that is bound to the plain call.
+
+        That is right for any call, so the test may miss a change inside a module for a while. It
+        passes a share of as many calls as the `streak` of those that had their whole signature.
+        """
+        if callable(key[0]):
+            return key[0](key, guard)
+        inner, left = key[0], min(streak - _EXACT_CALLS, _MAX_LOOSE_CALLS)
+        if left <= 0 or self._key or type(inner) is not tuple or not callable(inner[0]):
+            return None
+        has_owner = self._takes_self and key[2] is not True
+        if not (matches := inner[0](inner, guard)) or (has_owner and type(key[2][0]) is not int):
+            return None
+
+        def test(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal left
+            left -= 1
+            if left < 0 or not has_owner:
+                return left >= 0 and matches(args, kwargs)
+            return args and is_numbered(args[0], key[2][0]) and matches(args[1:], kwargs)
+
+        return test
 
     def _without_owner(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
         """The `self` of a call, or None, and its other arguments."""

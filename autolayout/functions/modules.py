@@ -6,6 +6,7 @@ hooks, attributes or training mode, and the original's class and `forward` stay 
 
 import copy
 import functools
+import operator
 import weakref
 from dataclasses import dataclass
 from types import MethodType
@@ -14,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from autolayout.functions.options import Function, Options
+from autolayout.functions.parts import has_parts, methods_of, names_of_parts, view_of
 from autolayout.functions.portable import picklable
 from autolayout.functions.wrapper import dispatched_behind, wrap
 
@@ -22,6 +24,7 @@ from autolayout.functions.wrapper import dispatched_behind, wrap
 class _Origin:
     base: type[nn.Module]
     options: Options
+    is_part: bool = False  # Of a dispatched module, whose view shows it. Nobody has asked for it.
 
 
 _originals: dict[int, weakref.ref[nn.Module]] = {}  # By the `id` of the dispatched twin.
@@ -36,17 +39,38 @@ def dispatch_module(module: nn.Module, options: Options) -> nn.Module:
     module = _plain_twin(module)
     base: Any = type(module)
     if module.forward is vars(module).get("forward"):
-        twin = _twin(module, _subclass(base, options, _OwnForward(base, options)))
+        twin = _twin(module, _subclass(_Origin(base, options), _OwnForward(base, options)))
     else:
         twin = _twin(module, _shared_subclass(base, options))
     _remember(twin, module)
     return twin
 
 
+def _dispatch_part(options: Options, module: nn.Module) -> nn.Module:
+    """One that is dispatched already stays as it is, and so does one with a `forward` of its own."""
+    if origin_of(module) or "forward" in vars(module) or dispatched_behind(type(module).forward):
+        return module
+    _remember(twin := _twin(module, _shared_subclass(type(module), options, True)), module)
+    return twin
+
+
+def _without_part(module: nn.Module) -> nn.Module:
+    return _plain_twin(module) if (origin := origin_of(module)) and origin.is_part else module
+
+
+def _may_reach_parts(options: Options) -> bool:
+    """The other options are about the whole call."""
+    return (
+        options == Options(options.strategies)
+        and options.allows("graph")
+        and not options.implementations
+    )
+
+
 def with_forward(module: nn.Module, forward: Function) -> nn.Module:
     """A twin that runs the module's hooks around another `forward`."""
     plain = _plain_twin(module)
-    return _twin(plain, _subclass(type(plain), Options(), property(lambda _: forward)))
+    return _twin(plain, _subclass(_Origin(type(plain), Options()), property(lambda _: forward)))
 
 
 def _twin(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
@@ -77,10 +101,33 @@ def _remember(twin: nn.Module, plain: nn.Module) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_subclass(base: type[nn.Module], options: Options) -> type[nn.Module]:
+def _shared_subclass(
+    base: type[nn.Module], options: Options, is_part: bool = False
+) -> type[nn.Module]:
     inner = dispatched_behind(base.forward)
     forward = base.forward if inner is None else inner.callee.function
-    return _subclass(base, options, wrap(forward, options, f"{base.__name__}.forward"))
+    wrapper = wrap(forward, options, f"{base.__name__}.forward")
+    dispatched = dispatched_behind(wrapper)
+    assert dispatched is not None
+    dispatched.is_part = is_part
+    if _may_reach_parts(options):
+        dispatched.parts = _Parts(options)
+    return _subclass(_Origin(base, options, is_part), wrapper)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """For a `forward` that is left alone."""
+
+    options: Options
+
+    def has_any(self, module: Any) -> bool:
+        return issubclass(type(module), nn.Module) and bool(origin_of(module)) and has_parts(module)
+
+    def view_of(self, module: nn.Module) -> nn.Module:
+        return view_of(module, functools.partial(_dispatch_part, self.options))
+
+    names_in = staticmethod(names_of_parts)
 
 
 def _instance_forward(inner: Function, options: Options, name: str) -> Function:
@@ -144,9 +191,15 @@ class _OwnForward:
             raise AttributeError("forward")
 
 
-def _subclass(base: type[nn.Module], options: Options, forward: Any) -> type[nn.Module]:
+def _subclass(origin: _Origin, forward: Any) -> type[nn.Module]:
+    base, dispatch_part = origin.base, functools.partial(_dispatch_part, origin.options)
     # Libraries such as transformers look things up by the name of a model's class.
     namespace = {
+        **(
+            methods_of(base, dispatch_part, _without_part)
+            if _may_reach_parts(origin.options)
+            else {}
+        ),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
@@ -155,7 +208,7 @@ def _subclass(base: type[nn.Module], options: Options, forward: Any) -> type[nn.
         "__copy__": _copy,
         "__deepcopy__": _deepcopy,
         "__prepare_scriptable__": _plain_twin,
-        "_autolayout_origin": _Origin(base, options),
+        "_autolayout_origin": origin,
         "forward": forward,
     }
     metaclass: Any = type(base)
@@ -173,6 +226,8 @@ def _setattr(self: Any, name: str, value: Any) -> None:
 def _reduce(self: nn.Module, protocol: int) -> Any:
     if (origin := origin_of(self)) is None:
         return object.__reduce_ex__(self, protocol)
+    if origin.is_part:
+        return operator.getitem, ([_plain_twin(self)], 0)
     return dispatch_module, (_plain_twin(self), picklable(origin.options))
 
 
@@ -181,7 +236,8 @@ def _copy(self: nn.Module) -> nn.Module:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
-    return dispatch_module(copy.copy(_plain_twin(self)), origin.options)
+    plain = copy.copy(_plain_twin(self))
+    return plain if origin.is_part else dispatch_module(plain, origin.options)
 
 
 def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -191,5 +247,7 @@ def _deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
     plain = copy.deepcopy(_plain_twin(self), memo)
+    if origin.is_part:
+        return plain
     # A module that refers to itself has been copied on the way.
     return memo[id(self)] if id(self) in memo else dispatch_module(plain, origin.options)

@@ -2,10 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from types import FrameType, FunctionType
+from typing import Any, Protocol
 
+import torch
 from torch.compiler import is_compiling
 
 from autolayout.engine.dispatcher import Resolution, replace_plan, resolve
@@ -15,6 +17,7 @@ from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.arguments import extras_of
 from autolayout.engine.spec.containers import map_tensors
+from autolayout.engine.spec.modules import serial_number
 from autolayout.engine.spec.signature import Signature
 from autolayout.engine.statistics import ledger
 from autolayout.functions.call import FunctionCall
@@ -28,6 +31,7 @@ from autolayout.functions.runtime.outputs import make_contiguous
 from autolayout.functions.runtime.shortcuts import MISSED, Shortcuts
 from autolayout.hardware.devices import META
 from autolayout.settings import Settings, current
+from autolayout.support.tables import BoundedTable
 from autolayout.torch_api.dynamo import is_compiler_failure, is_dynamo_mark
 from autolayout.torch_api.features import FUNCTIONS
 from autolayout.torch_api.modes import (
@@ -59,15 +63,31 @@ class _Bindings(SignatureTable[list[tuple[Callable[..., bool], Function]]]):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self.shortcuts = Shortcuts()
+        self.streak = 0  # Of calls that a whole signature has shown to be plain ones.
+        self.through_views: BoundedTable[Function] = BoundedTable(_MAX_GUARDS)
 
     def clear(self) -> None:
         super().clear()
-        self.shortcuts = Shortcuts()
+        self.shortcuts, self.streak = Shortcuts(), 0
+        self.through_views.clear()
         vars(self).pop("is_plain_again", None)
+
+
+class Parts(Protocol):
+    """See `functions.parts`."""
+
+    def has_any(self, module: Any) -> bool: ...
+
+    def view_of(self, module: Any) -> Any: ...
+
+    def names_in(self, module: Any) -> list[str]: ...
 
 
 class Dispatched:
     """Makes the signature of each call, and runs what is bound to it."""
+
+    parts: Parts | None = None  # If it is a module's `forward`.
+    is_part = False  # It was reached through a view, so it needs no plan and is not counted.
 
     def __init__(self, function: Function, options: Options, name: str | None) -> None:
         self.callee = Callee(function, options, name)
@@ -84,6 +104,8 @@ class Dispatched:
             return result
         if interception():
             return self._without_plan(args, kwargs)
+        if (known := self.bindings.through_views) and (run := known.get(_outline(args, kwargs))):
+            return run(*args, **kwargs)
         walked = self.callee.last_walk(args, kwargs)
         run = None if walked is None else self._find(walked)
         if run is None:
@@ -122,14 +144,21 @@ class Dispatched:
             return found, None if is_meta else self._run(found.bound, described.call)
 
         found, result = log.record(lambda: graphs.record(call))
-        return report_of(described, found, log, graphs), result
+        report = report_of(described, found, log, graphs)
+        if self.parts and found.decision.cause is Cause.LEFT_ALONE and args:
+            report.details.update(
+                {"dispatched parts": x} if (x := self.parts.names_in(args[0])) else {}
+            )
+        return report, result
 
     def _find(self, signature: Signature) -> Function | None:
         key, tensors = signature
         for guard, run in self.bindings.get(key, ()):
             if guard(*tensors):
-                if run is self._plain and callable(matcher := key[0]):
-                    self.bindings.is_plain_again = matcher(key, guard) or _never
+                if run is self._plain:
+                    self.bindings.streak += 1
+                    test = self.callee.quick_test(key, guard, self.bindings.streak)
+                    self.bindings.is_plain_again = test or _never
                 return run
         return None
 
@@ -144,13 +173,17 @@ class Dispatched:
         """Find and bind the plan. Also returns what makes this call."""
         key, guard = signature[0], tensor_guard(signature[1])  # The call may change its tensors.
         spec, settings = described.spec, current()
+        if self.is_part and settings.mode == "strict":
+            settings = replace(settings, mode="frozen")
         if described.device == META:
             decision = Decision(NATIVE, "meta tensors cannot be timed")
             return Resolution(self._plain, spec, Source.UNTUNED, decision), self._plain
         call = FunctionCall(described, settings, functools.partial(self._drop, spec, settings))
+        call.is_inner, self.bindings.streak = self.is_part, 0
         # Required copies are made for any tensor, so that plan must still be found.
         plain = None if self.callee.options.contiguous_only else _for_extras(call, described)
         found = plain or resolve(call, settings)
+        found = self._through_view(found, described) or found
         # A signature has only the bucket of a large int, which may be a size to allocate.
         is_exact = described.allowed is None or not described.arguments.has_large_ints
         vars(self.bindings).pop("is_plain_again", None)
@@ -167,6 +200,24 @@ class Dispatched:
             found.bound.share(self.bindings.shortcuts, (uses or math.inf) - 1, unbind)
         return found, self.bindings.bind(key, found.bound, uses, found.count, in_front)[0][1]
 
+    def _through_view(
+        self, found: Resolution[Function], described: CallSpec
+    ) -> Resolution[Function] | None:
+        """A module that is left alone has its large submodules dispatched instead."""
+        parts, (args, kwargs) = self.parts, (described.call.args, described.call.kwargs)
+        is_served = found.decision.cause is Cause.LEFT_ALONE and not torch.is_grad_enabled()
+        if not (
+            parts and is_served and described.allowed is None and args and parts.has_any(args[0])
+        ):
+            return None
+
+        def run(module: Any, /, *rest: Any, **keywords: Any) -> Any:
+            return found.bound(parts.view_of(module), *rest, **keywords)
+
+        if found.uses is None:  # That is right for any sizes, so it needs no signature.
+            self.bindings.through_views.remember(_outline(args, kwargs), run)
+        return replace(found, bound=run)
+
     def _run(self, run: Function, call: Invocation) -> Any:
         if call.made:
             return call.made.pop()
@@ -181,6 +232,19 @@ class Dispatched:
         else:
             replace_plan(spec, settings, after_drop(reason))
         self.bindings.clear()
+
+
+def _outline(args: Args, kwargs: Keywords) -> Hashable:
+    """For the `forward` of a module."""
+    kinds = *map(type, args), *kwargs, *map(type, kwargs.values())
+    return args and serial_number(args[0]), kinds, current(), torch.is_grad_enabled()
+
+
+def is_inside_dispatch(frame: FrameType | None) -> bool:
+    """Whether a dispatched call has led to this frame."""
+    while frame is not None and frame.f_globals is not globals():
+        frame = frame.f_back
+    return frame is not None
 
 
 def _recomputation() -> str | None:

@@ -92,7 +92,9 @@ class Sizes:
     @lazy
     def rounded(self) -> "Sizes":
         """Each within a fifth of ours. Choices that follow these are few, and so are templates."""
-        return Sizes({x: _rounded(n) if isinstance(n, int | Symbol) else n for x, n in self._symbols.items()})
+        return Sizes(
+            {x: _rounded(n) if isinstance(n, int | Symbol) else n for x, n in self._symbols.items()}
+        )
 
     def values(self, numbers: tuple[Any, ...]) -> tuple[int, ...]:
         return tuple([x if type(x) is int else self.value(x) for x in numbers])

@@ -74,7 +74,9 @@ def _bands(last: Layer, floats: int, cached: int) -> Iterator[tuple[_Span, _Span
 
 def _spans(size: int, count: int) -> list[_Span]:
     count = operator.index(count)
-    return list(itertools.starmap(_Span, itertools.pairwise(at * size // count for at in range(count + 1))))
+    return list(
+        itertools.starmap(_Span, itertools.pairwise(at * size // count for at in range(count + 1)))
+    )
 
 
 def _lines_read(layer: Layer, made: _Span) -> _Span:

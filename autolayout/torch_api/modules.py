@@ -9,6 +9,7 @@ import torch
 
 from autolayout.torch_api.lookup import find
 
+SUBMODULES = "_modules"
 HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # From a module's `__dict__`: its submodules, parameters and buffers, and its four tables of hooks.
 module_tables = itemgetter("_modules", "_parameters", "_buffers", *HOOK_TABLES)
@@ -25,7 +26,7 @@ def module_parts(
 
 def submodules_in(attributes: dict[str, Any]) -> Any:
     """The table of submodules among a module's attributes."""
-    return attributes.get("_modules", {})
+    return attributes.get(SUBMODULES, {})
 
 
 def module_with_parts(module: Any, submodules: list[Any], buffers: list[Any]) -> torch.nn.Module:

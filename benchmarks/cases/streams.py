@@ -107,7 +107,10 @@ STREAMS = {
         _digits, lambda sizes: (torch.rand(sizes.randint(1, 8), 1, 28, 28),), (0,), 20
     ),
     "named_entities": Stream(
-        Entities, lambda sizes: (models.tokens(sizes.randint(1, 4), sizes.randint(5, 60)),), (0, 1), 2
+        Entities,
+        lambda sizes: (models.tokens(sizes.randint(1, 4), sizes.randint(5, 60)),),
+        (0, 1),
+        2,
     ),
     "speech_clips": Stream(
         lambda: HiddenState(models.OTHER_FAMILIES["wav2vec2"][0]()),

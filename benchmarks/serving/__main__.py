@@ -7,11 +7,12 @@ from pathlib import Path
 
 import autolayout
 from benchmarks import harness
-from benchmarks.serving import streams
+from benchmarks.serving import routes, streams
 
 PARTS = {
     "streams": streams.run,
     "uncompiled": streams.run_without_compiler,
+    "routes": routes.run,
 }
 
 

@@ -27,6 +27,10 @@ def serial_number(module: object) -> int:
     return number
 
 
+def is_numbered(module: object, number: int) -> bool:
+    return _numbers.get(id(module)) == number
+
+
 def _forget(address: int) -> None:
     _numbers.pop(address, None)
     _structures.pop(address, None)

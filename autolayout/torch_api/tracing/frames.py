@@ -227,7 +227,9 @@ def _convolutions() -> Place:
     def select(*args: Any, **kwargs: Any) -> Any:
         tensors = [*args, kwargs.get("input"), kwargs.get("weight")][: 2 if args else None]
         shapes = getattr(getattr(tensors[0], "fake_mode", None), "shape_env", None)
-        if shapes is None or any(suggest_memory_format(x) != torch.contiguous_format for x in tensors):
+        if shapes is None or any(
+            suggest_memory_format(x) != torch.contiguous_format for x in tensors
+        ):
             return usual(*args, **kwargs)
         with shapes.suppress_guards():
             return usual(*args, **kwargs)
