@@ -2,31 +2,29 @@
 
 import ast
 import builtins
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from autolayout.capture.guard_list import Constant, Fits, GuardList, Tensors, is_held_safely
 from autolayout.capture.likeness import address_of, digest, is_exact, with_contents
+from autolayout.capture.lines import Lines
 from autolayout.capture.saved_state import UnsavedError, saved
 from autolayout.capture.state import State
+from autolayout.support.object_words import has_words
 from autolayout.torch_api.dynamo import is_dynamos_own
-from autolayout.torch_api.modules import HOOK_TABLES, global_hook_tables
+from autolayout.torch_api.modules import HOOK_TABLES
 from autolayout.torch_api.state import torch_state_guard
 from autolayout.torch_api.tracing.guard_tree import Check, Place, Tree
 
-_SOURCE = """
-def fits({parameters}):
-    try:
-        if not torch_state_holds() or function_modes() or is_forward_mode_on(): return
-        if {hooks}: return
-        {lines}
-        if not (tensors.are_as_before({tensors}) or tensors.are_alike({tensors})): return
-        return {result}
-    except own(Exception):
-        return
-"""
+# By the text of a step or a check: what it reads of its place, where memory can tell that.
+_READINGS = {
+    "type({0})": "type",
+    **dict.fromkeys(("{0}.__dict__", "attributes_of({0})"), "attributes"),
+    **dict.fromkeys(("{0}[{key}]", "{key} in {0}", "not {key} in {0}", "len({0})"), "entries"),
+    **dict.fromkeys(("[*dict.keys({0})][{key}]", "[*dict.values({0})][{key}]"), "entries"),
+}
 _FREE_NAMES = {"math", "torch", *vars(builtins)}
 
 
@@ -41,9 +39,9 @@ class Flattened:
         if tree.unknown:
             raise UnflattenedError(f"it has a guard by {tree.unknown}")
         self._tree, self._state, self._parameters = tree, state, parameters
-        self._lines: dict[str, str] = {}  # Each with its twin, which links.
+        self._lines = Lines(parameters)
         self._variables: dict[Place, str] = {}
-        self._assigned: dict[str, str] = {}  # By an expression.
+        self._steady: set[Place] = set()  # While the watch holds, each has the same object.
         self._constants: dict[tuple[str, int], int] = {}
         self._descriptions: list[Constant] = []
         self._values: list[Any] = []
@@ -57,18 +55,22 @@ class Flattened:
                 self._visit(place)
                 for dim, size in enumerate(place.tensor[0]):
                     if size is not None:
-                        self._require(f"{self._of_tensor(place, 'shape')}[{dim}] == {size}")
+                        self._lines.require(f"{self._of_tensor(place, 'shape')}[{dim}] == {size}")
         for condition in tree.conditions:
             if "__import_torch_dot__dynamo" not in condition:
-                self._require(ast.unparse(self._translated(ast.parse(condition, mode="eval").body)))
+                translated = self._translated(ast.parse(condition, mode="eval").body)
+                self._lines.require(ast.unparse(translated))
         for place in places:
             self._visit(place)
-        for one, other in tree.twins:
-            if not (_is_dynamos(one) or _is_dynamos(other)):
-                self._require(f"{self._visit(one)} is {self._visit(other)}")
+        for pair in tree.twins:
+            if not any(map(_is_dynamos, pair)):
+                condition = " is ".join(map(self._visit, pair))
+                self._lines.require(condition, is_steady=self._steady.issuperset(pair))
         tensors = Tensors.like([(x.value, *x.tensor) for x in self._tensors.values() if x.tensor])
-        code = self._compiled(list(self._lines), "is_unchanged() or holds_where_read()")
-        self.guards = GuardList(code, tensors, torch_state_guard(), constants=self._descriptions)
+        lines = self._lines
+        lines.tensors += self._tensors
+        codes = lines.survey(), lines.short(), [how for how, _ in lines.readings]
+        self.guards = GuardList(*codes, tensors, torch_state_guard(), constants=self._descriptions)
 
     def function(self) -> Fits:
         return self.guards.with_constants(self._values, self._state)
@@ -77,33 +79,12 @@ class Flattened:
         """Raises `UnsavedError`."""
         if self._why_unsaved:
             raise UnsavedError(self._why_unsaved)
-        fetched = {name: place.value for place, name in self._variables.items()}
+        fetched = {name: x.value for x, name in self._variables.items() if not _has_no_hooks(x)}
         self.guards.state = saved(self._state, list(fetched.values()))
-        self.guards.linking = self._compiled(list(self._lines.values()), f"[{', '.join(fetched)}]")
-
-    def _compiled(self, lines: list[str], result: str) -> CodeType:
-        source = _SOURCE.format(
-            parameters=", ".join(self._parameters),
-            hooks=" or ".join(f"hooks{at}" for at in range(len(global_hook_tables()))),
-            lines="\n        ".join(lines),
-            tensors=", ".join(self._tensors),
-            result=result,
-        )
-        constants = compile(source, "<guards>", "exec").co_consts
-        return next(x for x in constants if type(x) is CodeType)
-
-    def _require(self, condition: str, in_linking: str | None = None) -> None:
-        self._lines[f"if not ({condition}): return"] = f"if not ({in_linking or condition}): return"
-
-    def _assign(self, expression: str) -> str:
-        if expression not in self._assigned:
-            name = self._assigned[expression] = f"v{len(self._assigned)}"
-            line = f"{name} = {expression}"
-            self._lines[line] = line
-        return self._assigned[expression]
+        self.guards.linking = self._lines.linking(list(fetched))
 
     def _of_tensor(self, place: Place, reading: str) -> str:
-        return self._assign(f"{self._visit(place)}.{reading}")
+        return self._lines.assign(f"{self._visit(place)}.{reading}")
 
     def _visit(self, place: Place) -> str:
         """Fetch and check it, after its parent. Returns its variable."""
@@ -115,32 +96,56 @@ class Flattened:
             name = place.text or self._given(place.value)
         else:
             parent = self._visit(place.parent)
-            if _has_no_hooks(place):
-                self._require(f"not {(name := self._filled(place.text, parent, place.key))}")
-                return name
-            name = self._assign(self._filled(place.text, parent, place.key))
+            is_steady = self._is_watched(place.parent, _READINGS.get(place.text), place.key)
+            text = self._filled(place.text, parent, place.key, is_steady)
+            name = self._lines.assign(text, is_steady)
+            self._steady.update([place] * is_steady)
+        if _is_in_module(place) and not _is_in_module(place.parent) and place.parent:
+            self._lines.models.append(name)
+            self._lines.readings["type", name] = None
         self._variables[place] = name
+        if _has_no_hooks(place):
+            self._lines.require(f"not {name}", is_steady=self._is_watched(place, "entries"))
+            return name
         for check in place.checks:
             if place.parent or place.text or check[:2] != ("is", "{0}"):  # Else it is a constant.
-                self._check(check, name)
+                self._check(check, place)
         if place.tensor:
-            self._check(Check("is", "type({0})", type(place.value)), name)
-            self._require(f"not {name}.is_nested")
+            self._check(Check("is", "type({0})", type(place.value)), place)
+            self._lines.require(f"not {name}.is_nested")
             self._tensors[name] = place
         return name
 
-    def _filled(self, text: str, place: str, key: Any) -> str:
+    def _is_watched(self, place: Place, how: str | None, key: Any = None) -> bool:
+        """Whether the watch can cover such a reading of a place. If so, it will."""
+        name = self._variables.get(place, "")
+        is_known = place in self._steady or name in self._lines.models
+        if not (is_known and how and _is_literal(key) and has_words(how, place.value)):
+            return False
+        self._lines.readings[how, name] = None
+        return True
+
+    def _is_steady(self, check: Check, place: Place) -> bool:
+        """A model is known by its address alone, which another may have taken over."""
+        if check.text.startswith("{0} is ") or check[:2] == ("is", "{0}"):
+            return place in self._steady
+        if check.kind == "equals":
+            return self._is_watched(place, "value")
+        return self._is_watched(place, _READINGS.get(check.text.partition(" == ")[0]), check.key)
+
+    def _filled(self, text: str, place: str, key: Any, is_steady: bool) -> str:
         if text.startswith("[*"):  # All the keys or values of a table are listed once.
             listed, _, index = text.rpartition("[")
-            return f"{self._assign(listed.format(place))}[{index.format(key=key)}"
+            return f"{self._lines.assign(listed.format(place), is_steady)}[{index.format(key=key)}"
         if "{key}" in text:
             key = repr(key) if _is_literal(key) else self._given(key)
         return text.format(place, key=key)
 
-    def _check(self, check: Check, place: str) -> None:
-        text, value = self._filled(check.text, place, check.key), check.value
+    def _check(self, check: Check, place: Place) -> None:
+        is_steady, value = self._is_steady(check, place), check.value
+        text = self._filled(check.text, self._variables[place], check.key, is_steady)
         if check.kind == "holds":
-            self._require(text)
+            self._lines.require(text, is_steady=is_steady)
             return
         is_safe = is_held_safely(type(value)) or _is_plain_function(value)
         how = "weakly" if check.kind == "is" and not is_safe else check.kind
@@ -150,7 +155,7 @@ class Flattened:
             test = f"{text} is c{at}() is not None"
         elif how == "equals":
             test = f"(v := {text}) is c{at} or are_equal(v, c{at})"
-        self._require(test, f"link({at}, {text})")
+        self._lines.require(test, f"link({at}, {text})", is_steady)
 
     def _constant(self, how: str, value: Any) -> int:
         """Equal values are not joined, so that the quick test of identity holds for each."""

@@ -34,6 +34,7 @@ from torch import Tensor
 from autolayout.capture.likeness import Address, at_address, digest, with_contents
 from autolayout.capture.saved_state import SavedState
 from autolayout.capture.state import State
+from autolayout.capture.watches import Watches
 from autolayout.engine.spec.looking import attributes_of, namespace_of
 from autolayout.support.interrupts import own
 from autolayout.torch_api.modes import function_modes, interception, is_forward_mode_on
@@ -109,7 +110,9 @@ class Constant:
 
 @dataclass
 class GuardList:
-    code: CodeType
+    survey: CodeType  # All of them, as `watches.Survey`.
+    short: CodeType  # Those that a watch does not cover.
+    hows: list[str]  # What the watch reads of each object of a survey.
     tensors: Tensors
     torch_state: Any  # Its `check` tells whether grad mode, autocast and the like are as they were.
     # The rest is for other processes.
@@ -122,7 +125,9 @@ class GuardList:
         pairs = zip(self.constants, values, strict=True)
         held = [weakref.ref(x) if constant.how == "weakly" else x for constant, x in pairs]
         names = {"is_unchanged": state.is_unchanged, "holds_where_read": state.holds_where_read}
-        return self._function(self.code, held, names)
+        watches = Watches(self._function(self.survey, held, names), self.hows, state)
+        names = {"rest_is_unchanged": state.rest_is_unchanged, "fits_without": watches.fits_without}
+        return self._function(self.short, held, names | {"watches": watches.by_models})
 
     def _function(self, code: CodeType, values: list[Any], more: dict[str, Any]) -> Any:
         names = {f"c{at}": value for at, value in enumerate(values)}

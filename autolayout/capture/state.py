@@ -12,6 +12,7 @@ import torch
 from torch import distributed
 
 from autolayout.engine.spec.looking import bases_of, home_of, is_mutable_class, namespace_of
+from autolayout.support.object_words import Reading
 from autolayout.torch_api.dynamo import is_dynamos_own, table_behind, table_version, unpatched
 
 _ABSENT = object()
@@ -168,17 +169,28 @@ class State:
             return found
 
         tests = [f"{x.format(name(holder))} is {name(value)}" for x, holder, value in self._values]
-        tests += [f"{name(question)}() == {name(x)}" for question, x in self.questions.items()]
+        rest = [f"{name(question)}() == {name(x)}" for question, x in self.questions.items()]
         for container, contents in self._containers:
             is_same = f"{name(_are_same)}({name(container)}, {name(contents)})"
-            tests.append(is_same if contents else f"not {name(container)}")
+            test = is_same if contents else f"not {name(container)}"
+            (tests if type(container) is dict else rest).append(test)
         self._tables_and_marks = [(x, name(None)) for x, _ in (*self._classes, *self._spaces)]
         readers = ["version"] * len(self._classes) + ["len"] * len(self._spaces)
         pairs = zip(readers, self._tables_and_marks, strict=True)
         glances = [f"{read}({name(table)}) == {mark}" for read, (table, mark) in pairs]
-        glances += ["registrations() == known"] * bool(self._kinship)
-        self._values_hold = self._function(tests)
-        self.is_unchanged = self._function(tests + glances)
+        kinship = ["registrations() == known"] * bool(self._kinship)
+        self._values_hold = self._function(tests + rest)
+        self.is_unchanged = self._function(tests + rest + glances + kinship)
+        self.rest_is_unchanged = self._function(rest + kinship)
+
+    def readings(self) -> list[Reading]:
+        """For a watch. They cover all but what `rest_is_unchanged` tests."""
+        tables = [x for x, _ in (*self._classes, *self._containers) if type(x) is dict]
+        found: list[Reading] = [("entries", table) for table in tables]
+        found += [("size", table) for table, _ in self._spaces]
+        for text, holder, _ in self._values:
+            found.append((text[3:], holder) if text[0] == "{" else ("entries", sys.modules))
+        return found
 
     def _function(self, tests: list[str]) -> Callable[[], bool]:
         """A cell may have been emptied, or a module removed."""

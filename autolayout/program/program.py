@@ -56,6 +56,7 @@ class Program(NamedTuple):
     made_bytes: int  # At most so much is held by library calls, apart from the results.
     kernels: tuple[Kernel, ...]  # Those that it launches, and those that pack its weights.
     name: str = ""  # For the log.
+    takes_zeros: bool = True  # An input may be a tensor of zeros without memory, as autograd makes.
 
     @property
     def peak_bytes(self) -> int:

@@ -65,7 +65,7 @@ class Stamps:
         self._sums = Checksums([(address_to_read(x), span(x) * x.itemsize) for x in summed])
 
     def read(self, weights: Sequence[Tensor]) -> tuple[bytes, list[int]]:
-        return self._sums(), [write_count(weights[at]) for at in self._counted]
+        return self._sums(), self._counted and [write_count(weights[at]) for at in self._counted]
 
     def of_each(self, reading: tuple[bytes, list[int]]) -> dict[int, Hashable]:
         """By a weight's position."""
@@ -96,7 +96,7 @@ class _Verified(NamedTuple):
     stamps: Stamps
     reading: object
     copies: list[Tensor]
-    records: list[_Record]
+    young: list[_Record]  # Those whose uses are still counted.
 
 
 _records: dict[int, _Record] = {}  # By `storage_id`, as are the refusals.
@@ -175,8 +175,10 @@ class Keeper:
         if known is None or reading != known.reading:
             with _lock:
                 known = _verified.remember(key, self._renewed(weights, stamps, reading))
-        for record in known.records:
-            record.uses += 1
+        if known.young:
+            for record in known.young:
+                record.uses += 1
+            known.young[:] = [x for x in known.young if x.uses <= _WORTH_USES]
         return known.copies
 
     def _renewed(

@@ -40,6 +40,7 @@ from autolayout.torch_api.dynamo import (
     is_registered_operator,
 )
 from autolayout.torch_api.schemas import changes_view
+from autolayout.torch_api.tensors import is_zero_without_memory
 
 _TRANSPOSES = ("numpy_T", "mT", "matrix_H", "mH")  # How torch 2.16 captures `.T` and its like.
 _RESHAPES = (
@@ -176,6 +177,8 @@ class Reader:
             if type(number) is Open and number.text.isidentifier():
                 self._graph.symbols[number.text] = position
             return number
+        if is_zero_without_memory(self._examples[position]):
+            raise UnsupportedError("it takes a tensor without memory")
         made = self._add(Node(node.name, nodes.Input(position), [], form := Form.of(example)))
         if is_module_state(self._examples[position]) and form.is_fixed():
             made.constant = constants.weight(made)

@@ -62,7 +62,7 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
         (places.index(x), None) if type(x) is Node else (None, sizes.value(x))
         for x in graph.outputs
     ]
-    program = builder.finish(list(results.values()), "graph")
+    program = builder.finish(list(results.values()), "graph")._replace(takes_zeros=False)
     return Emitted(program, None if graph.outputs == places else outputs, list(methods.values()))
 
 

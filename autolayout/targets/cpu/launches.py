@@ -9,6 +9,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ from autolayout.torch_api.tensors import address_to_read, is_zero_without_memory
 
 def in_turn(launches: Sequence[Launch], program: Program) -> Action:
     """They run from one loop in C++, without Python in between."""
-    return _launcher(Sequencer(), *_table(launches, program))
+    return _launcher(Sequencer(), *_table(launches, program), program.takes_zeros)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def filled_in(row: Row) -> Action:
     words, blanks, picks = row.form.linked
     words = words.copy()
     words[blanks] = np.frombuffer(packed(row.numbers), np.int64)[picks]
-    return _launcher(Sequencer(), words.tobytes(), [x.slot for x in row.windows])
+    return _launcher(Sequencer(), words.tobytes(), [x.slot for x in row.windows], False)
 
 
 def in_pieces(operation: Pieces, program: Program) -> Action:
@@ -102,7 +103,7 @@ def in_pieces(operation: Pieces, program: Program) -> Action:
     numbers += itertools.accumulate(map(len, tasks), initial=0)
     for corner in itertools.chain(*tasks):
         numbers += [sum(a * b for a, b in zip(corner, each, strict=True)) for each in steps]
-    return _launcher(PiecesKernel(), with_pool(numbers) + entries, bases)
+    return _launcher(PiecesKernel(), with_pool(numbers) + entries, bases, program.takes_zeros)
 
 
 def _tasks(loops: Sequence[tuple[int, int]]) -> list[list[tuple[int, ...]]]:
@@ -150,12 +151,13 @@ def _pointers(
     return [list(map(pointer, x.windows)) for x in launches], list(bases)
 
 
-def _launcher(kernel: Kernel, parameters: bytes, bases: Sequence[int]) -> Action:
+def _launcher(kernel: Kernel, parameters: bytes, bases: Sequence[int], takes_zeros: bool) -> Action:
     function, pack = toolchain.functions[kernel], struct.Struct(f"{len(bases) + 3}q").pack
+    tensors_in = itemgetter(*bases) if len(bases) > 1 else lambda slots: [slots[x] for x in bases]
 
     def launch(slots: Slots) -> None:
-        given = [slots[slot] for slot in bases]
-        if any(map(is_zero_without_memory, given)):  # Autograd makes such tensors.
+        given = tensors_in(slots)
+        if takes_zeros and any(map(is_zero_without_memory, given)):
             given = [_zeros(x) if is_zero_without_memory(x) else x for x in given]
         arena = 0 if slots[-1] is None else slots[-1].address
         if not function(parameters, pack(*map(address_to_read, given), 0, arena, arena)):

@@ -10,6 +10,7 @@ from autolayout.program.operations import Kernel
 from autolayout.targets.cpu.kernels.checksum import ChecksumKernel
 from autolayout.targets.cpu.kernels.sequence import Sequencer
 from autolayout.targets.cpu.kernels.tiles import TILES
+from autolayout.targets.cpu.kernels.watch import WatchKernel
 from autolayout.targets.cpu.routines import (
     attention,
     bilinear,
@@ -50,7 +51,7 @@ def _name_of(kernel: Routine) -> Name:
 def kernels_of(names: Iterable[Name], is_foreign: bool = False) -> frozenset[Kernel]:
     """With those that any program may need. A CPU with other registers may need any tile."""
     dtype = torch.float32
-    found: set[Kernel] = {Sequencer(), ChecksumKernel()}
+    found: set[Kernel] = {Sequencer(), ChecksumKernel(), WatchKernel()}
     copies = {(dtype, dtype), (torch.float64, torch.float64)}
     for source, panel, size, *halves in names:
         widens, narrows = map(_DTYPES.get, halves)

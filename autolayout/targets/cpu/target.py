@@ -27,6 +27,7 @@ from autolayout.targets.cpu import launches, libraries, names
 from autolayout.targets.cpu.kernels import compiler, toolchain
 from autolayout.targets.cpu.kernels.checksum import ChecksumKernel
 from autolayout.targets.cpu.kernels.sequence import PiecesKernel, Sequencer
+from autolayout.targets.cpu.kernels.watch import watcher
 from autolayout.targets.cpu.routines import (
     across,
     attention,
@@ -99,6 +100,7 @@ class Cpu(Target):
     # What only the host is asked.
     cached_floats = staticmethod(cached_floats)
     names_of, named_kernels = staticmethod(names.names_of), staticmethod(names.kernels_of)
+    watcher = staticmethod(watcher)
     row_of = staticmethod(launches.row_of)
     failure_of = staticmethod(toolchain.failure_of)
 
