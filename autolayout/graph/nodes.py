@@ -119,6 +119,31 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class GroupNorm:
+    groups: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class Softmax:
+    dim: int
+    takes_logarithm: bool
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An embedding. Its inputs are the table and the indices."""
+
+
+MAY_RAISE = Opaque, Lookup  # So they run even if nothing reads them.
+
+
+@dataclass(frozen=True)
+class Roll:
+    shifts: tuple[tuple[int, Any], ...]  # Each with its dimension first.
+
+
+@dataclass(frozen=True)
 class Attention:
     scale: Any
     is_causal: bool
@@ -180,7 +205,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Pad:
-    """With zeros. Unless a convolution absorbs it, it is left to torch."""
+    """With zeros. A convolution may absorb it."""
 
     margins: tuple[tuple[Any, Any], ...]  # Before and after each dimension.
 

@@ -1,4 +1,4 @@
-"""Attention and normalisation."""
+"""Attention, normalisation and embeddings."""
 
 import enum
 from typing import NamedTuple
@@ -37,3 +37,25 @@ class Norm(NamedTuple):
     eps: float
     centres: bool
     dtype: torch.dtype = torch.float32  # The plain call's. Beyond its range, a value is infinite.
+
+
+class GroupNorm(NamedTuple):
+    x: Window
+    weight: Window | None
+    bias: Window | None
+    groups: int
+    eps: float
+
+
+class Softmax(NamedTuple):
+    """Over the last dimension."""
+
+    x: Window
+    takes_logarithm: bool
+
+
+class Lookup(NamedTuple):
+    """The rows of an embedding. It declines an index that is out of range."""
+
+    table: Window
+    indices: Window  # In int64.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from autolayout.graph.formulas import Place
-from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Reshape, Rounded, WrittenAttention
+from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Reshape, Rounded, Softmax, WrittenAttention
 from autolayout.support.dtypes import LAYER_DTYPES
 
 _BATCHED = (torch.bmm, "bmm")
@@ -85,6 +85,8 @@ def _factors(node: Node) -> list[Node]:
 
 
 def _is_softmax(node: Node) -> bool:
+    if type(node.op) is Softmax:
+        return node.op == Softmax(len(node.shape) - 1, False)
     if not (found := _arguments(node, _SOFTMAXES)):
         return False
     dim = found[1] if len(found) > 1 else node.op.template.kwargs.get("dim")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autolayout.engine.spec.identity import digest
 from autolayout.graph.formulas import Formula, Literal, Place, Template
-from autolayout.graph.nodes import Constant, Folded, Graph, Node, Opaque
+from autolayout.graph.nodes import MAY_RAISE, Constant, Folded, Graph, Node
 from autolayout.graph.sizes import Form
 from autolayout.program.call import Call, named
 
@@ -95,7 +95,7 @@ def keep_errors(graph: Graph) -> None:
         if plain is not node and node not in computed and plain.fused[0] in _MAY_RAISE:
             node.op, node.inputs, node.fused = plain.op, plain.inputs, plain.fused
             node.constant = node.literal = None
-        if node in computed or type(node.op) is Opaque:
+        if node in computed or type(node.op) in MAY_RAISE:
             computed.update(plain.sources())
 
 
@@ -103,7 +103,7 @@ def repeat_too_much(graph: Graph) -> bool:
     """Each constant is computed from the weights, so a chain is quadratic if each link is read."""
     needed = {x for x in graph.outputs if type(x) is Node}
     for node in reversed(graph.nodes):
-        if node in needed or type(node.op) is Opaque:
+        if node in needed or type(node.op) in MAY_RAISE:
             needed.update(node.sources())
     folded = [node.constant for node in needed if type(node.op) is Folded]
     steps = [step for each in folded if each for step in each.formula.steps() if step.function]

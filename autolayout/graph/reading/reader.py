@@ -335,8 +335,9 @@ def _plain(
 
 def _recognised(name: str, args: Any, kwargs: Any, plain: Node) -> Node | None:
     dtypes = [x.dtype for x in (plain, *plain.inputs)]
-    masks = dtypes[2:].count(torch.bool) * (name == "scaled_dot_product_attention")
-    if name not in RECOGNISERS or sum(x in LAYER_DTYPES for x in dtypes) + masks != len(dtypes):
+    others = dtypes[2:].count(torch.bool) * (name == "scaled_dot_product_attention")
+    others += dtypes[1:2].count(torch.int64) * (name == "embedding")
+    if name not in RECOGNISERS or sum(x in LAYER_DTYPES for x in dtypes) + others != len(dtypes):
         return None
     try:
         found = RECOGNISERS[name](name, plain.form, *args, **kwargs)

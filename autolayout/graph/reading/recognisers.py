@@ -187,6 +187,60 @@ def _rms_norm(
     )
 
 
+@recognises("group_norm")
+def _group_norm(
+    name: str,
+    out: Form,
+    input: Node,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Found:
+    is_usual = type(eps) is float and type(num_groups) is int and len(out.shape) > 2
+    is_usual &= _are_float32(out, input, weight, bias)
+    return (nodes.GroupNorm(num_groups, eps), [input, weight, bias]) if is_usual else None
+
+
+@recognises("softmax", "log_softmax")
+def _softmax(
+    name: str, out: Form, input: Node, dim: Any = None, _stacklevel: Any = 3, dtype: Any = None
+) -> Found:
+    is_usual = type(dim) is int and out.shape and _are_float32(out, input)
+    return (nodes.Softmax(dim % len(out.shape), name != "softmax"), [input]) if is_usual else None
+
+
+@recognises("embedding")
+def _embedding(
+    name: str,
+    out: Form,
+    input: Node,
+    weight: Node,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    norm_type: Any = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Found:
+    """`torch.embedding` takes the table first, and is left to torch."""
+    is_usual = input.dtype == torch.int64 and max_norm is None and _are_float32(out, weight)
+    return (nodes.Lookup(), [weight, input]) if is_usual else None
+
+
+@recognises("roll")
+def _roll(name: str, out: Form, input: Node, shifts: Any, dims: Any = ()) -> Found:
+    steps, axes = (x if isinstance(x, Sequence) else [x] for x in (shifts, dims))
+    if len(steps) != len(axes) or not out.shape or not _are_float32(out, input):
+        return None
+    pairs = dict(zip([dim % len(out.shape) for dim in axes], steps, strict=True))
+    return (nodes.Roll(tuple(pairs.items())), [input]) if len(pairs) == len(axes) <= 3 else None
+
+
+def _are_float32(*given: Any) -> bool:
+    """In 16 bits, `precision` has the rules for torch's own operator."""
+    return all(x is None or x.dtype == torch.float32 for x in given)
+
+
 @recognises("scaled_dot_product_attention")
 def _attention(
     name: str,

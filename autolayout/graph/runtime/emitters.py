@@ -20,7 +20,7 @@ from autolayout.graph.runtime.builder import GraphBuilder, conforming
 from autolayout.graph.runtime.views import view_of
 from autolayout.layers.chain import Chain
 from autolayout.layers.resampling import Bilinear, Pool, Pooling
-from autolayout.layers.transformers import Attention, Masking, Norm
+from autolayout.layers.transformers import Attention, GroupNorm, Lookup, Masking, Norm, Softmax
 from autolayout.program.builder import Folding
 from autolayout.program.call import named
 from autolayout.program.program import Role
@@ -183,6 +183,23 @@ def _norm(builder: GraphBuilder, node: Node) -> Window:
     return builder.target.emit(builder, norm) or _by_torch(builder, node)
 
 
+def _group_norm(builder: GraphBuilder, node: Node) -> Window:
+    norm = GroupNorm(*(builder.windows[x] for x in node.inputs), node.op.groups, node.op.eps)
+    return builder.target.emit(builder, norm) or _by_torch(builder, node)
+
+
+def _softmax(builder: GraphBuilder, node: Node) -> Window:
+    x, dim = builder.windows[node.inputs[0]], node.op.dim
+    dims = [*(each for each in _order(x) if each != dim), dim]
+    out = builder.target.emit(builder, Softmax(permuted(x, dims), node.op.takes_logarithm))
+    return permuted(out, list(map(dims.index, sorted(dims)))) if out else _by_torch(builder, node)
+
+
+def _lookup(builder: GraphBuilder, node: Node) -> Window:
+    lookup = Lookup(*(builder.windows[x] for x in node.inputs))
+    return builder.target.emit(builder, lookup) or _by_torch(builder, node)
+
+
 def _attention(builder: GraphBuilder, node: Node) -> Window:
     q, k, v = (builder.windows[source] for source in node.inputs[:3])
     if not builder.target.lowering_for(builder, Attention(q, k, v)):
@@ -266,6 +283,30 @@ def _join(builder: GraphBuilder, node: Node) -> Window:
     return out
 
 
+def _roll(builder: GraphBuilder, node: Node) -> Window:
+    x = builder.windows[node.inputs[0]]
+    pairs = [(x, out := builder.new(x.shape, x.dtype, _following(builder, node)))]
+    for dim, shift in node.op.shifts:
+        size = x.shape[dim]
+        cut = builder.sizes.value(shift) % size
+        pairs = [
+            (sliced(source, dim, start, count), sliced(target, dim, to, count))
+            for source, target in pairs
+            for start, to, count in ((0, cut, size - cut), (size - cut, 0, cut))
+        ]
+    for pair in pairs:
+        builder.copy(*pair)
+    return out
+
+
+def _pad(builder: GraphBuilder, node: Node) -> Window:
+    x = builder.windows[node.inputs[0]]
+    margins: Any = [builder.sizes.values(pair) for pair in node.op.margins]
+    if not builder.copier or any(size < 0 for pair in margins for size in pair):
+        return _by_torch(builder, node, "any")
+    return builder.padded(x, margins, _following(builder, node)) if any(map(any, margins)) else x
+
+
 EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
     Affine: lambda builder, node: builder.windows[node.inputs[-1]],  # Its layer reads its inputs.
     nodes.Folded: _folded,
@@ -277,6 +318,9 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
     nodes.Opaque: _opaque,
     nodes.Chain: _chain,
     nodes.Norm: _norm,
+    nodes.GroupNorm: _group_norm,
+    nodes.Softmax: _softmax,
+    nodes.Lookup: _lookup,
     nodes.Attention: _attention,
     nodes.WrittenAttention: _written_attention,
     nodes.Pool: _pool,
@@ -286,5 +330,6 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
         recurrence.emit(builder, node) or _by_torch(builder, node)
     ),
     nodes.Part: _part,
-    nodes.Pad: lambda builder, node: _by_torch(builder, node, "any"),
+    nodes.Pad: _pad,
+    nodes.Roll: _roll,
 }

@@ -159,7 +159,7 @@ class LayerTimes:
     def _untimed(call: OperatorCall, by_torch: int) -> list[Time]:
         """A kernel of ours spares a short layer the way through Python."""
         suited = [x.name for x in call.site.operator.strategies if list(x.propose(call.site))]
-        names = ("in_place",) * _is_thin(call.site) + ("packed", "depthwise", "onednn")
+        names = "in_place", "packed", "depthwise", "onednn"  # The first needs no checksum.
         ours = [(name, 0, 0.0) for name in names if name in suited]
         return [*ours, (BY_TORCH, by_torch, 1e-5), (AS_CAPTURED, by_torch, 1e-5)]
 
@@ -188,11 +188,6 @@ def _is_ours(method: str) -> bool:
 def _stored(weight: Node) -> Node:
     """The weight or, of siblings, the first."""
     return weight.inputs[0] if type(weight.op) is Siblings else weight
-
-
-def _is_thin(site: Site) -> bool:
-    """Whether the weight is the largest of an operator's tensors, so that its checksum counts."""
-    return max(site.tensors, key=lambda name: site[name].numel()) in site.steady
 
 
 def _noise(shape: tuple[int, ...], order: tuple[int, ...], dtype: torch.dtype) -> Tensor:

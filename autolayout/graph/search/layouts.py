@@ -13,7 +13,7 @@ from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, Node
 
 _LAST, _CAPTURED = "channels last", "captured"
-_FOLLOWERS = (nodes.Chain, nodes.Pool, nodes.Bilinear, nodes.Join, nodes.Pad)
+_FOLLOWERS = (nodes.Chain, nodes.Pool, nodes.Bilinear, nodes.Join, nodes.Pad, nodes.GroupNorm)
 
 
 def on_captured_side(

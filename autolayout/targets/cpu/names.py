@@ -17,12 +17,15 @@ from autolayout.targets.cpu.routines import (
     chain,
     copy,
     depthwise,
+    group_norm,
     in_place,
+    lookup,
     norm,
     pairs,
     panels,
     pool,
     recurrence,
+    softmax,
     winograd,
 )
 from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, tiled
@@ -30,6 +33,7 @@ from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, til
 # Its source, the columns that its tile is for, its size, and the 16-bit dtypes `From` and `To`.
 Name = tuple[str, int, int, str, str]
 
+_UNNAMED = group_norm.SOURCE, lookup.SOURCE, softmax.SOURCE  # Any plan has these, unasked.
 _PLAIN = {
     x.SOURCE.name: x.SOURCE for x in (bilinear, chain, copy, depthwise, norm, pool, recurrence)
 }
@@ -40,7 +44,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def names_of(kernels: Iterable[Kernel]) -> list[Name]:
-    return sorted({_name_of(x) for x in kernels if isinstance(x, Routine)})
+    return sorted({_name_of(x) for x in kernels if isinstance(x, Routine) and x.source not in _UNNAMED})
 
 
 def _name_of(kernel: Routine) -> Name:
@@ -52,6 +56,7 @@ def kernels_of(names: Iterable[Name], is_foreign: bool = False) -> frozenset[Ker
     """With those that any program may need. A CPU with other registers may need any tile."""
     dtype = torch.float32
     found: set[Kernel] = {Sequencer(), ChecksumKernel(), WatchKernel()}
+    found |= {routine(source, dtype) for source in _UNNAMED}
     copies = {(dtype, dtype), (torch.float64, torch.float64)}
     for source, panel, size, *halves in names:
         widens, narrows = map(_DTYPES.get, halves)

@@ -17,7 +17,7 @@ from autolayout.layers.lowering import Lowering, kernel
 from autolayout.layers.recurrence import Recurrence
 from autolayout.layers.resampling import Bilinear, Pool
 from autolayout.layers.steps.builder import Step
-from autolayout.layers.transformers import Attention, Norm
+from autolayout.layers.transformers import Attention, GroupNorm, Lookup, Norm, Softmax
 from autolayout.program.costs import Rates
 from autolayout.program.operations import Kernel, Launch, Pieces, Row
 from autolayout.program.program import Program
@@ -35,11 +35,14 @@ from autolayout.targets.cpu.routines import (
     chain,
     copy,
     depthwise,
+    group_norm,
     in_place,
+    lookup,
     norm,
     panels,
     pool,
     recurrence,
+    softmax,
     winograd,
 )
 from autolayout.targets.cpu.routines.geometry import cached_floats
@@ -91,6 +94,9 @@ class Cpu(Target):
         Attention: {"attention": kernel(attention.suits, attention.emit)},
         Bilinear: {"bilinear": kernel(bilinear.suits, bilinear.emit)},
         Chain: {"chain": kernel(lambda layer: True, chain.emit)},
+        GroupNorm: {"group_norm": kernel(group_norm.suits, group_norm.emit)},
+        Lookup: {"lookup": kernel(lookup.suits, lookup.emit)},
+        Softmax: {"softmax": kernel(softmax.suits, softmax.emit)},
         Norm: {"norm": kernel(norm.suits, norm.emit)},
         Pool: {"pool": kernel(pool.suits, pool.emit)},
         Recurrence: {"recurrence": kernel(recurrence.suits, recurrence.emit)},

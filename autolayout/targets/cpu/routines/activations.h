@@ -16,6 +16,9 @@ template <int SHIFT = 0> INLINE V exponential(V given) {
   return (series * r + 1.f) * (V)((Integers)shifted << 23);
 }
 
+// For a softmax: e^x times 2^64, where x is at most 0. So even the least that torch keeps makes no slow subnormal product.
+INLINE V scaled_weight(V x) { return x < -104.f ? V{} : exponential<64>(larger(all(-105.f), x)); }
+
 // 1 + e^x, which overflows no earlier than it must.
 INLINE V one_plus_exponential(V x) { return exponential<-1>(x) * 2.f + 1.f; }
 

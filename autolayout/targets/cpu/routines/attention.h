@@ -12,8 +12,12 @@ NOINLINE void pack_head(const P& p, const float* k, const float* v, float* keys,
     float* to = keys + first / PANEL * p.depth * PANEL + first % PANEL;
     Index f = 0;
     for (; first + W <= p.keys && f + W <= p.depth; f += W) copy_square(to + f * PANEL, PANEL, k + first * p.k[2] + f, p.k[2]);
-    for (; f < p.depth; f++)
-      for (Index i = 0; i < W; i++) to[f * PANEL + i] = first + i < p.keys ? k[(first + i) * p.k[2] + f] : 0;
+    for (; f < p.depth; f += W) {
+      V square[W];
+      UNROLLED for (int i = 0; i < W; i++) square[i] = first + i < p.keys ? load_first(k + (first + i) * p.k[2] + f, p.depth - f) : V{};
+      if (first < p.keys) transpose<W / 2>(L{}, square);
+      UNROLLED for (int i = 0; i < W; i++) if (f + i < p.depth) L::store(to + (f + i) * PANEL, square[i]);
+    }
   }
   for (Index key = 0; key < p.keys; key++)
     for (Index f = 0; f < blocks(p.width, PANEL) * PANEL; f += W)
@@ -32,30 +36,42 @@ NOINLINE void multiply(const float* const* rows, const float* panel, Index depth
   }
 }
 
-// Turns the first `seen` scores into weights, and the rest up to `count` into zeros. Returns what
-// normalises them. A row of minus infinities gives zeros in SDPA, and else NaNs.
-// The weights are 2^64 times too large. So even the least that torch keeps makes no slow subnormal product.
-NOINLINE float soften(Index masking, float* row, const float* mask, Index seen, Index count) {
-  for (Index i = 0; mask && i < seen; i += W) {
-    const V score = L::load(row + i), given = load_first(mask + i, seen - i);
-    const V sum = masking == ADDED_IN_HALF ? in_half_range(score + given) : score + given;
-    L::store(row + i, masking != FILLED ? sum : given != 0.f ? given : score);
-  }
-  for (Index i = seen; i < blocks(count, W) * W; i++) row[i] = MINUS_INFINITY;
-  V tops = all(MINUS_INFINITY);
-  for (Index i = 0; i < count; i += W) tops = larger(L::load(row + i), tops);
-  float top = largest_lane(tops);
-  if (top == MINUS_INFINITY) top = 0;
-  double total = 0;
-  for (Index first = 0; first < count; first += 16 * W) {
-    V sums = {};
-    for (Index i = first; i < least(count, first + 16 * W); i += W) {
-      const V x = L::load(row + i) - top, weight = x < -104.f ? V{} : exponential<64>(larger(all(-105.f), x));
-      sums += weight, L::store(row + i, weight);
+// Turns the scores of some rows into weights, and gives what normalises each row. A row sees its first `seen`
+// scores, and the next one `more` more. The rest up to `count` become zeros. A row of minus infinities
+// gives zeros in SDPA, and else NaNs.
+NOINLINE void soften(const P& p, float* scores, Index step, const float* mask, Index rows, Index seen, Index more, Index count, float* scales) {
+  const Index masking = p.masking;
+  float tops[MR];
+  for (Index r = 0; r < rows; r++) {
+    float* row = scores + r * step;
+    const Index own = least(seen + r * more, count);
+    V top = all(MINUS_INFINITY);
+    for (Index i = 0; i < count; i += W) {
+      V score = L::load(row + i);
+      if (mask) {
+        const V given = load_first(mask + r * p.mask[2] + i, count - i);
+        const V sum = masking == ADDED_IN_HALF ? in_half_range(score + given) : score + given;
+        score = masking != FILLED ? sum : given != 0.f ? given : score;
+      }
+      if (i + W > own) score = first_or(score, own - i, MINUS_INFINITY);
+      top = larger(score, top), L::store(row + i, score);
     }
-    total += L::total(sums);
+    tops[r] = largest_lane(top);
   }
-  return total == 0 && masking == AS_IN_SDPA ? 0 : 1 / float(total);
+  for (Index r = 0; r < rows; r++) {
+    float* row = scores + r * step;
+    const float top = tops[r] == MINUS_INFINITY ? 0 : tops[r];
+    double total = 0;
+    for (Index first = 0; first < count; first += 16 * W) {
+      V sums = {};
+      for (Index i = first; i < least(count, first + 16 * W); i += W) {
+        const V weight = scaled_weight(L::load(row + i) - top);
+        sums += weight, L::store(row + i, weight);
+      }
+      total += L::total(sums);
+    }
+    scales[r] = total == 0 && masking == AS_IN_SDPA ? 0 : 1 / float(total);
+  }
 }
 
 static bool run(const P& p, const float* q, const float* k, const float* v, const float* mask, float* out, float* scratch) {
@@ -74,10 +90,8 @@ static bool run(const P& p, const float* q, const float* k, const float* v, cons
       float scales[MR], made[MR * PANEL];
       for (Index i = 0; i < MR; i++) left[i] = q + b * p.q[0] + h * p.q[1] + (first + least(i, rows - 1)) * p.q[2], scales[i] = p.scale;
       for (Index key = 0; key < count; key += PANEL) multiply(left, keys + key * p.depth, p.depth, scores + key, span, scales);
-      for (Index i = 0; i < rows; i++) {
-        const float* own = mask ? mask + b * p.mask[0] + h * p.mask[1] + (first + i) * p.mask[2] : 0;
-        scales[i] = soften(p.masking, scores + i * span, own, p.is_causal ? least(count, first + i + 1) : count, count);
-      }
+      const float* own = mask ? mask + b * p.mask[0] + h * p.mask[1] + first * p.mask[2] : 0;
+      soften(p, scores, span, own, rows, p.is_causal ? first + 1 : count, p.is_causal, count, scales);
       for (Index i = 0; i < MR; i++) left[i] = scores + least(i, rows - 1) * span;
       for (Index f = 0; f < p.width; f += PANEL) {
         multiply(left, values + f * p.keys, count, made, PANEL, scales);

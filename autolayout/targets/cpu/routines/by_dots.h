@@ -126,11 +126,12 @@ static void by_dots(const P& p, Task& task) {
     if (task.has_new_rows || !p.keeps_rows) pack_rows(task, first, depth, x);
     for (Index column = 0; column < end; column += STRIP) {
       const From* columns[STRIP];
-      From rest[STRIP][W];
+      alignas(64) From rest[STRIP][W];
       for (Index j = 0; j < STRIP; j++) {
         columns[j] = task.weights + least(column + j, task.columns - 1) * task.step + first;
         if (depth >= W) continue;
-        for (Index k = 0; k < W; k++) rest[j][k] = k < depth ? columns[j][k] : From{};
+        if constexpr (sizeof(From) == sizeof(T)) L::store(rest[j], load_first(columns[j], depth));
+        else for (Index k = 0; k < W; k++) rest[j][k] = k < depth ? columns[j][k] : From{};
         columns[j] = rest[j];
       }
       // After the task's last strip comes its next block, and after that most likely the next task.

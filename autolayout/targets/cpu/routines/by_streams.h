@@ -1,7 +1,7 @@
 // For one or two rows. Only the reading of the weights takes time, and memory is fastest in a few long
 // streams. The sums are [row][column].
 
-constexpr Index STREAMS = 4, LINE = 64 / sizeof(From), AHEAD_BYTES = 1024;
+constexpr Index STREAMS = 4, LINE = 64 / sizeof(From), AHEAD_BYTES = 1024, FEW_TERMS = 128;
 
 // Each column's terms are adjacent. The columns are cut into parts, and the next of each is summed in turn.
 template <int R> NOINLINE void stream_columns(const P& p, const Task& task, float* sums) {
@@ -35,12 +35,28 @@ template <int R> NOINLINE void stream_columns(const P& p, const Task& task, floa
   }
 }
 
+// The same for a few terms, where adding up the lanes would take longer than the products. W columns share that.
+NOINLINE void stream_short_columns(const P& p, const Task& task, const float* x, float* sums) {
+  const Index terms = p.terms, step = task.step;
+  for (Index column = 0; column < task.columns; column += W) {
+    const Index count = task.columns - column;
+    V sum[W] = {};
+    for (Index k = 0; k < terms; k += W) {
+      const V given = load_first(x + k, terms - k);
+      const From* from = task.weights + column * step + k;
+      if (k + W <= terms) UNROLLED for (int j = 0; j < W; j++) sum[j] += given * L::load(from), from += j + 1 < count ? step : 0;
+      else UNROLLED for (int j = 0; j < W; j++) sum[j] += given * load_few_terms(from, terms - k), from += j + 1 < count ? step : 0;
+    }
+    L::store(sums + column, totals(sum));
+  }
+}
+
 // Each term's columns are adjacent. A few terms at a time are added to all sums. The terms of a block have
 // sums of their own, since one long sum would drift.
-template <int R> NOINLINE void stream_terms(const P& p, const Task& task, float* totals) {
+template <int R> NOINLINE void stream_terms(const P& p, const Task& task, float* whole) {
   const Index columns = task.columns, step = task.step, width = p.task_columns, near = least(AHEAD_BYTES / sizeof(From), columns);
-  float* sums = totals + R * width;
-  for (Index i = 0; i < 2 * R * width; i += W) L::store(totals + i, V{});
+  float* sums = whole + R * width;
+  for (Index i = 0; i < 2 * R * width; i += W) L::store(whole + i, V{});
   for (Index k = 0; k < p.terms; k += STREAMS) {
     const From* from = task.weights + k * step;
     Index column = 0;
@@ -65,12 +81,14 @@ template <int R> NOINLINE void stream_terms(const P& p, const Task& task, float*
         for (int i = 0; i < R; i++, to += width) L::store(to, L::load(to) + L::splat(task.x[i] + k + j) * weights);
       }
     if ((k + STREAMS) % p.block_terms && k + STREAMS < p.terms) continue;
-    for (Index i = 0; i < R * width; i += W) L::store(totals + i, L::load(totals + i) + L::load(sums + i)), L::store(sums + i, V{});
+    for (Index i = 0; i < R * width; i += W) L::store(whole + i, L::load(whole + i) + L::load(sums + i)), L::store(sums + i, V{});
   }
 }
 
 static void by_streams(const P& p, Task& task) {
-  if (p.by_terms) (task.rows == 1 ? stream_columns<1> : stream_columns<2>)(p, task, task.sums);
+  if (p.by_terms && p.terms <= FEW_TERMS)
+    for (Index row = 0; row < task.rows; row++) stream_short_columns(p, task, task.x[row], task.sums + row * p.task_columns);
+  else if (p.by_terms) (task.rows == 1 ? stream_columns<1> : stream_columns<2>)(p, task, task.sums);
   else (task.rows == 1 ? stream_terms<1> : stream_terms<2>)(p, task, task.sums);
   for (Index row = 0; row < task.rows; row++)
     for (Index column = 0; column < task.columns; column += W) {

@@ -3,26 +3,28 @@
 
 constexpr Index MAX_TAPS = 512;  // Repeated in depthwise.py.
 
-// For R neighbours in a line. The first has tap t at `x + taps[t]`.
-template <int R>
+// For R neighbours in a line, and C registers of channels at a time. The first has tap t at `x + taps[t]`.
+template <int R, int C = 8 / R>
 NOINLINE void convolve(const P& p, const float* x, const Index* taps, Index count, const float* weights,
-                       const Affine& affine, const float* residual, float* out) {
+                       const Affine& affine, const float* residual, float* out, Index first) {
+#define EACH UNROLLED for (int j = 0; j < C; j++) UNROLLED for (int i = 0; i < R; i++)
   const Index channels = p.channels, step = p.stride[2] * p.x_strides[3], out_step = p.out_strides[3];
   const V low = all(p.clamps ? p.low : -__builtin_inff()), high = all(p.clamps ? p.high : __builtin_inff());
-  for (Index next = 0; next < channels; next += W) {
-    const Index c = least(next, channels - W);
-    V sum[R];
-    UNROLLED for (int i = 0; i < R; i++) sum[i] = affine.bias ? L::load(affine.bias + c) : V{};
+  for (; C == 1 ? first < channels : first + C * W <= channels; first += C * W) {
+    const Index c = least(first, channels - W);
+    V sum[C][R];
+    EACH sum[j][i] = affine.bias ? L::load(affine.bias + c + j * W) : V{};
     for (Index t = 0; t < count; t++) {
-      const V weight = L::load(weights + taps[MAX_TAPS + t] + c);
-      const float* from = x + taps[t] + c;
-      UNROLLED for (int i = 0; i < R; i++) sum[i] += weight * L::load(from + i * step);
+      const float *weight = weights + taps[MAX_TAPS + t] + c, *from = x + taps[t] + c;
+      EACH sum[j][i] += L::load(weight + j * W) * L::load(from + i * step + j * W);
     }
-    UNROLLED for (int i = 0; i < R; i++) sum[i] = in_range(sum[i]);
-    if (affine.scale) UNROLLED for (int i = 0; i < R; i++) sum[i] = in_range(sum[i] * L::load(affine.scale + c) + L::load(affine.shift + c));
-    if (residual) UNROLLED for (int i = 0; i < R; i++) sum[i] = in_range(sum[i] + L::load(residual + i * p.residual_strides[3] + c));
-    UNROLLED for (int i = 0; i < R; i++) L::store(out + i * out_step + c, clamp(sum[i], low, high));
+    EACH sum[j][i] = in_range(sum[j][i]);
+    if (affine.scale) EACH sum[j][i] = in_range(sum[j][i] * L::load(affine.scale + c + j * W) + L::load(affine.shift + c + j * W));
+    if (residual) EACH sum[j][i] = in_range(sum[j][i] + L::load(residual + i * p.residual_strides[3] + c + j * W));
+    EACH L::store(out + i * out_step + c + j * W, clamp(sum[j][i], low, high));
   }
+  if constexpr (C > 1)
+    if (first < channels) convolve<R, C / 2>(p, x, taps, count, weights, affine, residual, out, first);
 }
 
 // Lists the taps of a pixel that are not in the padding, and MAX_TAPS further on their weights.
@@ -60,7 +62,7 @@ static bool run(const P& p, const float* x, const float* weights, const float* b
       const Index last = is_inner ? least(end, (p.x_sizes[2] - 1 - reach) / p.stride[2] + 1) : first + 1;
       auto take = [&](auto pixels, Index length) {
         pixels(p, x + at[0] * p.x_strides[0] + (at[3] - first) * p.stride[2] * p.x_strides[3], taps, count, weights, affine,
-               residual ? added + at[3] * p.residual_strides[3] : 0, to + at[3] * p.out_strides[3]);
+               residual ? added + at[3] * p.residual_strides[3] : 0, to + at[3] * p.out_strides[3], 0);
         at[3] += length;
       };
       while (at[3] + 8 <= last) take(convolve<8>, 8);

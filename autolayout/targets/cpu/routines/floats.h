@@ -42,6 +42,32 @@ template <int S, int... I> INLINE float largest_lane(Real<T, I...> lanes, V v) {
 }
 INLINE float largest_lane(V v) { return largest_lane<W / 2>(L{}, v); }
 
+// Lane i of the result is the sum of the lanes of v[i]. It overwrites those W registers.
+template <int S, int... I> INLINE V totals(Real<T, I...> lanes, V* v) {
+  if constexpr (S == 0) return v[0];
+  else {
+    UNROLLED for (int i = 0; i < S; i++)
+      v[i] = L::mix<(I & S ? W + I - S : I)...>(v[i], v[i + S]) + L::mix<(I & S ? W + I : I + S)...>(v[i], v[i + S]);
+    return totals<S / 2>(lanes, v);
+  }
+}
+INLINE V totals(V* v) { return totals<W / 2>(L{}, v); }
+
+// The first `count` lanes, and then `other`.
+template <int... I> INLINE V first_or(Real<T, I...>, V v, Index count, float other) {
+  return Integers{I...} < int(least(most(count, 0), W)) ? v : all(other);
+}
+INLINE V first_or(V v, Index count, float other) { return first_or(L{}, v, count, other); }
+
+// For normal numbers, by Newton's method from a guess in the exponent: the square root would need the C library.
+INLINE V inverse_root(V x) {
+  typedef VectorOf<double, W>::type Doubles;
+  V guess = (V)(0x5f375a86 - ((Integers)x >> 1));
+  for (int i = 0; i < 2; i++) guess *= 1.5f - 0.5f * x * guess * guess;
+  const Doubles y = __builtin_convertvector(guess, Doubles);
+  return __builtin_convertvector(y * (1.5 - 0.5 * __builtin_convertvector(x, Doubles) * y * y), V);
+}
+
 template <class X> INLINE bool is_any_less(X a, X b) {
 #ifdef __AVX512F__
   if constexpr (sizeof(X) == 64) return __builtin_ia32_cmpps512_mask(a, b, 1, -1, 4);

@@ -14,6 +14,7 @@ MAX_RUN = 256  # Terms, or blocks of them, that are added in a row. A longer sum
 MEMORY_ROWS = 12  # With fewer rows, a product waits for its weights.
 
 _MAX_DOT_ROWS = 64  # More repay the transposing of weights into panels.
+_DOT_TERMS = 4  # For each row. Fewer do not repay adding up the lanes of each sum.
 _TILE = 3  # As in by_dots.h.
 _TASKS_PER_THREAD = 4
 _MAX_ROWS = _TASK_COLUMNS = 256  # The sums of a task stay in the second-level cache.
@@ -45,7 +46,8 @@ def blocks_for(
     """`columns` has those of each weight, and `by_terms` says whether their terms are adjacent."""
     if rows <= 2 and not kernel.size:
         return _for_streams(kernel.width, rows, columns, threads, by_terms)
-    if rows <= _MAX_DOT_ROWS and by_terms and not kernel.size:
+    is_long = terms >= _DOT_TERMS * rows or max(columns) <= kernel.width
+    if rows <= _MAX_DOT_ROWS and is_long and by_terms and not kernel.size:
         return _for_dots(kernel, rows, columns, terms, threads)
     return _for_panels(kernel, rows, columns, terms, threads, by_terms)
 

@@ -42,3 +42,8 @@ template <class U> INLINE V load_terms(const U* from, Index count) {
 }
 
 NOINLINE V load_last_terms(const From* from, Index count) { return load_terms(from, count); }
+
+// The same, inline where it is one instruction.
+INLINE V load_few_terms(const From* from, Index count) {
+  return W == 16 && sizeof(From) == 4 ? load_terms(from, count) : load_last_terms(from, count);
+}

@@ -1,50 +1,53 @@
 // Layer norm, or with `centres` off RMS norm, over rows that are contiguous.
+// Several rows are taken at a time, and each has a lane of the registers that hold their statistics.
 
 constexpr Index BLOCK = 32 * W;  // The blocks of a row are added up as doubles, so that a long sum does not drift.
 
-template <class Term> INLINE double sum_of(const float* x, Index count, Term term) {
-  double total = 0;
-  Index i = 0;
-  while (i + W <= count) {
-    V sums[4] = {};
-    const Index end = least(count, i + BLOCK);
-    for (; i + 4 * W <= end; i += 4 * W) UNROLLED for (int j = 0; j < 4; j++) sums[j] += term(L::load(x + i + j * W));
-    for (; i + W <= end; i += W) sums[0] += term(L::load(x + i));
-    total += L::total(sums[0] + sums[1] + (sums[2] + sums[3]));
+// The mean of term(x - centre) for each of some rows.
+template <class Term> INLINE V means_of(const P& p, const float* x, Index rows, V centres, Term term) {
+  const Index count = p.columns;
+  LongSum total;
+  for (Index first = 0; first < count; first += BLOCK) {
+    const Index end = least(count, first + BLOCK);
+    V each[W];
+    for (Index row = 0; row < W; row++) {
+      V sums[4] = {};
+      const float *from = x + row * p.row_step, centre = centres[row];
+      Index i = row < rows ? first : end;
+      for (; i + 4 * W <= end; i += 4 * W) UNROLLED for (int j = 0; j < 4; j++) sums[j] += term(L::load(from + i + j * W) - centre);
+      for (; i + W <= end; i += W) sums[0] += term(L::load(from + i) - centre);
+      if (i < end) sums[1] += term(first_or(load_first(from + i, end - i) - centre, end - i, 0));
+      each[row] = sums[0] + sums[1] + (sums[2] + sums[3]);
+    }
+    total += totals(each);
   }
-  for (; i < count; i++) total += term(x[i]);
-  return total;
-}
-
-// By Newton's method from a guess in the exponent: the square root would need the C library.
-INLINE float inverse_root(double x) {
-  Index bits;
-  __builtin_memcpy(&bits, &x, sizeof x);
-  bits = 0x5fe6eb50c7b537a9 - (bits >> 1);
-  double y;
-  __builtin_memcpy(&y, &bits, sizeof y);
-  for (int i = 0; i < 3; i++) y *= 1.5 - 0.5 * x * y * y;
-  return y;
+  total.sum *= 1.0 / count;
+  return total.rounded();
 }
 
 static bool run(const P& p, const float* all_x, const float* weight, const float* bias, float* all_out) {
-  const Index count = p.columns;
-  const double share_of_each = 1.0 / count;
+  const Index count = p.columns, most_rows = least(W, p.block_rows);
   bool is_usual = true;
   share(p, blocks(p.rows, p.block_rows), [&](Index, Index task, Index&) {
-    for (Index row = task * p.block_rows; row < least(p.rows, (task + 1) * p.block_rows); row++) {
-      const float* x = all_x + row * p.row_step;
-      float* out = all_out + row * count;
+    const Index end = least(p.rows, (task + 1) * p.block_rows);
+    for (Index first = task * p.block_rows; first < end; first += most_rows) {
+      const Index rows = least(most_rows, end - first);
+      const float* x = all_x + first * p.row_step;
+      V means = {};
       // The mean of the differences from a first estimate loses nothing to a large offset.
-      const float rough = p.centres ? sum_of(x, count, [](auto v) { return v; }) * share_of_each : 0;
-      const float mean = p.centres ? rough + sum_of(x, count, [&](auto v) { return v - rough; }) * share_of_each : 0;
-      const double variance = sum_of(x, count, [&](auto v) { return (v - mean) * (v - mean); }) * share_of_each + p.eps;
-      if (!(1e-30 < variance && variance < 1e30)) __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
-      const float scale = inverse_root(variance);
-      for (Index i = 0; i < count; i += W) {
-        V v = (load_first(x + i, count - i) - mean) * scale;
-        if (weight) v *= load_first(weight + i, count - i);
-        store_first(out + i, in_range(bias ? v + load_first(bias + i, count - i) : v), count - i);
+      for (int turn = 0; p.centres && turn < 2; turn++) means += means_of(p, x, rows, means, [](V v) { return v; });
+      const V variances = first_or(means_of(p, x, rows, means, [](V v) { return v * v; }) + float(p.eps), rows, 1);
+      if (!is_finite(variances * 0.f) || is_any_less(variances, all(1e-30f)) || is_any_less(all(1e30f), variances))
+        __atomic_store_n(&is_usual, false, __ATOMIC_RELAXED);
+      const V scales = inverse_root(variances);
+      for (Index row = 0; row < rows; row++, x += p.row_step) {
+        float* out = all_out + (first + row) * count;
+        const float mean = means[row], scale = scales[row];
+        for (Index i = 0; i < count; i += W) {
+          V v = (load_first(x + i, count - i) - mean) * scale;
+          if (weight) v *= load_first(weight + i, count - i);
+          store_first(out + i, in_range(bias ? v + load_first(bias + i, count - i) : v), count - i);
+        }
       }
     }
   });

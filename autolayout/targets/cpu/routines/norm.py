@@ -10,6 +10,7 @@ from autolayout.program.builder import Builder
 from autolayout.program.windows import Window
 from autolayout.targets.cpu.routines.routine import Source, launch, routine, threads_for
 
+_TASK_FLOATS = 4096  # They stay in the first-level cache between the passes.
 _MAX_COLUMNS = 1 << 14  # A longer row would leave the cache between its passes.
 
 
@@ -39,7 +40,7 @@ def emit(builder: Builder, layer: Norm) -> Window:
         for each in (layer.weight, layer.bias)
     ]
     out, kernel = builder.new(shape, x.dtype), routine(SOURCE, x.dtype).within(layer.dtype)
-    block = -(-2048 // columns)
+    block = min(-(-_TASK_FLOATS // columns), 4 * kernel.width)
     parameters = _Parameters(rows, columns, x.strides[0], block, layer.centres, layer.eps)
-    launch(builder, kernel, threads_for(4 * rows * columns), parameters, x, *vectors, out)
+    launch(builder, kernel, threads_for(rows * (columns + 32)), parameters, x, *vectors, out)
     return out

@@ -135,7 +135,7 @@ def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool, size: 
 @one_step
 def _tasks(kernel: Routine, rows: int, taps: int, channels: int, panels: int) -> tuple[int, ...]:
     """The threads, and the rows and the panels of a task."""
-    cycles = max(taps, 1) * channels * kernel.tile.registers / 2  # For one row of one panel.
+    cycles = max(taps, 1) * (channels * kernel.tile.registers / 2 + 3)  # For a row of a panel.
     threads = threads_for(max(rows, 12) * panels * cycles)
     # Weights that stay in the cache need only a few rows at a time. Others are streamed past as
     # many rows as stay there, counting that neighbouring taps read the same pixels.

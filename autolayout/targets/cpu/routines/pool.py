@@ -43,6 +43,6 @@ def emit(builder: Builder, layer: Pool) -> Window:
     out = builder.new((images, channels, *sizes), x.dtype, CHANNELS_LAST)
     rest: Any = (images, *sizes), x.shape[2:], (x.strides[0], *x.strides[2:]), channels, 256
     parameters = _Parameters(pooling, *rest)
-    threads = threads_for(math.prod(out.shape) * math.prod(pooling.taps) / 4)
+    threads = threads_for(math.prod(out.shape) * (math.prod(pooling.taps) + 4) / 4)
     launch(builder, routine(SOURCE, x.dtype), threads, parameters, x, out)
     return out

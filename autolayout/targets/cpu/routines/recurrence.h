@@ -7,16 +7,6 @@ constexpr int MOST_ROWS = 4;
 struct Direction { const float *gates, *weights, *bias, *hidden_bias; };
 struct Step { const float *gates, *hidden, *cell; Index hidden_step; float *out, *next_cell; };
 
-// Lane i of the result is the sum of the lanes of v[i].
-template <int S, int... I> INLINE V totals(Real<T, I...> lanes, V* v) {
-  if constexpr (S == 0) return v[0];
-  else {
-    UNROLLED for (int i = 0; i < S; i++)
-      v[i] = L::mix<(I & S ? W + I - S : I)...>(v[i], v[i + S]) + L::mix<(I & S ? W + I : I + S)...>(v[i], v[i + S]);
-    return totals<S / 2>(lanes, v);
-  }
-}
-
 // The products of R rows with W weight rows. Those beyond the last `units` repeat the last one.
 template <int R> INLINE void multiply(const P& p, const float* const* rows, const float* weights, Index units, float (*sums)[W]) {
   constexpr int C = W / R;
@@ -35,7 +25,7 @@ template <int R> INLINE void multiply(const P& p, const float* const* rows, cons
         const V weight = load_first(from[j] + k, p.units - k);
         UNROLLED for (int i = 0; i < R; i++) sum[i * C + j] += load_first(rows[i] + k, p.units - k) * weight;
       }
-    const V all_sums = totals<W / 2>(L{}, sum);
+    const V all_sums = totals(sum);
     UNROLLED for (int i = 0; i < R; i++) __builtin_memcpy(sums[i] + first, (const float*)&all_sums + i * C, C * sizeof(float));
   }
 }
