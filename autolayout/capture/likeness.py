@@ -8,6 +8,7 @@ import functools
 import logging
 import re
 import sys
+from collections import OrderedDict
 from types import (
     BuiltinFunctionType,
     ClassMethodDescriptorType,
@@ -97,7 +98,9 @@ def with_contents(value: Any) -> str:
     """For a list, a set or a dict that counts as a whole."""
     if type(value) in (list, set):
         return f"{type(value).__name__} {described((tuple if type(value) is list else frozenset)(value))}"
-    return f"dict {described(tuple(value.items()))}" if type(value) is dict else described(value)
+    if type(value) in (dict, OrderedDict):
+        return f"{type(value).__name__} {described(tuple(value.items()))}"
+    return described(value)
 
 
 def is_exact(description: str) -> bool:

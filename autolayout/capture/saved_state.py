@@ -9,6 +9,7 @@ import enum
 import functools
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -128,7 +129,7 @@ def _steps_from(value: Any, names: frozenset[str], is_noted: bool) -> Iterator[S
         if is_noted:
             yield from (("base", at) for at in range(1, len(bases_of(value))))
             yield from (("member", name) for name in _members_read(value, names))
-    elif kind is dict:
+    elif kind in (dict, OrderedDict):
         is_space = "__name__" in value and "__loader__" in value
         if is_noted or not (is_space or len(value) > _MAX_ENTRIES):
             keys = [key for key in value if type(key) in (str, int)]

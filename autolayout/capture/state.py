@@ -3,6 +3,7 @@
 import abc
 import itertools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from operator import is_
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -107,7 +108,7 @@ class State:
         elif kind is FunctionType and not value.__closure__ and not _is_dynamos(value):
             self._note("space", vars(value))
         elif not is_guarded and not _holds_dynamos(value):
-            if kind in (list, dict, set):
+            if kind in (list, dict, OrderedDict, set):
                 self._note("container", value)
             elif kind is not tuple:  # The trace meets its entries too.
                 self.unguarded.append(value)
@@ -173,7 +174,7 @@ class State:
         for container, contents in self._containers:
             is_same = f"{name(_are_same)}({name(container)}, {name(contents)})"
             test = is_same if contents else f"not {name(container)}"
-            (tests if type(container) is dict else rest).append(test)
+            (tests if _is_watched(container) else rest).append(test)
         self._tables_and_marks = [(x, name(None)) for x, _ in (*self._classes, *self._spaces)]
         readers = ["version"] * len(self._classes) + ["len"] * len(self._spaces)
         pairs = zip(readers, self._tables_and_marks, strict=True)
@@ -185,7 +186,7 @@ class State:
 
     def readings(self) -> list[Reading]:
         """For a watch. They cover all but what `rest_is_unchanged` tests."""
-        tables = [x for x, _ in (*self._classes, *self._containers) if type(x) is dict]
+        tables = [x for x, _ in (*self._classes, *self._containers) if _is_watched(x)]
         found: list[Reading] = [("entries", table) for table in tables]
         found += [("size", table) for table, _ in self._spaces]
         for text, holder, _ in self._values:
@@ -237,9 +238,14 @@ def _is_dynamos(function: FunctionType) -> bool:
 
 def _holds_dynamos(value: Any) -> bool:
     """Whether it is one of Dynamo's variables, or a container that Dynamo has made for some."""
-    if type(value) in (list, tuple, set, dict):
+    if type(value) in (list, tuple, set, dict, OrderedDict):
         return any(map(_holds_dynamos, _contents(value)[:8]))
     return is_dynamos_own(home_of(type(value)))
+
+
+def _is_watched(container: Any) -> bool:
+    """An `OrderedDict` keeps its version when its entries are moved."""
+    return type(container) is dict or (type(container) is OrderedDict and not container)
 
 
 def _is_empty(cell: CellType) -> bool:
@@ -247,7 +253,7 @@ def _is_empty(cell: CellType) -> bool:
 
 
 def _contents(container: Any) -> list[Any]:
-    return list(itertools.chain(container, container.values() if type(container) is dict else ()))
+    return list(itertools.chain(container, container.values() if isinstance(container, dict) else ()))
 
 
 def _are_same(container: Any, contents: list[Any]) -> bool:

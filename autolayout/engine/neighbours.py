@@ -47,7 +47,9 @@ class Nearby:
 
     def guide(self, reach: int = NEAR) -> Decision | None:
         """What spares this call a search: the decision of the nearest searched bucket in reach."""
-        return next((x.decision for x in self if x.was_searched and x.is_within(reach)), None)
+        guides = (x for x in self if x.was_searched and x.is_within(reach))
+        others = self if reach == ANY_DISTANCE else ()  # They may have crowded out a searched one.
+        return next((x.decision for x in itertools.chain(guides, others)), None)
 
     def __iter__(self) -> Iterator[Neighbour]:
         rest, sizes, strides = _parts(self.spec)

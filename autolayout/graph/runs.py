@@ -6,9 +6,13 @@ from collections.abc import Collection
 import torch
 
 from autolayout.graph.nodes import Graph, Node
-from autolayout.graph.sizes import Sizes
+from autolayout.graph.sizes import Open, Sizes
 from autolayout.layers.convolution import Layer
 from autolayout.targets.lookup import HOST
+
+_LARGE = 1.5  # Times a band. A smaller value gains nothing.
+# Each number of bands needs a template of its own, and only a long call repays tracing that.
+_LARGE_FOR_TEMPLATES = 24
 
 
 def band_floats() -> int:
@@ -32,7 +36,9 @@ def runs_of(graph: Graph, sizes: Sizes, able: Collection[Node]) -> dict[Node, li
         if [x is node for x in user.inputs] == [1, 0, 0, 0] and _may_join([node, user])
     }
     floats = {node: math.prod(sizes.rounded.values(node.shape)) for node in followers}
-    large = [node for node in floats if floats[node] > 1.5 * band_floats()]
+    has_open_sides = sizes.are_symbols and any(Open in map(type, x.shape[2:]) for x in followers)
+    least = band_floats() * (_LARGE_FOR_TEMPLATES if has_open_sides else _LARGE)
+    large = [node for node in floats if floats[node] > least]
     runs: dict[Node, list[Node]] = {}
     for node in sorted(large, key=floats.__getitem__, reverse=True):
         run = runs.get(node, [node]) + runs.get(followers[node], [followers[node]])

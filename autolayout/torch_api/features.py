@@ -124,7 +124,7 @@ GRAPHS = Feature(
 CAPTURES = Feature(
     "dispatch does not capture: the strategies graph and compiled are off",
     {
-        "torch._dynamo": """optimize OptimizedModule trace_rules.check
+        "torch._dynamo": """optimize OptimizedModule trace_rules.check utils.warn_once
             convert_frame.compile_lock convert_frame.preserve_global_state
             output_graph.OutputGraph.remove_node output_graph.SubgraphTracer.create_proxy""",
         "torch._dynamo.config": " ".join(

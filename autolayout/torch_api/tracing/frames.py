@@ -304,6 +304,11 @@ def _breaks(listener: Listener) -> Iterator[Place]:
         if kind.startswith("call") and any(map(may_catch, _up(graph.output_graph.current_tx))):
             break_graph("An operator whose errors the code catches")
 
+    def warn(message: str, *args: Any, usual: Any = torch._dynamo.utils.warn_once) -> None:
+        if "lru_cache" not in message:  # The listener has admitted that function.
+            usual(message, *args)
+
+    yield torch._dynamo.utils, "warn_once", warn
     # Dynamo would draw once more as it traces, and writes a generator's whole state after a graph.
     random = functools.partial(break_graph, "Random numbers of Python's")
     yield before(functions.WrapperUserFunctionVariable, "call_function", wrapped)
