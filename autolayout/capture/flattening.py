@@ -16,6 +16,7 @@ from autolayout.support.object_words import has_words
 from autolayout.torch_api.dynamo import is_dynamos_own
 from autolayout.torch_api.modules import HOOK_TABLES
 from autolayout.torch_api.state import torch_state_guard
+from autolayout.torch_api.tensors import IMPLEMENTATION
 from autolayout.torch_api.tracing.guard_tree import Check, Place, Tree
 
 # By the text of a step or a check: what it reads of its place, where memory can tell that.
@@ -112,7 +113,8 @@ class Flattened:
                 self._check(check, place)
         if place.tensor:
             self._check(Check("is", "type({0})", type(place.value)), place)
-            self._lines.require(f"not {name}.is_nested")
+            is_steady = self._is_watched(place, IMPLEMENTATION)
+            self._lines.require(f"not {name}.is_nested", is_steady=is_steady)
             self._tensors[name] = place
         return name
 

@@ -1,6 +1,8 @@
 """Tables that stay small in a long-running process."""
 
 import weakref
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
@@ -37,3 +39,8 @@ def forget_bindings() -> None:
     for reference in _binding_tables.valuerefs():
         if (table := reference()) is not None:
             table.clear()
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `itemgetter`, but it gives a sequence for one place or none too."""
+    return itemgetter(*places) if len(places) > 1 else lambda items: [items[x] for x in places]

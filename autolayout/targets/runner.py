@@ -62,11 +62,11 @@ class Runner:
         self, inputs: Sequence[Tensor], out: Tensor | None = None, arena: ArenaMemory | None = None
     ) -> Any:
         """`out` takes the only result, and must have its strides."""
-        blank, allocators, actions, collect = self._bound
+        blank, packed, allocators, actions, collect = self._bound
         slots: Slots = [*inputs, *blank]
         if self._fetch is not None:
-            for packed, copy in zip(self.program.packed, self._fetch(inputs), strict=True):
-                slots[packed.slot] = copy
+            for slot, copy in zip(packed, self._fetch(inputs)):  # noqa: B905  # A keyword is slow.
+                slots[slot] = copy
         for slot, allocate in allocators:
             slots[slot] = allocate() if out is None else out
         if borrows := arena is None and (nbytes := self.program.arena.nbytes):
@@ -79,7 +79,7 @@ class Runner:
         return collect(slots) if out is None or allocators else copy_into(out, collect(slots))
 
     @lazy
-    def _bound(self) -> tuple[list[None], list[tuple[int, Any]], list[Action], Action]:
+    def _bound(self) -> tuple[list[None], list[int], list[tuple[int, Any]], list[Action], Action]:
         program, results = self.program, self.program.results
         if not all(map(self.target.loaded().__contains__, self.kernels())):
             self.prepare()
@@ -91,11 +91,12 @@ class Runner:
                 allocators.append((window.slot, self._allocator(window)))
             elif [window.shape, window.strides] != form:
                 actions.append(_viewing(window))
-        held = [x.slot for x in results] + [x.slot for x in program.packed]
+        packed = [x.slot for x in program.packed]
+        held = [x.slot for x in results] + packed
         held += [x.makes for x in program.operations if type(x) is Library and x.makes is not None]
         blank = [None] * (max(held, default=0) + 2)
         collect = itemgetter(*[x.slot for x in results]) if results else lambda slots: ()
-        return blank, allocators, actions, collect
+        return blank, packed, allocators, actions, collect
 
     def _allocator(self, window: Window) -> Callable[[], Tensor]:
         _, dtype, _, shape, strides = window

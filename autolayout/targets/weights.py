@@ -21,10 +21,11 @@ from autolayout.hardware.memory import free_host_bytes
 from autolayout.program.program import Packed
 from autolayout.settings import Settings
 from autolayout.support.strides import span
-from autolayout.support.tables import BoundedTable
+from autolayout.support.tables import BoundedTable, picker
 from autolayout.targets.cpu.kernels.checksum import SUM_BYTES, Checksums
 from autolayout.targets.runner import Runner
 from autolayout.torch_api.cover import pausing
+from autolayout.torch_api.dispatcher import without_autocast
 from autolayout.torch_api.libraries import bytes_held
 from autolayout.torch_api.modes import in_backward
 from autolayout.torch_api.tensors import address_to_read, storage_id, view_base, write_count
@@ -160,14 +161,15 @@ class Keeper:
     """
 
     def __init__(self, wanted: Sequence[Packed], policy: Policy) -> None:
-        self._positions = sorted({at for each in wanted for at in each.sources})
-        place = {at: index for index, at in enumerate(self._positions)}
+        positions = sorted({at for each in wanted for at in each.sources})
+        self._weights_in = picker(positions)
+        place = {at: index for index, at in enumerate(positions)}
         self._wanted = [(packed, [place[at] for at in packed.sources]) for packed in wanted]
         self._policy = policy
         self._name = object()  # Unlike an `id`, no later keeper gets it.
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        weights = [tensors[at] for at in self._positions]
+        weights = self._weights_in(tensors)
         key = self._name, *map(address_to_read, weights)
         known = _verified.get(key)
         stamps = Stamps(weights, self._policy) if known is None else known.stamps
@@ -182,7 +184,7 @@ class Keeper:
         return known.copies
 
     def _renewed(
-        self, weights: list[Tensor], stamps: Stamps, reading: tuple[bytes, list[int]]
+        self, weights: Sequence[Tensor], stamps: Stamps, reading: tuple[bytes, list[int]]
     ) -> _Verified:
         stamp_of, views = stamps.of_each(reading), list(map(_view_of, weights))
         records = list(map(_record_of, weights))
@@ -246,7 +248,8 @@ def why_passed_over(tensor: Tensor) -> str | None:
 
 
 def _made(packed: Packed, weights: list[Tensor]) -> Tensor:
-    return Runner(packed.program, CPU, recycles=False)(weights)
+    with without_autocast():
+        return Runner(packed.program, CPU, recycles=False)(weights)
 
 
 def _view_of(tensor: Tensor) -> Hashable:

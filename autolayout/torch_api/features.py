@@ -22,7 +22,7 @@ TUNING = Feature(
             _get_fp32_precision_getter _current_graph_task_id _storage_address _data_address
             _storage_Use_Count _autograd._top_saved_tensors_default_hooks
             _functorch.is_legacy_batchedtensor _dynamo.guards.TensorGuards.check""",
-        "torch.Tensor": "_is_zerotensor _version _base",
+        "torch.Tensor": "_is_zerotensor _version _base _cdata",
         "torch.UntypedStorage": "_cdata",
         "torch.autograd": "forward_ad._current_level profiler._is_profiler_enabled",
         "torch.overrides": "_get_current_function_mode_stack",

@@ -10,6 +10,7 @@ from torch import Tensor
 from autolayout.support.interrupts import own
 from autolayout.torch_api.lookup import find
 
+IMPLEMENTATION = "_cdata"  # The address of the object in C++. Only `swap_tensors` changes it.
 # Some gradients, such as that of `sgn`, are zeros with a shape and strides but no memory.
 is_zero_without_memory = find("torch.Tensor._is_zerotensor")
 # The number that this thread's next autograd node will get.

@@ -22,7 +22,7 @@ class BoundGraph:
         return frozenset(self._runner.kernels())
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        if self.calls_torch or self.program.packed:
+        if self.calls_torch:
             with without_autocast():
                 made = self._runner(args)
         else:

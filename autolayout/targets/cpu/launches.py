@@ -9,7 +9,6 @@ import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from autolayout.program.symbolic import Symbol
 from autolayout.program.windows import Window
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import span
+from autolayout.support.tables import picker
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.kernels.sequence import (
     PiecesKernel,
@@ -153,7 +153,7 @@ def _pointers(
 
 def _launcher(kernel: Kernel, parameters: bytes, bases: Sequence[int], takes_zeros: bool) -> Action:
     function, pack = toolchain.functions[kernel], struct.Struct(f"{len(bases) + 3}q").pack
-    tensors_in = itemgetter(*bases) if len(bases) > 1 else lambda slots: [slots[x] for x in bases]
+    tensors_in = picker(bases)
 
     def launch(slots: Slots) -> None:
         given = tensors_in(slots)

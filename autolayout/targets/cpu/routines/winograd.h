@@ -1,5 +1,5 @@
 // A convolution of 3 by 3 as N N matrix products, a block of tiles at a time so that they stay in
-// the cache. The planes of a third dimension count as further channels.
+// the cache. The planes of a third dimension count as further channels. Channels and columns are those of one group.
 // A tile that is not even, in the sense of winograd_tiles.h, is summed directly from the nine taps.
 
 constexpr Index MAX_TILES = 64;  // In a block. Repeated in winograd.py.
@@ -96,26 +96,30 @@ NOINLINE bool finish_tile(const P& p, Tile tile, bool is_even, const float* prod
   return is_usual;
 }
 
-static bool run(const P& p, const float* x, const float* transformed, const From* weights, const float* bias,
+static bool run(const P& p, const float* all_x, const float* all_transformed, const From* all_weights, const float* bias,
                 const float* scale, const float* shift, const float* residual, float* out, float* scratch) {
   const Index all_tiles = count_tiles(p), panels = blocks(p.columns, PANEL), runs = blocks(panels, p.task_panels);
   const Index depth = p.planes * p.channels, width = p.task_panels * PANEL, element_step = panels * depth * PANEL + 16;
   // Both are [element][tile][channel]. A spare line keeps the elements in different cache sets.
   const Index patch_step = p.block_tiles * p.row_step + 16, product_step = p.block_tiles * width + 16;
-  const float *gains = transformed + N * N * element_step, weak = gains[depth];
-  if (weak != weak) return false;  // Whether torch multiplies such a weight by the padding depends on its kernel.
-  const bool is_masked = 4 * weak > depth;  // Then no output may depend on a pixel that it does not read.
+  const Index gains_at = N * N * element_step, tile_blocks = blocks(all_tiles, p.block_tiles);
+  for (Index group = 0; group < p.groups; group++)  // Whether torch multiplies such a weight by the padding depends on its kernel.
+    if (const float weak = all_transformed[group * p.group_steps[0] + gains_at + depth]; weak != weak) return false;
   bool is_usual = true;
-  share(p, blocks(all_tiles, p.block_tiles) * runs, [&](Index thread, Index task, Index& held) {
+  share(p, p.groups * tile_blocks * runs, [&](Index thread, Index task, Index& held) {
+    const Index group = task / runs / tile_blocks, first_tile = task / runs % tile_blocks * p.block_tiles;
+    const float *x = all_x + group * p.channels, *transformed = all_transformed + group * p.group_steps[0], *gains = transformed + gains_at;
+    const From* weights = all_weights + group * p.group_steps[1];
+    const bool is_masked = 4 * gains[depth] > depth;  // Then no output may depend on a pixel that it does not read.
     Block& block = *(Block*)(scratch + thread * p.scratch_step);
     float *patches = (float*)&block + blocks(sizeof block, 64) * 16, *products = patches + N * N * patch_step;
     float *zeros = products + N * N * product_step, *room = zeros + blocks(p.channels, 16) * 16;
     for (Index i = 0; held < 0 && i < p.channels; i += W) L::store(zeros + i, V{});
     if (held != task / runs) {
       held = task / runs;
-      block.tiles = least(p.block_tiles, all_tiles - held * p.block_tiles), block.even = 0;
+      block.tiles = least(p.block_tiles, all_tiles - first_tile), block.even = 0;
       for (Index t = 0, uneven = block.tiles; t < block.tiles; t++) {
-        const Tile tile = tile_at(p, held * p.block_tiles + t);
+        const Tile tile = tile_at(p, first_tile + t);
         float* to = patches + block.even * p.row_step;
         const bool is_even = !is_masked && transform_if_even(p, tile, x, zeros, gains, to, patch_step, room);
         block.tile[is_even ? block.even++ : --uneven] = tile;
@@ -141,7 +145,7 @@ static bool run(const P& p, const float* x, const float* transformed, const From
       }
     for (Index panel = first; block.even < block.tiles && panel < last; panel++)
       sum_directly(p, block, x, zeros, weights, panel * PANEL, room, products + (panel - first) * PANEL, product_step, width);
-    const Index column = first * PANEL, count = least(last * PANEL, p.columns) - column;
+    const Index column = group * p.columns + first * PANEL, count = least(last * PANEL, p.columns) - first * PANEL;
     for (Index t = 0; t < block.tiles; t++)
       if (!finish_tile(p, block.tile[t], t < block.even, products + t * width, product_step, column, count,
                        {bias, scale, shift}, residual ? residual + column : 0, out + column))

@@ -10,7 +10,7 @@ import torch
 from autolayout.layers.convolution import CHANNELS_LAST, Layer, WeightGradient, has_parts, parts
 from autolayout.program.builder import Builder
 from autolayout.program.symbolic import one_step
-from autolayout.program.windows import Window, viewed
+from autolayout.program.windows import Window, sliced, viewed
 from autolayout.support.strides import even_blocks
 from autolayout.targets.cpu.kernels.tiles import padded
 from autolayout.targets.cpu.routines.geometry import (
@@ -49,6 +49,8 @@ class _Parameters(NamedTuple):
     plane_stride: int
     plane_dilation: int
     strides: _WeightStrides
+    groups: int
+    group_steps: tuple[int, int]  # In the transformed weights, and in the plain ones.
     block_tiles: int
     task_panels: int
     row_step: int
@@ -90,7 +92,7 @@ GRADIENT = Source(
 def suits(layer: Layer) -> bool:
     is_square = layer.taps[1:] == (3, 3) and layer.stride[1:] == layer.dilation[1:] == (1, 1)
     is_whole = not layer.is_transposed or (layer.stride[0] == 1 and has_parts(layer))
-    return is_square and is_whole and layer.groups == 1 and layer.x.shape[1] >= lanes(torch.float32)
+    return is_square and is_whole and layer.x.shape[1] >= layer.groups * lanes(torch.float32)
 
 
 def sizes(builder: Builder, layer: Layer) -> list[int]:
@@ -104,14 +106,17 @@ def count_tiles(shape: Geometry, size: int) -> int:
 
 
 def _transform(size: int, builder: Builder, weight: Window) -> Window:
-    _, columns, channels, planes, _, _ = weight.shape
+    groups, columns, channels, planes, _, _ = weight.shape
     kernel = tiled(WEIGHTS, torch.float32, columns, size).reading(weight.dtype)
     depth = planes * channels
     filters = padded(columns, kernel.panel) * depth
-    packed = builder.new(((size + 2) ** 2 * (filters + _SPARE) + depth + 1,), kernel.dtype)
+    length = padded((size + 2) ** 2 * (filters + _SPARE) + depth + 1, 16)
+    packed = builder.new((groups, length), kernel.dtype)
     parameters = _WeightParameters(columns, channels, planes, weight.strides[1:])  # type: ignore[arg-type]
     extremes = builder.new((2 * filters,), kernel.dtype)
-    launch(builder, kernel, threads_for(packed.shape[0]), parameters, weight, packed, extremes)
+    for group in range(groups):
+        own = (sliced(x, 0, group, 1) for x in (weight, packed))
+        launch(builder, kernel, threads_for(length), parameters, *own, extremes)
     return packed
 
 
@@ -119,19 +124,19 @@ def emit(builder: Builder, layer: Layer, size: int) -> Window:
     """Returns the result, with its channels last."""
     layer, out = readable(builder, layer), builder.new(layer.shape, torch.float32, CHANNELS_LAST)
     (part,) = parts(layer, out)
-    _, columns, channels, planes, _, _ = part.weight.shape
+    groups, columns, channels, planes, _, _ = part.weight.shape
     kernel = tiled(SOURCE, out.dtype, columns, size).reading(part.weight.dtype).within(layer.dtype)
     shape = geometry(layer, part)
     key = "winograd", size, kernel.panel
     weights = builder.derived(part.weight, key, functools.partial(_transform, size))
     tiles, elements = count_tiles(shape, size), (size + 2) ** 2
-    threads = threads_for(tiles * elements * planes * channels * columns / kernel.width)
+    threads = threads_for(groups * tiles * elements * planes * channels * columns / kernel.width)
     # Large weights come from memory once for each block, so their blocks are larger.
     block_tiles = even_blocks(
         tiles, _BLOCK_TILES * (1 + (channels * columns > 128**2)), kernel.tile.rows
     )
     panels = -(-columns // kernel.panel)
-    task_panels = _task_panels(panels, kernel.panel, -(-threads // -(-tiles // block_tiles)))
+    task_panels = _task_panels(panels, kernel.panel, -(-threads // (groups * -(-tiles // block_tiles))))
     row_step = padded(planes * channels, 16) | 16  # Odd in cache lines, so rows do not collide.
     per_element = block_tiles * (row_step + task_panels * kernel.panel) + 2 * _SPARE
     # Last come a pixel of zeros, and room for either a tile's energies or a tap's panel.
@@ -139,7 +144,7 @@ def emit(builder: Builder, layer: Layer, size: int) -> Window:
     step = _LIST_FLOATS + elements * per_element + last
     along_planes = planes, part.stride[0], layer.dilation[0]
     strides: Any = part.weight.strides[1:]
-    blocks = block_tiles, task_panels, row_step, step
+    blocks: Any = groups, (weights.strides[0], part.weight.strides[0]), block_tiles, task_panels, row_step, step
     parameters = _Parameters(
         shape, finish(layer.activation), columns, channels, *along_planes, strides, *blocks
     )
@@ -164,7 +169,8 @@ def _task_panels(panels: int, panel: int, runs: int) -> int:
 def suits_gradient(gradient: WeightGradient) -> bool:
     layer = gradient.layer
     is_flat = layer.x.shape[2] == layer.taps[0] == layer.sizes[0] == 1 and not layer.is_transposed
-    return suits(layer) and is_flat and layer.columns % lanes(layer.x.dtype) == 0
+    is_usual = layer.groups == 1 and layer.columns % lanes(layer.x.dtype) == 0
+    return suits(layer) and is_flat and is_usual
 
 
 def emit_gradient(builder: Builder, gradient: WeightGradient) -> Window:
