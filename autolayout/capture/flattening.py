@@ -149,7 +149,8 @@ class Flattened:
         if check.kind == "holds":
             self._lines.require(text, is_steady=is_steady)
             return
-        is_safe = is_held_safely(type(value)) or _is_plain_function(value)
+        kind: Any = type(value)
+        is_safe = is_held_safely(kind) or _is_plain_function(value)
         how = "weakly" if check.kind == "is" and not is_safe else check.kind
         at = self._constant(how, value)
         test = f"{text} is c{at}"

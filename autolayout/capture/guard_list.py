@@ -56,8 +56,12 @@ def _are_equal(value: Any, constant: Any) -> bool:
 _HELPERS = {
     "__builtins__": __builtins__,
     **{x.__name__: x for x in (attributes_of, namespace_of, dataclasses.fields, own)},
-    **{"entry_of": _entry_of, "are_equal": _are_equal, "math": math, "torch": torch},
-    **{"function_modes": function_modes, "is_forward_mode_on": is_forward_mode_on},
+    "entry_of": _entry_of,
+    "are_equal": _are_equal,
+    "math": math,
+    "torch": torch,
+    "function_modes": function_modes,
+    "is_forward_mode_on": is_forward_mode_on,
 }
 
 

@@ -83,8 +83,10 @@ def described(value: Any) -> str:
         return f"{_name(kind)}({', '.join(parts if issubclass(kind, tuple) else sorted(parts))})"
     if issubclass(kind, enum.Enum):
         return f"{_name(kind)}.{value._name_} {described(value._value_)}"
-    if is_registered_operator(value) or issubclass(kind, logging.Logger):
-        return f"{_name(kind)} {getattr(value, 'name', None) if issubclass(kind, logging.Logger) else value}"
+    if issubclass(kind, logging.Logger):
+        return f"{_name(kind)} {value.name}"
+    if is_registered_operator(value):
+        return f"{_name(kind)} {value}"
     is_bare = all(x is object or x.__weakrefoffset__ for x in bases_of(kind))
     is_sentinel = is_bare and kind.__basicsize__ <= _Bare.__basicsize__ and not slots_of(value)
     return _name(kind) + _VAGUE * (not is_sentinel or bool(attributes_of(value)))
@@ -97,7 +99,8 @@ class _Bare:
 def with_contents(value: Any) -> str:
     """For a list, a set or a dict that counts as a whole."""
     if type(value) in (list, set):
-        return f"{type(value).__name__} {described((tuple if type(value) is list else frozenset)(value))}"
+        fixed = tuple(value) if type(value) is list else frozenset(value)
+        return f"{type(value).__name__} {described(fixed)}"
     if type(value) in (dict, OrderedDict):
         return f"{type(value).__name__} {described(tuple(value.items()))}"
     return described(value)
@@ -120,7 +123,8 @@ def _home(value: Any) -> str:
 
 def _name(value: Any) -> str:
     is_class = issubclass(type(value), type)
-    return f"{_home(value)}:{vars(type)['__qualname__'].__get__(value) if is_class else value.__qualname__}"
+    name = vars(type)["__qualname__"].__get__(value) if is_class else value.__qualname__
+    return f"{_home(value)}:{name}"
 
 
 @functools.lru_cache(maxsize=16384)

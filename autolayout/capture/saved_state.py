@@ -2,7 +2,7 @@
 
 It lists the steps by which each noted object is reached: from a value that the guards fetch, or
 from a module. Say that the trace followed `helper.method`. Then the steps are `type(helper)`, that
-class's entry "method", and the function's globals. Where two ways met in one object, they must again.
+class's entry "method", and the function's globals. Ways that met in one object must meet again.
 """
 
 import enum
@@ -59,9 +59,8 @@ class UnsavedError(Exception):
 @dataclass(frozen=True)
 class SavedState:
     names: frozenset[str]
-    roots: dict[
-        int, int | tuple[str, ...]
-    ]  # By an object's number: a fetched value, or an address.
+    # By an object's number: the position of a fetched value, or an address.
+    roots: dict[int, int | tuple[str, ...]]
     steps: list[tuple[int, Step, int]]  # From one object to another.
     notes: list[tuple[str, int]]  # As `State.notes` has them, with numbers for the objects.
     questions: list[Callable[[], Any]]
@@ -144,7 +143,7 @@ def _steps_from(value: Any, names: frozenset[str], is_noted: bool) -> Iterator[S
 
 
 def _members_read(kind: type, names: frozenset[str]) -> list[str]:
-    """Code may use a special method without naming it. Libraries add others as they are imported."""
+    """Code may use a special method without naming it. Importing a library may add others."""
     return [
         name
         for name, member in namespace_of(kind).items()

@@ -55,7 +55,7 @@ class State:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        # Each is a "class", a "space" of names, a "function", a "cell", a "container" or a "module".
+        # Each is a "class", "space" of names, "function", "cell", "container" or "module".
         self.notes: list[tuple[str, Any]] = []
         self.unguarded: list[Any] = []  # Other values that the trace has met without a guard.
         self.questions: dict[Callable[[], Any], Any] = {}  # With their answers.
@@ -253,7 +253,9 @@ def _is_empty(cell: CellType) -> bool:
 
 
 def _contents(container: Any) -> list[Any]:
-    return list(itertools.chain(container, container.values() if isinstance(container, dict) else ()))
+    return list(
+        itertools.chain(container, container.values() if isinstance(container, dict) else ())
+    )
 
 
 def _are_same(container: Any, contents: list[Any]) -> bool:

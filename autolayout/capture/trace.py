@@ -1,5 +1,6 @@
 """What a trace may assume, and how long it may be."""
 
+from collections.abc import Collection
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -64,7 +65,7 @@ class Trace:
     ) -> None:
         """With `has_recurrences`, the backend knows `layers.recurrence.recurrent`."""
         has_recurrences &= not torch.is_grad_enabled()
-        self.replaced = [*STACKS, *CELLS] * has_recurrences
+        self.replaced: Collection[Any] = [*STACKS, *CELLS] * has_recurrences
         if has_recurrences:
             as_one_node(recurrent)
         self.refusal: str | None = None
@@ -124,11 +125,11 @@ class Trace:
         is_usual = bool(constants) and not (torch.is_grad_enabled() or any_autocast_enabled())
         if function in CELLS:
             return CELLS[function] if is_usual and len(constants) == 6 else None
-        if is_usual and len(constants) == 9 and ... not in constants[3:]:  # Else it is packed.
-            layers, dropout, is_training = constants[4:7]
-            if not (is_training and dropout and layers > 1):
-                return STACKS[function]
-        break_graph("A recurrent layer with packed sequences, dropout, autocast or gradients")
+        is_usual &= len(constants) == 9 and ... not in constants[3:]  # Else it is packed.
+        layers, dropout, is_training = constants[4:7] if is_usual else (0, 0, 0)
+        if not is_usual or (is_training and dropout and layers > 1):
+            break_graph("A recurrent layer with packed sequences, dropout, autocast or gradients")
+        return STACKS[function]
 
     def may_skip(self, function: Any) -> bool:
         home = f"{getattr(function, '__module__', '')}."

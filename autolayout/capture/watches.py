@@ -2,8 +2,8 @@
 
 Most guards read the dicts of modules, and each such read misses the cache several times. A *watch*
 has one word for each dict instead, which a kernel compares. It holds addresses and no references,
-so it keeps no model alive. Each object is listed after its holder, and the kernel stops at the first
-difference and keeps the GIL. So it never reads an object that has been freed.
+so it keeps no model alive. Each object is listed after its holder, and the kernel keeps the GIL and
+stops at the first difference. So it never reads an object that has been freed.
 """
 
 import time
@@ -16,7 +16,7 @@ from autolayout.support.object_words import addresses_of, are_reliable, word_at
 from autolayout.support.tables import BoundedTable
 from autolayout.targets.lookup import HOST
 
-# The whole list of guards. If they pass, it gives the ids of the call's models and what it has read.
+# The whole list of guards. If they pass, it gives the ids of the models and what it has read.
 Survey = Callable[..., tuple[Hashable, list[Any]] | None]
 
 _MAX_MODELS = 64

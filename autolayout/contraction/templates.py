@@ -74,7 +74,7 @@ class Templates:
         if rest == 0 and doublings.bit_count() == 1:
             lower = functools.partial(_lower_again, binder, recipe, options)
             if fill := trace(lower, numbers, varying):
-                self._fills = [(fill, recipe), *self._fills][:_MAX_TEMPLATES]
+                self._fills = [(fill, recipe), *self._fills[: _MAX_TEMPLATES - 1]]
 
 
 _families: BindingTable[Templates] = BindingTable(1024)

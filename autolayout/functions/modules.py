@@ -47,10 +47,11 @@ def dispatch_module(module: nn.Module, options: Options) -> nn.Module:
 
 
 def _dispatch_part(options: Options, module: nn.Module) -> nn.Module:
-    """One that is dispatched already stays as it is, and so does one with a `forward` of its own."""
-    if origin_of(module) or "forward" in vars(module) or dispatched_behind(type(module).forward):
+    """One that is dispatched already, or has a `forward` of its own, stays as it is."""
+    base: Any = type(module)
+    if origin_of(module) or "forward" in vars(module) or dispatched_behind(base.forward):
         return module
-    _remember(twin := _twin(module, _shared_subclass(type(module), options, True)), module)
+    _remember(twin := _twin(module, _shared_subclass(base, options, True)), module)
     return twin
 
 

@@ -31,7 +31,8 @@ def view_of(module: nn.Module, dispatch_part: Dispatch) -> nn.Module:
     """For a module that is dispatched."""
     if isinstance(module, _View):
         return module
-    view = object.__new__(_view_class(type(module)))
+    kind: Any = type(module)
+    view = object.__new__(_view_class(kind))
     object.__setattr__(view, "__dict__", vars(module))
     object.__setattr__(view, "_autolayout_behind", (module, dispatch_part))
     return view

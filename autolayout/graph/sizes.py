@@ -115,7 +115,7 @@ def _converted(text: str, kind: type, symbols: dict[str, Any]) -> Any:
 
 
 @one_step
-def _rounded(size: int) -> int:
+def _rounded(size: Any) -> int:
     """
     >>> [_rounded(size) for size in (2, 3, 182, 255, 256)]
     [2, 3, 215, 215, 304]

@@ -60,7 +60,11 @@ def addresses_of(how: str, value: Any) -> list[int] | None:
     member, key = getattr(value, how), (type(value), how)
     if key not in _offsets:
         places = range(_SIZE, type(value).__basicsize__, _WORD)
-        found = [at for at in places if word_at(id(value) + at) == (member if type(member) is int else id(member))]
+        found = [
+            at
+            for at in places
+            if word_at(id(value) + at) == (member if type(member) is int else id(member))
+        ]
         if len(found) != 1:
             return None
         _offsets[key] = found[0]

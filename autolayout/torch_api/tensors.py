@@ -102,7 +102,7 @@ def tensor_guard(tensors: Sequence[Tensor], dims: Sequence[Any] = ()) -> Callabl
 
 def dispatch_keys(tensor: Tensor) -> int:
     """Its own, as bits."""
-    return torch._C._dispatch_keys(tensor).raw_repr()  # type: ignore[attr-defined]
+    return torch._C._dispatch_keys(tensor).raw_repr()
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:

@@ -9,14 +9,14 @@ from benchmarks import harness
 from benchmarks.cases.models import MINILM
 from benchmarks.serving import jobs
 
-_WORDS = "the a memory layout of tensor is measured and kept for each machine that serves".split()
+_TEXT = "the memory layout of a tensor is measured and kept for each machine that serves"
 
 
 def _texts(seed, count):
     sizes = random.Random(seed)
 
     def text():
-        return " ".join(sizes.choices(_WORDS, k=4 + int(sizes.expovariate(1 / 20))))
+        return " ".join(sizes.choices(_TEXT.split(), k=4 + int(sizes.expovariate(1 / 20))))
 
     return [[text() for _ in range(sizes.choice((1, 1, 2, 4, 8)))] for _ in range(count)]
 

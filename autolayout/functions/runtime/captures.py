@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from autolayout.capture.capture import Capture
     from autolayout.capture.wholes import Linked
 
-Args, Keywords = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
 def capturing_obstacle() -> str | None:

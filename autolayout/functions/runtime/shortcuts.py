@@ -1,4 +1,4 @@
-"""The short way to a graph's program, for a call whose capture is whole and whose bucket is planned.
+"""The short way to a graph's program, for a call with a whole capture and a planned bucket.
 
 It checks the capture's guards, and makes no signature: the guards cover all that the result
 depends on. Any other call takes the long way, which may then open this one for its bucket.
@@ -122,7 +122,7 @@ class Shortcuts:
         return MISSED
 
     def permit(self, linked: "Linked", inputs: Sequence[Any], cover: Cover, uses: float) -> bool:
-        """After a call has taken the long way: open this one for its bucket, if it has a program."""
+        """After a call has taken the long way, open this one if its bucket has a program."""
         captured, settings = linked.graph, current()
         bucket = captured.bucket_of(inputs, cover, settings)
         if not (bucket and bucket.binder and captured.has_all_copies(bucket)):

@@ -9,7 +9,16 @@ import torch
 import torch.nn.functional as F
 
 from autolayout.graph.formulas import Place
-from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Reshape, Rounded, Softmax, WrittenAttention
+from autolayout.graph.nodes import (
+    Chain,
+    Graph,
+    Node,
+    Opaque,
+    Reshape,
+    Rounded,
+    Softmax,
+    WrittenAttention,
+)
 from autolayout.support.dtypes import LAYER_DTYPES
 
 _BATCHED = (torch.bmm, "bmm")

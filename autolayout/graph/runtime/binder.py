@@ -149,7 +149,8 @@ def _in_rows(program: Program) -> Program:
     """With its launches packed, and without what only they need, so that little is filled in."""
     operations: list[Operation] = []
     for is_launch, group in itertools.groupby(program.operations, lambda x: type(x) is Launch):
-        operations += [HOST.row_of(list(group), program)] if is_launch else group
+        run: list[Any] = list(group)
+        operations += [HOST.row_of(run, program)] if is_launch else run
     used = {x.slot for each in operations for x in each.windows if x}
     starts = program.arena.starts
     buffers = [_IN_ARENA if at in starts else x for at, x in enumerate(program.buffers)]

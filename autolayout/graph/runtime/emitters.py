@@ -184,7 +184,8 @@ def _norm(builder: GraphBuilder, node: Node) -> Window:
 
 
 def _group_norm(builder: GraphBuilder, node: Node) -> Window:
-    norm = GroupNorm(*(builder.windows[x] for x in node.inputs), node.op.groups, node.op.eps)
+    x, weight, bias = (builder.windows[source] for source in node.inputs)
+    norm = GroupNorm(x, weight, bias, node.op.groups, node.op.eps)
     return builder.target.emit(builder, norm) or _by_torch(builder, node)
 
 

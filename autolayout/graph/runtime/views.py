@@ -34,7 +34,7 @@ def view_of(
         if found := rule(x, shape, *given):
             return found
     made = _by_torch(template.call(sizes), [(each.dtype, *each[3:]) for each in windows])
-    return made and viewed(x, made[0] if shape is None else shape, *made[1:])
+    return viewed(x, made[0] if shape is None else shape, *made[1:]) if made else None
 
 
 @one_step

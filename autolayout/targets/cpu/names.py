@@ -44,7 +44,9 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def names_of(kernels: Iterable[Kernel]) -> list[Name]:
-    return sorted({_name_of(x) for x in kernels if isinstance(x, Routine) and x.source not in _UNNAMED})
+    return sorted(
+        {_name_of(x) for x in kernels if isinstance(x, Routine) and x.source not in _UNNAMED}
+    )
 
 
 def _name_of(kernel: Routine) -> Name:

@@ -225,7 +225,9 @@ def _convolutions() -> Place:
     usual: Any = torch._C._select_conv_backend
 
     def select(*args: Any, **kwargs: Any) -> Any:
-        tensors = [*args, kwargs.get("input"), kwargs.get("weight")][: 2 if args else None]
+        tensors: list[Any] = [*args, kwargs.get("input"), kwargs.get("weight")][
+            : 2 if args else None
+        ]
         shapes = getattr(getattr(tensors[0], "fake_mode", None), "shape_env", None)
         if shapes is None or any(
             suggest_memory_format(x) != torch.contiguous_format for x in tensors
@@ -256,7 +258,7 @@ def _answers(listener: Listener) -> Iterator[Place]:
         if (function := listener.stand_in(variable.value, [] if kwargs else constants)) is None:
             return None
         first = map(torch._dynamo.variables.ConstantVariable.create, function.args)
-        inlined = functions.UserFunctionVariable(function.func)
+        inlined = functions.UserFunctionVariable(function.func)  # type: ignore[arg-type]
         return tracer.inline_user_function_return(inlined, [*first, *args], {})
 
     handlers |= dict.fromkeys(listener.replaced, stand_in)

@@ -123,7 +123,8 @@ class Tree:
                 raise TypeError
             place.tensor, self.named[args[3]] = (list(args[1]), list(args[2])), place
         elif kind == "lambda" and type(args[0]) is Alike:
-            place.checks.append(Check("equals", "{key}({0})", args[0].now, args[0].aspect))
+            if all(check.key is not args[0].aspect for check in place.checks):
+                place.checks.append(Check("equals", "{key}({0})", args[0].now, args[0].aspect))
         elif not _is_covered(kind, args):
             if place in (self._root, self._globals):
                 raise LookupError

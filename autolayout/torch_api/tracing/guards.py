@@ -36,7 +36,7 @@ def add_guard(converted: Any, holds: Callable[[], bool]) -> None:
     _add(converted.guarded_code.guard_manager.root, lambda _: holds(), "state that the trace read")
 
 
-def _add(manager: Any, holds: Callable[[Any], bool], description: str) -> None:
+def _add(manager: Any, holds: Any, description: str) -> None:
     takes_stack = "arg2" in manager.add_lambda_guard.__doc__
     manager.add_lambda_guard(holds, [description], *[None] * takes_stack)
 

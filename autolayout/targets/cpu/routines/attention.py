@@ -58,7 +58,9 @@ def emit(builder: Builder, layer: Attention) -> Window:
     mask = mask and by_rows(broadcast(mask, (batch, count, queries, keys)))
     kernel = tiled(SOURCE, q.dtype, width)
     out = builder.new((batch, count, queries, width), q.dtype, (0, 2, 1, 3))
-    threads = threads_for(batch * count * queries * (keys + 32) * (depth + width + 32) / kernel.width)
+    threads = threads_for(
+        batch * count * queries * (keys + 32) * (depth + width + 32) / kernel.width
+    )
     runs = -(-4 * threads // (batch * count))
     block = even_blocks(queries, -(-queries // runs), kernel.tile.rows)
     span = padded(keys, kernel.panel)

@@ -12,7 +12,7 @@ _TASK_FLOATS = 8192
 
 
 class _Parameters(NamedTuple):
-    count: int
+    indices: int
     rows: int
     columns: int
     row_step: int

@@ -136,7 +136,9 @@ def emit(builder: Builder, layer: Layer, size: int) -> Window:
         tiles, _BLOCK_TILES * (1 + (channels * columns > 128**2)), kernel.tile.rows
     )
     panels = -(-columns // kernel.panel)
-    task_panels = _task_panels(panels, kernel.panel, -(-threads // (groups * -(-tiles // block_tiles))))
+    task_panels = _task_panels(
+        panels, kernel.panel, -(-threads // (groups * -(-tiles // block_tiles)))
+    )
     row_step = padded(planes * channels, 16) | 16  # Odd in cache lines, so rows do not collide.
     per_element = block_tiles * (row_step + task_panels * kernel.panel) + 2 * _SPARE
     # Last come a pixel of zeros, and room for either a tile's energies or a tap's panel.
@@ -144,7 +146,14 @@ def emit(builder: Builder, layer: Layer, size: int) -> Window:
     step = _LIST_FLOATS + elements * per_element + last
     along_planes = planes, part.stride[0], layer.dilation[0]
     strides: Any = part.weight.strides[1:]
-    blocks: Any = groups, (weights.strides[0], part.weight.strides[0]), block_tiles, task_panels, row_step, step
+    blocks: Any = (
+        groups,
+        (weights.strides[0], part.weight.strides[0]),
+        block_tiles,
+        task_panels,
+        row_step,
+        step,
+    )
     parameters = _Parameters(
         shape, finish(layer.activation), columns, channels, *along_planes, strides, *blocks
     )
