@@ -5,6 +5,7 @@ import torch
 
 import autolayout
 from autolayout import errors, settings
+from autolayout.capture import watches
 from autolayout.contraction.search import allowance
 from autolayout.engine.statistics import ledger
 from autolayout.engine.tuning.timing import Timing
@@ -27,6 +28,7 @@ def cache_dir(tmp_path, monkeypatch):
     # Whatever else this machine is doing must not make a test's plans provisional.
     monkeypatch.setattr(load, "_THREADS", str(tmp_path / "no threads"))
     monkeypatch.setattr(allowance, "_spent", [0.0])
+    monkeypatch.setattr(watches, "_REST", 0)  # Else a clock would say which guards a test meets.
     ledger.misses.clear()
     autolayout.configure()
     torch.manual_seed(0)

@@ -23,7 +23,7 @@ from autolayout.capture.likeness import (
     is_exact,
     with_contents,
 )
-from autolayout.capture.state import State, is_implicit
+from autolayout.capture.state import Names, State, is_implicit
 from autolayout.engine.spec.looking import attributes_of, bases_of, home_of, namespace_of
 from autolayout.support.interrupts import suppress
 from autolayout.torch_api.dynamo import is_dynamo_mark, unpatched
@@ -58,7 +58,7 @@ class UnsavedError(Exception):
 
 @dataclass(frozen=True)
 class SavedState:
-    names: frozenset[str]
+    names: Names
     # By an object's number: the position of a fetched value, or an address.
     roots: dict[int, int | tuple[str, ...]]
     steps: list[tuple[int, Step, int]]  # From one object to another.
@@ -85,7 +85,7 @@ def saved(state: State, fetched: Sequence[Any]) -> SavedState:
     """`fetched` has the values that the guards fetch. Raises `UnsavedError`."""
     if vague := [x for x in state.unguarded if not is_exact(described(x))]:
         raise UnsavedError(f"it reads a {type(vague[0]).__name__} that has no guard")
-    noted, names = {id(x) for _, x in state.notes}, frozenset(state.names)
+    noted, names = {id(x) for _, x in state.notes}, state.names
     roots: dict[int, Any] = {id(x): at for at, x in enumerate(fetched)}
     objects = {id(x): x for x in fetched}
     edges: list[tuple[int, Step, int]] = []
@@ -120,7 +120,7 @@ def saved(state: State, fetched: Sequence[Any]) -> SavedState:
     )
 
 
-def _steps_from(value: Any, names: frozenset[str], is_noted: bool) -> Iterator[Step]:
+def _steps_from(value: Any, names: Names, is_noted: bool) -> Iterator[Step]:
     kind = type(value)
     if kind.__module__ != "builtins":
         yield "type", None
@@ -142,7 +142,7 @@ def _steps_from(value: Any, names: frozenset[str], is_noted: bool) -> Iterator[S
         yield "vars", None
 
 
-def _members_read(kind: type, names: frozenset[str]) -> list[str]:
+def _members_read(kind: type, names: Names) -> list[str]:
     """Code may use a special method without naming it. Importing a library may add others."""
     return [
         name
@@ -164,7 +164,7 @@ def _leading_to(ends: set[int], edges: list[tuple[int, Step, int]]) -> set[int]:
 
 
 def _digest(state: State) -> bytes:
-    notes, names = state.notes, frozenset(state.names)
+    notes, names = state.notes, state.names
     parts = [_described(kind, value, names) for kind, value in notes]
     homes = {home_of(x).partition(".")[0] for kind, x in notes if kind in ("class", "module")}
     homes |= {str(x.get("__name__")).partition(".")[0] for kind, x in notes if kind == "space"}
@@ -173,12 +173,12 @@ def _digest(state: State) -> bytes:
     return digest("\n".join(parts))
 
 
-def _described(kind: str, value: Any, names: frozenset[str]) -> str:
+def _described(kind: str, value: Any, names: Names) -> str:
     if kind == "class":
         members = [(x, namespace_of(value)[x]) for x in sorted(_members_read(value, names))]
         return described((bases_of(value), *members))
     if kind == "space":  # A package gets an entry for each of its parts that is imported.
-        keys = [x for x in names.intersection(value) if not issubclass(type(value[x]), ModuleType)]
+        keys = [x for x in value if x in names and not issubclass(type(value[x]), ModuleType)]
         return repr(sorted(x for x in keys if not is_dynamo_mark(x)))
     if kind == "function":
         return described((value, value.__defaults__, value.__kwdefaults__ is None))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from autolayout.capture.likeness import digest
 from autolayout.engine.spec.looking import bases_of, home_of, is_mutable_class, namespace_of
 from autolayout.support.object_words import Reading
 from autolayout.torch_api.dynamo import is_dynamos_own, table_behind, table_version, unpatched
@@ -44,6 +45,16 @@ _QUESTIONS: dict[int, Callable[[], Any]] = {
 }
 
 
+class Names:
+    """Strings that a trace has met. Only their digests are kept, since one may be a secret."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._digests = frozenset(map(digest, names))
+
+    def __contains__(self, name: object) -> bool:
+        return type(name) is str and digest(name) in self._digests
+
+
 class State:
     """Each part is noted when the trace first meets it, which is before the trace reads it.
 
@@ -54,7 +65,8 @@ class State:
     """
 
     def __init__(self) -> None:
-        self.names: set[str] = set()
+        self.names = Names(())  # Once the trace has ended.
+        self._strings: set[str] = set()
         # Each is a "class", "space" of names, "function", "cell", "container" or "module".
         self.notes: list[tuple[str, Any]] = []
         self.unguarded: list[Any] = []  # Other values that the trace has met without a guard.
@@ -68,19 +80,20 @@ class State:
 
     @classmethod
     def of(
-        cls, names: Iterable[str], notes: list[tuple[str, Any]], questions: list[Callable[[], Any]]
+        cls, names: Names, notes: list[tuple[str, Any]], questions: list[Callable[[], Any]]
     ) -> "State":
         """As if a trace had just read these."""
         state = cls()
-        state.names, state.questions = set(names), dict.fromkeys(questions)
+        state.questions = dict.fromkeys(questions)
         for kind, value in notes:
             state._note(kind, value)
         state.close({})
+        state.names = names
         return state
 
     def enter(self, code: CodeType, variables: dict[str, Any]) -> None:
         if not is_dynamos_own(variables.get("__name__")):
-            self.names.update(code.co_names, (x for x in code.co_consts if type(x) is str))
+            self._strings.update(code.co_names, (x for x in code.co_consts if type(x) is str))
             self._note("space", variables)  # A new global would hide a builtin.
 
     def inline(self, function: FunctionType, is_guarded: bool) -> None:
@@ -98,7 +111,7 @@ class State:
         if question := _QUESTIONS.get(id(value)):
             self.questions[question] = None
         if kind is str:
-            self.names.add(value)
+            self._strings.add(value)
         elif issubclass(kind, type):
             self._note_class(value)
         elif kind is ModuleType and not is_dynamos_own(name := vars(value).get("__name__", "")):
@@ -144,6 +157,7 @@ class State:
     def close(self, variables: dict[str, Any]) -> None:
         """The trace has ended. These are its first frame's globals, which only Dynamo writes to."""
         self._seen.clear()
+        self.names, self._strings = Names(self._strings), set()
         self.questions = {question: question() for question in self.questions}
         self._spaces = [(x, keys) for x, keys in self._spaces if x is not variables]
         self.notes = [note for note in self.notes if note[1] is not variables]
@@ -219,7 +233,7 @@ class State:
                 if is_other and (name in self.names or is_implicit(name, new, old)):
                     return False
         for table, keys in self._spaces:
-            if id(table) in changed and not self.names.isdisjoint(keys ^ frozenset(table.copy())):
+            if id(table) in changed and any(x in self.names for x in keys ^ set(table.copy())):
                 return False
         self._constants.update(zip([x for _, x in self._tables_and_marks], marks, strict=True))
         return True

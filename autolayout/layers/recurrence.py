@@ -41,6 +41,10 @@ def recurrent(
         )
     *_, is_bidirectional, is_batch_first = settings
     sizes = (x.shape[1], x.shape[0]) if is_batch_first else x.shape[:2]
+    pairs = [(x.shape[2], weights[0].shape[1]), (states[0].shape[2], weights[1].shape[1])]
+    pairs += [(y.shape[1], sizes[1]) for y in states]
+    if any(has != wants for has, wants in pairs):  # Comparing them also ties their symbols.
+        raise RuntimeError("the sizes of a recurrent layer's arguments do not match")
     out = x.new_empty(*sizes, states[0].shape[2] * (1 + is_bidirectional))
     return out.transpose(0, 1) if is_batch_first else out, *[y.new_empty(y.shape) for y in states]
 

@@ -19,7 +19,6 @@ from autolayout.targets import calls, kept_memory
 from autolayout.targets.kept_memory import ArenaMemory
 from autolayout.targets.lookup import target_for
 from autolayout.targets.target import Action, Slots
-from autolayout.torch_api.tensors import empty_on_host
 
 # Makes the function that finds some copies of weights, or makes them, given a run's inputs.
 Keep = Callable[[Sequence[Packed]], Callable[[Sequence[Tensor]], list[Tensor]]]
@@ -45,7 +44,10 @@ class Runner:
         keep: Keep | None = None,
         keeps_arena: bool = True,
         recycles: bool = True,
+        empty: Callable[..., Tensor] | None = None,
     ) -> None:
+        """`empty` makes a small result from its shape, its strides and its dtype."""
+        self._empty = empty
         self.program, self.device, self.target = program, device, target_for(device)
         self._fetch = keep(program.packed) if keep and program.packed else None
         self._keeps_arena = keeps_arena and self.target.is_host
@@ -101,8 +103,8 @@ class Runner:
     def _allocator(self, window: Window) -> Callable[[], Tensor]:
         _, dtype, _, shape, strides = window
         is_small = window.nbytes() < kept_memory.RECYCLED_FROM_BYTES
-        if self.target.is_host and is_small and empty_on_host:
-            return functools.partial(empty_on_host, shape, strides, dtype)
+        if is_small and self._empty:
+            return functools.partial(self._empty, shape, strides, dtype)
         if not self.target.is_host or is_small:
             return functools.partial(_blank(dtype, self.device).new_empty_strided, shape, strides)
         return functools.partial(kept_memory.new_result, window, self.device, self._recycles)

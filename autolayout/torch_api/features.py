@@ -116,7 +116,7 @@ GRAPHS = Feature(
     {
         "torch._C": """_log_api_usage_once _dispatch_has_kernel _set_grad_enabled
             _nn.pad _fft _linalg _special _dispatch_keys _dynamo.guards.dict_version
-            _dynamo.guards.GlobalStateGuard.check""",
+            _dynamo.guards.GlobalStateGuard.check _dynamo.guards._empty_strided_cpu""",
         "torch.amp": "_enter_autocast _exit_autocast",
     },
     needs=OPERATORS,
@@ -125,6 +125,7 @@ CAPTURES = Feature(
     "dispatch does not capture: the strategies graph and compiled are off",
     {
         "torch._dynamo": """optimize OptimizedModule trace_rules.check utils.warn_once
+            mutation_guard
             convert_frame.compile_lock convert_frame.preserve_global_state
             output_graph.OutputGraph.remove_node output_graph.SubgraphTracer.create_proxy""",
         "torch._dynamo.config": " ".join(

@@ -15,7 +15,7 @@ IMPLEMENTATION = "_cdata"  # The address of the object in C++. Only `swap_tensor
 is_zero_without_memory = find("torch.Tensor._is_zerotensor")
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = find("torch._C._autograd._get_sequence_nr")
-# Takes a shape, strides and a dtype. It needs half the time of `empty_strided`, if torch has it.
+# Takes a shape, strides and a dtype. It needs half the time of `empty_strided`.
 empty_on_host = find("torch._C._dynamo.guards._empty_strided_cpu")
 _storage_address = find("torch._C._storage_address")
 _use_count = find("torch._C._storage_Use_Count")

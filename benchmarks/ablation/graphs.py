@@ -69,6 +69,10 @@ ABLATIONS = {
     "attention kernel": lambda: by_torch(nodes.Attention),
     "pool kernel": lambda: by_torch(nodes.Pool),
     "bilinear kernel": lambda: by_torch(nodes.Bilinear),
+    "softmax kernel": lambda: by_torch(nodes.Softmax, "captured"),
+    "lookup kernel": lambda: by_torch(nodes.Lookup, "captured"),
+    "group norm kernel": lambda: by_torch(nodes.GroupNorm, "captured"),
+    "roll by copies": lambda: by_torch(nodes.Roll, "captured"),
     "join kernel": lambda: by_torch(nodes.Join),
 }
 _CONTEXTS = dict.fromkeys((WHOLE, CONTROL), contextlib.nullcontext) | ABLATIONS
@@ -104,9 +108,7 @@ class Variants:
 
     def times(self, names, seconds):
         cover = cover_of(is_inner=True)
-        calls = {
-            x: functools.partial(covered(self.graphs[x].run, cover), *self.args) for x in names
-        }
+        calls = {x: functools.partial(covered(self.graphs[x], cover), *self.args) for x in names}
         self._warm(calls)
         # A tuning may make other graphs bind again, so all bind once more where none can follow.
         with autolayout.configure(mode="frozen"):

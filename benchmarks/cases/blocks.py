@@ -203,6 +203,29 @@ def llama():
 
 
 @block
+def diffusion():
+    """A residual block of a denoising U-Net."""
+
+    def half():
+        return nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1)
+
+    layers = nn.Conv2d(3, 64, 3, padding=1), *half(), *half(), nn.Conv2d(64, 3, 1)
+    return nn.Sequential(*layers), randn(2, 3, 64, 64)
+
+
+@block
+def tagger():
+    """Tokens, each with its neighbour, and the probabilities of their tags."""
+
+    def forward(m, ids):
+        x = m.table(ids)
+        return m.head(torch.cat([x, x.roll(1, 1)], 2)).softmax(-1)
+
+    parts = {"table": nn.Embedding(5000, 64), "head": nn.Linear(128, 17)}
+    return Block(forward, **parts), torch.randint(5000, (4, 40))
+
+
+@block
 def vocoder():
     """A residual block of HiFi-GAN, whose weights are normalised in each plain call."""
 

@@ -3,6 +3,8 @@ import torch
 
 import autolayout
 from autolayout.functions.strategies import inductor
+from autolayout.targets.cpu.kernels import toolchain
+from autolayout.targets.cpu.kernels.watch import WatchKernel
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +12,8 @@ def graphs(monkeypatch):
     """The graphs that `compiled` has captured. They run without Inductor."""
     captured = []
     monkeypatch.setattr(inductor, "backend", lambda graph, _: captured.append(graph) or graph)
+    if toolchain.works():
+        toolchain.load([WatchKernel()])
     monkeypatch.setenv("CXX", "sh")
     with torch.no_grad():
         yield captured

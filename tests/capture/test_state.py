@@ -7,7 +7,8 @@ import types
 import pytest
 import torch
 
-from tests.capture.running import Captured
+import autolayout
+from tests.capture.running import Captured, Whole
 
 PRELUDE = """
 import abc, collections, contextvars, dataclasses, enum, functools, math, os, sys, threading, types
@@ -223,6 +224,28 @@ def test_a_change_shows_in_the_next_call(case, monkeypatch):
     exec(change, vars(module))
     got, want = captured(x), module.function(x)
     assert torch.equal(got, want) and not torch.equal(want, before)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_flat_guards_see_a_change_and_so_do_saved_ones(case, monkeypatch):
+    """The same source, run again, has other objects, as another process would."""
+    (read, change), x = CASES[case], torch.ones(2)
+    module = program(read, monkeypatch)
+    first, before = Whole(module.function), module.function(x)
+    for _ in range(3):
+        assert torch.equal(first(x), before)
+    is_saved = first.outcome.graphs == 1 and not first.outcome.why_unsaved
+    assert is_saved or case not in ("method", "closure", "list", "shadowed attribute", "getenv")
+    with monkeypatch.context() as patch, autolayout.configure(mode="frozen"):  # It saves nothing.
+        module.patch = patch
+        exec(change, vars(module))
+        assert torch.equal(first(x), module.function(x))
+    for is_changed in (False, True) if is_saved else ():
+        module = program(read, monkeypatch)
+        module.function(x)
+        exec(change * is_changed, vars(module))
+        later = Whole(module.function)
+        assert torch.equal(later(x), module.function(x)) and later.has_traced == is_changed
 
 
 def test_settings_of_the_process_are_followed(request, tmp_path):

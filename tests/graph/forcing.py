@@ -123,3 +123,12 @@ def check(model, *args, ways=FEW, tolerance=5e-5, dynamic=False, runs=True, unsu
             assert not taken & {AS_CAPTURED, BY_TORCH}, f"{way} left a layer to torch"
         programs += ran
     return Outcome(log, programs)
+
+
+@contextlib.contextmanager
+def launched():
+    """Yields a set that gets the names of the kernels of each program that has given a result."""
+    names = set()
+    with programs_run() as ran:
+        yield names
+    names.update(kernel.name for bound in ran for kernel in bound.program.kernels)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.data_kinds import FINITE_KINDS, KINDS, assert_same_elements, like
-from tests.graph.forcing import COMPILED, FEW, UNCOMPILED, Net, batch_norm, forced
+from tests.graph.forcing import COMPILED, FEW, UNCOMPILED, Net, batch_norm, forced, launched
 from tests.marks import needs_compiler
 
 pytestmark = needs_compiler
@@ -83,6 +83,12 @@ LAYERS = {
         (1, 20, 9, 8),
         FEW,
     ),
+    "groups": (
+        lambda: nn.Sequential(nn.Conv2d(60, 72, 3, padding=1, groups=3), batch_norm(72)),
+        (2, 60, 9, 10),
+        COMPILED,
+    ),
+    "few terms": (lambda: nn.Linear(37, 21), (2, 37), [("in_place", 0, True)]),
     "two norms": (
         lambda: nn.Sequential(nn.Linear(1100, 20), *(batch_norm(20, nn.BatchNorm1d) for _ in "ab")),
         (5, 1100),
@@ -104,11 +110,11 @@ def test_layers(name):
 
 
 @pytest.mark.parametrize("odd", [math.nan, math.inf])
-@pytest.mark.parametrize("name", ["residual", "depthwise", "upwards", "after padding"])
+@pytest.mark.parametrize("name", ["residual", "depthwise", "groups", "upwards", "after padding"])
 def test_a_weight_that_is_not_finite_lands_where_torch_puts_it(name, odd):
     make, shape, ways = LAYERS[name]
     model = make().eval()
-    next(x for x in model.parameters() if x.dim() == 4).data[3, 0, 0, 0] = odd
+    next(x for x in model.parameters() if x.dim() == 4).data[-3, 0, 0, 0] = odd
     compare(model, of_each_kind(*shape, kinds=["noise", "patch"]), on_sizes, ways)
 
 
@@ -196,20 +202,57 @@ def test_the_mean_of_ones_is_one():
     assert compare(net, {"ones": [torch.ones(1, 16, 60)]}, roundings=0) == {"ones"}
 
 
-@pytest.mark.parametrize("columns", [70, 16_000])
+@pytest.mark.parametrize("rows, columns", [(37, 5), (21, 70), (6, 16_000)])
 @pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
-def test_norms(norm, columns):
+def test_norms(norm, rows, columns):
     def terms(model, x):
         """Each element and the mean, over the deviation."""
         centred = x - x.mean(1, True) * (norm is F.layer_norm)
         deviation = (centred.square().mean(1, True) + 1e-5).sqrt()
         return (x.abs() + x.abs().mean(1, True) * (norm is F.layer_norm)) / deviation
 
-    cases = of_each_kind(6, columns)
+    cases = of_each_kind(rows, columns)
     cases["first is large"] = [cases["noise"][0].index_fill(1, torch.tensor(0), 1e6)]
     net = after(lambda x: norm(x, (columns,), eps=1e-5))
     computed = compare(net, cases, terms, roundings=4)
     assert computed >= set(FINITE_KINDS) - {"huge", "fill_value"} | {"first is large"}
+
+
+@pytest.mark.parametrize(
+    "shape, groups", [((2, 40, 9, 7), 4), ((1, 150, 3000), 150), ((1, 1100, 5), 2)]
+)
+def test_group_norm(shape, groups):
+    def terms(model, x):
+        each = x.reshape(len(x), groups, -1)
+        deviation = (each.var(2, correction=0, keepdim=True) + 1e-5).sqrt()
+        return 2 * ((each.abs() + each.abs().mean(2, True)) / deviation).view(shape) + 2
+
+    x, norm = (
+        torch.empty(shape).movedim(1, -1).contiguous().movedim(-1, 1),
+        nn.GroupNorm(groups, shape[1]),
+    )
+    norm.weight.uniform_(0.5, 2), norm.bias.uniform_(-2, 2)
+    cases = {kind: [like(x, kind)] for kind in KINDS}
+    cases["first is large"] = [cases["noise"][0].index_fill(-1, torch.tensor(0), 1e6)]
+    net = Net(lambda m, x: (m.norm(x), m.layer(m.row))[0], norm=norm, **_layer())
+    with launched() as kernels:
+        computed = compare(net, cases, terms, roundings=4)
+    assert "group_norm" in kernels
+    assert computed >= set(FINITE_KINDS) - {"huge", "fill_value"} | {"first is large"}
+
+
+@pytest.mark.parametrize("columns", [1, 3, 32, 70, 30_000])
+@pytest.mark.parametrize("function", [F.softmax, F.log_softmax])
+def test_softmax(function, columns):
+    def terms(model, x):
+        """The logarithm of a sum that is about 1 has the error of that sum."""
+        return model(x).abs() + (function is F.log_softmax)
+
+    cases = of_each_kind(5, columns, kinds=KINDS if columns < 100 else ("constant", "positive"))
+    cases["faint"] = [torch.linspace(0, -110, 5 * columns).view(columns, 5).T.contiguous()]
+    with launched() as kernels:
+        assert compare(after(lambda x: function(x, 1)), cases, terms, roundings=8) == set(cases)
+    assert "softmax" in kernels
 
 
 def written_out(q, k, v):

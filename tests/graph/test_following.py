@@ -1,13 +1,19 @@
 """A dispatched model follows whatever its owner does to it."""
 
+import gc
 import threading
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import autolayout
+from autolayout.capture.watches import Watches
+from autolayout.support.object_words import are_reliable
 from tests.graph.forcing import batch_norm, forced
+from tests.marks import needs_compiler
 from tests.operators.forcing import assert_same
 
 
@@ -77,6 +83,11 @@ CHANGES = {
     "forward": lambda m: setattr(m.activation, "forward", torch.sin),
     "hook": lambda m: m.activation.register_forward_hook(lambda *given: given[2] + 1),
     "pre-hook": lambda m: m.head.register_forward_pre_hook(lambda _, given: given[0] * 3),
+    "class": lambda m: setattr(m.activation, "__class__", nn.Tanh),
+    "attributes": lambda m: setattr(m.head, "__dict__", vars(nn.Linear(32, 20))),
+    "table of submodules": lambda m: m._modules.update(activation=nn.Tanh()),
+    "table of parameters": lambda m: setattr(m.head, "_parameters", nn.Linear(32, 20)._parameters),
+    "swapped weight": lambda m: torch.utils.swap_tensors(m.head.bias, nn.Linear(1, 20).bias),
     "train": lambda m: m.dropout.train(),
     "double": lambda m: m.double(),
 }
@@ -95,10 +106,41 @@ def test_a_change_shows_in_the_next_call(change, ran):
     assert after.dtype != before.dtype or not torch.equal(after, before)
 
 
+@needs_compiler
+@pytest.mark.skipif(not are_reliable(), reason="this Python has no versions of dicts")
+def test_a_model_that_rests_is_only_watched(ran):
+    model, x = Model().eval(), ids()
+    fast = autolayout.dispatch(model, strategies=["graph"])
+    fast(x), fast(x), fast(x)
+    with mock.patch.object(Watches, "_watch", autospec=True, side_effect=Watches._watch) as watch:
+        for _ in range(3):
+            compare(fast, model.eval(), x)
+        assert not watch.called
+        model.head.note = "no guard reads this"
+        for _ in range(3):
+            compare(fast, model, x)
+        assert watch.call_count == 1
+
+
+def test_a_watch_keeps_nothing_alive_and_tells_models_apart(ran):
+    x = ids()
+    for shift in range(4):  # Each is likely to get the addresses of the one before.
+        fast = autolayout.dispatch(model := Model().eval(), strategies=["graph"])
+        model.shift = float(shift % 2)
+        for _ in range(3):
+            compare(fast, model, x)
+        gc.collect()  # Dynamo leaves cycles behind.
+        old = weakref.ref(model.head.weight.untyped_storage())
+        model.head = nn.Linear(32, 20)
+        assert old() is None
+        compare(fast, model, x)
+        del fast, model
+
+
 def test_so_does_one_of_a_class_or_a_global_hook(ran, monkeypatch):
     model, x = Model().eval(), ids()
     fast = autolayout.dispatch(model, strategies=["graph"])
-    fast(x), fast(x)
+    fast(x), fast(x), fast(x)
     monkeypatch.setattr(Model, "gain", -4.0)
     compare(fast, model, x)
     monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x.cos())

@@ -24,12 +24,12 @@ def network():
 
 
 def test_explain_lists_the_layers():
-    model, x = network(), torch.randn(2, 16, 24, 24)
+    model, x = network().append(nn.Mish()).eval(), torch.randn(2, 16, 24, 24)
     fast = autolayout.dispatch(model, strategies=["graph"])
     report = autolayout.explain(fast, x)
     first, second, left = report.details["layers"]
     assert first.startswith("conv2d + batch_norm + relu, 32x16x3x3: ") and first.endswith("x")
-    assert second.startswith("linear, 64x144: ") and left == "left to torch: softmax"
+    assert second.startswith("linear, 64x144: ") and left == "left to torch: mish"
     assert_same(fast(x), model(x), tolerance=5e-5)
     assert report.winner == "graph"
 

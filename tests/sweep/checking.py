@@ -107,16 +107,17 @@ def _is_torchs_own(
     if aspect == "error":
         return any(not other["error"] and agree("values", ours, other) for other in others)
     return any(agree(aspect, ours, other) for other in others) or _is_uninitialised(
-        function, call, aspect
+        function, call, turn, aspect, theirs
     )
 
 
-def _is_uninitialised(function: Callable, call: Call, aspect: str) -> bool:
+def _is_uninitialised(
+    function: Callable, call: Call, turn: int, aspect: str, usual: Observation
+) -> bool:
     """Whether the plain call changes when torch fills new memory with NaN."""
-    usual = observe(_own(function), call)
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        filled = observe(_own(function), call)
+        filled = _twice(_own(function), call)[turn]
     finally:
         torch.use_deterministic_algorithms(False)
     return not filled["error"] and not agree(aspect, usual, filled)

@@ -26,6 +26,7 @@ import torch._inductor.compile_fx
 from torch import nn
 
 _IMMUTABLE = 1 << 8
+_hidden_paths = []
 
 
 def is_asked_by_us():
@@ -54,9 +55,16 @@ def hidden_in_class(kind, member):
     setattr(kind, member, value) if is_own else delattr(kind, member)
 
 
+def importing(name, variables=None, local=None, members=(), level=0, real=builtins.__import__):
+    is_ours = (variables or {}).get("__name__", "").startswith("autolayout")
+    if is_ours and any(f"{name}.{x}.".startswith(tuple(_hidden_paths)) for x in members or [""]):
+        raise ImportError(name)
+    return real(name, variables, local, members, level)
+
+
 @contextlib.contextmanager
 def hidden_in_module(module, member):
-    kind, real_import, path = type(module), builtins.__import__, f"{module.__name__}.{member}."
+    kind = type(module)
 
     def hiding(method):
         def get(self, name):
@@ -66,17 +74,13 @@ def hidden_in_module(module, member):
 
         return get
 
-    def importing(name, variables=None, local=None, members=(), level=0):
-        is_ours = (variables or {}).get("__name__", "").startswith("autolayout")
-        if is_ours and any(f"{name}.{x}.".startswith(path) for x in members or [""]):
-            raise ImportError(path)
-        return real_import(name, variables, local, members, level)
-
     getters = [name for name in ("__getattribute__", "__getattr__") if hasattr(kind, name)]
     entries = {name: hiding(getattr(kind, name)) for name in getters}
     object.__setattr__(module, "__class__", type(kind.__name__, (kind,), entries))
+    _hidden_paths.append(f"{module.__name__}.{member}.")
     with mock.patch.object(builtins, "__import__", importing):
         yield
+    _hidden_paths.pop()
     object.__setattr__(module, "__class__", kind)
 
 

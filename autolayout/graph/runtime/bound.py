@@ -8,6 +8,7 @@ from autolayout.hardware.devices import CPU
 from autolayout.program.operations import Kernel, Launch, Row
 from autolayout.targets.runner import Keep, Runner
 from autolayout.torch_api.dispatcher import without_autocast
+from autolayout.torch_api.tensors import empty_on_host
 
 
 class BoundGraph:
@@ -15,7 +16,7 @@ class BoundGraph:
 
     def __init__(self, emitted: Emitted, keep: Keep, recycles: bool) -> None:
         self.program, self._outputs, self.methods = emitted
-        self._runner = Runner(self.program, CPU, keep, recycles=recycles)
+        self._runner = Runner(self.program, CPU, keep, recycles=recycles, empty=empty_on_host)
         self.calls_torch = any(type(x) not in (Launch, Row) for x in self.program.operations)
 
     def kernels(self) -> frozenset[Kernel]:

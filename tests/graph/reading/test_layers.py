@@ -1,5 +1,7 @@
 """Layers, with what is folded and fused into them, by each method."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,6 +34,13 @@ CONVOLUTIONS = {
     "pointwise": (lambda: nn.Conv2d(20, 70, 1, bias=False), (1, 20, 5, 7)),
     "dilated": (lambda: nn.Conv2d(16, 9, 3, padding="same", dilation=2), (1, 16, 9, 9)),
     "grouped": (lambda: nn.Conv2d(24, 36, 3, 2, 1, groups=3), (2, 24, 8, 9)),
+    **{
+        f"depthwise of {taps} by {stride}": (
+            functools.partial(nn.Conv2d, 20, 20, taps, stride, taps // 2 + 1, groups=20),
+            (1, 20, 5, 53),
+        )
+        for taps, stride in [(3, 1), (3, 2), (5, 1), (7, 1), (4, 3)]
+    },
     "depthwise": (lambda: nn.Conv2d(40, 40, 5, 2, 2, groups=40), (2, 40, 11, 12)),
     "line": (lambda: nn.Conv1d(1, 17, 10, 5), (2, 1, 203)),
     "volume": (lambda: nn.Conv3d(5, 18, (3, 1, 2), padding=(1, 0, 1)), (1, 5, 4, 5, 6)),

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.graph.forcing import Net, batch_norm, check, forced
+from tests.graph.forcing import Net, batch_norm, check, forced, launched
+from tests.marks import needs_compiler
 
 
 def after_convolution(function, **parts):
@@ -29,6 +30,11 @@ OURS = {
     "same_size": lambda m, x: F.interpolate(x, None, (1.05, 2.0), "bilinear"),
     "cat": lambda m, x: torch.cat([x, x.sigmoid(), x[:, 3:8]], 1),
     "pad": lambda m, x: F.pad(x, (1, 2, 0, 3, 1, 0)),
+    "no_padding": lambda m, x: F.pad(x, (0, 0, 0, 0)) + 1,
+    "cropping_pad": lambda m, x: F.pad(x, (-1, 2)),
+    "roll": lambda m, x: x.roll((3, -11, 0), (2, -1, 1)),
+    "softmax": lambda m, x: x.softmax(1) + x.softmax(-1) - F.log_softmax(x, dim=-3),
+    "group_norm": lambda m, x: F.group_norm(x, 3, m.norm.weight, m.norm.bias) + F.group_norm(x, 24),
     "chain": lambda m, x: x * (1 + torch.tanh(0.8 * (x + 0.04 * x**3))) / (2 - x.clamp(max=1)),
     "lone_norm": lambda m, x: m.norm(x.relu()),
     "layer_norm": lambda m, x: F.layer_norm(x.permute(0, 2, 3, 1), (24,)).permute(0, 3, 1, 2),
@@ -43,6 +49,30 @@ OURS = {
 @pytest.mark.parametrize("name", OURS)
 def test_these_need_no_operator_of_torch(name):
     assert not check(after_convolution(OURS[name], norm=batch_norm(24)), image()).left
+
+
+@needs_compiler
+@pytest.mark.parametrize("width", [5, 40])
+def test_an_embedding_takes_any_indices(width):
+    def function(m, ids):
+        return m.head(m.table(ids.T)), m.table(ids[:1].expand(4, -1)), m.table(ids[0, 0])
+
+    model = Net(function, table=nn.Embedding(50, width, padding_idx=3), head=nn.Linear(width, 8))
+    with launched() as kernels:
+        check(model, torch.randint(50, (3, 7)))
+    assert "lookup" in kernels
+
+
+@pytest.mark.parametrize("index", [-1, 50])
+def test_a_bad_index_raises_even_if_nothing_reads_its_row(index):
+    parts = {"table": nn.Embedding(50, 8), "head": nn.Linear(3, 8)}
+    model = Net(lambda m, ids: (m.table(ids), m.head(ids.float()))[1], **parts)
+    compiled = torch.compile(model, backend="autolayout")
+    with forced() as ran:
+        compiled(torch.tensor([[1, 2, 3]]))
+        with pytest.raises(IndexError, match="index out of range"):
+            compiled(torch.tensor([[1, index, 3]]))
+    assert len(ran) == 1
 
 
 @pytest.mark.parametrize("size", [(9, 20), (18, 20), (5, 4)])
@@ -237,7 +267,7 @@ LOOK_ALIKES = {
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_what_only_looks_like_attention_stays_torchs(name):
-    assert "softmax" in check(Net(lambda m, *given: LOOK_ALIKES[name](*given)), *_heads()).left
+    assert "matmul" in check(Net(lambda m, *given: LOOK_ALIKES[name](*given)), *_heads()).left
 
 
 @pytest.mark.parametrize("name", ["added", "in place"])
