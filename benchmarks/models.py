@@ -56,8 +56,9 @@ def judge(rows, options):
     over_eager = [each["eager"] / each["autolayout"] for each in times]
     if options.peers:
         over_peer = [min(map(each.get, options.peers)) / each["autolayout"] for each in times]
-        harness.target("over the best peer", geometric_mean(over_peer), at_least=1.1, unit="x")
-        harness.target("the worst, over its best peer", min(over_peer), at_least=0.8, unit="x")
+        mean, worst = (1.2, 0.9) if options.others else (1.1, 0.8)
+        harness.target("over the best peer", geometric_mean(over_peer), at_least=mean, unit="x")
+        harness.target("the worst, over its best peer", min(over_peer), at_least=worst, unit="x")
     harness.target("over eager", geometric_mean(over_eager), at_least=1.6, unit="x")
     harness.target("the worst, over eager", min(over_eager), at_least=1.05, unit="x")
     error = max(row["error"] for row in rows.values())

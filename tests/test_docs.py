@@ -81,6 +81,7 @@ SHOWS = {
     "demo.py": r"tuned 4, loaded 0.*Second process.*tuned 0, loaded 4",
     "layouts.py": r"\(tuned\).*won.*\(tuned\).*won",
     "model.py": r"forward: \w+ \(tuned\).*XLNet's einsums: [1-9]\d* tuned",
+    "server.py": r"ready after.*50 lengths",
     "similarity.py": r"^\w+: the fastest that fits the memory limit.*rejected",
     "tune_export_serve.py": r"holds [23] plans.*server: 0 tuned, 2 loaded, 1 untuned",
 }

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import autolayout
 from benchmarks import harness
-from benchmarks.serving import routes, streams
+from benchmarks.serving import fine_tuning, first_calls, overheads, routes, streams, workers
 
 PARTS = {
     "streams": streams.run,
     "uncompiled": streams.run_without_compiler,
-    "routes": routes.run,
+    **{
+        x.__name__.rpartition(".")[2]: x.run
+        for x in (routes, overheads, workers, fine_tuning, first_calls)
+    },
 }
 
 

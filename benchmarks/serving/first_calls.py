@@ -1,101 +1,52 @@
-"""What `dispatch(model)` costs a new process: its first calls and its memory.
+"""What `dispatch(model)` costs a process with an empty store: its first calls and its memory."""
 
-Each figure is from a process of its own, which runs one of the functions in `JOBS`.
-"""
-
-import compileall
-import json
-import os
-import random
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
-
-import torch
 
 import autolayout
 from benchmarks import harness, resident
 from benchmarks.cases import models
+from benchmarks.cases.streams import STREAMS
+from benchmarks.serving import jobs
+from benchmarks.serving.streams import seconds_of
 
 
-def first_call(wrap):
+def first_call():
     model, x = models.load("resnet50_one_image")
-    return {"seconds": harness.once(lambda: wrap(model)(x))}
+    return harness.once(lambda: autolayout.dispatch(model)(x))
 
 
-def memory(wrap):
+def memory(is_dispatched):
+    """The peak of the process, and the copies of weights."""
     model, x = models.load("resnet50_batch")
-    served = wrap(model)
+    served = autolayout.dispatch(model) if is_dispatched else model
     for _ in range(3):
         served(x)
-    kept = 0 if served is model else autolayout.explain(served, x).details["kept_bytes"]
-    return {"peak": resident.peak_bytes(), "kept": kept}
+    kept = autolayout.explain(served, x).details["kept_bytes"] if is_dispatched else 0
+    return resident.peak_bytes(), kept
 
 
-def _requests(seed):
-    sizes = random.Random(seed)
-    return [models.tokens(sizes.randint(1, 12), sizes.randint(4, 150)) for _ in range(120)]
+def cold_stream(is_dispatched):
+    stream = STREAMS["embedding_requests"]
+    model = autolayout.dispatch(stream.model()) if is_dispatched else stream.model()
+    return sum(seconds_of(model, stream.requests(0, 120)))
 
 
-def _serve(model, ids):
-    return harness.once(lambda: model(input_ids=ids, attention_mask=torch.ones_like(ids)))
+def run(names):
+    rows = {}
 
+    def judge(name, value, limit, unit):
+        harness.target(name, rows.setdefault(name, value), at_most=limit, unit=unit)
 
-def cold_stream(wrap):
-    served = wrap(models.load("minilm_query")[0].inner)
-    return {"seconds": sum(_serve(served, ids) for ids in _requests(0))}
-
-
-def warm_stream(wrap):
-    """After those requests, 120 of other shapes, each in turn with eager."""
-    model = models.load("minilm_query")[0].inner
-    served, seen = wrap(model), _requests(0)
-    for ids in seen:
-        _serve(served, ids)
-    unseen = [ids for ids in _requests(1) if all(ids.shape != x.shape for x in seen)]
-    eager, ours = zip(*[(_serve(model, ids), _serve(served, ids)) for ids in unseen], strict=True)
-    return {"gain": sum(eager) / sum(ours)}
-
-
-JOBS = {job.__name__: job for job in (first_call, memory, cold_stream, warm_stream)}
-
-
-def run(job, folder=None, **variables):
-    """Without a folder for the store and the kernels, the model is the plain one."""
-    places = {"AUTOLAYOUT_CACHE_DIR": f"{folder}/store", "AUTOLAYOUT_KERNELS": f"{folder}/kernels"}
-    command = [sys.executable, "-m", __spec__.name, job.__name__, "ours" if folder else "eager"]
-    done = subprocess.run(command, env=os.environ | places | variables, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    print(job.__name__, command[-1], variables or "", row := json.loads(done.stdout), flush=True)
-    return row
-
-
-def main():
-    compileall.compile_dir(Path(autolayout.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as root:
-        for name, limit in (("cold", 45), ("from stored plans and kernels", 6)):
-            seconds = run(first_call, f"{root}/a")["seconds"]
-            harness.target(f"ResNet-50's first call, {name}", seconds, at_most=limit, unit=" s")
-        eager = run(memory)["peak"]
+        for name, limit in (("cold", 45), ("in a second process", 1)):
+            judge(f"ResNet-50's first call, {name}", jobs.run(first_call, folder=root), limit, " s")
+        eager, _ = jobs.run(memory, False)
         for name in ("tuning", "from stored plans"):
-            ours = run(memory, f"{root}/a")
-            ratio = ours["peak"] / (eager + ours["kept"])
-            harness.target(f"peak memory, {name}", ratio, at_most=1.2, unit="x")
-        before = run(cold_stream)["seconds"]
-        cold = run(cold_stream, f"{root}/b")["seconds"]
-        lazy = run(cold_stream, f"{root}/c", AUTOLAYOUT_MODE="lazy")["seconds"]
-        eager = (before + run(cold_stream)["seconds"]) / 2
-        harness.target("120 cold requests, beyond eager", cold - eager, at_most=25, unit=" s")
-        harness.target("120 cold requests, lazy", lazy / eager, at_most=1.1, unit="x")
-        gain = run(warm_stream, f"{root}/b")["gain"]
-        harness.target("a warm stream of unseen shapes", gain, at_least=1.4, unit="x")
-    return harness.exit_code()
-
-
-if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        sys.exit(main())
-    with torch.no_grad():
-        wrap = autolayout.dispatch if sys.argv[2] == "ours" else lambda model: model
-        print(json.dumps(JOBS[sys.argv[1]](wrap)))
+            peak, kept = jobs.run(memory, True, folder=root)
+            judge(f"peak memory, {name}", peak / (eager + kept), 1.2, "x")
+        cold = jobs.run(cold_stream, True, folder=f"{root}/cold")
+        eager = jobs.run(cold_stream, False)
+        lazy = jobs.run(cold_stream, True, folder=f"{root}/lazy", AUTOLAYOUT_MODE="lazy")
+    judge("120 cold requests, beyond eager", cold - eager, 25, " s")
+    judge("120 cold requests, lazy", lazy / eager, 1.1, "x")
+    return rows

@@ -50,7 +50,8 @@ def _unavailable(described: CallSpec) -> str | None:
 
 def works(described: CallSpec) -> bool:
     """Whether compiling is worth another try, where it once was not possible."""
-    return not _unavailable(described) and target_for(described.device).can_compile()
+    # The second question imports Inductor, which takes seconds.
+    return target_for(described.device).can_compile() and not _unavailable(described)
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:

@@ -1,6 +1,7 @@
 """Layers by oneDNN and MKL, with weights that are packed once. They need no compiler."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -83,7 +84,8 @@ def _convolution(builder: Builder, layer: Layer, dtype: torch.dtype) -> Window:
     weight = without_ones(layer.weight, 2, flat)
 
     # oneDNN packs for the sizes that it is told, and repacks in every call that needs another form.
-    key = "onednn", str(settings), tuple(size.bit_length() for size in x.shape)
+    pixels = math.prod(x.shape[2:])
+    key = "onednn", str(settings), x.shape[0].bit_length(), pixels.bit_length() // 2
     packed = _kept(
         builder, weight, dtype, key, named(_pack_for_convolution, untraced(x.shape), settings)
     )
