@@ -135,7 +135,23 @@ class Lookup:
     """An embedding. Its inputs are the table and the indices."""
 
 
-MAY_RAISE = Opaque, Lookup  # So they run even if nothing reads them.
+@dataclass(frozen=True)
+class Integers:
+    """As `layers.integers.Integers`. Its inputs are the two operands."""
+
+    name: str
+    number: Any = 0
+    step: Any = 0
+
+
+@dataclass(frozen=True)
+class Take:
+    """Its inputs are two tensors of indices and a table of integers. With `dim`, it gathers."""
+
+    dim: int | None
+
+
+MAY_RAISE = Opaque, Lookup, Take  # So they run even if nothing reads them.
 
 
 @dataclass(frozen=True)

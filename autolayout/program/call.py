@@ -30,7 +30,8 @@ class Call:
 
     def bound(self) -> Callable[..., Any]:
         """A function of the remaining arguments. A constant that is a call is bound too."""
-        function = self.local or _functions.get(self.name) or pkgutil.resolve_name(self.name)
+        if (function := self.local or _functions.get(self.name)) is None:
+            function = _functions.setdefault(self.name, pkgutil.resolve_name(self.name))
         constants = [x.bound() if type(x) is Call else x for x in self.constants]
         return functools.partial(function, *constants) if constants else function
 

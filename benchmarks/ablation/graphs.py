@@ -18,7 +18,7 @@ import torch
 import autolayout
 from autolayout.graph import backend, nodes, runs
 from autolayout.graph.log import GraphLog
-from autolayout.graph.reading import constants
+from autolayout.graph.reading import constants, integers
 from autolayout.graph.reading.fusion import EPILOGUES, REWRITES
 from autolayout.graph.sizes import Sizes
 from autolayout.layers.convolution import ACTIVATIONS
@@ -72,6 +72,7 @@ ABLATIONS = {
     "softmax kernel": lambda: by_torch(nodes.Softmax, "captured"),
     "lookup kernel": lambda: by_torch(nodes.Lookup, "captured"),
     "group norm kernel": lambda: by_torch(nodes.GroupNorm, "captured"),
+    "integer kernel": lambda: mock.patch.object(integers, "recognised", lambda *_: None),
     "roll by copies": lambda: by_torch(nodes.Roll, "captured"),
     "join kernel": lambda: by_torch(nodes.Join),
 }

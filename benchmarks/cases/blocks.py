@@ -215,10 +215,10 @@ def diffusion():
 
 @block
 def tagger():
-    """Tokens, each with its neighbour, and the probabilities of their tags."""
+    """Known tokens, each with its neighbour, and the probabilities of their tags."""
 
     def forward(m, ids):
-        x = m.table(ids)
+        x = m.table(ids) * ((ids != 0) & (ids < 4990)).float()[..., None]
         return m.head(torch.cat([x, x.roll(1, 1)], 2)).softmax(-1)
 
     parts = {"table": nn.Embedding(5000, 64), "head": nn.Linear(128, 17)}

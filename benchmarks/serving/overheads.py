@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import autolayout
+from autolayout.hardware.allocation import trim_heap
 from autolayout.targets.runner import Runner
 from benchmarks import harness
 from benchmarks.cases.streams import STREAMS
@@ -71,7 +72,7 @@ def growth():
     for some in (shapes[:2000], shapes[2000:]):
         threads = [threading.Thread(target=serve, args=(some[at::8],)) for at in range(8)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
-        gc.collect()
+        gc.collect(), trim_heap()  # Each thread's heap keeps much that is free, in eager too.
         sizes.append(psutil.Process().memory_info().rss)
     return sizes[1] - sizes[0]
 

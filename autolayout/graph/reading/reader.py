@@ -15,7 +15,7 @@ from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.graph import nodes
 from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Graph, Node, Opaque, UnsupportedError
-from autolayout.graph.reading import constants, recognisers
+from autolayout.graph.reading import constants, integers, recognisers
 from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.precision import Autocast, widening_of
 from autolayout.graph.reading.recognisers import RECOGNISERS
@@ -213,6 +213,9 @@ class Reader:
             plain.op = replace(plain.op, copies_first=True)
         elif found := self._view(node, plain):
             return found if found in self._listed else self._add(replace(found, literal=literal))
+        varies = is_pure and not (literal.is_fixed if literal else _is_of_weights(plain))
+        if varies and (found := integers.recognised(plain_name(node), args, kwargs, plain)):
+            return self._add(replace(found, literal=literal))
         if literal is not None:
             return self._add(Node(node.name, literal, [], form, literal=literal, plain=plain))
         if form is None or not is_torchs(node):
@@ -289,6 +292,10 @@ def _cast(plain: Node) -> Node | None:
     if first.constant and len(plain.inputs) == 1 and template.is_fixed:
         made.constant = constants.combined(template.call(), [first])
     return made
+
+
+def _is_of_weights(plain: Node) -> bool:
+    return bool(plain.inputs) and all(x.constant for x in plain.inputs)
 
 
 def _is_understood(node: fx.Node) -> bool:

@@ -14,7 +14,7 @@ from autolayout.layers.chain import HALF_RANGE, Chain, Step
 from autolayout.program.arena import stacked
 from autolayout.program.builder import Builder
 from autolayout.program.call import Call, named
-from autolayout.program.windows import Window, viewed
+from autolayout.program.windows import Window, dense, viewed
 from autolayout.support.strides import order_of
 from autolayout.targets.target import Target
 from autolayout.torch_api.tensors import storage_id
@@ -35,6 +35,10 @@ class GraphBuilder(Builder):
         """A form in this call, without a slot."""
         shape, strides, dtype = form
         return Window(-1, dtype, 0, self.sizes.values(shape), self.sizes.values(strides))
+
+    def dense_as_captured(self, node: Node) -> Window:
+        _, dtype, _, shape, strides = self.captured(node.form)
+        return dense(shape, dtype, order_of(shape, strides))
 
     def as_captured(self, node: Node, dtype: torch.dtype | None = None) -> Window:
         """A node's value in the order and the dtype in which it was captured, or in `dtype`.

@@ -15,10 +15,11 @@ from autolayout.graph.affine import Affine
 from autolayout.graph.formulas import Literal
 from autolayout.graph.nodes import Node, Widening
 from autolayout.graph.reading.precision import may_overflow, steps_of
-from autolayout.graph.runtime import recurrence
+from autolayout.graph.runtime import integers, recurrence
 from autolayout.graph.runtime.builder import GraphBuilder, conforming
 from autolayout.graph.runtime.views import view_of
 from autolayout.layers.chain import Chain
+from autolayout.layers.integers import Integers
 from autolayout.layers.resampling import Bilinear, Pool, Pooling
 from autolayout.layers.transformers import Attention, GroupNorm, Lookup, Masking, Norm, Softmax
 from autolayout.program.builder import Folding
@@ -65,15 +66,10 @@ def _following(builder: GraphBuilder, node: Any) -> Order:
     return _order(max(whole, key=lambda window: math.prod(window.shape)))
 
 
-def _dense_as_captured(builder: GraphBuilder, node: Node) -> Window:
-    _, dtype, _, shape, strides = builder.captured(node.form)
-    return dense(shape, dtype, order_of(shape, strides))
-
-
 def _folded(builder: GraphBuilder, node: Node) -> Window:
     assert node.constant is not None
     windows = [builder.windows[x] for x in node.constant.sources]
-    slots, like = tuple([window.slot for window in windows]), _dense_as_captured(builder, node)
+    slots, like = tuple([window.slot for window in windows]), builder.dense_as_captured(node)
     call = named(conforming, node.constant.call, like)
     if not builder.steady.issuperset(slots):
         return builder.call(call, windows, like)
@@ -84,13 +80,14 @@ def _siblings(builder: GraphBuilder, node: Node) -> Window:
     """A mere form, unless a copy may be kept."""
     assert node.constant is not None
     is_steady = builder.steady.issuperset(builder.windows[x].slot for x in node.constant.sources)
-    return _folded(builder, node) if is_steady else _dense_as_captured(builder, node)
+    return _folded(builder, node) if is_steady else builder.dense_as_captured(node)
 
 
 def _literal(builder: GraphBuilder, node: Node) -> Window:
-    like = _dense_as_captured(builder, node)
-    call = node.op.flattened((), lambda template: template.call(builder.sizes))
-    is_kept = like.nbytes() <= (_FIXED_BYTES if node.op.is_fixed else _OPEN_BYTES)
+    like = builder.dense_as_captured(node)
+    assert node.literal is not None
+    call = node.literal.flattened((), lambda template: template.call(builder.sizes))
+    is_kept = like.nbytes() <= (_FIXED_BYTES if node.literal.is_fixed else _OPEN_BYTES)
     return builder.call(
         named(conforming, call, like), (), like, Role.CONSTANT if is_kept else Role.MADE
     )
@@ -144,7 +141,7 @@ def _opaque(builder: GraphBuilder, node: Node) -> Window:
         return builder.call(
             call if op.layout == "alias" else named(_detaching, call), windows, like
         )
-    like = _dense_as_captured(builder, node)
+    like = builder.dense_as_captured(node)
     like = dense(like.shape, like.dtype, _following(builder, node)) if is_free else like
     out = builder.by_torch(
         call, windows, like._replace(dtype=widened(like.dtype)) if widens else like
@@ -167,6 +164,11 @@ def _by_torch(builder: GraphBuilder, node: Node, layout: str = "captured") -> Wi
     assert node.plain is not None
     plain = Node(node.name, replace(node.plain.op, layout=layout), node.plain.inputs, node.form)
     return _opaque(builder, plain)
+
+
+def _integers(builder: GraphBuilder, node: Node) -> Window:
+    emit = integers.take if type(node.op) is nodes.Take else integers.elementwise
+    return emit(builder, node) or (_literal if node.literal else _by_torch)(builder, node)
 
 
 def _chain(builder: GraphBuilder, node: Node) -> Window:
@@ -232,11 +234,15 @@ def _written_attention(builder: GraphBuilder, node: Node) -> Window:
     return builder.reshaped(builder.target.emit(builder, attention), builder.shape(node))
 
 
-def _in_floats(builder: GraphBuilder, mask: Window, *values: float) -> Window:
-    """`values` stand for true and false. The layers of a model share the result."""
-    call, given = named(_where, *values), compact(mask)
+def _in_floats(builder: GraphBuilder, mask: Window, if_true: float, if_false: float) -> Window:
+    """The layers of a model share the result."""
+    call, given = named(_where, if_true, if_false), compact(mask)
     like = dense(given.shape, torch.float32)
-    return builder.shared.get((mask, *values), lambda: builder.by_torch(call, [given], like))
+    layer = Integers("add", like, given, floats=(if_true, if_false))
+    return builder.shared.get(
+        (mask, if_true, if_false),
+        lambda: builder.target.emit(builder, layer) or builder.by_torch(call, [given], like),
+    )
 
 
 def _where(if_true: float, if_false: float, mask: Tensor) -> Tensor:
@@ -322,6 +328,8 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
     nodes.GroupNorm: _group_norm,
     nodes.Softmax: _softmax,
     nodes.Lookup: _lookup,
+    nodes.Integers: _integers,
+    nodes.Take: _integers,
     nodes.Attention: _attention,
     nodes.WrittenAttention: _written_attention,
     nodes.Pool: _pool,

@@ -19,6 +19,7 @@ from autolayout.targets.cpu.routines import (
     depthwise,
     group_norm,
     in_place,
+    integers,
     lookup,
     norm,
     pairs,
@@ -33,7 +34,8 @@ from autolayout.targets.cpu.routines.routine import Routine, lanes, routine, til
 # Its source, the columns that its tile is for, its size, and the 16-bit dtypes `From` and `To`.
 Name = tuple[str, int, int, str, str]
 
-_UNNAMED = group_norm.SOURCE, lookup.SOURCE, softmax.SOURCE  # Any plan has these, unasked.
+# Each plan has these without naming them, since an earlier release's plan may need them too.
+_UNNAMED = group_norm.SOURCE, integers.SOURCE, lookup.SOURCE, softmax.SOURCE
 _PLAIN = {
     x.SOURCE.name: x.SOURCE for x in (bilinear, chain, copy, depthwise, norm, pool, recurrence)
 }

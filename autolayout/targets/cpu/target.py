@@ -13,6 +13,7 @@ from autolayout.hardware.devices import cpu_has
 from autolayout.layers.across import Across
 from autolayout.layers.chain import Chain
 from autolayout.layers.convolution import Layer, WeightGradient
+from autolayout.layers.integers import Integers
 from autolayout.layers.lowering import Lowering, kernel
 from autolayout.layers.recurrence import Recurrence
 from autolayout.layers.resampling import Bilinear, Pool
@@ -37,6 +38,7 @@ from autolayout.targets.cpu.routines import (
     depthwise,
     group_norm,
     in_place,
+    integers,
     lookup,
     norm,
     panels,
@@ -95,6 +97,7 @@ class Cpu(Target):
         Bilinear: {"bilinear": kernel(bilinear.suits, bilinear.emit)},
         Chain: {"chain": kernel(lambda layer: True, chain.emit)},
         GroupNorm: {"group_norm": kernel(group_norm.suits, group_norm.emit)},
+        Integers: {"integers": kernel(integers.suits, integers.emit)},
         Lookup: {"lookup": kernel(lookup.suits, lookup.emit)},
         Softmax: {"softmax": kernel(softmax.suits, softmax.emit)},
         Norm: {"norm": kernel(norm.suits, norm.emit)},

@@ -137,7 +137,7 @@ def launch_of(
     kernel, by_terms = kernel.reading(weights[0].dtype), _lies_by_terms(weights[0])
     shape, columns = geometry(layer, *parts(layer, layer.out)), [x.shape[0] for x in weights]
     rows = math.prod(shape.pixels)
-    blocks = blocks_for(kernel, rows, columns, terms, threads, by_terms)
+    blocks = blocks_for(kernel, rows, tuple(columns), terms, threads, by_terms)
     step = padded(blocks.sums + blocks.room + 6 * blocks.block_rows, 16)
     absent = [0] * (_WEIGHTS - len(weights))
     steps = [x.strides[not by_terms] for x in weights]

@@ -1,6 +1,7 @@
 """How `in_place.h` cuts a product into tasks and into blocks for the caches."""
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,8 +41,9 @@ class Blocks(NamedTuple):
 
 
 @one_step
+@functools.lru_cache(maxsize=4096)
 def blocks_for(
-    kernel: Routine, rows: int, columns: list[int], terms: int, threads: int, by_terms: bool
+    kernel: Routine, rows: int, columns: Sequence[int], terms: int, threads: int, by_terms: bool
 ) -> Blocks:
     """`columns` has those of each weight, and `by_terms` says whether their terms are adjacent."""
     if rows <= 2 and not kernel.size:
@@ -73,7 +75,9 @@ def _balanced_columns(columns: Sequence[int], row_blocks: int, threads: int, pan
     return min(range(panel, _TASK_COLUMNS + 1, panel), key=time)
 
 
-def _for_streams(width: int, rows: int, columns: list[int], threads: int, by_terms: bool) -> Blocks:
+def _for_streams(
+    width: int, rows: int, columns: Sequence[int], threads: int, by_terms: bool
+) -> Blocks:
     """Where a stream runs along the columns, each thread takes as many as it can."""
     if by_terms:
         count = _task_columns(columns, _TASKS_PER_THREAD * threads, width, 1024, width)
@@ -82,7 +86,9 @@ def _for_streams(width: int, rows: int, columns: list[int], threads: int, by_ter
     return Blocks(Way.BY_STREAMS, rows, MAX_RUN, count, False, 2 * rows * count, 0)
 
 
-def _for_dots(kernel: Routine, rows: int, columns: list[int], terms: int, threads: int) -> Blocks:
+def _for_dots(
+    kernel: Routine, rows: int, columns: Sequence[int], terms: int, threads: int
+) -> Blocks:
     """A tile's rows and a strip's weights share the first-level cache, and all rows the second."""
     width = kernel.width
     block_rows, depth = padded(rows, _TILE * width // 4), even_blocks(terms, 512, width)
@@ -97,7 +103,7 @@ def _for_dots(kernel: Routine, rows: int, columns: list[int], terms: int, thread
 
 
 def _for_panels(
-    kernel: Routine, rows: int, columns: list[int], terms: int, threads: int, by_terms: bool
+    kernel: Routine, rows: int, columns: Sequence[int], terms: int, threads: int, by_terms: bool
 ) -> Blocks:
     """Memory is fast only in long runs. If they are columns, a few rows take many and few terms."""
     block_rows, lane = even_blocks(rows, _MAX_ROWS, kernel.tile.rows), kernel.size or 1
