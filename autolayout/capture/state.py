@@ -18,6 +18,7 @@ from autolayout.support.object_words import Reading
 from autolayout.torch_api.dynamo import is_dynamos_own, table_behind, table_version, unpatched
 
 _ABSENT = object()
+_CONTAINERS = list, dict, OrderedDict, set
 _USUAL = dict, list, tuple, set, int, float, str, bytes
 
 
@@ -33,11 +34,16 @@ def _recursion_limit() -> int:
     return sys.getrecursionlimit()
 
 
+def _hash_of_text() -> int:
+    return hash("text")
+
+
 # By their `id`: the functions whose results Dynamo takes as constants, and what those follow from.
 _QUESTIONS: dict[int, Callable[[], Any]] = {
     id(torch.get_autocast_dtype): _autocast_dtypes,
     id(torch.get_autocast_gpu_dtype): _autocast_dtypes,
     id(sys.getrecursionlimit): _recursion_limit,
+    id(hash): _hash_of_text,
 } | {
     id(getattr(distributed, name)): _place_among_ranks
     for name in ("is_initialized", "get_rank", "get_world_size")
@@ -120,11 +126,22 @@ class State:
                 self._note("module", value)
         elif kind is FunctionType and not value.__closure__ and not _is_dynamos(value):
             self._note("space", vars(value))
+        elif kind is tuple and is_guarded:
+            self._note_nested(value)
         elif not is_guarded and not _holds_dynamos(value):
-            if kind in (list, dict, OrderedDict, set):
+            if kind in _CONTAINERS:
                 self._note("container", value)
             elif kind is not tuple:  # The trace meets its entries too.
                 self.unguarded.append(value)
+
+    def _note_nested(self, holder: Any) -> None:
+        """Dynamo may guard a tuple by comparing it with itself, which hides a change inside."""
+        for value in _contents(holder):
+            is_new = type(value) in _CONTAINERS and ("container", id(value)) not in self._seen
+            if is_new:
+                self._note("container", value)
+            if is_new or type(value) is tuple:
+                self._note_nested(value)
 
     def _note_class(self, kind: type) -> None:
         if ("class", id(kind)) not in self._seen and not is_dynamos_own(home_of(kind)):
@@ -252,7 +269,7 @@ def _is_dynamos(function: FunctionType) -> bool:
 
 def _holds_dynamos(value: Any) -> bool:
     """Whether it is one of Dynamo's variables, or a container that Dynamo has made for some."""
-    if type(value) in (list, tuple, set, dict, OrderedDict):
+    if type(value) in (tuple, *_CONTAINERS):
         return any(map(_holds_dynamos, _contents(value)[:8]))
     return is_dynamos_own(home_of(type(value)))
 

@@ -47,6 +47,7 @@ _INDIFFERENT_WITHIN = {
 # Their functions with a cache tell what is installed, or depend on their arguments alone.
 _TELLS_WHAT_IS_INSTALLED = "transformers.utils.import_utils."
 _CONSTANT_MODULES = ("torch.", _TELLS_WHAT_IS_INSTALLED, "einops.")
+_IGNORING_ORDER = ("torch.", "transformers.", "einops.")  # They loop over sets of names only.
 # Models call these on sizes, and torch's imitations mean the same.
 _FROM_NUMPY = frozenset({"sqrt", "log", "log2", "exp", "ceil", "floor", "prod"})
 
@@ -130,6 +131,9 @@ class Trace:
         if not is_usual or (is_training and dropout and layers > 1):
             break_graph("A recurrent layer with packed sequences, dropout, autocast or gradients")
         return STACKS[function]
+
+    def ignores_order(self, module: str) -> bool:
+        return module.startswith(_IGNORING_ORDER)
 
     def may_skip(self, function: Any) -> bool:
         home = f"{getattr(function, '__module__', '')}."

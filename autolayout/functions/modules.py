@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from autolayout.functions.options import Function, Options
-from autolayout.functions.parts import has_parts, methods_of, names_of_parts, view_of
+from autolayout.functions.parts import equality, has_parts, methods_of, names_of_parts, view_of
 from autolayout.functions.portable import picklable
 from autolayout.functions.wrapper import dispatched_behind, wrap
 
@@ -44,19 +44,6 @@ def dispatch_module(module: nn.Module, options: Options) -> nn.Module:
         twin = _twin(module, _shared_subclass(base, options))
     _remember(twin, module)
     return twin
-
-
-def _dispatch_part(options: Options, module: nn.Module) -> nn.Module:
-    """One that is dispatched already, or has a `forward` of its own, stays as it is."""
-    base: Any = type(module)
-    if origin_of(module) or "forward" in vars(module) or dispatched_behind(base.forward):
-        return module
-    _remember(twin := _twin(module, _shared_subclass(base, options, True)), module)
-    return twin
-
-
-def _without_part(module: nn.Module) -> nn.Module:
-    return _plain_twin(module) if (origin := origin_of(module)) and origin.is_part else module
 
 
 def _may_reach_parts(options: Options) -> bool:
@@ -118,15 +105,30 @@ def _shared_subclass(
 
 @dataclass(frozen=True)
 class _Parts:
-    """For a `forward` that is left alone."""
+    """The `Twins` of `functions.parts`, and the `Parts` of a `forward` that is left alone."""
 
     options: Options
+
+    def of(self, part: nn.Module) -> nn.Module | None:
+        base: Any = type(part)
+        if origin_of(part) or dispatched_behind(base.forward):
+            return None
+        _remember(twin := _twin(part, _shared_subclass(base, self.options, True)), part)
+        return twin
+
+    def fits(self, twin: Any, part: nn.Module) -> bool:
+        is_alike = vars(twin) is vars(part) and twin._autolayout_origin.base is type(part)
+        has_forward = type(twin).forward.__wrapped__ is type(part).forward
+        return is_alike and has_forward and "forward" not in vars(part)
+
+    def plain(self, module: nn.Module) -> nn.Module:
+        return _plain_twin(module) if (origin := origin_of(module)) and origin.is_part else module
 
     def has_any(self, module: Any) -> bool:
         return issubclass(type(module), nn.Module) and bool(origin_of(module)) and has_parts(module)
 
     def view_of(self, module: nn.Module) -> nn.Module:
-        return view_of(module, functools.partial(_dispatch_part, self.options))
+        return view_of(module, self)
 
     names_in = staticmethod(names_of_parts)
 
@@ -193,14 +195,12 @@ class _OwnForward:
 
 
 def _subclass(origin: _Origin, forward: Any) -> type[nn.Module]:
-    base, dispatch_part = origin.base, functools.partial(_dispatch_part, origin.options)
+    base = origin.base
+    methods = methods_of(base, _Parts(origin.options)) if _may_reach_parts(origin.options) else {}
     # Libraries such as transformers look things up by the name of a model's class.
     namespace = {
-        **(
-            methods_of(base, dispatch_part, _without_part)
-            if _may_reach_parts(origin.options)
-            else {}
-        ),
+        **methods,
+        **(equality(_plain_twin) if origin.is_part else {}),
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,

@@ -3,13 +3,16 @@
 A module's `forward` may write to its arguments, or a method such as `predict` may pass `forward`
 by. Such code gets a *view* as its `self`: one more twin with the same `__dict__`, through which the
 large submodules look dispatched. The model itself is not changed, and other threads see no view.
+A view, and the twin of a part, are equal to what they stand for.
 """
 
 import functools
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -17,52 +20,74 @@ from torch.compiler import is_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autolayout.functions.wrapper import is_inside_dispatch
-from autolayout.torch_api.modules import SUBMODULES, submodules_in
-
-Dispatch = Callable[[nn.Module], nn.Module]
+from autolayout.torch_api.modules import HOOK_TABLES, SUBMODULES, submodules_in
 
 _LEAST_SHARE = 0.2  # Of a module's weights. A smaller part is left to the tuned operators.
 
-# By a dispatched module and a name: a submodule's attributes, and its twin if it is large.
+# By a dispatched module and the `id` of a submodule: a weak reference to that, and any twin.
 _parts: Any = WeakIdKeyDictionary()
 
 
-def view_of(module: nn.Module, dispatch_part: Dispatch) -> nn.Module:
+class Twins(Protocol):
+    def of(self, part: nn.Module) -> nn.Module | None:
+        """Its dispatched twin, if it may have one."""
+
+    def fits(self, twin: nn.Module, part: nn.Module) -> bool:
+        """Whether it still stands for that part."""
+
+    def plain(self, module: nn.Module) -> nn.Module:
+        """The part, if this is the twin of one."""
+
+
+def view_of(module: nn.Module, twins: Twins) -> nn.Module:
     """For a module that is dispatched."""
     if isinstance(module, _View):
         return module
     kind: Any = type(module)
     view = object.__new__(_view_class(kind))
     object.__setattr__(view, "__dict__", vars(module))
-    object.__setattr__(view, "_autolayout_behind", (module, dispatch_part))
+    object.__setattr__(view, "_autolayout_behind", (module, twins))
     return view
 
 
-def methods_of(base: type[nn.Module], dispatch_part: Dispatch, plain: Dispatch) -> dict[str, Any]:
-    """Stand-ins for a class's own public methods, which run on a view. `plain` undoes a part."""
+def methods_of(base: type[nn.Module], twins: Twins) -> dict[str, Any]:
+    """Stand-ins for a class's own public methods, which run on a view."""
     members = {name: x for each in reversed(base.__mro__) for name, x in vars(each).items()}
     return {
-        name: _on_view(member, dispatch_part, plain)
+        name: _on_view(base, name, member, twins)
         for name, member in members.items()
         if type(member) is FunctionType and name[0] != "_" and not hasattr(nn.Module, name)
         if not (member.__module__ or "").startswith("torch.")
     }
 
 
-def _on_view(method: FunctionType, dispatch_part: Dispatch, plain: Dispatch) -> Any:
+def _on_view(base: Any, name: str, method: FunctionType, twins: Twins) -> Any:
     @functools.wraps(method)
     def reaching(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(base, name) is not method:  # It has been patched since.
+            member = inspect.getattr_static(base, name)
+            is_bound = hasattr(type(member), "__get__")
+            return (member.__get__(self, base) if is_bound else member)(*args, **kwargs)
         if is_compiling() or isinstance(self, _View) or is_inside_dispatch(sys._getframe()):
             return method(self, *args, **kwargs)
-        result = method(view_of(self, dispatch_part), *args, **kwargs)
-        return plain(_behind(result)) if issubclass(type(result), nn.Module) else result
+        return _original(method(view_of(self, twins), *args, **kwargs), twins)
 
     return reaching
 
 
 def names_of_parts(module: nn.Module) -> list[str]:
     """The submodules that a view of it has dispatched."""
-    return [name for name, (_, twin) in _parts.get(module, {}).items() if twin is not None]
+    known = _parts.get(module, {})
+    children = submodules_in(vars(module)).items()
+    return [name for name, x in children if known.get(id(x), (None, None))[1] is not None]
+
+
+def equality(stands_for: Callable[[Any], Any]) -> dict[str, Any]:
+    """The members of a class whose objects are equal to another, and hash as that."""
+    return {
+        "__hash__": lambda self: hash(stands_for(self)),
+        "__eq__": lambda self, other: stands_for(self) == other,
+    }
 
 
 class _View:
@@ -73,6 +98,13 @@ def _behind(value: Any) -> Any:
     return value._autolayout_behind[0] if issubclass(type(value), _View) else value
 
 
+def _original(value: Any, twins: Twins) -> Any:
+    """What the plain module would have in the place of a value, or of the entries of a tuple."""
+    if type(value) is tuple and any(issubclass(type(x), nn.Module) for x in value):
+        return tuple([_original(x, twins) for x in value])
+    return twins.plain(_behind(value)) if issubclass(type(value), nn.Module) else value
+
+
 @functools.lru_cache(maxsize=256)
 def _view_class(kind: Any) -> Any:
     def of_module(name: str) -> Callable[..., Any]:
@@ -80,17 +112,19 @@ def _view_class(kind: Any) -> Any:
 
     def get_attribute(self: Any, name: str) -> Any:
         value = kind.__getattr__(self, name)
-        is_submodule = submodules_in(vars(self)).get(name) is value
-        return _part(self, name, value) if is_submodule else value
+        return _part(self, value) if submodules_in(vars(self)).get(name) is value else value
 
     def set_attribute(self: Any, name: str, value: Any) -> None:
+        module, twins = self._autolayout_behind
         is_own = name == SUBMODULES and type(value) is _Submodules
-        setattr(_behind(self), name, value.table if is_own else _submodule_for(self, value))
+        setattr(module, name, value.table if is_own else _original(value, twins))
 
     namespace = {
         **{name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")},
         **{name: of_module(name) for name in ("__reduce_ex__", "__copy__", "__deepcopy__")},
+        **equality(_behind),
         "__slots__": ("_autolayout_behind",),
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),  # As a slice makes one.
         "__getattr__": get_attribute,
         "__setattr__": set_attribute,
         "forward": property(lambda self: _behind(self).forward),
@@ -106,10 +140,10 @@ class _Submodules(MutableMapping[str, Any]):
         self._view, self.table = view, submodules_in(vars(view))
 
     def __getitem__(self, name: str) -> Any:
-        return _part(self._view, name, self.table[name])
+        return _part(self._view, self.table[name])
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.table[name] = _submodule_for(self._view, value)
+        self.table[name] = _original(value, self._view._autolayout_behind[1])
 
     def __delitem__(self, name: str) -> None:
         del self.table[name]
@@ -127,32 +161,27 @@ class _Submodules(MutableMapping[str, Any]):
         return self.table.copy()
 
 
-def _submodule_for(view: Any, value: Any) -> Any:
-    """What the model must hold, if it is given one of its own parts as a view shows it."""
-    value, table = _behind(value), submodules_in(vars(view))
-    known = _parts.get(_behind(view), {}).items()
-    return next(
-        (table[x] for x, (_, twin) in known if twin is value is not None and x in table), value
-    )
-
-
-def _part(view: Any, name: str, child: Any) -> Any:
-    """With gradients, tuning a part would gain little more than its operators do."""
+def _part(view: Any, child: Any) -> Any:
+    """With gradients, tuning a part would gain little. A hook must be given the module itself."""
     if child is None or torch.is_grad_enabled():
         return child
-    module, dispatch_part = view._autolayout_behind
+    (module, twins), address = view._autolayout_behind, id(child)
     if (known := _parts.get(module)) is None:
         known = _parts.setdefault(module, {})
-    attributes, twin = known.get(name, (None, None))
-    if attributes is not vars(child) or not (twin is None or isinstance(twin, type(child))):
-        twin = dispatch_part(child) if _is_large(child, module) else None
-        known[name] = vars(child), twin
-        for gone in known.keys() - submodules_in(vars(module)).keys():
-            known.pop(gone, None)
-    if twin is None:
+    if any(map(vars(child).get, HOOK_TABLES)):
+        known.pop(address, None)  # The hook may hold the module, which could then never go.
         return child
-    is_container = type(child).forward is nn.Module.forward
-    return view_of(twin, dispatch_part) if is_container else twin
+    if address not in known:
+        # A twin keeps the part's weights, so it must go when the part does.
+        ending = weakref.ref(child, functools.partial(_forget, weakref.ref(module), address))
+        known[address] = ending, twins.of(child) if _is_large(child, module) else None
+    _, twin = known.get(address, (None, None))
+    return twin if twin is not None and twins.fits(twin, child) else child
+
+
+def _forget(reference: Callable[[], Any], address: int, _: Any) -> None:
+    if (module := reference()) is not None:
+        _parts.get(module, {}).pop(address, None)
 
 
 def has_parts(module: nn.Module) -> bool:
@@ -160,9 +189,10 @@ def has_parts(module: nn.Module) -> bool:
 
 
 def _is_large(child: nn.Module, parent: nn.Module) -> bool:
-    """A single layer has nothing to fuse. Torch compiles a scripted module itself."""
+    """A single layer has nothing to fuse, and a list is not called. Torch compiles a script."""
     has_layers = isinstance(child, nn.RNNBase) or next(child.children(), None) is not None
-    if not has_layers or isinstance(child, torch.jit.ScriptModule):
+    is_list = type(child).forward is nn.Module.forward
+    if not has_layers or is_list or isinstance(child, torch.jit.ScriptModule):
         return False
     return _weights(child) > _LEAST_SHARE * _weights(parent)
 

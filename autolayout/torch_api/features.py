@@ -145,7 +145,7 @@ CAPTURES = Feature(
         "torch._dynamo.types": """FrameAction.SKIP FrameExecStrategy
             ConvertFrameReturn().guarded_code ConvertFrameReturn().apply_to_code""",
         "torch._dynamo.variables": """ConstantVariable.create builder.VariableBuilder.__call__
-            builder.SourcelessBuilder.create builder._automatic_dynamic
+            builder.SourcelessBuilder.create builder._automatic_dynamic builder.SetVariable
             functions.UserFunctionVariable.bind_args functions.invoke_and_store_as_constant
             functions.WrapperUserFunctionVariable.call_function misc.PythonModuleVariable
             misc.NumpyVariable.call_function misc.RandomVariable.call_method

@@ -89,7 +89,7 @@ local.a = 2.0
 scalar, array, tensor = np.float32(2), np.array([2.0], np.float32), torch.tensor(2.0)
 zero, detached = 0.0, eval("lambda: zero", {"__name__": __name__, "zero": 2.0})
 delegate, layer.zeros = Delegate(), (0.0,)
-other = Other()
+other, layer.nested = Other(), ([2], 3)
 mode = FAST = object()
 partial, bound = functools.partial(plain, by=2.0), helper.method
 """
@@ -145,6 +145,7 @@ CASES = {
     "module's new attribute": ("getattr(module, 'late', 2.0)", "module.late = 3.0"),
     "tensor's new attribute": ("getattr(tensor, 'late', 2.0)", "tensor.late = 3.0"),
     "delegated attribute": ("delegate.rate", "delegate.rate = 3.0"),
+    "list in a tuple": ("layer.nested[0][0]", "layer.nested[0][0] = 3"),
     "sentinel": ("2 + (mode is FAST)", "mode = object()"),
     "empty table": ("2 + bool(defaults)", "defaults['a'] = 3.0"),
     "sign in a tuple": ("(x * layer.zeros[0]).reciprocal().sign()", "layer.zeros = (-0.0,)"),
@@ -265,6 +266,17 @@ def test_settings_of_the_process_are_followed(request, tmp_path):
     request.addfinalizer(lambda: sys.setrecursionlimit(limit))
     sys.setrecursionlimit(limit + 1)
     assert captured(x) == 7 and captured.outcome.graphs
+
+
+@pytest.mark.parametrize("read", ["names", "{*names} - {'a'}", "frozenset(names)"])
+def test_a_loop_over_a_set_has_pythons_order_and_is_not_saved(read, monkeypatch):
+    module = program(f"torch.tensor([float(ord(name)) for name in {read}])", monkeypatch)
+    module.names, x = set("abcdefghij"), torch.ones(())
+    assert torch.equal((whole := Whole(module.function))(x), module.function(x))
+    assert (
+        torch.equal((later := Whole(module.function))(x), module.function(x)) and later.has_traced
+    )
+    assert whole.outcome.why_unsaved
 
 
 def test_what_was_not_read_may_change(monkeypatch):

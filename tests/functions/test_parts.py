@@ -1,7 +1,10 @@
 """A module whose own methods, or whose writes to its arguments, keep it from being tuned whole."""
 
 import copy
+import gc
 import pickle
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -36,7 +39,13 @@ class Encoder(nn.Module):
         return x
 
     def itself(self):
-        return self, isinstance(self.body, nn.Sequential)
+        return self, self.body, {self.body: 1}, self.body[1:], type(self)()
+
+    def swap(self):
+        self.body, self.head = self.head, self.body
+
+    def listen(self):
+        self.body.register_forward_hook(lambda *_: self and None)
 
     def part(self):
         return self.body
@@ -76,15 +85,25 @@ def test_a_part_follows_its_module(ran):
     fast.predict(ROWS), fast.predict(ROWS)
     model.body = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)).eval()
     assert_close(fast.predict(ROWS), model.predict(ROWS))
-    model.body.register_forward_hook(lambda *given: seen.append(1) or given[2] * 2)
+    with mock.patch.object(nn.Sequential, "forward", lambda self, x: -x):
+        assert_close(fast.predict(ROWS), model.predict(ROWS))
+    with mock.patch.object(Encoder, "predict", return_value="patched"):
+        assert fast.predict(ROWS) == "patched"
+    model.body.register_forward_hook(lambda *given: seen.append(id(given[0])) or given[2] * 2)
     assert_close(fast.predict(ROWS), model.predict(ROWS))
-    assert len(seen) == 2
+    assert seen == [id(model.body)] * 2
 
 
 def test_no_dispatched_part_ends_up_in_the_model_or_in_a_copy(ran):
     model = Encoder()
     fast, body = autolayout.dispatch(model), model.body
-    assert fast.part() is body and fast.itself()[1]
+    itself, part, table, piece, other = fast.itself()
+    assert fast.part() is part is body and itself is fast and table[body] == 1
+    assert list(piece) == list(body)[1:] and isinstance(other, Encoder)
+    head = model.head
+    fast.swap()
+    assert model.body is head and model.head is body
+    fast.swap()
     assert [type(x) for x in fast.duplicate()] == [nn.Sequential] * 2
     fast.replace(nn.Identity())
     assert model.spare is body and type(model.body) is nn.Identity
@@ -109,3 +128,26 @@ def test_explain_names_the_parts(ran):
     for _ in range(8):
         report = autolayout.explain(fast, {"x": torch.tensor(ROWS)})
     assert report.details["dispatched parts"] == ["body"]
+
+
+def test_no_part_is_kept_alive(ran):
+    fast = autolayout.dispatch(model := Encoder())
+    fast.predict(ROWS), gc.collect()
+    old = weakref.ref(model.body[0])
+    model.body = Encoder().body
+    gc.collect()
+    assert old() is None
+    fast.listen(), fast.predict(ROWS)
+    last = weakref.ref(model.body[0])
+    del fast, model
+    gc.collect()
+    assert last() is None
+
+
+def test_a_model_that_slices_its_layers_generates_the_plain_tokens(ran):
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)).eval()
+    ids, options = torch.tensor([[3, 4, 5]]), {"max_new_tokens": 12, "do_sample": False}
+    got = autolayout.dispatch(model).generate(ids, **options)
+    assert torch.equal(got, model.generate(ids, **options))

@@ -59,6 +59,11 @@ def step(model):
     torch.optim.SGD([model.head.weight], 0.1, fused=True).step()
 
 
+def swap(model):
+    gc.collect()  # A trace leaves weak references behind, and torch refuses to swap such a tensor.
+    torch.utils.swap_tensors(model.head.bias, nn.Linear(1, 20).bias)
+
+
 def narrow(model):
     model.head.weight.data, model.head.bias.data = torch.randn(7, 32), torch.randn(7)
 
@@ -87,7 +92,7 @@ CHANGES = {
     "attributes": lambda m: setattr(m.head, "__dict__", vars(nn.Linear(32, 20))),
     "table of submodules": lambda m: m._modules.update(activation=nn.Tanh()),
     "table of parameters": lambda m: setattr(m.head, "_parameters", nn.Linear(32, 20)._parameters),
-    "swapped weight": lambda m: torch.utils.swap_tensors(m.head.bias, nn.Linear(1, 20).bias),
+    "swapped weight": swap,
     "train": lambda m: m.dropout.train(),
     "double": lambda m: m.double(),
 }

@@ -12,7 +12,7 @@ import autolayout
 from autolayout.graph import runs
 from autolayout.layers.convolution import IN_16_BITS
 from tests.data_kinds import like
-from tests.graph.forcing import Net, batch_norm, forced, is_available
+from tests.graph.forcing import Net, batch_norm, check, forced, is_available
 from tests.marks import needs_compiler
 
 pytestmark = needs_compiler
@@ -250,3 +250,18 @@ def test_pairs_leave_a_weight_that_is_not_finite_to_torch(place):
         got = torch.compile(model, backend="autolayout")(x)
     assert not ran
     torch.testing.assert_close(got, model(x), equal_nan=True, atol=0, rtol=0)
+
+
+IN_FLOAT32 = {
+    "softmax": lambda m, x, ids: x.float().softmax(1),
+    "group norm": lambda m, x, ids: F.group_norm(x.float(), 4, m.scale.float(), m.scale.float()),
+    "embedding": lambda m, x, ids: F.embedding(ids, x[0, :, 0].T.float()),
+}
+
+
+@pytest.mark.parametrize("name", IN_FLOAT32)
+def test_a_kernel_of_float32_may_be_given_a_cast_of_16_bits(name):
+    parts = {"layer": nn.Linear(4, 4), "row": torch.ones(1, 4), "scale": torch.randn(32)}
+    model = Net(lambda m, *args: (IN_FLOAT32[name](m, *args), m.layer(m.row))[0], **parts)
+    x = torch.randn(2, 5, 6, 32).bfloat16().movedim(-1, 1)
+    check(model.bfloat16(), x, torch.tensor([5, 0, 3]))

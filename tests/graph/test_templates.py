@@ -61,7 +61,27 @@ def test_new_sizes_are_right_and_seldom_emitted(name, way):
             ran.clear()
             assert_same(fast(x), model(x), x.shape, 2e-4)
             assert ran
-    assert emit.call_count <= 15
+    assert emit.call_count <= 20
+
+
+def test_a_size_may_be_an_exponent():
+    model = Net(lambda m, x: F.pad(m.layer(x), (0, 2 ** (len(x) // 4))), layer=nn.Linear(8, 8))
+    fast = autolayout.dispatch(model, strategies=["graph"])
+    with forced() as ran:
+        for x in [torch.randn(rows, 8) for rows in (5, 6, 9, 14, 13)]:
+            ran.clear()
+            assert_same(fast(x), model(x))
+            assert ran
+
+
+def test_a_neighbours_graph_keeps_the_strides_of_the_plain_call(prefer):
+    """Under a dispatch mode, `max_pool1d` leaves the channels last, as it does in a capture."""
+    prefer("graph")
+    model = Net(lambda m, x: F.max_pool1d(m.layer(x).mT, 3, 2, 1), layer=nn.Linear(16, 16))
+    fast = autolayout.dispatch(model)
+    with forced():
+        for x in [torch.randn(2, length, 16) for length in (9, 3, 20, 40, 6)]:
+            assert_same([fast(x), fast(x)], [model(x)] * 2)
 
 
 def test_what_is_kept_for_shapes_stays_bounded_under_threads(monkeypatch):

@@ -5,22 +5,22 @@ from autolayout.engine.spec.containers import tensors_in
 from autolayout.functions.callee import CallSpec
 from autolayout.functions.recipe import Recipe, needs_reordering
 from autolayout.functions.runtime.outputs import describe_outputs, sharing
-from autolayout.functions.search.reference import Checker, StepResult
+from autolayout.functions.search.reference import Checker
 from autolayout.functions.strategies.strategy import Strategy
 from autolayout.support.interrupts import suppress
 
 
 def adopt(
-    described: CallSpec, checker: Checker, strategy: Strategy, probed: StepResult | None
+    described: CallSpec, checker: Checker, strategy: Strategy, is_pure: bool
 ) -> Decision | None:
     """Check the strategy against the plain call, and time nothing. None if it needs a race.
 
-    `probed` is what the real call gave, if it moved no state and needs no gradients. The checked
-    run then makes the caller's result, so that the check costs only that one plain call.
+    `is_pure`: the call moves no state and needs no gradients. The checked run then is the call.
+    The probe's is no reference, since some operators give other strides while they are watched.
     """
     with suppress(Exception):  # The race will meet the error again, and report it.
         function = strategy.bind(described, Recipe()).function
-        reference = checker.reference(probed) if probed else checker.plain_reference()
+        reference = checker.plain_reference()
         checker.sandbox.rewind()
         made, layout = checker.step(function), described.callee.options.layout
         ours, plain = tensors_in(made.result), tensors_in(reference.step.result)
@@ -29,7 +29,7 @@ def adopt(
             return None
         if checker.on_noise and checker.recheck(function, checker.on_noise):
             return None
-        if probed:
+        if is_pure:
             described.call.made.append(made.result)
         return Decision(Choice(strategy.name), "the winner, checked once").after_neighbour()
     return None

@@ -52,7 +52,7 @@ from autolayout.functions.search.nearby import (
     likely_winners,
     winners_of,
 )
-from autolayout.functions.search.reference import Checker, StepResult
+from autolayout.functions.search.reference import Checker
 from autolayout.functions.search.room import Room, ShrunkenRoom
 from autolayout.functions.search.stride_errors import ON_COPIES, start_on_copies
 from autolayout.functions.strategies import (
@@ -167,10 +167,9 @@ class Tuner:
         has_graph = any(tensor.requires_grad for tensor in tensors_in(result))
         checker = Checker(described, probe, Backward.of(result, call, first_node))
         held = result_bytes(result)
-        is_reference = self._to_adopt and not (has_graph or findings.has_state or findings.effect)
-        probed = StepResult(result, []) if is_reference else None
+        is_pure = not (has_graph or findings.has_state or findings.effect)
         del result
-        decide = functools.partial(self._decide_at_full_size, checker, held, has_graph, probed)
+        decide = functools.partial(self._decide_at_full_size, checker, held, has_graph, is_pure)
         return finishing(decide, checker.sandbox.give_back)
 
     def _needs_only_programs(self) -> bool:
@@ -244,7 +243,7 @@ class Tuner:
         return Decision(NATIVE, "nothing else is worth a trial", tuple(trials)).after_neighbour()
 
     def _decide_at_full_size(
-        self, checker: Checker, held: int, has_graph: bool, probed: StepResult | None
+        self, checker: Checker, held: int, has_graph: bool, is_pure: bool
     ) -> Decision:
         described, need = self._described, self._described.plain_need
         is_long = checker.probe.findings.has_long_operators
@@ -263,7 +262,7 @@ class Tuner:
         except own(Exception) as error:
             decision = self._left_alone(f"it fails in a trial ({summary(error)})", is_long)
             return decision.under(OUT_OF_MEMORY) if is_out_of_memory(error) else decision
-        if self._to_adopt and (adopted := adopt(described, checker, self._to_adopt, probed)):
+        if self._to_adopt and (adopted := adopt(described, checker, self._to_adopt, is_pure)):
             return adopted
         calls, seconds = _ALLOWANCES[self._effort]
         self.candidates = Candidates(described, checker, budget := Budget(seconds))

@@ -18,7 +18,7 @@ def recognised(name: str, args: Any, kwargs: Any, plain: Node) -> Node | None:
     is_cast = name in _CASTS and plain.dtype == torch.float32
     if not (is_cast or plain.dtype in DTYPES) or not all(x.form for x in plain.inputs):
         return None
-    found = _operation(name, args, kwargs, plain.dtype)
+    found = _operation(name.strip("_"), args, kwargs, plain.dtype)
     if found is None or any(x and x.dtype not in DTYPES for x in found[1]):
         return None
     return Node(plain.name, *found, plain.form, plain=plain, fused=[name])
@@ -38,7 +38,7 @@ def _operation(name: str, args: Any, kwargs: Any, dtype: Any) -> tuple[Any, list
         return nodes.Integers("add", _FILLS[name]), [None, None]
     if name == "arange" and args and all(map(_is_integer, args)):
         start, _, step = (*([0] * (len(args) == 1)), *args, 1)[:3]
-        is_usual = kwargs.keys() <= {"device", "dtype"}
+        is_usual = kwargs.keys() <= {"device", "dtype"} and dtype == torch.int64
         return (nodes.Integers("add", start, step), [None, None]) if is_usual else None
     if first is None:
         return None
@@ -50,6 +50,8 @@ def _operation(name: str, args: Any, kwargs: Any, dtype: Any) -> tuple[Any, list
         return _taking(name, first, *args[1:], **kwargs)
     if name not in OPERATORS[:-1] or len(args) != 2 or kwargs:
         return None
+    if name == "sub" and any(type(x) is bool or getattr(x, "dtype", 0) == torch.bool for x in args):
+        return None  # Torch refuses it, but not as it captures.
     if type(args[1]) is Node:
         return nodes.Integers(name), list(args)
     return (nodes.Integers(name, args[1]), [first, None]) if _is_integer(args[1]) else None

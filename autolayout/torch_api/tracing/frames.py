@@ -70,6 +70,9 @@ class Listener(Protocol):
     def stand_in(self, function: Any, constants: list[Any]) -> functools.partial[Any] | None:
         """What to trace for one of `replaced`, if anything. Other arguments show as `...`."""
 
+    def ignores_order(self, module: str) -> bool:
+        """Whether the code of this module means the same for any order of a set."""
+
     def may_skip(self, function: Any) -> bool:
         """Whether a function with a cache, or with a promise of constant results, is constant."""
 
@@ -310,6 +313,16 @@ def _breaks(listener: Listener) -> Iterator[Place]:
         if "lru_cache" not in message:  # The listener has admitted that function.
             usual(message, *args)
 
+    def unordered(variable: Any, tracer: Any, *_: Any) -> None:
+        """Dynamo has an order of its own, and Python's differs from process to process."""
+        is_set = type(variable).__name__ in ("SetVariable", "FrozensetVariable")
+        home = tracer.output.current_tx.f_globals.get("__name__", "")
+        if is_set and len(variable.items) > 1 and not listener.ignores_order(home):
+            break_graph("A loop over a set")
+
+    for name in ("unpack_var_sequence", "tp_iter_impl"):
+        if hasattr(builder.SetVariable, name):
+            yield before(builder.SetVariable, name, unordered)
     yield torch._dynamo.utils, "warn_once", warn
     # Dynamo would draw once more as it traces, and writes a generator's whole state after a graph.
     random = functools.partial(break_graph, "Random numbers of Python's")

@@ -22,6 +22,10 @@ from autolayout.torch_api.tracing.hooks import Place as Hook
 from autolayout.torch_api.tracing.hooks import before
 
 _ADDS = re.compile(r"add_\w+_guard|(?!clone)\w+_manager")
+_IRRELEVANT = (
+    *("global_state", "default_device", "dimension_marking", "epilogue_lambda"),
+    "autograd_saved_tensors_hooks",
+)
 _PLAIN_TABLES = dict, OrderedDict, MappingProxyType
 
 
@@ -153,7 +157,7 @@ def _is_covered(kind: str, args: tuple[Any, ...]) -> bool:
         return not args[0]
     if kind == "dual_level_match":
         return args[0] < 0
-    return kind in ("global_state", "default_device", "dimension_marking", "epilogue_lambda")
+    return kind in _IRRELEVANT
 
 
 def _way_into(holder: Any, way: str, key: Any) -> str:

@@ -91,3 +91,9 @@ def test_an_odd_index_means_what_it_does_in_torch(take, index):
     with forced() as ran:
         compiled(x, torch.tensor([0, 4]))
         assert outcome(compiled) == outcome(model) and len(ran) == 1
+
+
+@pytest.mark.parametrize("function", [lambda x: (x > 0) - 1, lambda x: x - True])
+def test_what_torch_refuses_is_refused(function):
+    with forced(), pytest.raises(RuntimeError, match="bool tensor"):
+        torch.compile(beside_a_layer(function), backend="autolayout")(numbers(4))

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from autolayout.layers.transformers import GroupNorm
 from autolayout.program.builder import Builder
 from autolayout.program.symbolic import one_step
@@ -26,14 +28,14 @@ SOURCE = Source("group_norm", _Parameters, 4, ("floats",))
 
 def suits(layer: GroupNorm) -> bool:
     x = layer.x
-    fits = lanes(x.dtype) <= x.shape[1] <= _MAX_CHANNELS * layer.groups
+    fits = lanes(torch.float32) <= x.shape[1] <= _MAX_CHANNELS * layer.groups
     return fits and x.strides[1] == 1
 
 
 def emit(builder: Builder, layer: GroupNorm) -> Window:
     (images, channels, *sizes), order = layer.x.shape, channels_last(len(layer.x.shape))
-    x, each = builder.laid_out(layer.x, order), channels // layer.groups
-    vectors = [y and builder.laid_out(y, (0,)) for y in (layer.weight, layer.bias)]
+    x, each = builder.laid_out(layer.x, order, torch.float32), channels // layer.groups
+    vectors = [y and builder.laid_out(y, (0,), x.dtype) for y in (layer.weight, layer.bias)]
     out, kernel = builder.new(x.shape, x.dtype, order), routine(SOURCE, x.dtype)
     threads = threads_for(math.prod(x.shape))
     block = _block_channels(channels, each, -(-threads // images), kernel.width)

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from autolayout.layers.transformers import Lookup
 from autolayout.program.builder import Builder
 from autolayout.program.windows import Window, broadcast, compact
@@ -23,7 +25,7 @@ SOURCE = Source("lookup", _Parameters, 3)
 
 
 def suits(layer: Lookup) -> bool:
-    return layer.table.strides[1] == 1
+    return layer.table.strides[1] == 1 and layer.table.dtype == torch.float32
 
 
 def emit(builder: Builder, layer: Lookup) -> Window:

@@ -28,7 +28,8 @@ def suits(layer: Softmax) -> bool:
 
 def emit(builder: Builder, layer: Softmax) -> Window:
     *batch, columns = shape = layer.x.shape
-    x = builder.reshaped(layer.x, (rows := math.prod(batch), columns))
+    x = builder.reshaped(builder.widened(layer.x), (rows := math.prod(batch), columns))
+    x = x if x.strides[1] == 1 else builder.laid_out(x, (0, 1))
     out, block = builder.new(shape, x.dtype), -(-_TASK_FLOATS // (columns + 32))
     parameters = _Parameters(rows, columns, x.strides[0], block, layer.takes_logarithm)
     threads = threads_for(rows * (columns + 64))
