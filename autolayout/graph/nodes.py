@@ -195,6 +195,7 @@ class Pool:
 class Bilinear:
     factors: tuple[float | None, ...]  # Without one, the sizes give an axis its scale.
     aligns_corners: bool
+    is_joined: bool = False  # It is computed by its only user, a `Join`, straight into that.
 
 
 @dataclass(frozen=True)

@@ -27,3 +27,4 @@ class Bilinear(NamedTuple):
     shape: tuple[int, ...]  # Of the result.
     factors: tuple[float | None, ...]  # Without one, the sizes give an axis its scale.
     aligns_corners: bool
+    out: Window | None = None  # Some channels of a dense buffer with its channels last.

@@ -88,7 +88,9 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is CodeType:
-            return marshal.loads, (marshal.dumps(value),)
+            classes = {at: x for at, x in enumerate(value.co_consts) if type(x) is type}
+            rest = tuple([None if at in classes else x for at, x in enumerate(value.co_consts)])
+            return _code, (marshal.dumps(value.replace(co_consts=rest)), classes)
         if issubclass(kind, ModuleType):
             return importlib.import_module, (value.__name__,)
         if issubclass(kind, torch.Tensor):
@@ -96,11 +98,17 @@ class _Pickler(pickle.Pickler):
         if kind is Call and (value.local or not _is_known(value.name)):
             raise pickle.PicklingError(f"it calls {value.name}")
         is_function = kind in (FunctionType, BuiltinFunctionType) or is_registered_operator(value)
-        if is_function and value not in (marshal.loads, importlib.import_module, Call.bound):
+        if is_function and value not in (importlib.import_module, Call.bound):
             call = named(value)
             if not call.name.startswith(("autolayout", "builtins", "copyreg")):
                 return Call.bound, (call,)
         return NotImplemented
+
+
+def _code(data: bytes, classes: dict[int, type]) -> CodeType:
+    """Dynamo's code may have classes among its constants, which `marshal` does not take."""
+    code = marshal.loads(data)
+    return code.replace(co_consts=tuple(classes.get(*x) for x in enumerate(code.co_consts)))
 
 
 def _is_known(name: str) -> bool:

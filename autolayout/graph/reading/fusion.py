@@ -176,6 +176,15 @@ def _join(first: Node, second: Node) -> bool:
     return True
 
 
+def _interpolate_into_joins(graph: Graph) -> None:
+    """Its input must still have its values by then, so torch may not write to that."""
+    for node, users in graph.users().items():
+        if type(node.op) is nodes.Bilinear and node.dtype == torch.float32 and len(users) == 1:
+            is_join = users[0] is not None and users[0].op == nodes.Join(1)
+            is_value = getattr(node.inputs[0].op, "layout", "") not in ("owned", "alias")
+            node.op = replace(node.op, is_joined=is_join and is_value)
+
+
 def _join_siblings(graph: Graph) -> None:
     """Projections of one input become one product, whose result they slice.
 
@@ -241,4 +250,5 @@ REWRITES = {
     "epilogues": _fuse_into_layers,
     "joined chains": _join_chains,
     "joined siblings": _join_siblings,
+    "joined interpolation": _interpolate_into_joins,
 }

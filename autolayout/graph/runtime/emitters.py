@@ -28,6 +28,7 @@ from autolayout.program.program import Role
 from autolayout.program.windows import (
     Window,
     broadcast,
+    channels_last,
     compact,
     dense,
     permuted,
@@ -265,13 +266,20 @@ def _pool(builder: GraphBuilder, node: Node) -> Window:
 
 
 def _bilinear(builder: GraphBuilder, node: Node) -> Window:
+    """A mere form, if it is joined."""
+    if node.op.is_joined and builder.copier:
+        return dense(builder.shape(node), torch.float32, channels_last(4))
+    return _interpolated(builder, node)
+
+
+def _interpolated(builder: GraphBuilder, node: Node, out: Window | None = None) -> Window:
     """Along an axis that keeps its size, some of torch's kernels ignore the factor."""
     x, op, shape = builder.windows[node.inputs[0]], node.op, builder.shape(node)
     axes = zip(x.shape[2:], shape[2:], op.factors, strict=True)
     is_ambiguous = any(size == wanted and factor not in (None, 1) for size, wanted, factor in axes)
     if is_ambiguous:
         return _by_torch(builder, node)
-    bilinear = Bilinear(x, shape, op.factors, op.aligns_corners)
+    bilinear = Bilinear(x, shape, op.factors, op.aligns_corners, out)
     return builder.target.emit(builder, bilinear) or _by_torch(builder, node, "any")
 
 
@@ -282,11 +290,16 @@ def _part(builder: GraphBuilder, node: Node) -> Window:
 
 def _join(builder: GraphBuilder, node: Node) -> Window:
     dtype = torch.float32 if _is_wide(builder, node) else builder.captured(node.form).dtype
-    out = builder.new(builder.shape(node), dtype, _following(builder, node))
+    out = builder.new(builder.shape(node), dtype, order := _following(builder, node))
     dim, start = node.op.dim, 0
-    for window in [builder.windows[x] for x in node.inputs]:
-        builder.copy(window, sliced(out, dim, start, window.shape[dim]))
-        start += window.shape[dim]
+    for source in node.inputs:
+        window = builder.windows[source]
+        part, start = sliced(out, dim, start, window.shape[dim]), start + window.shape[dim]
+        if type(source.op) is nodes.Bilinear and window.slot < 0:
+            is_fit = order == channels_last(4) and dtype == torch.float32
+            window = _interpolated(builder, source, part if is_fit else None)
+        if window is not part:
+            builder.copy(window, part)
     return out
 
 

@@ -150,7 +150,7 @@ class Tree:
 def _is_covered(kind: str, args: tuple[Any, ...]) -> bool:
     """Whether a guard is of no concern to a graph of ours, or is among every call's conditions."""
     if kind == "lambda":
-        return "utils.top_saved_tensors_hooks" in args[1][0]
+        return any(x in args[1][0] for x in ("top_saved_tensors_hooks", "_get_current_annotation"))
     if kind == "no_hasattr":
         return args[0].startswith("_dynamo_")
     if kind == "torch_function_mode_stack":

@@ -29,6 +29,12 @@ OURS = {
     "recomputed": lambda m, x: F.interpolate(x, None, 1.7, "bilinear", False, True),
     "same_size": lambda m, x: F.interpolate(x, None, (1.05, 2.0), "bilinear"),
     "cat": lambda m, x: torch.cat([x, x.sigmoid(), x[:, 3:8]], 1),
+    "joined": lambda m, x: torch.cat(
+        [y := F.interpolate(x[:, :20, 2:], (9, 10), mode="bilinear"), x, y], 1
+    ),
+    "joined_by_torch": lambda m, x: torch.cat(
+        [F.interpolate(x[:, :3, 2:], (9, 10), mode="bilinear"), x], 1
+    ),
     "pad": lambda m, x: F.pad(x, (1, 2, 0, 3, 1, 0)),
     "no_padding": lambda m, x: F.pad(x, (0, 0, 0, 0)) + 1,
     "cropping_pad": lambda m, x: F.pad(x, (-1, 2)),

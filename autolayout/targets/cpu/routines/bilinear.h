@@ -14,9 +14,9 @@ NOINLINE bool interpolate_line(const P& p, Index line, const float* x, float* ou
   const Neighbours y = neighbours(p, 0, line % p.pixels[1]);
   x += line / p.pixels[1] * p.x_strides[0];
   const float *above = x + y.first * p.x_strides[1], *below = x + y.second * p.x_strides[1];
-  out += line * p.pixels[2] * p.channels;
+  out += line * p.pixels[2] * p.out_step;
   V poison = {};
-  for (Index at = 0; at < p.pixels[2]; at++, out += p.channels) {
+  for (Index at = 0; at < p.pixels[2]; at++, out += p.out_step) {
     const Neighbours w = neighbours(p, 1, at);
     const Index left = w.first * p.x_strides[2], right = w.second * p.x_strides[2], channels = p.channels;
     const V weights[4] = {all((1 - y.share) * (1 - w.share)), all((1 - y.share) * w.share), all(y.share * (1 - w.share)), all(y.share * w.share)};

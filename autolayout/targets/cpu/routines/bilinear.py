@@ -26,6 +26,7 @@ class _Parameters(NamedTuple):
     x_sizes: tuple[int, int]
     x_strides: Triple
     channels: int
+    out_step: int
     scales: tuple[float, float]
     aligns_corners: int
 
@@ -46,9 +47,9 @@ def suits(layer: Bilinear) -> bool:
 
 
 def emit(builder: Builder, layer: Bilinear) -> Window:
-    x, shape, factors, aligns_corners = layer
+    x, shape, factors, aligns_corners, out = layer
     x = without_ones(with_channels_inside(builder, with_ones(x, 2, 1)), 2, 1)
-    out = builder.new(shape, x.dtype, channels_last(4))
+    out = out or builder.new(shape, x.dtype, channels_last(4))
     axes = zip(x.shape[2:], shape[2:], factors, strict=True)
     scales = tuple([_scale(*axis, aligns_corners) for axis in axes])
     sizes: Any = (
@@ -56,6 +57,7 @@ def emit(builder: Builder, layer: Bilinear) -> Window:
         x.shape[2:],
         (x.strides[0], *x.strides[2:]),
         shape[1],
+        out.strides[3],
         scales,
     )
     parameters = _Parameters(*sizes, aligns_corners=aligns_corners)  # type: ignore[misc]
