@@ -190,15 +190,19 @@ class _Lookup(Generic[Bound]):
     def _neighbours(self) -> Nearby:
         """Those who ask to tune again, or at full effort, get a whole search."""
 
+        @functools.cache
+        def still_holds(condition: Condition) -> bool:
+            if condition.kind is Passing.COMPILER:
+                return not self.call.is_gone(condition)
+            return condition.kind is Passing.BUSY and load.is_busy()
+
         def plan_of(spec: ArgumentSpec) -> Plan | None:
             known = self.memory.neighbours
             plan = known.get(spec.key) or known.remember(spec.key, self.store.get(spec))
             if plan is None or EFFORTS.index(plan.effort) < EFFORTS.index(self.effort):
                 return None
             conditions = plan.decision.conditions
-            if conditions and not (
-                all(c.kind is Passing.BUSY for c in conditions) and load.is_busy()
-            ):
+            if not all(map(still_holds, conditions)):
                 return None  # A search would do better.
             pass_on(conditions)
             return plan
@@ -237,7 +241,7 @@ class _Lookup(Generic[Bound]):
     def _resolution(self, bound: Bound, source: Source, decision: Decision) -> Resolution[Bound]:
         ledger.note(self.spec, decision)
         pass_on(decision.conditions)
-        uses = self.history.uses() if decision.conditions and self.may_tune else None
+        uses = self.history.uses(decision) if decision.conditions and self.may_tune else None
         return Resolution(bound, self.spec, source, decision, uses=uses)
 
     def _load(self, plan: Plan) -> Resolution[Bound] | None:

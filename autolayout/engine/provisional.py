@@ -20,6 +20,7 @@ OUT_OF_MEMORY = Condition(Passing.MEMORY, "memory ran out while tuning", 0)
 
 _MAX_DECISIONS = 3  # Per spec and process, so that a condition that comes and goes costs little.
 _MAX_DOUBLINGS = 12
+_LOOKS_FOR_COMPILER = 5
 _BUSY_RESPITE_SECONDS = 60.0
 # A condition that seemed gone and was met again this often is a lasting fact.
 _LASTING_AFTER = {Passing.COMPILER: 1, Passing.STATE: 2}
@@ -75,9 +76,15 @@ class History:
     gone: set[Passing] = field(default_factory=set)  # The kinds that seemed to have passed.
     returns: Counter[Passing] = field(default_factory=Counter)
 
-    def uses(self) -> int:
-        """How many calls a binding may serve: one at first, then twice as many each time."""
+    def uses(self, decision: Decision | None = None) -> int | None:
+        """How many calls a binding may serve: one at first, then twice as many each time.
+
+        Counting them slows each call, so a compiler that stays away is left to the next process.
+        """
         self.looks += 1
+        kinds = {x.kind for x in decision.conditions} if decision else None
+        if self.looks > _LOOKS_FOR_COMPILER and kinds == {Passing.COMPILER}:
+            return None
         return 1 << min(self.looks - 1, _MAX_DOUBLINGS)
 
     def is_due(self, plan: Plan, is_gone: Callable[[Condition], bool]) -> bool:

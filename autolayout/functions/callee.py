@@ -41,7 +41,7 @@ _ASKS_FOR_STRIDES = frozenset({"stride", "is_contiguous", "storage_offset"})
 _TOUCHES_MEMORY = frozenset({"data_ptr", "numpy", "untyped_storage", "to_dlpack", "ops"})
 _MAX_COMPILED_VARIANTS = 64
 _MAX_SPEC_FACTS = 256
-_EXACT_CALLS, _MAX_LOOSE_CALLS = 8, 128
+EXACT_CALLS, MAX_LOOSE_CALLS = 8, 128
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class Callee:
         """
         if callable(key[0]):
             return key[0](key, guard)
-        inner, left = key[0], min(streak - _EXACT_CALLS, _MAX_LOOSE_CALLS)
+        inner, left = key[0], min(streak - EXACT_CALLS, MAX_LOOSE_CALLS)
         if left <= 0 or self._key or type(inner) is not tuple or not callable(inner[0]):
             return None
         has_owner = self._takes_self and key[2] is not True

@@ -17,11 +17,13 @@ from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.engine.spec.arguments import extras_of
 from autolayout.engine.spec.containers import map_tensors
+from autolayout.engine.spec.context import context_signature
 from autolayout.engine.spec.modules import serial_number
 from autolayout.engine.spec.signature import Signature
+from autolayout.engine.spec.tensors import known_layout_in_spec
 from autolayout.engine.statistics import ledger
 from autolayout.functions.call import FunctionCall
-from autolayout.functions.callee import Callee, CallSpec
+from autolayout.functions.callee import EXACT_CALLS, MAX_LOOSE_CALLS, Callee, CallSpec
 from autolayout.functions.invocation import Invocation
 from autolayout.functions.options import Function, Options
 from autolayout.functions.runtime import required_copies
@@ -64,12 +66,15 @@ class _Bindings(SignatureTable[list[tuple[Callable[..., bool], Function]]]):
         super().__init__(capacity)
         self.shortcuts = Shortcuts()
         self.streak = 0  # Of calls that a whole signature has shown to be plain ones.
+        # By `_buckets`: how many more calls may be plain ones without a look at their signature.
+        self.plain_buckets: BoundedTable[int] = BoundedTable(_MAX_KEYS)
         self.through_views: BoundedTable[Function] = BoundedTable(_MAX_GUARDS)
 
     def clear(self) -> None:
         super().clear()
         self.shortcuts, self.streak = Shortcuts(), 0
         self.through_views.clear()
+        self.plain_buckets.clear()
         vars(self).pop("is_plain_again", None)
 
 
@@ -106,6 +111,11 @@ class Dispatched:
             return self._without_plan(args, kwargs)
         if (known := self.bindings.through_views) and (run := known.get(_outline(args, kwargs))):
             return run(*args, **kwargs)
+        if (loose := self.bindings.plain_buckets) and (
+            left := loose.get(at := _buckets(args, kwargs))
+        ):
+            loose[at] = left - 1
+            return self._plain(*args, **kwargs)
         walked = self.callee.last_walk(args, kwargs)
         run = None if walked is None else self._find(walked)
         if run is None:
@@ -115,12 +125,27 @@ class Dispatched:
         # The plain call suits a recomputation too, so only other plans need to ask.
         if run is not self._plain and _recomputation():
             return self._without_plan(args, kwargs)
+        if run is self._plain:
+            self._note_plain(args, kwargs)
         if run is not None and not profiler_enabled():
             return run(*args, **kwargs)
         call = Invocation(args, kwargs)
         if run is None:
             run = self._resolve(signature, self.callee.describe(call))[1]
+            if run is self._plain:
+                self._note_plain(args, kwargs)
         return self._run(run, call)
+
+    def _note_plain(self, args: Args, kwargs: Keywords) -> None:
+        """As `Callee.quick_test`, but for all sizes of a bucket, and only for a module."""
+        left = min(self.bindings.streak - EXACT_CALLS, MAX_LOOSE_CALLS)
+        if (
+            left > 0
+            and self.parts
+            and current().memory_limit is None
+            and (at := _buckets(args, kwargs))
+        ):
+            self.bindings.plain_buckets.remember(at, left)
 
     def call_for_contiguous(self, args: Args, kwargs: Keywords) -> Any:
         first_node = None if interception() or FUNCTIONS.obstacle() else next_node_number()
@@ -179,11 +204,13 @@ class Dispatched:
             decision = Decision(NATIVE, "meta tensors cannot be timed")
             return Resolution(self._plain, spec, Source.UNTUNED, decision), self._plain
         call = FunctionCall(described, settings, functools.partial(self._drop, spec, settings))
-        call.is_inner, self.bindings.streak = self.is_part, 0
+        call.is_inner = self.is_part
         # Required copies are made for any tensor, so that plan must still be found.
         plain = None if self.callee.options.contiguous_only else _for_extras(call, described)
         found = plain or resolve(call, settings)
         found = self._through_view(found, described) or found
+        is_settled = found.bound is self._plain and found.source is Source.CACHE and not found.uses
+        self.bindings.streak = (self.bindings.streak + 1) * is_settled
         # A signature has only the bucket of a large int, which may be a size to allocate.
         is_exact = described.allowed is None or not described.arguments.has_large_ints
         vars(self.bindings).pop("is_plain_again", None)
@@ -238,6 +265,16 @@ def _outline(args: Args, kwargs: Keywords) -> Hashable:
     """For the `forward` of a module."""
     kinds = *map(type, args), *kwargs, *map(type, kwargs.values())
     return args and serial_number(args[0]), kinds, current(), torch.is_grad_enabled()
+
+
+def _buckets(args: Args, kwargs: Keywords) -> Hashable:
+    """For the `forward` of a module. None unless all its arguments are tensors."""
+    found: list[Any] = [args and serial_number(args[0]), current(), context_signature(), *kwargs]
+    for x in (*args[1:], *kwargs.values()):
+        if type(x) is not torch.Tensor or x.is_nested or x.layout is not torch.strided:
+            return None
+        found += x.dtype, x.is_cpu, x.requires_grad, known_layout_in_spec(x.shape, x.stride())
+    return tuple(found)
 
 
 def is_inside_dispatch(frame: FrameType | None) -> bool:

@@ -53,6 +53,10 @@ class Runner:
         self._keeps_arena = keeps_arena and self.target.is_host
         self._recycles = recycles and self.target.is_host
 
+    @property
+    def has_run(self) -> bool:
+        return "_bound" in vars(self)
+
     def kernels(self) -> Sequence[Kernel]:
         return self.target.kernels(self.program)
 

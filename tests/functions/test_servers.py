@@ -18,6 +18,7 @@ from autolayout import AutolayoutWarning, dispatch, explain, settings
 from autolayout.engine.dispatcher import replace_plan
 from autolayout.engine.plan import Choice, Decision
 from autolayout.functions.call import FunctionCall
+from autolayout.functions.callee import Callee
 
 
 def function(x):
@@ -158,3 +159,19 @@ def test_the_next_run_starts_warm_unless_a_helper_was_edited():
     assert run("x * 2")[:2] == ["1", "0"]
     assert run("x * 2  # A comment is no edit.") == ["0", "1", "False"]
     assert run("x * x.stride(0)")[:2] == ["1", "0"]
+
+
+@torch.no_grad()
+def test_where_the_plain_call_wins_a_new_size_needs_no_spec(prefer, monkeypatch):
+    prefer("native")
+    fast, described = dispatch(model := torch.nn.LayerNorm(8).eval()), []
+    for rows in range(130, 160):
+        fast(torch.randn(rows, 8))
+    describe = Callee.describe
+    monkeypatch.setattr(Callee, "describe", lambda *x: described.append(1) or describe(*x))
+    for x in [torch.randn(rows, 8) for rows in range(160, 250)]:
+        assert_close(fast(x), model(x))
+    assert len(described) < 45
+    tuned = autolayout.stats().tuned
+    fast(torch.randn(5000, 8))
+    assert autolayout.stats().tuned == tuned + 1

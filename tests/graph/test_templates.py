@@ -59,9 +59,22 @@ def test_new_sizes_are_right_and_seldom_emitted(name, way):
         for _ in range(60):
             x = request(sizes)
             ran.clear()
-            assert_same(fast(x), model(x), x.shape, 2e-4)
+            assert_same([fast(x), fast(x)], [model(x)] * 2, x.shape, 2e-4)
             assert ran
     assert emit.call_count <= 20
+
+
+def test_without_a_compiler_only_a_size_that_comes_again_gets_a_program():
+    fast = autolayout.dispatch(model := images(), strategies=["graph"])
+    with forced("onednn", 0, False) as ran:
+        for side in range(34, 44):
+            fast(torch.randn(2, 3, side, 50))
+        x, counts = torch.randn(2, 3, 45, 50), []
+        for _ in range(2):
+            ran.clear()
+            assert_same(fast(x), model(x), tolerance=2e-4)
+            counts.append(len(ran))
+    assert counts == [0, 1]
 
 
 def test_a_size_may_be_an_exponent():

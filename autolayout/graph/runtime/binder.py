@@ -80,6 +80,9 @@ class Binder:
         self._templates: list[Filler] = list(shelf.take_new()) if shelf else []
         self._likely: BoundedTable[Filler] = BoundedTable(1024)  # By the sizes' buckets.
         self._keepers: BoundedTable[tuple[object, Keeper]] = BoundedTable(_MAX_TEMPLATES)
+        self._convolves_by_library = not recipe.compiled and any(
+            x.op.settings for x in graph.layers()
+        )
         self._loaded: tuple[Kernel, ...] = ()
         self._credit = _FREE_TRACES * _FILLS_PER_TRACE
 
@@ -106,7 +109,8 @@ class Binder:
         sizes = tuple([args[at] for at in self._graph.symbols.values()])
         if (known := self._programs.get(sizes)) is not None:
             return known
-        bound = BoundGraph(self._emitted(sizes), self._keep, self._policy.limit is None)
+        recycles = self._policy.limit is None
+        bound = BoundGraph(self._emitted(sizes), self._keep, recycles, self._convolves_by_library)
         return self._programs.remember(sizes, bound)
 
     def _emitted(self, sizes: tuple[Any, ...]) -> Emitted:

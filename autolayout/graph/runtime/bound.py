@@ -14,10 +14,21 @@ from autolayout.torch_api.tensors import empty_on_host
 class BoundGraph:
     """Takes the arguments of a graph, and returns its outputs. Raises `DeclinedError`."""
 
-    def __init__(self, emitted: Emitted, keep: Keep, recycles: bool) -> None:
+    def __init__(
+        self, emitted: Emitted, keep: Keep, recycles: bool, convolves_by_library: bool
+    ) -> None:
+        self._convolves_by_library = convolves_by_library
         self.program, self._outputs, self.methods = emitted
         self._runner = Runner(self.program, CPU, keep, recycles=recycles, empty=empty_on_host)
         self.calls_torch = any(type(x) not in (Launch, Row) for x in self.program.operations)
+
+    @property
+    def is_slow_to_start(self) -> bool:
+        """Whether its first run is still to come, and would take longer than the plain call.
+
+        oneDNN compiles each convolution for its sizes, and for longer with the channels last.
+        """
+        return self._convolves_by_library and not self._runner.has_run
 
     def kernels(self) -> frozenset[Kernel]:
         return frozenset(self._runner.kernels())
