@@ -64,7 +64,7 @@ class _Shortcut:
         if (known := self._programs.get(self._sizes_in(inputs))) is None:
             known = self._bind(inputs)
             if known[1].is_slow_to_start:  # These sizes may never come again.
-                return self._as_captured(inputs)
+                return self.linked.leaving_blocks(self._captured.plain)(*inputs)
         permit, program = known
         permit.uses -= 1
         if permit.uses < 0 or (self._refusals and self._has_lost_a_copy(permit.bucket, inputs)):
@@ -78,9 +78,6 @@ class _Shortcut:
                 return program(inputs)
             except DeclinedError:
                 pass
-        return self._as_captured(inputs)
-
-    def _as_captured(self, inputs: Sequence[Any]) -> Any:
         return self.linked.leaving_blocks(self._captured.after_decline)(inputs, self._cover)
 
     def _bind(self, inputs: Sequence[Any]) -> tuple[_Permit, "BoundGraph"]:
