@@ -25,10 +25,12 @@ def memory(is_dispatched):
     return resident.peak_bytes(), kept
 
 
-def cold_stream(is_dispatched):
+def cold_stream():
+    """The total seconds of eager and of ours, which take turns."""
     stream = STREAMS["embedding_requests"]
-    model = autolayout.dispatch(stream.model()) if is_dispatched else stream.model()
-    return sum(seconds_of(model, stream.requests(0, 120)))
+    fast = autolayout.dispatch(model := stream.model())
+    pairs = [seconds_of(model, [x]) + seconds_of(fast, [x]) for x in stream.requests(0, 120)]
+    return list(map(sum, zip(*pairs, strict=True)))
 
 
 def run(names):
@@ -44,9 +46,8 @@ def run(names):
         for name in ("tuning", "from stored plans"):
             peak, kept = jobs.run(memory, True, folder=root)
             judge(f"peak memory, {name}", peak / (eager + kept), 1.2, "x")
-        cold = jobs.run(cold_stream, True, folder=f"{root}/cold")
-        eager = jobs.run(cold_stream, False)
-        lazy = jobs.run(cold_stream, True, folder=f"{root}/lazy", AUTOLAYOUT_MODE="lazy")
-    judge("120 cold requests, beyond eager", cold - eager, 25, " s")
-    judge("120 cold requests, lazy", lazy / eager, 1.1, "x")
+        eager, cold = jobs.run(cold_stream, folder=f"{root}/cold")
+        judge("120 cold requests, beyond eager", cold - eager, 25, " s")
+        eager, lazy = jobs.run(cold_stream, folder=f"{root}/lazy", AUTOLAYOUT_MODE="lazy")
+        judge("120 cold requests, lazy", lazy / eager, 1.1, "x")
     return rows
