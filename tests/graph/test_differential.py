@@ -249,7 +249,7 @@ def test_softmax(function, columns):
         return model(x).abs() + (function is F.log_softmax)
 
     cases = of_each_kind(5, columns, kinds=KINDS if columns < 100 else ("constant", "positive"))
-    cases["faint"] = [torch.linspace(0, -110, 5 * columns).view(columns, 5).T.contiguous()]
+    cases["faint"] = [torch.linspace(0, -110, columns) * torch.linspace(0.2, 1, 5)[:, None]]
     with launched() as kernels:
         assert compare(after(lambda x: function(x, 1)), cases, terms, roundings=8) == set(cases)
     assert "softmax" in kernels

@@ -316,13 +316,14 @@ def _breaks(listener: Listener) -> Iterator[Place]:
     def unordered(variable: Any, tracer: Any, *_: Any) -> None:
         """Dynamo has an order of its own, and Python's differs from process to process."""
         is_set = type(variable).__name__ in ("SetVariable", "FrozensetVariable")
-        home = tracer.output.current_tx.f_globals.get("__name__", "")
-        if is_set and len(variable.items) > 1 and not listener.ignores_order(home):
+        if not is_set or len(variable.items) < 2:
+            return
+        if not listener.ignores_order(tracer.output.current_tx.f_globals.get("__name__", "")):
             break_graph("A loop over a set")
 
     for name in ("unpack_var_sequence", "tp_iter_impl"):
-        if hasattr(builder.SetVariable, name):
-            yield before(builder.SetVariable, name, unordered)
+        for home in [x for x in builder.SetVariable.__mro__ if name in vars(x)][:1]:
+            yield before(home, name, unordered)
     yield torch._dynamo.utils, "warn_once", warn
     # Dynamo would draw once more as it traces, and writes a generator's whole state after a graph.
     random = functools.partial(break_graph, "Random numbers of Python's")
