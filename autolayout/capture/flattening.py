@@ -113,7 +113,7 @@ class Flattened:
                 self._check(check, place)
         if place.tensor:
             self._check(Check("is", "type({0})", type(place.value)), place)
-            is_steady = self._is_watched(place, IMPLEMENTATION)
+            is_steady = self._is_watched(place, f"&{IMPLEMENTATION}")
             self._lines.require(f"not {name}.is_nested", is_steady=is_steady)
             self._tensors[name] = place
         return name

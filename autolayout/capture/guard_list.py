@@ -12,7 +12,7 @@ For `forward(self, x)` of a model with one layer it is, in short:
         if type(v2) is not c2: return
         v3 = v2.__dict__["_parameters"]["weight"]
         ...
-        return tensors.are_alike(v1, v3) and state.is_unchanged()
+        return tensors.are_alike(v1, v3) and is_unchanged()
 
 It holds no part of a model. Its constants are this process's classes, code and values. Another
 process finds its own by running a twin of the function once, which compares their descriptions.

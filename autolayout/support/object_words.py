@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 # What is read of an object: its "type", its "attributes", its "entries", the "size" of a dict, its
-# whole "value", or else the member of this name. Whoever names a member must keep its value alive,
-# unless that is an integer, which stands for an address.
+# whole "value", or else the member of this name. Whoever names a member must keep its value alive.
+# A name that starts with "&" is that of a pointer in C, which Python shows as an integer.
 Reading = tuple[str, Any]
 
 _WORD = 8
@@ -57,14 +57,10 @@ def addresses_of(how: str, value: Any) -> list[int] | None:
     if how == "attributes":
         address = _address_of_attributes()(value)
         return [id(value) + _TYPE, address] if address else None
-    member, key = getattr(value, how), (type(value), how)
-    if key not in _offsets:
+    if (key := (type(value), how)) not in _offsets:
+        word = getattr(value, how[1:]) if how[0] == "&" else id(getattr(value, how))
         places = range(_SIZE, type(value).__basicsize__, _WORD)
-        found = [
-            at
-            for at in places
-            if word_at(id(value) + at) == (member if type(member) is int else id(member))
-        ]
+        found = [at for at in places if word_at(id(value) + at) == word]
         if len(found) != 1:
             return None
         _offsets[key] = found[0]
