@@ -34,6 +34,10 @@ class DeclinedError(UnfitPlanError):
     """A candidate cannot give the plain result for these values, and has changed nothing."""
 
 
+class ClosedError(Exception):
+    """A call must leave its shortcut. Nothing of it has run, and this never reaches the user."""
+
+
 class BadCallError(Exception):
     """The plain call fails in a trial, so no plan is made. It never reaches the user."""
 

@@ -4,10 +4,9 @@ from types import CodeType
 from typing import Any
 
 from autolayout.support.interrupts import own
-from autolayout.torch_api.tracing.frames import value_in
 
 FREE_CAPTURES = 8
-_REPAYMENT = 20  # Each further one waits until calls without it have taken so many times its cost.
+REPAYMENT = 20  # Each further one waits until calls without it have taken so many times its cost.
 
 
 class Allowance:
@@ -31,7 +30,7 @@ class Allowance:
 
     def refusal(self, frame: Any, sizes: set[int]) -> str | None:
         """Why a frame of this code, which no capture fits, is not captured now."""
-        is_repaid = self._waited_seconds >= _REPAYMENT * self._seconds
+        is_repaid = self._waited_seconds >= REPAYMENT * self._seconds
         is_other = any(
             _size_in(frame, x) in sizes - {size} for x, size in self._fixed_sizes.items()
         )
@@ -65,6 +64,8 @@ class Allowances:
 
 
 def _size_in(frame: Any, source: str) -> int | None:
+    from autolayout.torch_api.tracing.frames import value_in  # It imports Dynamo.
+
     try:
         size = value_in(frame, source)
     except own(Exception):  # This frame has no such tensor.

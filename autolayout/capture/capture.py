@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autolayout.capture.allowance import Allowance, Allowances
 from autolayout.capture.flattening import Flattened, UnflattenedError
+from autolayout.capture.openings import Openings
 from autolayout.capture.outcome import Outcome, lost_in_fork, obstacle, tell
 from autolayout.capture.saved_state import UnsavedError
 from autolayout.capture.state import State
@@ -23,7 +24,12 @@ from autolayout.errors import UnfitPlanError, summary
 from autolayout.settings import current
 from autolayout.support.interrupts import finishing, own
 from autolayout.support.tables import BoundedTable
-from autolayout.torch_api.dynamo import is_autocast_switch, is_compiler_failure, is_grad_switch
+from autolayout.torch_api.dynamo import (
+    break_of,
+    is_autocast_switch,
+    is_compiler_failure,
+    is_grad_switch,
+)
 from autolayout.torch_api.tracing.frames import (
     Convert,
     code_of,
@@ -60,6 +66,7 @@ class Terms:
     # when nothing has run, at the latest by the next call. "always": the function may run twice.
     raises: Literal["never", "safely", "always"] = "never"
     insists: bool = False  # The code would not fit the memory limit as it is.
+    is_step: bool = False  # It keeps state from call to call, and takes only a whole capture.
 
 
 @dataclass
@@ -72,6 +79,7 @@ class _Call:
     trace: Trace | None = None
     fixed_sizes: dict[str, int] = field(default_factory=dict)
     graphs: list[tuple[Any, bool]] = field(default_factory=list)  # Of a trace, as in `Whole`.
+    broken_by: str | None = None  # Of a step.
     waiting: set[Allowance] = field(default_factory=set)
     failed: dict[Allowance, str] = field(default_factory=dict)
 
@@ -85,7 +93,11 @@ class _OvertakenError(Exception):
 
 
 class WholeFitsError(Exception):
-    """Another process has saved a capture that fits. Nothing of this call has run."""
+    """A whole capture fits, which runs without Dynamo. Nothing of this call has run."""
+
+
+class NoWholeError(Exception):
+    """A step has no whole capture, for this reason. Nothing of this call has run."""
 
 
 class Capture:
@@ -105,7 +117,7 @@ class Capture:
         """`dynamic` says whether all sizes are left open, or none. By default, the likely ones.
 
         `wholes` gets each capture that has no graph break. For a call that one of them fits, this
-        may raise `WholeFitsError` before anything has run.
+        may raise `WholeFitsError` before anything has run. A step raises that or `NoWholeError`.
         """
         self._wholes = wholes
         self._why_unsaved = "it has graph breaks" if wholes else None
@@ -189,12 +201,7 @@ class Capture:
     def _capture(self, call: _Call, frame: Any, convert: Convert, allowances: Allowances) -> Any:
         allowance = allowances.of(frame.f_code)
         if call.trace is None:
-            opened = tensors_in((call.args, call.kwargs)) if self._dynamic is None else []
-            shapes = [x.shape for x in opened if not x.is_nested]
-            opens_sides = self._wholes is not None and any(
-                map(self._wholes.has_other_shapes, shapes)
-            )
-            call.trace = Trace(call.terms.limit, opened, opens_sides, self._wholes is not None)
+            call.trace = self._new_trace(call)
         trace = call.trace
         state, start, call.fixed_sizes = trace.begin(), time.perf_counter(), {}
         call.graphs, tree = [], Tree() if self._wholes and frame.f_code is self._code else None
@@ -207,6 +214,8 @@ class Capture:
                 raise
             cause = getattr(error, "inner_exception", error)  # What the backend raised.
             reason = trace.refusal or f"capturing it failed ({summary(cause)})"
+            if call.terms.is_step:
+                raise NoWholeError(call.broken_by or reason) from None
             call.outcome.refusals[reason], call.failed[allowance] = None, reason
             return plain_this_time()
         if has_code(converted):
@@ -217,7 +226,18 @@ class Capture:
                 self._why_unsaved = self._keep_whole(call, tree, state, own_frame)
             allowance.spend(time.perf_counter() - start, call.fixed_sizes, call.sizes())
             self._variants += frame.f_code is self._code
+        if call.terms.is_step and self._wholes:
+            if self._wholes.find(call.args, call.kwargs):
+                raise WholeFitsError
+            raise NoWholeError(self._why_unsaved)
         return converted
+
+    def _new_trace(self, call: _Call) -> Trace:
+        wholes, is_step = self._wholes, call.terms.is_step
+        has_other_shapes = wholes.has_other_shapes if wholes else lambda shape: False
+        openings = Openings(call.args, call.kwargs, has_other_shapes, is_step)
+        is_open = self._dynamic is None
+        return Trace(call.terms.limit, openings if is_open else None, wholes is not None, is_step)
 
     def _keep_whole(self, call: _Call, tree: Tree, state: State, frame: Frame) -> str | None:
         """Returns why it is not saved, if it cannot be."""
@@ -268,6 +288,9 @@ def _backend() -> Backend:
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Function:
         capture, call = _running()
+        if call.terms.is_step and (cause := break_of(module)):
+            call.broken_by = f"its graph breaks ({cause})"
+            raise NoWholeError
         call.fixed_sizes = fixed_sizes()
         targets = [node.target for node in module.graph.nodes]
         function = capture._backend(module, examples)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autolayout.capture.openings import Openings
 from autolayout.capture.outcome import too_long
 from autolayout.capture.saved_state import installed
 from autolayout.capture.state import State
@@ -14,6 +15,7 @@ from autolayout.layers.recurrence import CELLS, STACKS, recurrent
 from autolayout.torch_api.modes import any_autocast_enabled
 from autolayout.torch_api.tracing.frames import Caller, as_one_node, is_compiled_by_user
 from autolayout.torch_api.tracing.hooks import break_graph
+from autolayout.torch_api.tracing.open_sizes import Opening
 
 # These only hand on the question whether code is being compiled.
 _MESSENGERS = {
@@ -32,6 +34,8 @@ _INDIFFERENT = {
     ("transformers.masking_utils", "_ignore_causal_mask_sdpa"),
     ("transformers.masking_utils", "_ignore_bidirectional_mask_sdpa"),
     ("transformers.masking_utils", "find_packed_sequence_indices"),
+    # It marks the tensors of a static cache for CUDA graphs.
+    ("transformers.cache_utils", "lazy_initialization"),
     # It looks at the token ids for the sake of a hint in the log.
     ("transformers.modeling_utils", "warn_if_padding_and_no_attention_mask"),
     # It registers a class with torch's pytree, which no result depends on.
@@ -62,7 +66,7 @@ class Trace:
     """Listens to the traces of one call. Together they may have `limit` operators, if given."""
 
     def __init__(
-        self, limit: int | None, arguments: list[Tensor], opens_sides: bool, has_recurrences: bool
+        self, limit: int | None, openings: Openings | None, has_recurrences: bool, is_step: bool
     ) -> None:
         """With `has_recurrences`, the backend knows `layers.recurrence.recurrent`."""
         has_recurrences &= not torch.is_grad_enabled()
@@ -71,8 +75,7 @@ class Trace:
             as_one_node(recurrent)
         self.refusal: str | None = None
         self.state = State()
-        self._limit, self._opens_sides = limit, opens_sides
-        self._arguments = {id(x) for x in arguments if type(x) is Tensor and not x.requires_grad}
+        self._limit, self._openings, self.opens_counters = limit, openings, is_step
         self._steps = self._earlier_operators = self._operators = 0
         self._has_compiled_part = False
 
@@ -107,11 +110,8 @@ class Trace:
         self._has_compiled_part |= is_compiled_by_user(value)
         self.state.meet(value, is_guarded)
 
-    def open_dims(self, tensor: Any) -> range:
-        """The sides of images are left open only once they change, as Dynamo does of itself."""
-        if id(tensor) not in self._arguments:
-            return range(0)
-        return range(tensor.dim() if tensor.dim() < 4 or self._opens_sides else 1)
+    def opening(self, tensor: Any, is_weight: bool) -> Opening:
+        return self._openings.of(tensor, is_weight) if self._openings else Opening()
 
     def is_compiling(self, callers: list[Caller]) -> bool:
         asker = next((caller for caller in callers if caller not in _MESSENGERS), callers[0])

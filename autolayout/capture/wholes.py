@@ -1,6 +1,7 @@
 """Captures of a whole call. They run without Dynamo, and are saved for later processes."""
 
 import dis
+import functools
 import importlib
 import threading
 import uuid
@@ -11,7 +12,9 @@ from typing import Any
 
 from autolayout.capture.guard_list import Fits, GuardList
 from autolayout.capture.likeness import address_of, at_address
+from autolayout.errors import ClosedError, PlanMissError
 from autolayout.settings import current
+from autolayout.support.interrupts import own
 from autolayout.targets.shelf import Shelf
 from autolayout.torch_api.dynamo import STAND_INS, is_dynamos_own, is_graph_name, is_resumption
 from autolayout.torch_api.state import keeper_of_state
@@ -86,8 +89,9 @@ class Whole:
 class Linked:
     """A whole capture with this process's objects."""
 
-    def __init__(self, whole: Whole, captured: Function, fits: Fits) -> None:
+    def __init__(self, whole: Whole, captured: Function, fits: Fits, is_step: bool) -> None:
         self.graph, self.captured, self.fits = whole.graph, captured, fits
+        self.is_step, self.runs = is_step, 0  # Only a step counts them.
         self.fixed_shapes = whole.guards.tensors.fixed_shapes()
         self.why_unsaved: str | None = None
         self._frame = whole.frame
@@ -95,14 +99,41 @@ class Linked:
 
     def with_graph(self, graph: Function) -> Function:
         """The call, with another function in the place of its graph."""
+        if self.is_step:
+            return functools.partial(self._step, graph)
         return self._frame.function(self.captured, graph)
+
+    def _step(self, graph: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """The frame has all the effects after the graph. An interrupt does not cut those short.
+
+        After an error in the graph, the plain call raises it again, with the effects up to there.
+        """
+        made: list[Any] = []
+        self.runs += 1
+
+        def once(*inputs: Any) -> Any:
+            if not made:
+                made.append(graph(*inputs))
+            return made[0]
+
+        frame = self._frame.function(self.captured, once)
+        try:
+            return frame(*args, **kwargs)
+        except own(Exception) as error:
+            if made or isinstance(error, PlanMissError | ClosedError) or not self.graph.is_pure:
+                raise
+        except BaseException:
+            if made:
+                frame(*args, **kwargs)
+            raise
+        return self.captured(*args, **kwargs)
 
 
 class Wholes:
     """Those of one function, the last one used first."""
 
-    def __init__(self, function: Function, shelf: Shelf) -> None:
-        self.function, self._shelf = function, shelf
+    def __init__(self, function: Function, shelf: Shelf, is_step: bool) -> None:
+        self.function, self._shelf, self._is_step = function, shelf, is_step
         self.linked: list[Linked] = []
         self._unlinked: list[Whole] = []
         self._lock = threading.RLock()
@@ -130,7 +161,7 @@ class Wholes:
                 self._unlinked = [x for x in self._unlinked if x is not whole]
                 whole.frame.find_variables()
                 whole.graph.keep_on(self._shelf.below(whole.name))
-                yield self._put_first(Linked(whole, self.function, fits))
+                yield self._put_first(Linked(whole, self.function, fits, self._is_step))
 
     def _saved(self) -> Iterator[Whole]:
         yield from self._unlinked
@@ -146,7 +177,7 @@ class Wholes:
 
     def add(self, whole: Whole, fits: Fits, why_unsaved: str | None) -> str | None:
         """One that was just made. It is saved, or else this returns the reason."""
-        linked = Linked(whole, self.function, fits)
+        linked = Linked(whole, self.function, fits, self._is_step)
         if current().stores and not (why_unsaved := why_unsaved or self._shelf.put(whole)):
             whole.graph.keep_on(self._shelf.below(whole.name))
         linked.why_unsaved = why_unsaved

@@ -108,6 +108,7 @@ class Callee:
         self.captures: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
         self.spec_facts: BoundedTable[Any] = BoundedTable(_MAX_SPEC_FACTS)
         self.unplanned: BoundedTable[Function] = BoundedTable(_MAX_SPEC_FACTS)
+        self.without_whole: Function | None = None  # What a step runs then, if not `function`.
         self.compile_failure: str | None = None
         signature = signature_of(function)
         self._parameters = list(signature.parameters) if signature else []

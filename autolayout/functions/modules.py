@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from autolayout.functions.options import Function, Options
@@ -99,7 +100,8 @@ def _shared_subclass(
     assert dispatched is not None
     dispatched.is_part = is_part
     if _may_reach_parts(options):
-        dispatched.parts = _Parts(options)
+        parts = dispatched.parts = _Parts(options)
+        dispatched.callee.without_whole = functools.partial(parts.call, forward)
     return _subclass(_Origin(base, options, is_part), wrapper)
 
 
@@ -129,6 +131,10 @@ class _Parts:
 
     def view_of(self, module: nn.Module) -> nn.Module:
         return view_of(module, self)
+
+    def call(self, forward: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_served = origin_of(module) and not torch.is_grad_enabled()
+        return forward(self.view_of(module) if is_served else module, *args, **kwargs)
 
     names_in = staticmethod(names_of_parts)
 

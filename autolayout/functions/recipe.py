@@ -35,6 +35,7 @@ class Recipe:
     # A run on copies that cannot be stopped, as one that draws, is for the values of this digest.
     draws_for: str | None = None
     path: dict[str, str] | None = None  # Any other keeps to this `Path`. Plans of 0.1.0 lack it.
+    is_step: bool = False  # The call keeps state, so it runs once, and only by a whole capture.
 
     def __post_init__(self) -> None:
         orders = list(self.copies.values())

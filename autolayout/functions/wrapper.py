@@ -233,6 +233,7 @@ class Dispatched:
         """A module that is left alone has its large submodules dispatched instead."""
         parts, (args, kwargs) = self.parts, (described.call.args, described.call.kwargs)
         is_served = found.decision.cause is Cause.LEFT_ALONE and not torch.is_grad_enabled()
+        is_served &= type(found.bound) is not GraphRun  # A step does so if it has no capture.
         if not (
             parts and is_served and described.allowed is None and args and parts.has_any(args[0])
         ):

@@ -109,6 +109,7 @@ class Captured:
         self.graph, self._source = graph, hash_of(graph)
         self.has_work = graph.has_work()
         inputs = [node for node in graph.nodes if type(node.op) is nodes.Input]
+        inputs = [x for x in inputs if x.op.position < len(examples)]
         self._varying = {x.op.position: x.form for x in inputs if x.form and not x.constant}
         copied = [x.inputs[1] for x in graph.layers()] + [
             x for x in graph.nodes if type(x.op) is nodes.Folded
@@ -116,6 +117,11 @@ class Captured:
         self._copied = frozenset(y.op.position for x in copied for y in x.constant.sources)
         self.restricted = once.restrict(module, graph)
         self.keep_on(None)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether a run is known to change nothing."""
+        return self.graph is not None and not (self.graph.written or self.restricted)
 
     def keep_on(self, shelf: Shelf | None) -> None:
         """Start without bindings. With a shelf, the templates of its programs are saved there."""
@@ -138,6 +144,8 @@ class Captured:
         bucket, program, result = None, None, None
         is_on = self.graph is not None and settings.mode != "off" and not interception()
         if cover and is_on and (self._is_dispatched or self._has_its_forms(args)):
+            if self.graph and self.graph.growth:
+                args = tuple(self.graph.growth.extended(args))
             with _without_gradients():
                 bucket, program, result = self._bound(args, cover, settings)
             result = self.by_program(program, args, result)

@@ -16,11 +16,13 @@ from autolayout.engine.spec.identity import digest
 from autolayout.engine.spec.tensors import tensor_fields
 from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.graph import nodes
-from autolayout.graph.nodes import Graph
+from autolayout.graph.nodes import Graph, Node
+from autolayout.graph.plain import Plain
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe, kernels_of
 from autolayout.graph.runtime.binder import Binder, Binders
 from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.hardware.devices import CPU
+from autolayout.layers.chain import WAVES
 from autolayout.layers.convolution import Layer
 from autolayout.settings import Settings
 from autolayout.targets.lookup import HOST
@@ -30,12 +32,28 @@ from autolayout.torch_api.cover import Cover
 
 def hash_of(graph: Graph) -> str:
     """Of all that a plan decides, and of the kinds of kernel. It is the same for any capture."""
-    layers = [(x.op, x.inputs[1].form.shape, [y is None for y in x.inputs]) for x in graph.layers()]
-    kinds = {type(node.op) for node in graph.nodes}
+    layers = [(x.op, x.inputs[1].form.shape, _absent(x)) for x in graph.layers()]
+    kinds = set(map(_kind_of, graph.nodes))
     others = sorted(x.__name__ for x in (*SOURCES, *nodes.ATTENTIONS) if x in kinds)
     dtypes = [(x.op.dtype, x.inputs[1].dtype) for x in graph.layers()]
     is_float32 = all(pair == (torch.float32, torch.float32) for pair in dtypes)
     return digest(repr((layers, others) if is_float32 else (layers, others, dtypes)))
+
+
+# The next two describe a graph as the release 0.1.0 read it, so that its plans are found.
+def _absent(layer: Node) -> list[bool]:
+    *rest, residual = [x is None for x in layer.inputs]
+    return [*rest, residual or layer.op.is_gated]
+
+
+def _kind_of(node: Node) -> type:
+    kind = type(node.op)
+    if kind is nodes.Chain and all(step.name in WAVES for step in node.op.steps):
+        return nodes.Opaque
+    was_chain = kind in (nodes.WrittenNorm, nodes.Rotary) or (
+        kind is nodes.Layer and node.op.is_gated
+    )
+    return nodes.Chain if was_chain else kind
 
 
 class GraphCall(Call[BoundGraph | None, Recipe]):
@@ -45,7 +63,7 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
         self,
         binders: Binders,
         source: str,
-        plain: Callable[..., Any],
+        plain: Plain,
         args: Sequence[Any],
         steady: frozenset[int],
         cover: Cover,
@@ -62,6 +80,7 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
         self.policy = Policy.of(settings, cover.room)
         self.allowed = self.policy.limit
         given = [x for x in graph.nodes if type(x.op) is nodes.Input and x.constant is None]
+        given = [x for x in given if x.op.position < plain.count]
         fields = [
             field
             for at, node in enumerate(given)

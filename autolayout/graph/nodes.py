@@ -1,4 +1,4 @@
-"""A graph as we hold it. Nodes are values: none is written to, unless torch alone handles it."""
+"""A graph as we hold it. Nodes are values: only torch, a `Write` or an `Append` writes to one."""
 
 import enum
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from autolayout.graph.formulas import Formula, Literal, Template
+from autolayout.graph.growth import Growth
 from autolayout.graph.sizes import Form
 from autolayout.layers.chain import Step
 from autolayout.layers.convolution import IDENTITY, Activation
@@ -95,6 +96,7 @@ class Layer:
     activation: Activation = IDENTITY
     margins: tuple[tuple[int, int], ...] = ()  # Further zeros, before and after each axis.
     dtype: torch.dtype = field(default=torch.float32, repr=False)  # Of the plain call's product.
+    is_gated: bool = field(default=False, repr=False)  # Its residual is a factor.
 
     def with_margins(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         margins = ((0, 0),) * (len(shape) - len(self.margins)) + self.margins
@@ -116,6 +118,19 @@ class Norm:
     dims: int
     eps: float
     centres: bool
+
+
+@dataclass(frozen=True)
+class WrittenNorm:
+    """An RMS norm over the last dimension, written out. Its inputs are as for a `Norm`."""
+
+    eps: float
+    dims, centres = 1, False
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """As `layers.transformers.Rotary`. Its inputs are x, the cosines and the sines."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +166,30 @@ class Take:
     dim: int | None
 
 
-MAY_RAISE = Opaque, Lookup, Take  # So they run even if nothing reads them.
+@dataclass(frozen=True)
+class Write:
+    """To an input. Its inputs are the target, the value and, with `dim`, the indices along that."""
+
+    dim: int | None
+    waits: bool  # It happens at the end of the program.
+
+
+@dataclass(frozen=True)
+class Append:
+    """A `cat`. Its inputs are the past, the new rows, and the input that has room for both."""
+
+    dim: int
+    copies: Any  # A symbol. It is 0 if the past is there already.
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Among a graph's outputs: that argument itself."""
+
+    position: int
+
+
+MAY_RAISE = Opaque, Lookup, Take, Write, Append  # So they run even if nothing reads them.
 
 
 @dataclass(frozen=True)
@@ -237,6 +275,7 @@ class Node:
     literal: Literal | None = None  # A view of one keeps its own operation.
     plain: "Node | None" = None  # The same by torch, for where a kernel does not suit.
     fused: list[str] = field(default_factory=list)  # What it has absorbed, for people.
+    is_absorbed: bool = False  # It cannot raise, so it goes unless something else reads it.
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -260,11 +299,13 @@ class Node:
 @dataclass
 class Graph:
     nodes: list[Node]  # In the order in which they run.
-    outputs: list[Any]  # Nodes and numbers.
+    outputs: list[Any]  # Nodes, numbers and `Argument`s.
     symbols: dict[str, int]  # The position of the argument that gives each its value.
     arguments: int
     grad_after: bool | None = None  # How it leaves the grad mode, if it sets that.
     rounded: set[Node] = field(default_factory=set)  # Values that must be held in their 16 bits.
+    written: tuple[int, ...] = ()  # The positions of the arguments that it writes to.
+    growth: Growth | None = None  # It makes the arguments beyond those of the capture.
 
     def layers(self) -> list[Node]:
         return [node for node in self.nodes if type(node.op) is Layer]

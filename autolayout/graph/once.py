@@ -23,7 +23,7 @@ from autolayout.graph.reading.writes import name_of, written_by
 from autolayout.layers.recurrence import recurrent
 from autolayout.program.call import Call, named
 from autolayout.support.interrupts import finishing
-from autolayout.torch_api.dynamo import is_seedless_operator, is_usage_log
+from autolayout.torch_api.dynamo import is_seedless_operator
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ def restrict(module: fx.GraphModule, graph: Graph) -> Plain | None:
 
 
 def _is_repeatable(node: fx.Node) -> bool:
-    if getattr(node.target, "__module__", None) in _PYTHONS or is_usage_log(node.target):
+    if getattr(node.target, "__module__", None) in _PYTHONS:
         return True
     if node.target is recurrent:  # One with a dropout is not captured.
         return True

@@ -12,7 +12,7 @@ from autolayout.support.lazy import lazy
 
 class Plain:
     def __init__(self, module: fx.GraphModule) -> None:
-        self._module = module
+        self._module, self.count = module, len(module.graph.find_nodes(op="placeholder"))
         vars(self)["function"] = module.forward
 
     @lazy
@@ -24,7 +24,8 @@ class Plain:
         return lambda *args: names["forward"](None, *args)
 
     def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
+        """Further arguments are those of `growth`."""
+        return self.function(*args[: self.count])
 
     def __getstate__(self) -> Any:
         """The targets are there for the pickler to refuse those that it does not know."""
@@ -34,7 +35,12 @@ class Plain:
         code = self._module.graph.python_code("self")
         variables = {name: getattr(x, "as_call", x) for name, x in code.globals.items()}
         called = {node.target for node in nodes if node.op == "call_function"}
-        return code.src, variables, [getattr(x, "as_call", None) or named(x) for x in called]
+        return (
+            code.src,
+            variables,
+            self.count,
+            [getattr(x, "as_call", None) or named(x) for x in called],
+        )
 
     def __setstate__(self, state: Any) -> None:
-        self._saved = state[:2]
+        self._saved, self.count = state[:2], state[2]

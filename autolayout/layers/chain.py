@@ -15,7 +15,8 @@ from autolayout.support.strides import Order
 
 MAX_INPUTS, MAX_STEPS = 6, 24
 BINARY = ("add", "sub", "mul", "div")
-UNARY = ("exp", "tanh", "abs")
+WAVES = ("sin", "cos")
+UNARY = ("exp", "tanh", "abs", *WAVES)
 HALF_RANGE = "half_range"  # See the module of that name.
 
 

@@ -85,6 +85,7 @@ class Layer(NamedTuple):
     out: Window | None = None  # Only for a lowering that writes parts.
     dtype: torch.dtype = torch.float32  # The plain call's. Beyond its range, a value is infinite.
     siblings: tuple[Window, ...] = ()  # The weights that `weight` would join, if any.
+    is_gated: bool = False  # Only for a product: the residual is a factor.
 
     @property
     def affine(self) -> tuple[Window | None, Window | None, Window | None]:

@@ -45,7 +45,7 @@ def finished(
         then("add", scaling[1])
         keep_in_range()
     if layer.residual is not None:
-        then("add", layer.residual)
+        then("mul" if layer.is_gated else "add", layer.residual)
         keep_in_range()
     if layer.activation != IDENTITY:
         then(layer.activation.name, None, *layer.activation[1:])
@@ -67,7 +67,7 @@ def _by_torch(
         builder.write(named(_scale), out, *scaling)
         keep_in_range()
     if layer.residual is not None:
-        builder.write(named(Tensor.add_), out, layer.residual)
+        builder.write(named(Tensor.mul_ if layer.is_gated else Tensor.add_), out, layer.residual)
         keep_in_range()
     if layer.activation != IDENTITY:
         builder.write(named(Activation.apply, layer.activation), flat)

@@ -1,4 +1,4 @@
-"""Attention, normalisation and embeddings."""
+"""Attention, normalisation, embeddings and the rows of a cache."""
 
 import enum
 from typing import NamedTuple
@@ -59,3 +59,21 @@ class Lookup(NamedTuple):
 
     table: Window
     indices: Window  # In int64.
+
+
+class Scatter(NamedTuple):
+    """`target.index_copy_(dim, indices, value)`. It declines an index that is out of range."""
+
+    target: Window
+    dim: int
+    value: Window
+    indices: Window
+
+
+class Rotary(NamedTuple):
+    """x * cos + cat([-second half of x, first half]) * sin, along the last of four dimensions."""
+
+    x: Window
+    cos: Window  # Both have the shape of x.
+    sin: Window
+    dtype: torch.dtype  # The plain call's.

@@ -28,9 +28,13 @@ def memory_order(tensor: Tensor) -> Order:
 
 def span(tensor: Tensor) -> int:
     """The number of storage elements from a tensor's first element to its last."""
-    if tensor.numel() == 0:
+    return span_of(tensor.shape, tensor.stride())
+
+
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    if 0 in shape:
         return 0
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
 
 
 def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

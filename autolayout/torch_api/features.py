@@ -116,7 +116,8 @@ GRAPHS = Feature(
     {
         "torch._C": """_log_api_usage_once _dispatch_has_kernel _set_grad_enabled
             _nn.pad _fft _linalg _special _dispatch_keys _dynamo.guards.dict_version
-            _dynamo.guards.GlobalStateGuard.check _dynamo.guards._empty_strided_cpu""",
+            _dynamo.guards.GlobalStateGuard.check _dynamo.guards._empty_strided_cpu
+            _dynamo.guards._reinterpret_tensor""",
         "torch.amp": "_enter_autocast _exit_autocast",
     },
     needs=OPERATORS,
@@ -129,7 +130,13 @@ CAPTURES = Feature(
             convert_frame.compile_lock convert_frame.preserve_global_state
             output_graph.OutputGraph.remove_node output_graph.SubgraphTracer.create_proxy""",
         "torch._dynamo.config": " ".join(
-            ["patch", "disable", "allow_rnn", *compiler_settings.DYNAMO]
+            [
+                "patch",
+                "disable",
+                "allow_rnn",
+                "allow_unspec_int_on_nn_module",
+                *compiler_settings.DYNAMO,
+            ]
         ),
         "torch._dynamo.eval_frame._stance": "stance backend skip_guard_eval_unsafe",
         "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError unimplemented",
@@ -166,7 +173,8 @@ CAPTURES = Feature(
         "torch.utils._sympy": "printers.PythonPrinter",
         "torch.compiler": _since(13, "_compile_session_context"),
         "torch.fx": """_symbolic_trace.is_fx_symbolic_tracing experimental._config.patch
-            experimental._config.use_duck_shape experimental.symbolic_shapes.DimDynamic""",
+            experimental._config.use_duck_shape experimental.symbolic_shapes.DimDynamic
+            experimental.symbolic_shapes.ShapeEnv.create_symbol""",
         "torch": """_guards.TracingContext.get _C._set_grad_enabled amp._enter_autocast
             amp._exit_autocast distributions.Distribution._validate_args nn.Module._call_impl
             _C._set_deterministic_algorithms _C._select_conv_backend

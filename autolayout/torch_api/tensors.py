@@ -1,11 +1,13 @@
 """What torch knows of a tensor's memory and writes, and of its autograd nodes."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from autolayout.support.interrupts import own
 from autolayout.torch_api.lookup import find
@@ -17,6 +19,9 @@ is_zero_without_memory = find("torch.Tensor._is_zerotensor")
 next_node_number: Callable[[], int] = find("torch._C._autograd._get_sequence_nr")
 # Takes a shape, strides and a dtype. It needs half the time of `empty_strided`.
 empty_on_host = find("torch._C._dynamo.guards._empty_strided_cpu")
+# Takes a tensor, a shape, strides and a further offset. What it makes has the same storage, but is
+# no view. Nothing checks its bounds.
+reinterpreted = find("torch._C._dynamo.guards._reinterpret_tensor")
 _storage_address = find("torch._C._storage_address")
 _use_count = find("torch._C._storage_Use_Count")
 
@@ -74,6 +79,29 @@ def tensors_on_storage(storage: torch.UntypedStorage) -> int:
         return _use_count(storage._cdata)
     except own(AttributeError, TypeError):  # Tuning is off, yet an import may ask.
         return 0
+
+
+def holders_of(tensor: Tensor, nbytes: int = 0) -> int:
+    """How many tensors and storage objects can reach its memory.
+
+    It is 0 if that has fewer than `nbytes`, or may be NumPy's, a file's or another process's too.
+    """
+    storage = tensor.untyped_storage()
+    if storage.nbytes() < nbytes or not storage.resizable():
+        return 0
+    return _use_count(storage._cdata) + sys.getrefcount(storage) - _own_references()
+
+
+@functools.cache
+def _own_references() -> int:
+    """What `holders_of` counts beside the holders."""
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return _use_count(storage._cdata) + sys.getrefcount(storage) - 1
+
+
+def weak_storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -103,6 +103,7 @@ class Probe:
         for leaf in leaves(result):
             if not issubclass(type(leaf), Tensor):
                 if not is_plain_value(leaf):
+                    self.findings.keeps_state = True
                     return f"it returns a {type(leaf).__name__}, which cannot be checked"
             elif type(leaf) not in (Tensor, torch.nn.Parameter) or not is_strided(leaf):
                 return "it returns a sparse, nested, quantized or subclassed tensor"
@@ -185,6 +186,7 @@ class Probe:
         storage = storage_id(tensor)
         if storage in self._fresh:
             return
+        self.findings.keeps_state = True
         if storage in self._arguments:
             self.watch.note("it writes to an argument")
         elif self.sandbox is not None and storage in self.sandbox.origins:

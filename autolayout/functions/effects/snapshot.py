@@ -30,6 +30,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from autolayout.engine.spec.containers import tensors_in
 from autolayout.engine.spec.looking import (
     attributes_of,
     bases_of,
@@ -121,6 +122,14 @@ class Snapshot:
                         continue
                 return entry.label + (entry.form.format(names[0]) if names else "")
         return None
+
+    def has_lost_a_tensor(self) -> bool:
+        """Whether one was replaced, as that of a cache is in each step."""
+        changed = [x.state for x in self._entries.values() if x.state.has_changed()]
+        return any(
+            set(map(id, tensors_in(each.before))) - set(map(id, tensors_in(each.read())))
+            for each in changed
+        )
 
     def restore(self) -> None:
         """Put back the variables, attributes and containers. Only a thread that is alone may."""

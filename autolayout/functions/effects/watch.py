@@ -159,6 +159,7 @@ class Watch:
         is_alone = self._solitude.holds() and not self._was_signalled
         if changed := self.snapshot.change(is_alone):
             self.findings.add_effect(f"it changes Python state ({changed})", may_be_set_up=True)
+            self.findings.keeps_state |= self.snapshot.has_lost_a_tensor()
             if self.may_undo and is_alone:
                 self.snapshot.restore()
 

@@ -26,12 +26,15 @@ def capturing_obstacle() -> str | None:
 
 
 class Captures:
-    def __init__(self, function: Function, key: Hashable, limit: int | None) -> None:
+    def __init__(
+        self, function: Function, key: Hashable, limit: int | None, is_step: bool = False
+    ) -> None:
         """`key` is the same in each process. `limit` is that of a capture's operators."""
         from autolayout.capture.wholes import Wholes  # Other plans need no graphs.
         from autolayout.targets.shelf import Shelf
 
-        self._wholes, self._limit = Wholes(function, Shelf(key)), limit
+        self._shelf, self._limit = Shelf(key), limit
+        self._wholes = Wholes(function, self._shelf, is_step)
 
     def has_whole(self, call: Invocation) -> bool:
         return self._whole(call.args, call.kwargs) is not None
@@ -65,7 +68,12 @@ class Captures:
                 linked = self._wholes.find(args, kwargs)
             if linked is None:
                 return self._plain("its state keeps changing", args, kwargs)
+        return self._by_whole(linked, args, kwargs, after)
 
+    @staticmethod
+    def _by_whole(
+        linked: "Linked", args: Args, kwargs: Keywords, after: Callable[["Linked", Args], None]
+    ) -> Any:
         def graph(*inputs: Any) -> Any:
             result = linked.leaving_blocks(linked.graph)(*inputs)
             after(linked, inputs)
@@ -84,13 +92,14 @@ class Captures:
 class GraphRun:
     """Makes the calls of one spec. It has shortcuts of its own until it is given its function's."""
 
-    def __init__(self, captures: Captures, spec: Hashable, cover: Cover) -> None:
+    def __init__(self, call: Callable[[Args, Keywords, Any], Any], cover: Cover) -> None:
+        """`call` is that of `Captures`, with its spec."""
         from autolayout.operators.interception import covered
 
         self._cover = cover
         self._shortcuts: Shortcuts | None = Shortcuts()
         self._permit = _permitting(self._shortcuts, cover, math.inf, lambda: None)
-        self._long_way = covered(lambda a, k, after: captures.call(spec, a, k, after), cover)
+        self._long_way = covered(call, cover)
 
     def share(self, shortcuts: Shortcuts, uses: float, on_permit: Callable[[], object]) -> None:
         """From now on the caller tries `shortcuts` first. Each permit lasts for so many `uses`."""

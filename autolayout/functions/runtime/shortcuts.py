@@ -4,6 +4,7 @@ It checks the capture's guards, and makes no signature: the guards cover all tha
 depends on. Any other call takes the long way, which may then open this one for its bucket.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from autolayout.capture.outcome import observers
-from autolayout.errors import DeclinedError, UnfitPlanError
+from autolayout.errors import ClosedError, DeclinedError, UnfitPlanError
 from autolayout.settings import Settings, current
 from autolayout.support.tables import BoundedTable
 from autolayout.torch_api.cover import Cover
@@ -31,10 +32,6 @@ MISSED: Any = object()
 _MAX_SHORTCUTS, _MAX_BUCKETS, _MAX_SHAPES = 16, 512, 256
 
 
-class _ClosedError(Exception):
-    """This call must take the long way. Nothing of it has run."""
-
-
 @dataclass(eq=False, slots=True)
 class _Permit:
     bucket: "Bucket"
@@ -49,12 +46,15 @@ class _Shortcut:
 
         self.linked, self.settings, self.onednn = linked, settings, onednn_enabled()
         self.permits: BoundedTable[_Permit] = BoundedTable(_MAX_BUCKETS)
-        self.run = linked.with_graph(self._graph)
         self._captured: Captured = linked.graph
         self._cover, self._refusals = cover, refusals
         self._programs: BoundedTable[tuple[_Permit, BoundGraph]] = BoundedTable(_MAX_SHAPES)
         graph = self._captured.graph
         assert graph is not None
+        self.run = linked.with_graph(self._graph)
+        if (growth := graph.growth) is not None:
+            growing = linked.with_graph(lambda *inputs: self._graph(*growth.extended(inputs)))
+            self.run = functools.partial(growth.sharing, growing) if linked.is_step else growing
         self._sizes_in: Callable[[Sequence[Any]], Any] = (
             itemgetter(*graph.symbols.values()) if graph.symbols else len
         )
@@ -87,7 +87,7 @@ class _Shortcut:
         except UnfitPlanError:
             program = None
         if permit is None or program is None:
-            raise _ClosedError
+            raise ClosedError
         return self._programs.remember(self._sizes_in(inputs), (permit, program))
 
     def _has_lost_a_copy(self, bucket: "Bucket", inputs: Sequence[Any]) -> bool:
@@ -100,7 +100,7 @@ class _Shortcut:
         self._programs.pop(self._sizes_in(inputs), None)
         if self.permits.get(layouts := self._captured.layouts(inputs)) is permit:
             self.permits.pop(layouts, None)
-        raise _ClosedError
+        raise ClosedError
 
 
 class Shortcuts:
@@ -121,7 +121,7 @@ class Shortcuts:
                     self.open = [each, *(x for x in shortcuts if x is not each)]
                 try:
                     return each.run(*args, **kwargs)
-                except _ClosedError:
+                except ClosedError:
                     break
         return MISSED
 

@@ -124,7 +124,7 @@ class Tuner:
         described, callee, call = self._described, self._callee, self._described.call
         if described.opaque:
             reason = f"it takes a {described.opaque}, which a spec cannot see into"
-            return self._left_alone(reason, True)
+            return self._as_step(self._left_alone(reason, True))
         if described.allowed is not None and described.plain_need is None:
             message = f"the memory of {callee.name} cannot be predicted, so it is not limited"
             warn_once(("unpredictable", described.spec.target), message)
@@ -190,8 +190,17 @@ class Tuner:
     def _after_effect(self, findings: Findings, is_long: bool = False) -> Decision:
         is_long |= findings.has_long_operators
         if findings.may_be_set_up:
-            return self._left_alone(f"{findings.effect}. {_REMEDY}", is_long).under(_SET_UP)
-        return self._left_alone(findings.effect or "", is_long)
+            decision = self._left_alone(f"{findings.effect}. {_REMEDY}", is_long).under(_SET_UP)
+        else:
+            decision = self._left_alone(findings.effect or "", is_long)
+        is_step = findings.keeps_state and graph.has_layers(findings, needs_grad=False)
+        return self._as_step(decision) if is_step else decision
+
+    def _as_step(self, left_alone: Decision) -> Decision:
+        """A whole capture has a call's effects once, and its graph is checked by itself."""
+        if not graph.may_step(self._described, self._effort):
+            return left_alone
+        return replace(left_alone, choice=Recipe(is_step=True).choice(graph.NAME))
 
     def _probed(self, probe: Probe) -> Any:
         """The real call. If it must not be repeated, it has to be what later calls will be."""

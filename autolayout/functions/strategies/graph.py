@@ -1,14 +1,19 @@
 """The function as Dynamo captures it, with each of its graphs run by `autolayout.graph`."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import nn
 
 from autolayout.capture.outcome import too_long
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.callee import CallSpec
+from autolayout.functions.effects.findings import Findings
 from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.captures import Captures, GraphRun, capturing_obstacle
 from autolayout.functions.runtime.guard import Route
+from autolayout.functions.runtime.steps import Steps, models_in
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.layers.recurrence import GATES
@@ -25,6 +30,7 @@ _PRODUCTS = {"mm", "addmm", "linear", "matmul", "mkldnn_rnn_layer", *GATES}
 _PRODUCTS |= {f"{kind}_cell" for kind in GATES}
 # Of a capture that nobody has asked for. Each takes some milliseconds to trace.
 _MAX_OPERATORS = 4000
+_MAX_STEP_OPERATORS = 12_000  # A step is called for each token.
 
 
 def may_apply(described: CallSpec, effort: str) -> bool:
@@ -32,6 +38,25 @@ def may_apply(described: CallSpec, effort: str) -> bool:
     options = described.callee.options
     is_wanted = options.names(NAME) or (options.allows(NAME) and effort != "quick")
     return is_wanted and on_host(described.device)
+
+
+def may_step(described: CallSpec, effort: str) -> bool:
+    """For a call that keeps state. Its spec may not tell its model, so each call looks at that."""
+    has_model = models_in(described.call.args) or described.callee.code_facts.has_parameters
+    is_free = described.allowed is None and not GRAPHS.obstacle()
+    return (
+        bool(has_model or models_in([_owner(described)]))
+        and is_free
+        and may_apply(described, effort)
+    )
+
+
+def _owner(described: CallSpec) -> object:
+    return getattr(described.callee.function, "__self__", None)
+
+
+def has_layers(found: Findings, needs_grad: bool) -> bool:
+    return bool(found.operators & (_CONVOLUTIONS if needs_grad else _CONVOLUTIONS | _PRODUCTS))
 
 
 def propose(described: CallSpec, evidence: Evidence) -> list[Proposal]:
@@ -51,10 +76,10 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     if evidence.needs_grad and (any_autocast_enabled() or torch.float32 not in found.dtypes):
         return "with gradients, it is for float32"
     has_weights = described.arguments.modules or described.callee.code_facts.has_parameters
-    layers = _CONVOLUTIONS if evidence.needs_grad else _CONVOLUTIONS | _PRODUCTS
+    has_work = has_weights and has_layers(found, evidence.needs_grad)
     modules = (x for root in described.arguments.modules for x in root.modules())
     is_recurrent = not evidence.needs_grad and any(isinstance(x, nn.RNNBase) for x in modules)
-    if not (has_weights and found.operators & layers) or len(found.operators) + is_recurrent < 2:
+    if not has_work or len(found.operators) + is_recurrent < 2:
         return "it has no layers to fuse"
     # The plain call of a recurrent layer has a dozen operators for each time step.
     if found.operator_calls > _MAX_OPERATORS and not is_recurrent:
@@ -71,15 +96,25 @@ def obstacle(described: CallSpec) -> str | None:
 
 
 def bind(described: CallSpec, recipe: Recipe) -> Route:
-    if reason := obstacle(described):
+    if reason := GRAPHS.obstacle() if recipe.is_step else obstacle(described):
         raise UnfitPlanError(reason)
     is_asked_for = described.callee.options.names(NAME)
     cover = operators.cover_for(described, is_asked_for)
-    return Route(GraphRun(_captures(described), described.spec, cover), any_order=True)
-
-
-def _captures(described: CallSpec) -> Captures:
+    if not recipe.is_step:
+        call = functools.partial(_captures(described).call, described.spec)
+        return Route(GraphRun(call, cover), any_order=True)
     callee = described.callee
-    limit = None if callee.options.names(NAME) else _MAX_OPERATORS
-    key, known = (described.spec.target, compiled.source_of(described), limit), callee.captures
-    return known.get(key) or known.remember(key, Captures(callee.function, key, limit))
+    terms = described.spec, bool(described.opaque), callee.without_whole or callee.function
+    run = GraphRun(functools.partial(_captures(described, Steps).step, *terms), cover)
+    return Route(run, any_order=True)
+
+
+def _captures(described: CallSpec, kind: Any = Captures) -> Any:
+    """The steps of a function share theirs, whether or not a spec tells their model."""
+    callee, is_step = described.callee, kind is Steps
+    source = callee.code_facts.source if is_step else compiled.source_of(described)
+    limit = (
+        None if callee.options.names(NAME) else _MAX_STEP_OPERATORS if is_step else _MAX_OPERATORS
+    )
+    key, known = (described.spec.target, source, limit, is_step), callee.captures
+    return known.get(key) or known.remember(key, kind(callee.function, key, limit))

@@ -31,7 +31,9 @@ class Aliases:
             for target in written_by(node):
                 if not self._is_like_a_new_value(node, target):
                     self.written |= self.storages[target]
+        # Those that only torch touches. Writes to inputs are the matter of `updates`.
         self.owned = self.written | self._handed_out_in_parts(nodes[-1])
+        self.owned -= self.written & self.given
 
     def is_owned(self, node: fx.Node) -> bool:
         return any(self.storages[x] & self.owned for x in (node, *node.all_input_nodes))

@@ -53,7 +53,7 @@ def _leading_to(
             scores = node.shape
         elif factors := _factors(node):
             inputs = [*factors, v, mask]
-            if len(scores) > 4 or any(x in steps or _is_written(x) for x in filter(None, inputs)):
+            if len(scores) > 4 or any(x in steps or is_written(x) for x in filter(None, inputs)):
                 break
             return WrittenAttention(scale or 1.0, scores, fill, in_half, tuple(steps[::-1])), inputs
         elif scale is None and (factor := _factor(node)):
@@ -79,7 +79,7 @@ def _arguments(node: Node, targets: tuple[Any, ...]) -> list[Any]:
     return [node.inputs[x.at] if type(x) is Place else x for x in node.op.template.args]
 
 
-def _is_written(node: Node) -> bool:
+def is_written(node: Node) -> bool:
     """Then it may hold other values by the time of the second product."""
     return type(node.op) is Opaque and node.op.layout in ("owned", "alias")
 

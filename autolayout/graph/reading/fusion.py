@@ -1,5 +1,6 @@
 """Folds and fuses nodes. A node that absorbs a later one takes its place in the order."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from autolayout.graph import nodes
 from autolayout.graph.affine import affine, vectors_of
 from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Chain, Graph, Layer, Node, Siblings
+from autolayout.graph.reading import decoders
 from autolayout.graph.reading.attention import join_attention
 from autolayout.graph.reading.constants import combined
 from autolayout.graph.reading.precision import cast_weights, rounded_values, steps_of
@@ -37,6 +39,7 @@ def _prune(graph: Graph) -> None:
     """List what is needed, each node after its inputs. Torch's operators may raise, and stay."""
     needed = {x for x in graph.outputs if type(x) is Node}
     needed |= {node for node in graph.nodes if type(node.op) in (*nodes.MAY_RAISE, nodes.Input)}
+    needed -= {x for x in graph.nodes if x.is_absorbed}
     needed -= {x for y in graph.nodes if type(y.op) is nodes.WrittenAttention for x in y.op.steps}
     waiting = list(needed)
     while waiting:
@@ -176,6 +179,20 @@ def _join(first: Node, second: Node) -> bool:
     return True
 
 
+def _fuse_gates(graph: Graph) -> None:
+    """A linear layer takes in the factor of a gated MLP."""
+    users = graph.users()
+    for node in graph.nodes:
+        if type(node.op) is not Chain or [step.name for step in node.op.steps] != ["mul"]:
+            continue
+        for layer, gate in itertools.permutations(node.inputs, 2):
+            is_bare = layer.op == Layer(dtype=node.dtype) and layer.inputs[3] is None  # type: ignore[arg-type]
+            if is_bare and users[layer] == [node] and layer.shape == gate.shape == node.shape:
+                node.op, node.inputs = replace(layer.op, is_gated=True), [*layer.inputs[:3], gate]
+                node.name, node.fused, node.plain = layer.name, layer.fused + node.fused, None
+                break
+
+
 def _interpolate_into_joins(graph: Graph) -> None:
     """Its input must still have its values by then, so torch may not write to that."""
     for node, users in graph.users().items():
@@ -247,8 +264,12 @@ EPILOGUES = {
 REWRITES = {
     "padding": _absorb_padding,
     "written attention": join_attention,
+    "written norms": decoders.join_norms,
+    "rotary embeddings": decoders.join_rotations,
+    "shared heads": decoders.share_heads,
     "epilogues": _fuse_into_layers,
     "joined chains": _join_chains,
     "joined siblings": _join_siblings,
+    "gates": _fuse_gates,
     "joined interpolation": _interpolate_into_joins,
 }

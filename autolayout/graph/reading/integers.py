@@ -18,6 +18,8 @@ def recognised(name: str, args: Any, kwargs: Any, plain: Node) -> Node | None:
     is_cast = name in _CASTS and plain.dtype == torch.float32
     if not (is_cast or plain.dtype in DTYPES) or not all(x.form for x in plain.inputs):
         return None
+    if plain.op.copies_first and plain.inputs[0].dtype == torch.bool:
+        return None  # Torch may refuse to cast its result.
     found = _operation(name.strip("_"), args, kwargs, plain.dtype)
     if found is None or any(x and x.dtype not in DTYPES for x in found[1]):
         return None

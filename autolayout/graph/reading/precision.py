@@ -73,7 +73,9 @@ def _passes_on(op: Any) -> bool:
         return op.widening is Widening.SELECTS
     if type(op) is nodes.Chain:
         return all(step.name in ("clamp", "abs") for step in op.steps)
-    return type(op) in (*_VIEWS, nodes.Join, nodes.Pad) or (type(op) is nodes.Pool and op.largest)
+    return type(op) in (*_VIEWS, nodes.Join, nodes.Pad, nodes.Lookup) or (
+        type(op) is nodes.Pool and op.largest
+    )
 
 
 def may_overflow(node: Node) -> bool:

@@ -17,8 +17,10 @@ from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Graph, Node, Opaque, UnsupportedError
 from autolayout.graph.reading import constants, integers, recognisers
 from autolayout.graph.reading.aliases import Aliases
+from autolayout.graph.reading.appends import Appends
 from autolayout.graph.reading.precision import Autocast, widening_of
 from autolayout.graph.reading.recognisers import RECOGNISERS
+from autolayout.graph.reading.updates import Updates
 from autolayout.graph.reading.writes import (
     argument,
     is_idle_dropout,
@@ -38,6 +40,7 @@ from autolayout.torch_api.dynamo import (
     is_module_state,
     is_padding,
     is_registered_operator,
+    is_usage_log,
 )
 from autolayout.torch_api.schemas import changes_view
 from autolayout.torch_api.tensors import is_zero_without_memory
@@ -105,10 +108,9 @@ class Reader:
     def __init__(self, module: fx.GraphModule, examples: list[Any]) -> None:
         self._module, self._examples = module, examples
         self._aliases = Aliases(module.graph)
+        self._appends = Appends(module.graph, self._aliases, examples)
 
     def read(self) -> Graph:
-        if self._aliases.written & self._aliases.given:
-            raise UnsupportedError("it writes to an argument, a parameter or a buffer")
         graph = self._read(constants.MAX_STEPS)
         return self._read(constants.FEW_STEPS) if constants.repeat_too_much(graph) else graph
 
@@ -119,31 +121,42 @@ class Reader:
         self._listed: set[Node] = set()
         self._autocast = Autocast()
         self._numbers: set[Any] = set()
+        self._updates = Updates(self._aliases, self._values)
+        self._appends.extend(self._graph)
         for node in self._module.graph.nodes:
             self._check(node)
             if node.op == "placeholder":
-                self._values[node] = self._input(node, len(self._values))
+                self._values[node] = self._input(node, position := len(self._values))
+                if self._updates.note_input(node, self._examples[position]):
+                    self._values[node].constant = None
+                    self._graph.written += (position,)
             elif node.op == "output":
                 self._graph.outputs = self._outputs(node)
             elif is_grad_switch(node.target):
                 self._graph.grad_after = bool(node.args[0])
             elif is_autocast_switch(node.target):
                 self._autocast.switch(node)
-            else:
-                self._values[node] = self._call(node)
+            elif not is_usage_log(node.target):
+                self._values[node] = self._updates.call(node, self._call, self._add)
                 for target in written_by(node):
-                    if not self._aliases.storages[target] & self._aliases.owned:
+                    if not self._aliases.storages[target] & (
+                        self._aliases.owned | self._aliases.given
+                    ):
                         self._values[target] = self._values[node]
         if any(type(x) is Open and x.symbols - self._graph.symbols.keys() for x in self._numbers):
             raise UnsupportedError("a size or a number in it depends on values")
         self._autocast.require_closed()
         constants.keep_errors(self._graph)
+        self._graph.growth = self._appends.growth(self._graph)
         return self._graph
 
     def _outputs(self, node: fx.Node) -> list[Any]:
         """A value and its clone are one node so far, but the caller gets memory for each."""
         returned: Any = node.args[0]
-        values = {x: self._values[x] for x in node.all_input_nodes}
+        values: dict[fx.Node, Any] = {
+            x: self._appends.results.get(x) or self._updates.output(x) or self._values[x]
+            for x in node.all_input_nodes
+        }
         seen = set()
         for source, value in values.items():
             if type(value) is Node:
@@ -196,6 +209,8 @@ class Reader:
         example = example_of(node)
         if is_number(example) or (isinstance(example, torch.Size) and not tensors_in(example)):
             return number_of(example) if is_number(example) else tuple(map(number_of, example))
+        if node in self._appends.found:
+            return self._add(self._appends.node(node, self._values))
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         form = Form.of(example) if isinstance(example, Tensor) else None
         plain = _plain(node, args, kwargs, form, self._autocast.dtype)
@@ -213,7 +228,7 @@ class Reader:
             plain.op = replace(plain.op, copies_first=True)
         elif found := self._view(node, plain):
             return found if found in self._listed else self._add(replace(found, literal=literal))
-        varies = is_pure and not (literal.is_fixed if literal else _is_of_weights(plain))
+        varies = is_torchs(node) and not (literal.is_fixed if literal else _is_of_weights(plain))
         if varies and (found := integers.recognised(plain_name(node), args, kwargs, plain)):
             return self._add(replace(found, literal=literal))
         if literal is not None:

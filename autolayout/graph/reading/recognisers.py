@@ -223,7 +223,7 @@ def _embedding(
     sparse: bool = False,
 ) -> Found:
     """`torch.embedding` takes the table first, and is left to torch."""
-    is_usual = input.dtype == torch.int64 and max_norm is None and _are_float32(out, weight)
+    is_usual = input.dtype == torch.int64 and max_norm is None and out.dtype == weight.dtype
     return (nodes.Lookup(), [weight, input]) if is_usual else None
 
 
@@ -334,7 +334,8 @@ def _interpolate(
 
 @recognises("cat", "concat", "concatenate")
 def _cat(name: str, out: Form, tensors: Sequence[Node], dim: int = 0) -> Found:
-    is_usual = type(dim) is int and all(len(x.shape) == len(out.shape) for x in tensors)
+    tensors = [x for x in tensors if x.shape != (0,) or x.dtype != out.dtype]  # Torch skips those.
+    is_usual = type(dim) is int and tensors and all(len(x.shape) == len(out.shape) for x in tensors)
     return (nodes.Join(dim % len(out.shape)), list(tensors)) if is_usual else None
 
 

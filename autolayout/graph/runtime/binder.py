@@ -110,7 +110,8 @@ class Binder:
         if (known := self._programs.get(sizes)) is not None:
             return known
         recycles = self._policy.limit is None
-        bound = BoundGraph(self._emitted(sizes), self._keep, recycles, self._convolves_by_library)
+        terms = self._keep, recycles, self._convolves_by_library, self._graph.written
+        bound = BoundGraph(self._emitted(sizes), *terms)
         return self._programs.remember(sizes, bound)
 
     def _emitted(self, sizes: tuple[Any, ...]) -> Emitted:

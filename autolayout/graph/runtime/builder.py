@@ -25,6 +25,7 @@ class GraphBuilder(Builder):
         super().__init__(target.copier if compiles else None)
         self.target, self.sizes = target, sizes
         self.windows: dict[Any, Any] = {None: None}
+        self.waiting: list[tuple[Window, Window]] = []  # The copies that end the program.
         if sizes.are_symbols:
             self.plan_arena = stacked  # type: ignore[assignment]
 

@@ -14,21 +14,24 @@ from autolayout.graph.runtime import layers
 from autolayout.graph.runtime.builder import GraphBuilder
 from autolayout.graph.runtime.emitters import EMITTERS
 from autolayout.graph.sizes import Sizes
-from autolayout.program.program import Program, Role
+from autolayout.program.program import Buffer, Program, Role
 from autolayout.program.windows import Window, is_dense, viewed
 from autolayout.support.strides import order_of
 from autolayout.targets.lookup import HOST
 
+NUMBER = Buffer(Role.INPUT, torch.int64, (0,), (0,))  # For an argument that no operation reads.
+
 
 class Emitted(NamedTuple):
     program: Program  # Its inputs are the graph's arguments, the numbers among them too.
-    # Each is the number of a result, or else a value. None if they are the results.
-    outputs: list[tuple[int | None, Any]] | None
+    # For each output, its position in a list of the arguments, the results and then `numbers`.
+    outputs: list[int] | None  # None if they are the results.
+    numbers: list[Any]
     methods: list[str]  # Those that the layers took.
 
 
 def sizes_of(graph: Graph, args: Sequence[Any]) -> Sizes:
-    return Sizes({symbol: args[position] for symbol, position in graph.symbols.items()})
+    return Sizes({symbol: args[at] for symbol, at in graph.symbols.items() if at < len(args)})
 
 
 def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> Emitted:
@@ -38,7 +41,7 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
     inputs = {x.op.position: x for x in graph.nodes if type(x.op) is nodes.Input}
     for at in range(graph.arguments):
         if (node := inputs.get(at)) is None:
-            builder.given((), (), torch.int64)
+            builder.buffers.append(NUMBER)
         else:
             windows[node] = builder.buffer(Role.INPUT, builder.captured(node.form))
     choices = dict(zip(graph.layers(), recipe.layers, strict=True))
@@ -57,13 +60,21 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
     for node in graph.outputs:
         if type(node) is Node and node not in results:
             results[node] = _result(builder, node, {x.slot for x in results.values()})
-    places = list(results)
-    outputs: list[tuple[int | None, Any]] = [
-        (places.index(x), None) if type(x) is Node else (None, sizes.value(x))
-        for x in graph.outputs
-    ]
+    for pair in builder.waiting:
+        builder.copy(*pair)
+    places, outputs, numbers = list(results), [], list[Any]()
+    for output in graph.outputs:
+        if type(output) is nodes.Argument:
+            outputs.append(output.position)
+        elif type(output) is Node:
+            outputs.append(graph.arguments + places.index(output))
+        else:
+            outputs.append(graph.arguments + len(places) + len(numbers))
+            numbers.append(sizes.value(output))
     program = builder.finish(list(results.values()), "graph")._replace(takes_zeros=False)
-    return Emitted(program, None if graph.outputs == places else outputs, list(methods.values()))
+    return Emitted(
+        program, None if graph.outputs == places else outputs, numbers, list(methods.values())
+    )
 
 
 def _result(builder: GraphBuilder, node: Node, taken: set[int]) -> Window:

@@ -15,13 +15,21 @@ from autolayout.graph.affine import Affine
 from autolayout.graph.formulas import Literal
 from autolayout.graph.nodes import Node, Widening
 from autolayout.graph.reading.precision import may_overflow, steps_of
-from autolayout.graph.runtime import integers, recurrence
+from autolayout.graph.runtime import integers, recurrence, writes
 from autolayout.graph.runtime.builder import GraphBuilder, conforming
 from autolayout.graph.runtime.views import view_of
 from autolayout.layers.chain import Chain
 from autolayout.layers.integers import Integers
 from autolayout.layers.resampling import Bilinear, Pool, Pooling
-from autolayout.layers.transformers import Attention, GroupNorm, Lookup, Masking, Norm, Softmax
+from autolayout.layers.transformers import (
+    Attention,
+    GroupNorm,
+    Lookup,
+    Masking,
+    Norm,
+    Rotary,
+    Softmax,
+)
 from autolayout.program.builder import Folding
 from autolayout.program.call import named
 from autolayout.program.program import Role
@@ -186,6 +194,12 @@ def _norm(builder: GraphBuilder, node: Node) -> Window:
     return builder.target.emit(builder, norm) or _by_torch(builder, node)
 
 
+def _rotary(builder: GraphBuilder, node: Node) -> Window:
+    x, cos, sin = (broadcast(builder.windows[x], builder.shape(node)) for x in node.inputs)
+    rotary = Rotary(x, cos, sin, builder.captured(node.form).dtype)
+    return builder.target.emit(builder, rotary) or _by_torch(builder, node)
+
+
 def _group_norm(builder: GraphBuilder, node: Node) -> Window:
     x, weight, bias = (builder.windows[source] for source in node.inputs)
     norm = GroupNorm(x, weight, bias, node.op.groups, node.op.eps)
@@ -206,7 +220,7 @@ def _lookup(builder: GraphBuilder, node: Node) -> Window:
 
 def _attention(builder: GraphBuilder, node: Node) -> Window:
     q, k, v = (builder.windows[source] for source in node.inputs[:3])
-    if not builder.target.lowering_for(builder, Attention(q, k, v)):
+    if not builder.target.lowering_for(builder, Attention(q, k, v, is_causal=node.op.is_causal)):
         has_rows = all(x.strides[-1] == 1 for x in (q, k, v))
         return _by_torch(builder, node, "any" if has_rows else "captured")
     q, k, v, mask = (builder.as_cast(source, node.dtype) for source in node.inputs)
@@ -338,6 +352,8 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
     nodes.Opaque: _opaque,
     nodes.Chain: _chain,
     nodes.Norm: _norm,
+    nodes.WrittenNorm: _norm,
+    nodes.Rotary: _rotary,
     nodes.GroupNorm: _group_norm,
     nodes.Softmax: _softmax,
     nodes.Lookup: _lookup,
@@ -354,4 +370,6 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
     nodes.Part: _part,
     nodes.Pad: _pad,
     nodes.Roll: _roll,
+    nodes.Append: writes.append,
+    nodes.Write: writes.write,
 }

@@ -108,7 +108,9 @@ def _layer(builder: GraphBuilder, node: Node, x: Window, margins: Any = ()) -> L
             layer = layer._replace(padding=padding, sizes=(1,) * missing + shape[2:])
     siblings = tuple([with_ones(builder.windows[x], 2, 3) for x in _siblings(node)])
     layer = layer._replace(bias=bias, scale=scale, shift=shift, residual=line, siblings=siblings)
-    return layer._replace(activation=node.op.activation, dtype=node.op.dtype)
+    return layer._replace(
+        activation=node.op.activation, dtype=node.op.dtype, is_gated=node.op.is_gated
+    )
 
 
 def _siblings(node: Node) -> list[Node]:

@@ -127,13 +127,23 @@ def _rivals(call: GraphCall, choice: Choice) -> tuple[Callable[[], Any], Callabl
 
     @torch.no_grad()
     def plain() -> Any:
-        return call.plain(*call.args)
+        return _without_writes(call, call.plain)
 
     @torch.no_grad()
     def ours() -> Any:
-        return program(call.args)
+        return _without_writes(call, lambda *args: program(args))
 
     return plain, ours
+
+
+def _without_writes(call: GraphCall, run: Callable[..., Any]) -> Any:
+    """It runs on copies of the inputs that it writes to, and those then count as results."""
+    args, written = list(call.args), call.graph.written
+    for at in written:
+        args[at] = torch.empty_strided(
+            args[at].shape, args[at].stride(), dtype=args[at].dtype, device=CPU
+        ).copy_(args[at])
+    return (*run(*args), *(args[at] for at in written))
 
 
 def _checked(call: GraphCall, choice: Choice) -> str | None:
@@ -144,7 +154,7 @@ def _checked(call: GraphCall, choice: Choice) -> str | None:
         plain, ours = (run() for run in rivals)
     except DeclinedError:  # These values say nothing about the plan.
         return None
-    if (fault := _fault(call, plain, ours)) is None:
+    if (fault := _fault(call, plain, ours)) is None and not call.graph.written:
         call.made = ours
     return fault
 
@@ -186,7 +196,7 @@ def _in_float32(call: GraphCall) -> list[torch.Tensor]:
     """The results of the graph as it was captured. None, if one of its operators needs 16 bits."""
     try:
         with torch.no_grad(), in_float32():
-            return tensors_in(call.plain(*call.args))
+            return tensors_in(_without_writes(call, call.plain))
     except own(Exception) as error:
         if is_out_of_memory(error):
             raise

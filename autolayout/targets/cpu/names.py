@@ -17,6 +17,7 @@ from autolayout.targets.cpu.routines import (
     chain,
     copy,
     depthwise,
+    few_queries,
     group_norm,
     in_place,
     integers,
@@ -26,6 +27,7 @@ from autolayout.targets.cpu.routines import (
     panels,
     pool,
     recurrence,
+    rotary,
     softmax,
     winograd,
 )
@@ -36,8 +38,10 @@ Name = tuple[str, int, int, str, str]
 
 # Each plan has these without naming them, since an earlier release's plan may need them too.
 _UNNAMED = group_norm.SOURCE, integers.SOURCE, lookup.SOURCE, softmax.SOURCE
+_WITH_ATTENTION = few_queries, norm, rotary  # Likewise, each plan that has that.
 _PLAIN = {
-    x.SOURCE.name: x.SOURCE for x in (bilinear, chain, copy, depthwise, norm, pool, recurrence)
+    x.SOURCE.name: x.SOURCE
+    for x in (bilinear, chain, copy, depthwise, pool, recurrence, *_WITH_ATTENTION)
 }
 _TILED = {x.name: x for x in (attention.SOURCE, panels.SOURCE, winograd.SOURCE, winograd.WEIGHTS)}
 _IN_PAIRS = in_place.SOURCE.name, panels.SOURCE.name  # If their size is 2.
@@ -67,6 +71,8 @@ def kernels_of(names: Iterable[Name], is_foreign: bool = False) -> frozenset[Ker
         for half in filter(None, (widens, narrows)):
             copies |= {(half, half), (half, dtype), (dtype, half)}
         size *= source not in _IN_PAIRS or pairs.suit(torch.bfloat16)
+        if source == attention.SOURCE.name:
+            found |= {routine(x.SOURCE, dtype) for x in _WITH_ATTENTION}
         if source in _PLAIN:
             kernels = [routine(_PLAIN[source], dtype)] * (source != copy.SOURCE.name)
         elif source == in_place.SOURCE.name:

@@ -18,7 +18,15 @@ from autolayout.layers.lowering import Lowering, kernel
 from autolayout.layers.recurrence import Recurrence
 from autolayout.layers.resampling import Bilinear, Pool
 from autolayout.layers.steps.builder import Step
-from autolayout.layers.transformers import Attention, GroupNorm, Lookup, Norm, Softmax
+from autolayout.layers.transformers import (
+    Attention,
+    GroupNorm,
+    Lookup,
+    Norm,
+    Rotary,
+    Scatter,
+    Softmax,
+)
 from autolayout.program.costs import Rates
 from autolayout.program.operations import Kernel, Launch, Pieces, Row
 from autolayout.program.program import Program
@@ -36,6 +44,7 @@ from autolayout.targets.cpu.routines import (
     chain,
     copy,
     depthwise,
+    few_queries,
     group_norm,
     in_place,
     integers,
@@ -44,6 +53,7 @@ from autolayout.targets.cpu.routines import (
     panels,
     pool,
     recurrence,
+    rotary,
     softmax,
     winograd,
 )
@@ -93,12 +103,17 @@ class Cpu(Target):
         },
         WeightGradient: {"winograd": kernel(winograd.suits_gradient, winograd.emit_gradient)},
         Across: {"across": kernel(across.suits, across.emit)},
-        Attention: {"attention": kernel(attention.suits, attention.emit)},
+        Attention: {
+            "few_queries": kernel(few_queries.suits, few_queries.emit),
+            "attention": kernel(attention.suits, attention.emit),
+        },
         Bilinear: {"bilinear": kernel(bilinear.suits, bilinear.emit)},
         Chain: {"chain": kernel(lambda layer: True, chain.emit)},
         GroupNorm: {"group_norm": kernel(group_norm.suits, group_norm.emit)},
         Integers: {"integers": kernel(integers.suits, integers.emit)},
         Lookup: {"lookup": kernel(lookup.suits, lookup.emit)},
+        Rotary: {"rotary": kernel(lambda layer: True, rotary.emit)},
+        Scatter: {"scatter": kernel(lookup.suits_scatter, lookup.emit_scatter)},
         Softmax: {"softmax": kernel(softmax.suits, softmax.emit)},
         Norm: {"norm": kernel(norm.suits, norm.emit)},
         Pool: {"pool": kernel(pool.suits, pool.emit)},

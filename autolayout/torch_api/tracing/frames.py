@@ -21,6 +21,7 @@ from autolayout.torch_api.tracing.generators import without_rewinding
 from autolayout.torch_api.tracing.guards import guard_value, more_guards
 from autolayout.torch_api.tracing.handlers import may_catch
 from autolayout.torch_api.tracing.hooks import Place, before, break_graph, with_hooks
+from autolayout.torch_api.tracing.open_sizes import Opening, open_sizes
 
 with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off.
     from torch._dynamo import config, convert_frame, output_graph, symbolic_convert
@@ -31,7 +32,6 @@ with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off
     from torch._prims_common import suggest_memory_format
     from torch.fx import _symbolic_trace
     from torch.fx.experimental import _config as shape_config
-    from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 T = TypeVar("T")
 Convert = Callable[[], Any]  # Traces a frame. Dynamo runs what it returns.
@@ -48,6 +48,7 @@ class Listener(Protocol):
     """What is told of a trace, and asked. An error that it raises ends the trace."""
 
     replaced: Collection[Any]  # Functions of torch that it may have a stand-in for.
+    opens_counters: bool  # An integer of a module is left open once it has changed.
 
     def step(self, operators: int) -> None:
         """An instruction is about to be traced, and the graph has so many operators."""
@@ -61,8 +62,8 @@ class Listener(Protocol):
     def meet(self, value: Any, is_guarded: bool) -> None:
         """The trace has read this value."""
 
-    def open_dims(self, tensor: Any) -> range:
-        """The sizes of a tensor that are left open, unless the code fixes them."""
+    def opening(self, tensor: Any, is_weight: bool) -> Opening:
+        """What is left open of a tensor, unless the code fixes it."""
 
     def is_compiling(self, callers: list[Caller]) -> bool:
         """The answer for code that asks whether it is compiled. The innermost caller is first."""
@@ -161,14 +162,17 @@ def traced(
 ) -> T:
     """Trace a frame. With `any_size`, sizes that are equal now are not taken to be so always."""
     shapes = {"use_duck_shape": False} if any_size else {}
+    own = {"allow_rnn": bool(listener.replaced)}
+    own |= {"allow_unspec_int_on_nn_module": True} if listener.opens_counters else {}
     with (
         tracing_lock(),
-        config.patch(compiler_settings.DYNAMO | {"allow_rnn": bool(listener.replaced)}),
+        config.patch(compiler_settings.DYNAMO | own),
         shape_config.patch(shapes),  # type: ignore[attr-defined]
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
-        return with_hooks([*hooks, _sizes(listener), _lookups(), _convolutions(), *more], convert)
+        hooks += *open_sizes(listener.opening), _lookups(), _convolutions()
+        return with_hooks([*hooks, *more], convert)
 
 
 def _reports(listener: Listener) -> Iterator[Place]:
@@ -191,20 +195,6 @@ def _reports(listener: Listener) -> Iterator[Place]:
     yield before(builder.VariableBuilder, "__call__", read)
     yield before(misc.PythonModuleVariable, "__init__", lambda _, x, **__: listener.meet(x, True))
     yield before(builder.SourcelessBuilder, "create", lambda _, x: listener.meet(x, False))
-
-
-def _sizes(listener: Listener) -> Place:
-    """A mark on the tensor would do the same, but Dynamo would then guard that it is there."""
-    usual = builder._automatic_dynamic
-
-    def context_of(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        context: Any = usual(tensor, *args, **kwargs)
-        for dim in listener.open_dims(tensor):
-            if context.dynamic_sizes[dim] is DimDynamic.STATIC:
-                context.dynamic_sizes[dim] = DimDynamic.DYNAMIC
-        return context
-
-    return builder, "_automatic_dynamic", context_of
 
 
 def _lookups() -> Place:

@@ -61,10 +61,12 @@ INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 
 // Calls body(thread, thread + 1, job) for each of p[1] threads, or once for several. They are torch's
 // own: p[0] is torch_parallel_for. So a kernel needs no OpenMP, and shares the cores with nobody.
+// Within a sequence, p[0] is minus the address of its crew, which starts with a function like that one.
 typedef void (*Body)(Index begin, Index end, void* job);
 INLINE void on_threads(const Index* p, Body body, void* job) {
   if (p[1] == 1) return body(0, 1, job);
-  ((int (*)(Index, Index, Index, Body, void*))p[0])(0, p[1], 1, body, job);
+  typedef int (*Pool)(Index, Index, Index, Body, void*);
+  p[0] < 0 ? (*(Pool*)-p[0])(-p[0], p[1], 1, body, job) : ((Pool)p[0])(0, p[1], 1, body, job);
 }
 
 template <class V> INLINE void add_product(V& sum, V a, V b) { sum += a * b; }

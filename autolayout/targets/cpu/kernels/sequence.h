@@ -4,11 +4,17 @@
 
 typedef long long Index;
 
+static inline const Index* parameters_of(const Index* entry) { return entry + 3 + 2 * entry[1]; }
+static inline const Index* after(const Index* entry) { return parameters_of(entry) + entry[2]; }
+
+static inline bool run_one(const Index* entry, const Index* parameters, char** bases) {
+  char* pointers[32];
+  for (Index i = 0; i < entry[1]; i++) pointers[i] = bases[entry[3 + 2 * i]] + entry[4 + 2 * i];
+  return ((bool (*)(const Index*, char**))entry[0])(parameters, pointers);
+}
+
 static inline bool run_in_turn(const Index* table, char** bases) {
-  for (; table[0]; table += 3 + 2 * table[1] + table[2]) {
-    char* pointers[32];
-    for (Index i = 0; i < table[1]; i++) pointers[i] = bases[table[3 + 2 * i]] + table[4 + 2 * i];
-    if (!((bool (*)(const Index*, char**))table[0])(table + 3 + 2 * table[1], pointers)) return false;
-  }
+  for (; table[0]; table = after(table))
+    if (!run_one(table, parameters_of(table), bases)) return false;
   return true;
 }

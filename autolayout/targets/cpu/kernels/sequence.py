@@ -22,7 +22,7 @@ class Sequencer(NamedTuple):
         return (header(__package__, f"{self.name}.h"),)
 
     def text(self, name: str) -> str:
-        return f'extern "C" bool {name}(const Index* p, char** at) {{ return run_in_turn(p, at); }}'
+        return header(__package__, "crew.h")
 
 
 class PiecesKernel(NamedTuple):

@@ -1,10 +1,7 @@
 // softmax(Q K' * scale + mask) V. A thread packs the keys and values of a head once, and then takes
 // MR queries at a time, whose scores stay in the cache. Strides are for the batch, head and row.
 
-// A mask is added, except that a FILLED one replaces the scores where it is not zero.
-enum Masking { AS_IN_SDPA, ADDED, FILLED, ADDED_IN_HALF };  // As in layers/transformers.py.
 constexpr Index PANEL = NV * W, BLOCK = 128;
-constexpr float MINUS_INFINITY = -__builtin_inff();
 
 // To [panel][feature][key] and [panel][key][feature].
 NOINLINE void pack_head(const P& p, const float* k, const float* v, float* keys, float* values) {
@@ -37,8 +34,7 @@ NOINLINE void multiply(const float* const* rows, const float* panel, Index depth
 }
 
 // Turns the scores of some rows into weights, and gives what normalises each row. A row sees its first `seen`
-// scores, and the next one `more` more. The rest up to `count` become zeros. A row of minus infinities
-// gives zeros in SDPA, and else NaNs.
+// scores, and the next one `more` more. The rest up to `count` become zeros.
 NOINLINE void soften(const P& p, float* scores, Index step, const float* mask, Index rows, Index seen, Index more, Index count, float* scales) {
   const Index masking = p.masking;
   float tops[MR];
@@ -48,11 +44,7 @@ NOINLINE void soften(const P& p, float* scores, Index step, const float* mask, I
     V top = all(MINUS_INFINITY);
     for (Index i = 0; i < count; i += W) {
       V score = L::load(row + i);
-      if (mask) {
-        const V given = load_first(mask + r * p.mask[2] + i, count - i);
-        const V sum = masking == ADDED_IN_HALF ? in_half_range(score + given) : score + given;
-        score = masking != FILLED ? sum : given != 0.f ? given : score;
-      }
+      if (mask) score = masked(masking, score, load_first(mask + r * p.mask[2] + i, count - i));
       if (i + W > own) score = first_or(score, own - i, MINUS_INFINITY);
       top = larger(score, top), L::store(row + i, score);
     }
@@ -70,7 +62,7 @@ NOINLINE void soften(const P& p, float* scores, Index step, const float* mask, I
       }
       total += L::total(sums);
     }
-    scales[r] = total == 0 && masking == AS_IN_SDPA ? 0 : 1 / float(total);
+    scales[r] = inverse_of(masking, total);
   }
 }
 

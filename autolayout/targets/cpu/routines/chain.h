@@ -2,7 +2,7 @@
 // The steps are data, so one kernel serves all chains. The result is dense, with sizes[3] innermost.
 // A step reads two registers: the inputs come first, and then the results of the steps.
 
-enum Step { NUMBER = 16, ADD, SUBTRACT, MULTIPLY, DIVIDE, EXP, TANH, ABS, HALF_RANGE };  // As in chain.py.
+enum Step { NUMBER = 16, ADD, SUBTRACT, MULTIPLY, DIVIDE, EXP, TANH, ABS, SIN, COS, HALF_RANGE };  // As in chain.py.
 constexpr Index INPUTS = 6, STEPS = 24, BLOCK = 256, TASK = 16 * BLOCK;
 
 // Copies `count` elements of an input, from the result's position `first` on. It may write W more.
@@ -21,6 +21,19 @@ NOINLINE void gather(const P& p, const Index* strides, const float* x, Index fir
   }
 }
 
+// sin(x + quarters * pi / 2), in doubles. The three parts of pi / 2 take the whole turns off exactly, up to LARGEST_ANGLE.
+constexpr float LARGEST_ANGLE = 1e9f;
+NOINLINE V wave(V given, int quarters) {
+  typedef LongSum::Doubles Doubles;
+  const Doubles x = __builtin_convertvector(given, Doubles), n = (x * 0.6366197723675814 + 0x1.8p52) - 0x1.8p52;
+  const Doubles r = ((x - n * 0x1.921fbp0) - n * 0x1.5110bp-22) - n * 0x1.18469898cc517p-44, s = r * r;
+  const Doubles sine = r * (1 + s * (-1. / 6 + s * (1. / 120 + s * (-1. / 5040 + s * (1. / 362880)))));
+  const Doubles cosine = 1 + s * (-0.5 + s * (1. / 24 + s * (-1. / 720 + s * (1. / 40320 - s * (1. / 3628800)))));
+  const Integers turns = __builtin_convertvector(n, Integers) + quarters;
+  const V value = (turns & 1) != 0 ? __builtin_convertvector(cosine, V) : __builtin_convertvector(sine, V);
+  return (turns & 2) != 0 ? -value : value;
+}
+
 // False if the routine must decline.
 NOINLINE bool take_step(Index kind, float low, float high, const float* a, const float* b, float* to) {
 #define EACH(formula) \
@@ -37,6 +50,11 @@ NOINLINE bool take_step(Index kind, float low, float high, const float* a, const
     case EXP: EACH(exponential(0.5f * x) * exponential(0.5f * x));  // For the ends of the range.
     case TANH: EACH(hyperbolic_tangent(x));
     case ABS: EACH(magnitude(x));
+    case SIN:
+    case COS:
+      for (Index i = 0; i < BLOCK; i += W)
+        if (is_any_less(all(LARGEST_ANGLE), magnitude(L::load(a + i)))) return false;
+      EACH(wave(x, kind == COS));
     case HALF_RANGE: EACH(in_half_range(x));
     case CLAMP: EACH(clamp(x, all(low), all(high)));
     default: return activate(kind, low, a, to, BLOCK);

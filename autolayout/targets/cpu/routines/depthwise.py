@@ -44,9 +44,7 @@ def emit(builder: Builder, layer: Layer) -> Window:
         taps = math.prod(part.weight.shape[3:])
         weights = builder.derived(part.weight, "depthwise", _pack) if taps else None
         threads = threads_for(math.prod(part.out.shape) * (taps + 4) / kernel.width)
-        parameters = _Parameters(
-            geometry(layer, part), finish(layer.activation), layer.groups, _BLOCK_PIXELS
-        )
+        parameters = _Parameters(geometry(layer, part), finish(layer), layer.groups, _BLOCK_PIXELS)
         launch(
             builder,
             kernel,

@@ -9,7 +9,6 @@ from autolayout.layers.convolution import (
     ACTIVATIONS,
     CHANNELS_LAST,
     IDENTITY,
-    Activation,
     Layer,
     Part,
 )
@@ -33,6 +32,7 @@ class Geometry(NamedTuple):
 class Finish(NamedTuple):
     activation: int
     clamps: int
+    is_gated: int
     low: float
     high: float
 
@@ -45,9 +45,10 @@ def geometry(layer: Layer, part: Part) -> Geometry:
     return Geometry(*sizes, *steps, *strides)
 
 
-def finish(activation: Activation) -> Finish:
+def finish(layer: Layer) -> Finish:
+    activation = layer.activation
     clamps = activation.name == "clamp" and activation != IDENTITY
-    return Finish(ACTIVATIONS.index(activation.name), clamps, activation.low, activation.high)
+    return Finish(ACTIVATIONS.index(activation.name), clamps, layer.is_gated, *activation[1:])
 
 
 def _of_pixels(numbers: tuple[int, ...]) -> Any:

@@ -142,7 +142,7 @@ def launch_of(
     absent = [0] * (_WEIGHTS - len(weights))
     steps = [x.strides[not by_terms] for x in weights]
     each: Any = by_terms, terms, (*columns, *absent), (*steps, *absent), step
-    values = _Parameters(shape, finish(layer.activation), blocks, *each)
+    values = _Parameters(shape, finish(layer), blocks, *each)
     others = *layer.affine, layer.residual, layer.out, scratch(threads * step)
     windows = layer.x, *weights, *[None] * len(absent), *others
     return Launch(windows, kernel, _Timed(threads, values))

@@ -25,7 +25,7 @@ template <class Term> INLINE V means_of(const P& p, const float* x, Index rows, 
   return total.rounded();
 }
 
-static bool run(const P& p, const float* all_x, const float* weight, const float* bias, float* all_out) {
+static bool run(const P& p, const float* all_x, const From* weight, const From* bias, float* all_out) {
   const Index count = p.columns, most_rows = least(W, p.block_rows);
   bool is_usual = true;
   share(p, blocks(p.rows, p.block_rows), [&](Index, Index task, Index&) {

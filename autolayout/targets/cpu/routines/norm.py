@@ -35,11 +35,14 @@ def emit(builder: Builder, layer: Norm) -> Window:
     rows = math.prod(shape) // columns
     x = builder.reshaped(layer.x, (rows, columns))
     x = builder.widened(x) if x.strides[1] == 1 else builder.laid_out(x, (0, 1), torch.float32)
+    dtypes = {each.dtype for each in (layer.weight, layer.bias) if each}
+    stored = layer.dtype if dtypes == {layer.dtype} else x.dtype
     vectors = [
-        each and builder.laid_out(builder.reshaped(each, (columns,)), (0,), x.dtype)
+        each and builder.laid_out(builder.reshaped(each, (columns,)), (0,), stored)
         for each in (layer.weight, layer.bias)
     ]
-    out, kernel = builder.new(shape, x.dtype), routine(SOURCE, x.dtype).within(layer.dtype)
+    out = builder.new(shape, x.dtype)
+    kernel = routine(SOURCE, x.dtype).within(layer.dtype).reading(stored)
     block = min(-(-_TASK_FLOATS // columns), 4 * kernel.width)
     parameters = _Parameters(rows, columns, x.strides[0], block, layer.centres, layer.eps)
     launch(builder, kernel, threads_for(rows * (columns + 32)), parameters, x, *vectors, out)

@@ -124,9 +124,7 @@ def _launch(builder: Builder, layer: Layer, part: Part, joins_taps: bool, size: 
     zeros = groups * channels
     step = padded(2 * (2 + taps) * block_rows + zeros + kernel.width, 16)
     blocks = block_rows, block_taps, block_channels, task_panels
-    parameters = _Parameters(
-        shape, finish(layer.activation), groups, columns, channels, *blocks, zeros, step
-    )
+    parameters = _Parameters(shape, finish(layer), groups, columns, channels, *blocks, zeros, step)
     scratch = builder.new((threads * step,), kernel.dtype)
     pointers = layer.x, weights, *layer.affine, part.residual, part.out, scratch
     launch(builder, kernel, threads, parameters, *pointers)

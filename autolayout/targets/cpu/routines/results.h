@@ -5,13 +5,13 @@ struct Results {
   float* const* out;  // A pointer to each row.
   const float* const* residual;
   Affine affine;
-  bool clamps;
+  bool is_gated, clamps;
   float low, high;
 };
 
 // For a table that `point_to_rows` has filled.
 INLINE Results results_in(const P& p, const float* const* table, bool has_residual, Affine affine) {
-  return {(float* const*)table, has_residual ? table + p.block_rows : 0, affine, bool(p.clamps), float(p.low), float(p.high)};
+  return {(float* const*)table, has_residual ? table + p.block_rows : 0, affine, bool(p.is_gated), bool(p.clamps), float(p.low), float(p.high)};
 }
 
 // Asks early for the cache line of some rows that holds a column.
@@ -38,7 +38,8 @@ template <int R, int N> INLINE void finish_tile(V (&sum)[R][N], const Results& t
   if (bias) EACH_SUM sum[i][j] += L::load(bias + column + j * W);
   EACH_SUM sum[i][j] = in_range(sum[i][j]);
   if (scale) EACH_SUM sum[i][j] = in_range(sum[i][j] * L::load(scale + column + j * W) + L::load(shift + column + j * W));
-  if (to.residual) EACH_SUM sum[i][j] = in_range(sum[i][j] + L::load(to.residual[row + i] + column + j * W));
+  if (to.is_gated) EACH_SUM sum[i][j] = in_range(sum[i][j] * L::load(to.residual[row + i] + column + j * W));
+  else if (to.residual) EACH_SUM sum[i][j] = in_range(sum[i][j] + L::load(to.residual[row + i] + column + j * W));
   if (to.clamps) EACH_SUM sum[i][j] = clamp(sum[i][j], all(to.low), all(to.high));
 }
 
@@ -50,7 +51,10 @@ NOINLINE void finish_rows(const V* sums, const Results& to, Index row, Index row
   float* const* out = to.out;
   for (Index i = row; i < row + rows; i++) {
     V v = adjusted(*sums++);
-    if (residual) v = in_range(v + load_first(residual[i] + column, count));
+    if (residual) {
+      const V other = load_first(residual[i] + column, count);
+      v = in_range(to.is_gated ? v * other : v + other);
+    }
     store_first(out[i] + column, clamp(v, low, high), count);
   }
 }

@@ -155,7 +155,7 @@ def emit(builder: Builder, layer: Layer, size: int) -> Window:
         step,
     )
     parameters = _Parameters(
-        shape, finish(layer.activation), columns, channels, *along_planes, strides, *blocks
+        shape, finish(layer), columns, channels, *along_planes, strides, *blocks
     )
     pointers = (
         layer.x,

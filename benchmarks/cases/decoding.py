@@ -1,0 +1,56 @@
+"""Uses of `generate`. Each seed gives a prompt of another length."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def prompt(batch, length, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(100, 20000, (batch, length + 3 * seed), generator=generator)
+
+
+def _texts(batch=1, length=24, **options):
+    def request(seed):
+        ids = prompt(batch, length, seed)
+        mask = torch.ones_like(ids)
+        return ids, {"attention_mask": mask, "do_sample": False, "pad_token_id": 0, **options}
+
+    return request
+
+
+def _speech(seed):
+    features = 0.3 * torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(seed))
+    return features, {"language": "en", "force_unique_generate_call": True}
+
+
+class Case(NamedTuple):
+    kind: str  # Of transformers' classes `AutoModelFor...`.
+    name: str
+    request: Callable[[int], tuple]
+    tokens: int = 48
+    dtype: torch.dtype | str = "auto"
+
+    def model(self):
+        import transformers
+
+        kind = getattr(transformers, f"AutoModelFor{self.kind}")
+        return kind.from_pretrained(self.name, dtype=self.dtype).eval()
+
+    def run(self, model, seed, **changes):
+        given, options = self.request(seed)
+        lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), self.tokens)
+        return model.generate(given, **lengths | options | changes)
+
+
+CASES = {
+    "chat_as_loaded": Case("CausalLM", SMOL, _texts()),  # In bfloat16.
+    "chat_in_float32": Case("CausalLM", SMOL, _texts(), dtype=torch.float32),
+    "chat_about_a_long_text": Case("CausalLM", SMOL, _texts(length=384), 16),
+    "completions_in_a_batch": Case("CausalLM", "distilbert/distilgpt2", _texts(batch=8)),
+    "instructions_with_beams": Case("Seq2SeqLM", "google/flan-t5-small", _texts(num_beams=4)),
+    "transcription": Case("SpeechSeq2Seq", "openai/whisper-tiny", _speech),
+}
