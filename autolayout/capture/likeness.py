@@ -34,6 +34,7 @@ Address = tuple[str, ...]  # The name of a module, and then of attributes.
 _PRINTED = (
     *(bool, int, float, complex, str, bytes, type(None), type(...), type(NotImplemented), range),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
+    *(torch.finfo, torch.iinfo),
 )
 _OF_CLASSES = (
     *(MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType),
@@ -49,6 +50,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     type(functools.cache(len)): ("__wrapped__",),
     slice: ("start", "stop", "step"),
 }
+# The library `kernels` uses the `id` of such an object only as a key of a table within one call.
+_KNOWN_BY_ID = ":_create_func_module.<locals>.Func"
 _VAGUE = "\0"  # It marks an object of which only the class is told. No `repr` has it.
 
 
@@ -87,6 +90,8 @@ def described(value: Any) -> str:
         return f"{_name(kind)} {value.name}"
     if is_registered_operator(value):
         return f"{_name(kind)} {value}"
+    if _name(kind).endswith(_KNOWN_BY_ID):
+        return _name(kind)
     is_bare = all(x is object or x.__weakrefoffset__ for x in bases_of(kind))
     is_sentinel = is_bare and kind.__basicsize__ <= _Bare.__basicsize__ and not slots_of(value)
     return _name(kind) + _VAGUE * (not is_sentinel or bool(attributes_of(value)))

@@ -12,7 +12,7 @@ from typing import Any
 
 from autolayout.capture.guard_list import Fits, GuardList
 from autolayout.capture.likeness import address_of, at_address
-from autolayout.errors import ClosedError, PlanMissError
+from autolayout.errors import ClosedError, PlanMissError, summary, warn_once
 from autolayout.settings import current
 from autolayout.support.interrupts import own
 from autolayout.targets.shelf import Shelf
@@ -122,18 +122,21 @@ class Linked:
         except own(Exception) as error:
             if made or isinstance(error, PlanMissError | ClosedError) or not self.graph.is_pure:
                 raise
+            cause = summary(error)
         except BaseException:
             if made:
                 frame(*args, **kwargs)
             raise
-        return self.captured(*args, **kwargs)
+        result = self.captured(*args, **kwargs)
+        warn_once(("step", cause), f"a step ran as it is, since its graph failed ({cause})")
+        return result
 
 
 class Wholes:
     """Those of one function, the last one used first."""
 
     def __init__(self, function: Function, shelf: Shelf, is_step: bool) -> None:
-        self.function, self._shelf, self._is_step = function, shelf, is_step
+        self.function, self._shelf, self.is_step = function, shelf, is_step
         self.linked: list[Linked] = []
         self._unlinked: list[Whole] = []
         self._lock = threading.RLock()
@@ -161,7 +164,7 @@ class Wholes:
                 self._unlinked = [x for x in self._unlinked if x is not whole]
                 whole.frame.find_variables()
                 whole.graph.keep_on(self._shelf.below(whole.name))
-                yield self._put_first(Linked(whole, self.function, fits, self._is_step))
+                yield self._put_first(Linked(whole, self.function, fits, self.is_step))
 
     def _saved(self) -> Iterator[Whole]:
         yield from self._unlinked
@@ -177,7 +180,7 @@ class Wholes:
 
     def add(self, whole: Whole, fits: Fits, why_unsaved: str | None) -> str | None:
         """One that was just made. It is saved, or else this returns the reason."""
-        linked = Linked(whole, self.function, fits, self._is_step)
+        linked = Linked(whole, self.function, fits, self.is_step)
         if current().stores and not (why_unsaved := why_unsaved or self._shelf.put(whole)):
             whole.graph.keep_on(self._shelf.below(whole.name))
         linked.why_unsaved = why_unsaved

@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autolayout.functions.wrapper import is_inside_dispatch
 from autolayout.torch_api.modules import HOOK_TABLES, SUBMODULES, submodules_in
 
-_LEAST_SHARE = 0.2  # Of a module's weights. A smaller part is left to the tuned operators.
+_LEAST_SHARE = 0.1  # Of a module's weights. A smaller part is left to the tuned operators.
 
 # By a dispatched module and the `id` of a submodule: a weak reference to that, and any twin.
 _parts: Any = WeakIdKeyDictionary()
@@ -70,7 +70,9 @@ def _on_view(base: Any, name: str, method: FunctionType, twins: Twins) -> Any:
             return (member.__get__(self, base) if is_bound else member)(*args, **kwargs)
         if is_compiling() or isinstance(self, _View) or is_inside_dispatch(sys._getframe()):
             return method(self, *args, **kwargs)
-        return _original(method(view_of(self, twins), *args, **kwargs), twins)
+        result = method(view_of(self, twins), *args, **kwargs)
+        # Only a view hands out the twin of a part, so such a caller may get further twins.
+        return _original(result, twins) if twins.plain(self) is self else _behind(result)
 
     return reaching
 

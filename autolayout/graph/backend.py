@@ -25,6 +25,7 @@ from autolayout.graph.reading.reader import Reader
 from autolayout.graph.runtime.binder import Binder, Binders
 from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.graph.runtime.emission import sizes_of
+from autolayout.graph.sizes import Form, Open
 from autolayout.operators.interception import covered
 from autolayout.settings import Settings, current
 from autolayout.support.tables import BindingTable
@@ -57,8 +58,8 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
     return run
 
 
-def dispatched_backend(module: fx.GraphModule, examples: list[Any]) -> "Captured":
-    return Captured(module, examples, is_dispatched=True)
+def dispatched_backend(module: fx.GraphModule, examples: list[Any], is_step: bool) -> "Captured":
+    return Captured(module, examples, True, is_step)
 
 
 @dataclass(eq=False)
@@ -80,7 +81,11 @@ class Captured:
     """One graph. Under a cover, calling this takes its place."""
 
     def __init__(
-        self, module: fx.GraphModule, examples: list[Any], is_dispatched: bool = False
+        self,
+        module: fx.GraphModule,
+        examples: list[Any],
+        is_dispatched: bool = False,
+        is_step: bool = False,
     ) -> None:
         """Only `dispatch` checks and times a graph with gradients, and guards its inputs."""
         self.plain = Plain(module)
@@ -105,12 +110,14 @@ class Captured:
         except UnsupportedError as error:
             self.reason = str(error)
             return
+        graph.is_step = is_step
         fuse(graph)
         self.graph, self._source = graph, hash_of(graph)
         self.has_work = graph.has_work()
         inputs = [node for node in graph.nodes if type(node.op) is nodes.Input]
         inputs = [x for x in inputs if x.op.position < len(examples)]
         self._varying = {x.op.position: x.form for x in inputs if x.form and not x.constant}
+        self._in_spec = _deciding(graph, self._varying) if is_step else list(self._varying)
         copied = [x.inputs[1] for x in graph.layers()] + [
             x for x in graph.nodes if type(x.op) is nodes.Folded
         ]
@@ -186,7 +193,7 @@ class Captured:
 
     def layouts(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """All that a spec says of the sizes and strides of the inputs that are no weights."""
-        given = [args[at] for at in self._varying]
+        given = [args[at] for at in self._in_spec]
         return tuple([known_layout_in_spec(x.shape, x.stride()) for x in given])
 
     def steady(self, args: Sequence[Any], policy: Policy) -> frozenset[int]:
@@ -219,7 +226,15 @@ class Captured:
                 return bucket, bucket.program(args), None
         if settings.mode == "lazy":  # Whoever has paid for a capture wants its gain.
             settings = replace(settings, mode="tune")
-        given = self._source, self.restricted or self.plain, args, steady, cover, settings
+        given = (
+            self._source,
+            self.restricted or self.plain,
+            args,
+            self._in_spec,
+            steady,
+            cover,
+            settings,
+        )
         call = GraphCall(self._binders, *given, _search)
         try:
             found = resolve(call, settings)
@@ -230,6 +245,16 @@ class Captured:
         binder, uses = call.binder_of(found.decision.choice), (found.uses or math.inf) - 1
         bucket = self._buckets.remember(key, Bucket(found, binder, steady, policy, uses))
         return bucket, found.bound, call.made
+
+
+def _deciding(graph: Graph, forms: dict[int, Form]) -> list[int]:
+    """The inputs whose sizes are all those of some layer too. A cache's length needs no plans."""
+
+    def symbols(shape: tuple[Any, ...]) -> set[str]:
+        return {name for size in shape if type(size) is Open for name in size.symbols}
+
+    known = set().union(*(symbols(x.shape) for x in graph.layers()))
+    return [at for at, form in forms.items() if symbols((*form.shape, *form.strides)) <= known]
 
 
 def _search(call: GraphCall, nearby: Nearby) -> Decision:

@@ -17,10 +17,10 @@ from autolayout.engine.spec.tensors import tensor_fields
 from autolayout.errors import UnfitPlanError, UnknownNameError
 from autolayout.graph import nodes
 from autolayout.graph.nodes import Graph, Node
-from autolayout.graph.plain import Plain
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe, kernels_of
 from autolayout.graph.runtime.binder import Binder, Binders
 from autolayout.graph.runtime.bound import BoundGraph
+from autolayout.graph.sizes import Open
 from autolayout.hardware.devices import CPU
 from autolayout.layers.chain import WAVES
 from autolayout.layers.convolution import Layer
@@ -35,6 +35,8 @@ def hash_of(graph: Graph) -> str:
     layers = [(x.op, x.inputs[1].form.shape, _absent(x)) for x in graph.layers()]
     kinds = set(map(_kind_of, graph.nodes))
     others = sorted(x.__name__ for x in (*SOURCES, *nodes.ATTENTIONS) if x in kinds)
+    if graph.is_step:  # A single token must not take the choices for a prompt.
+        others += [str([type(size) is Open for size in x.shape]) for x in graph.layers()]
     dtypes = [(x.op.dtype, x.inputs[1].dtype) for x in graph.layers()]
     is_float32 = all(pair == (torch.float32, torch.float32) for pair in dtypes)
     return digest(repr((layers, others) if is_float32 else (layers, others, dtypes)))
@@ -63,8 +65,9 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
         self,
         binders: Binders,
         source: str,
-        plain: Plain,
+        plain: Callable[..., Any],
         args: Sequence[Any],
+        in_spec: Sequence[int],
         steady: frozenset[int],
         cover: Cover,
         settings: Settings,
@@ -79,12 +82,10 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
         self.may_compile = settings.effort != "quick"
         self.policy = Policy.of(settings, cover.room)
         self.allowed = self.policy.limit
-        given = [x for x in graph.nodes if type(x.op) is nodes.Input and x.constant is None]
-        given = [x for x in given if x.op.position < plain.count]
         fields = [
             field
-            for at, node in enumerate(given)
-            for field in tensor_fields(f"input{at}", args[node.op.position], False)[:-1]
+            for number, at in enumerate(in_spec)
+            for field in tensor_fields(f"input{number}", args[at], False)[:-1]
         ]
         fields += *context_fields(CPU)[1:], *convolution_fields(CPU)
         name = f"graph {source[:8]}"

@@ -305,6 +305,7 @@ class Graph:
     grad_after: bool | None = None  # How it leaves the grad mode, if it sets that.
     rounded: set[Node] = field(default_factory=set)  # Values that must be held in their 16 bits.
     written: tuple[int, ...] = ()  # The positions of the arguments that it writes to.
+    is_step: bool = False  # Its call keeps state.
     growth: Growth | None = None  # It makes the arguments beyond those of the capture.
 
     def layers(self) -> list[Node]:

@@ -12,7 +12,7 @@ from autolayout.support.lazy import lazy
 
 class Plain:
     def __init__(self, module: fx.GraphModule) -> None:
-        self._module, self.count = module, len(module.graph.find_nodes(op="placeholder"))
+        self._module, self._count = module, len(module.graph.find_nodes(op="placeholder"))
         vars(self)["function"] = module.forward
 
     @lazy
@@ -25,7 +25,7 @@ class Plain:
 
     def __call__(self, *args: Any) -> Any:
         """Further arguments are those of `growth`."""
-        return self.function(*args[: self.count])
+        return self.function(*args[: self._count])
 
     def __getstate__(self) -> Any:
         """The targets are there for the pickler to refuse those that it does not know."""
@@ -38,9 +38,9 @@ class Plain:
         return (
             code.src,
             variables,
-            self.count,
+            self._count,
             [getattr(x, "as_call", None) or named(x) for x in called],
         )
 
     def __setstate__(self, state: Any) -> None:
-        self._saved, self.count = state[:2], state[2]
+        self._saved, self._count = state[:2], state[2]

@@ -88,9 +88,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is CodeType:
-            classes = {at: x for at, x in enumerate(value.co_consts) if type(x) is type}
-            rest = tuple([None if at in classes else x for at, x in enumerate(value.co_consts)])
-            return _code, (marshal.dumps(value.replace(co_consts=rest)), classes)
+            return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         if issubclass(kind, ModuleType):
             return importlib.import_module, (value.__name__,)
         if issubclass(kind, torch.Tensor):
@@ -105,10 +103,9 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _code(data: bytes, classes: dict[int, type]) -> CodeType:
-    """Dynamo's code may have classes among its constants, which `marshal` does not take."""
-    code = marshal.loads(data)
-    return code.replace(co_consts=tuple(classes.get(*x) for x in enumerate(code.co_consts)))
+def _code(data: bytes, constants: tuple[Any, ...]) -> CodeType:
+    """Dynamo's code may have constants that `marshal` does not take, such as classes or devices."""
+    return marshal.loads(data).replace(co_consts=constants)
 
 
 def _is_known(name: str) -> bool:

@@ -1,5 +1,6 @@
 """A function's captures as they run: a whole one if that fits, and else those under Dynamo."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -49,7 +50,8 @@ class Captures:
         from autolayout.capture.capture import Capture
         from autolayout.graph.backend import dispatched_backend
 
-        return Capture(self._wholes.function, dispatched_backend, wholes=self._wholes)
+        backend = functools.partial(dispatched_backend, is_step=self._wholes.is_step)
+        return Capture(self._wholes.function, backend, wholes=self._wholes)
 
     def call(
         self, spec: Hashable, args: Args, kwargs: Keywords, after: Callable[["Linked", Args], None]

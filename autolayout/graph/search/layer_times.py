@@ -16,6 +16,7 @@ from autolayout.graph.call import GraphCall
 from autolayout.graph.nodes import Node, Siblings
 from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, LayerChoice
 from autolayout.graph.runtime.emission import sizes_of
+from autolayout.graph.sizes import Open
 from autolayout.hardware.devices import CPU, backend_for
 from autolayout.layers.convolution import IDENTITY, IN_16_BITS, Layer
 from autolayout.operators.call import OperatorCall
@@ -32,6 +33,7 @@ from autolayout.torch_api.cover import cover_of
 _PYTHON_SECONDS = 4e-5  # For leaving a run of kernels, with cold caches.
 METHODS = HOST.lowerings[Layer]
 _SHORT = 1 << 19  # Multiplications. A layer with fewer is not worth a race.
+_PROMPT_ROWS = 64  # One plan serves all prompts, and the long ones take the time.
 
 Time = tuple[str, int, float]  # A method, its size, and the seconds.
 
@@ -170,7 +172,9 @@ class LayerTimes:
         kernel = _noise(weight.shape, self.captured_order(_stored(weight)), dtype)
         added = None if bias is None else _noise(bias.shape, (0,), dtype)
         if settings is None:
-            rows = _noise((math.prod(shape[:-1]), shape[-1]), (0, 1), dtype)
+            is_prompt = self._call.graph.is_step and len(shape) == 3 and type(x.shape[1]) is Open
+            count = max(math.prod(shape[:-1]), _PROMPT_ROWS * is_prompt)
+            rows = _noise((count, shape[-1]), (0, 1), dtype)
             return ("mm", [rows, kernel.T]) if added is None else ("addmm", [added, rows, kernel.T])
         order = self.captured_order(x) if as_captured else channels_last(len(shape))
         return "convolution", [

@@ -40,13 +40,16 @@ _TRANSPOSING = 2.0  # Times as long as a straight copy.
 _FROM_MEMORY = 3.0  # Likewise.
 _IN_BANDS = 0.55  # At least this remains of a time that was measured with data in memory.
 _ROUNDING = 1e-3  # In norm.
+# The search has judged a plan's precision. Another bucket's check looks for a wrong program, and a
+# run in float32 would make its request wait for as long as ten calls.
+_ADOPTED_ROUNDINGS = 8
 
 
 def decide(call: GraphCall, nearby: Nearby) -> Decision:
     guide = nearby.guide(ANY_DISTANCE)
     if guide is not None and guide.choice.strategy == NAME:
         with contextlib.suppress(UnfitPlanError):
-            if _checked(call, guide.choice) is None:
+            if _checked(call, guide.choice, _ADOPTED_ROUNDINGS) is None:
                 return replace(guide, reason="the winner", trials=()).after_neighbour()
     times = LayerTimes(call)
     with without_autocast():
@@ -146,7 +149,7 @@ def _without_writes(call: GraphCall, run: Callable[..., Any]) -> Any:
     return (*run(*args), *(args[at] for at in written))
 
 
-def _checked(call: GraphCall, choice: Choice) -> str | None:
+def _checked(call: GraphCall, choice: Choice, roundings: int = 1) -> str | None:
     """How a choice differs from the graph as it was captured. If not at all, it makes the call."""
     if call.is_trial or (rivals := _rivals(call, choice)) is None:
         return None
@@ -154,7 +157,7 @@ def _checked(call: GraphCall, choice: Choice) -> str | None:
         plain, ours = (run() for run in rivals)
     except DeclinedError:  # These values say nothing about the plan.
         return None
-    if (fault := _fault(call, plain, ours)) is None and not call.graph.written:
+    if (fault := _fault(call, plain, ours, roundings)) is None and not call.graph.written:
         call.made = ours
     return fault
 
@@ -177,9 +180,10 @@ def _raced(call: GraphCall, decision: Decision) -> Decision:
     return replace(verdict, fallback=decision.fallback).under(*decision.conditions)
 
 
-def _fault(call: GraphCall, plain: Any, ours: Any) -> str | None:
+def _fault(call: GraphCall, plain: Any, ours: Any, roundings: int = 1) -> str | None:
+    """Results that differ by more `roundings` of 16 bits are both compared with float32's."""
     halves = [x for x in HALF_DTYPES if any(node.dtype == x for node in call.graph.nodes)]
-    rounding = max([_ROUNDING, *(torch.finfo(dtype).eps for dtype in halves)])
+    rounding = max([_ROUNDING, *(roundings * torch.finfo(dtype).eps for dtype in halves)])
     exact = functools.cache(lambda: _in_float32(call) if halves else [])
     for at, (want, got) in enumerate(zip(tensors_in(plain), tensors_in(ours), strict=True)):
         is_far = (

@@ -76,7 +76,7 @@ def kernels_of(names: Iterable[Name], is_foreign: bool = False) -> frozenset[Ker
         if source in _PLAIN:
             kernels = [routine(_PLAIN[source], dtype)] * (source != copy.SOURCE.name)
         elif source == in_place.SOURCE.name:
-            kernels = [tiled(in_place.SOURCE, dtype, size=size)]
+            kernels = [tiled(in_place.SOURCE, dtype, size=each) for each in (0, size)]
         elif source in _TILED:
             every = [tile.registers * lanes(dtype) for tile in TILES[registers()[0]]]
             widths = every if is_foreign else [max(panel, 1)]

@@ -94,7 +94,12 @@ def suits(layer: Layer) -> bool:
 
 
 def variants(builder: Builder, layer: Layer) -> list[int]:
-    return [0, *[IN_16_BITS] * pairs.suit(layer.dtype)] * suits(layer)
+    return [0, *[IN_16_BITS] * (pairs.suit(layer.dtype) and _has_many_rows(layer))] * suits(layer)
+
+
+def _has_many_rows(layer: Layer) -> bool:
+    """With a few, only the reading of the weights takes time, so pairs would round for nothing."""
+    return math.prod(layer.shape) // layer.columns > 2
 
 
 def kernel_for(dtype: torch.dtype, variant: int) -> Routine:
@@ -104,6 +109,7 @@ def kernel_for(dtype: torch.dtype, variant: int) -> Routine:
 
 def emit(builder: Builder, layer: Layer, variant: int) -> Window:
     """Returns the result, with its channels last."""
+    variant = variant if variant and _has_many_rows(layer) else 0
     layer, kernel = readable(builder, layer), kernel_for(layer.dtype, variant).within(layer.dtype)
     out, first = layer.out or builder.new(layer.shape, torch.float32, CHANNELS_LAST), 0
     rows, terms = math.prod(layer.shape) // layer.columns, layer.x.shape[1]
