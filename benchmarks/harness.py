@@ -1,5 +1,7 @@
 """What the benchmarks share: interleaved timing, an empty cache, and reporting."""
 
+import argparse
+import compileall
 import contextlib
 import json
 import statistics
@@ -74,6 +76,21 @@ def target(name, value, *, at_least=None, at_most=None, unit=""):
 def exit_code():
     """1 if any target was missed."""
     return 0 if all(_verdicts) else 1
+
+
+def run_parts(benchmark, description, parts):
+    """A command line for parts that take the names of some cases, and return their results."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help="only these cases")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    options = parser.parse_args()
+    compileall.compile_dir(Path(autolayout.__file__).parent, quiet=1)
+    for part in options.parts:
+        print(f"== {part}", flush=True)
+        rows = parts[part](options.names)
+        if not options.names:
+            save(f"{benchmark}_{part}", rows)
+    return exit_code()
 
 
 def append(path, row):

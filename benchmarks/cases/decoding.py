@@ -54,3 +54,35 @@ CASES = {
     "instructions_with_beams": Case("Seq2SeqLM", "google/flan-t5-small", _texts(num_beams=4)),
     "transcription": Case("SpeechSeq2Seq", "openai/whisper-tiny", _speech),
 }
+
+_WINDOW = {"sliding_window": 16}
+_EXPERTS = {"num_experts_per_tok": 2}
+# By transformers' names for them, with what each needs beyond its sizes.
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma": {},
+    "gemma2": _WINDOW,
+    "gemma3_text": _WINDOW | {"sliding_window_pattern": 2},
+    "mistral": _WINDOW,
+    "phi": {},
+    "phi3": {},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 512},
+    "olmo2": {},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "moe_intermediate_size": 64},
+}
+
+
+def family(name, width, layers, **changes):
+    """A model with random weights, whose four heads share two of keys and values if it can."""
+    import transformers
+
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "head_dim": width // 4}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": layers}
+    tokens = {"vocab_size": 4 * width, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(name, **sizes | tokens | FAMILIES[name] | changes)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()

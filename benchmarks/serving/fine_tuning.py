@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 import autolayout
-from benchmarks import harness
+from benchmarks import harness, jobs
 from benchmarks.cases.streams import STREAMS
-from benchmarks.serving import jobs
 
 
 class LowRank(nn.Module):

@@ -3,10 +3,9 @@
 import tempfile
 
 import autolayout
-from benchmarks import harness, resident
+from benchmarks import harness, jobs, resident
 from benchmarks.cases import models
 from benchmarks.cases.streams import STREAMS
-from benchmarks.serving import jobs
 from benchmarks.serving.streams import seconds_of
 
 

@@ -16,9 +16,8 @@ from torch import nn
 import autolayout
 from autolayout.hardware.allocation import trim_heap
 from autolayout.targets.runner import Runner
-from benchmarks import harness
+from benchmarks import harness, jobs
 from benchmarks.cases.streams import STREAMS
-from benchmarks.serving import jobs
 
 
 def checks_and_binding():

@@ -5,9 +5,8 @@ import statistics
 import tempfile
 
 import autolayout
-from benchmarks import harness
+from benchmarks import harness, jobs
 from benchmarks.cases.models import MINILM
-from benchmarks.serving import jobs
 
 _TEXT = "the memory layout of a tensor is measured and kept for each machine that serves"
 

@@ -12,9 +12,8 @@ from statistics import geometric_mean
 import torch
 
 import autolayout
-from benchmarks import harness, runtimes
+from benchmarks import harness, jobs, runtimes
 from benchmarks.cases.streams import STREAMS
-from benchmarks.serving import jobs
 
 _BLOCKS = 8
 _PAUSE_SECONDS = 0.06  # A runtime's threads go on spinning after a call.

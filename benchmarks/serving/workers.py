@@ -3,9 +3,8 @@
 import tempfile
 
 import autolayout
-from benchmarks import harness
+from benchmarks import harness, jobs
 from benchmarks.cases.streams import STREAMS
-from benchmarks.serving import jobs
 from benchmarks.serving.streams import seconds_of
 
 

@@ -1,37 +1,57 @@
-// For one or two rows. Only the reading of the weights takes time, and memory is fastest in a few long
+// For a few rows. Only the reading of the weights takes time, and memory is fastest in a few long
 // streams. The sums are [row][column].
 
 constexpr Index STREAMS = 4, LINE = 64 / sizeof(From), AHEAD_BYTES = 1024, FEW_TERMS = 128;
 
+// The products of R rows, from `row` on, with a column of each stream. Rows beyond the last repeat it.
+// Where two such passes read the same weights, each fetches half of those that come next.
+template <int R> INLINE void add_columns(const P& p, const Task& task, Index row, const From* const* from, Index ahead, bool is_one_of_two, V (&total)[R][STREAMS]) {
+  const Index terms = p.terms;
+  const float* x[R];
+  UNROLLED for (int i = 0; i < R; i++) x[i] = task.x[least(row + i, task.rows - 1)];
+  Index k = 0;
+  while (k + LINE <= terms) {
+    V sum[R][STREAMS] = {};
+    for (const Index last = least(k + p.block_terms, terms) - LINE; k <= last; k += LINE) {
+      UNROLLED for (int j = 0; j < STREAMS; j++) __builtin_prefetch(from[j] + ahead + (k >> is_one_of_two));
+      UNROLLED for (int at = 0; at < LINE; at += W) {
+        V left[R];
+        UNROLLED for (int i = 0; i < R; i++) left[i] = L::load(x[i] + k + at);
+        UNROLLED for (int j = 0; j < STREAMS; j++) {
+          const V weights = L::load(from[j] + k + at);
+          UNROLLED for (int i = 0; i < R; i++) add_in_place(sum[i][j], left[i], weights);
+        }
+      }
+    }
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) total[i][j] += sum[i][j];
+  }
+  for (; k < terms; k += W)
+    UNROLLED for (int j = 0; j < STREAMS; j++) {
+      const V weights = load_last_terms(from[j] + k, terms - k);
+      UNROLLED for (int i = 0; i < R; i++) total[i][j] += load_first(x[i] + k, terms - k) * weights;
+    }
+}
+
 // Each column's terms are adjacent. The columns are cut into parts, and the next of each is summed in turn.
 template <int R> NOINLINE void stream_columns(const P& p, const Task& task, float* sums) {
-  const Index each = blocks(task.columns, STREAMS), terms = p.terms;
-  const float* x[R];
-  UNROLLED for (int i = 0; i < R; i++) x[i] = task.x[i];
+  const Index each = blocks(task.columns, STREAMS);
+  const bool takes_two = task.rows > R;
   for (Index turn = 0; turn < each; turn++) {
     const From* from[STREAMS];
-    V total[R][STREAMS] = {};
     // Columns beyond the last repeat it.
     UNROLLED for (int j = 0; j < STREAMS; j++) from[j] = task.weights + least(j * each + turn, task.columns - 1) * task.step;
-    Index k = 0;
-    while (k + LINE <= terms) {
-      V sum[R][STREAMS] = {};
-      for (const Index last = least(k + p.block_terms, terms) - LINE; k <= last; k += LINE)
-        UNROLLED for (int j = 0; j < STREAMS; j++) {
-          __builtin_prefetch((const char*)(from[j] + k) + AHEAD_BYTES);
-          UNROLLED for (int at = 0; at < LINE; at += W) {
-            const V weights = L::load(from[j] + k + at);
-            UNROLLED for (int i = 0; i < R; i++) sum[i][j] += L::load(x[i] + k + at) * weights;
-          }
-        }
-      UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) total[i][j] += sum[i][j];
-    }
-    for (; k < terms; k += W)
-      UNROLLED for (int j = 0; j < STREAMS; j++) {
-        const V weights = load_last_terms(from[j] + k, terms - k);
-        UNROLLED for (int i = 0; i < R; i++) total[i][j] += load_first(x[i] + k, terms - k) * weights;
+    for (Index row = 0; row < task.rows; row += R) {
+      V total[R][STREAMS] = {};
+      add_columns(p, task, row, from, takes_two ? task.step + (row ? p.terms / 2 : 0) : AHEAD_BYTES / sizeof(From), takes_two, total);
+      if constexpr (R * STREAMS == W) {
+        V flat[W];
+        UNROLLED for (int i = 0; i < W; i++) flat[i] = total[i / STREAMS][i % STREAMS];
+        const V all_sums = totals(flat);
+        UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) sums[(row + i) * p.task_columns + j * each + turn] = all_sums[i * STREAMS + j];
+      } else {
+        UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) sums[(row + i) * p.task_columns + j * each + turn] = L::total(total[i][j]);
       }
-    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) sums[i * p.task_columns + j * each + turn] = L::total(total[i][j]);
+    }
   }
 }
 
@@ -62,15 +82,18 @@ template <int R> NOINLINE void stream_terms(const P& p, const Task& task, float*
     Index column = 0;
     if (k + STREAMS <= p.terms) {
       V x[R][STREAMS];
-      UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) x[i][j] = L::splat(task.x[i] + k + j);
+      UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < STREAMS; j++) x[i][j] = L::splat(task.x[least(i, task.rows - 1)] + k + j);
       for (; column + LINE <= columns; column += LINE) {
         const From* ahead = from + column + near + (column + near < columns ? 0 : STREAMS * step - columns);
         UNROLLED for (int j = 0; j < STREAMS; j++) __builtin_prefetch(ahead + j * step);
-        UNROLLED for (int lane = 0; lane < LINE; lane += W) UNROLLED for (int i = 0; i < R; i++) {
-          const Index at = column + lane;
-          V sum = L::load(sums + i * width + at);
-          UNROLLED for (int j = 0; j < STREAMS; j++) sum += x[i][j] * L::load(from + j * step + at);
-          L::store(sums + i * width + at, sum);
+        UNROLLED for (Index at = column; at < column + LINE; at += W) {
+          V weights[STREAMS];
+          UNROLLED for (int j = 0; j < STREAMS; j++) weights[j] = L::load(from + j * step + at);
+          UNROLLED for (int i = 0; i < R; i++) {
+            V sum = L::load(sums + i * width + at);
+            UNROLLED for (int j = 0; j < STREAMS; j++) sum += x[i][j] * weights[j];
+            L::store(sums + i * width + at, sum);
+          }
         }
       }
     }
@@ -78,7 +101,7 @@ template <int R> NOINLINE void stream_terms(const P& p, const Task& task, float*
       for (Index j = 0; j < least(STREAMS, p.terms - k); j++) {
         const V weights = load_last_terms(from + j * step + column, columns - column);
         float* to = sums + column;
-        for (int i = 0; i < R; i++, to += width) L::store(to, L::load(to) + L::splat(task.x[i] + k + j) * weights);
+        for (int i = 0; i < task.rows; i++, to += width) L::store(to, L::load(to) + L::splat(task.x[i] + k + j) * weights);
       }
     if ((k + STREAMS) % p.block_terms && k + STREAMS < p.terms) continue;
     for (Index i = 0; i < R * width; i += W) L::store(whole + i, L::load(whole + i) + L::load(sums + i)), L::store(sums + i, V{});
@@ -88,8 +111,8 @@ template <int R> NOINLINE void stream_terms(const P& p, const Task& task, float*
 static void by_streams(const P& p, Task& task) {
   if (p.by_terms && p.terms <= FEW_TERMS)
     for (Index row = 0; row < task.rows; row++) stream_short_columns(p, task, task.x[row], task.sums + row * p.task_columns);
-  else if (p.by_terms) (task.rows == 1 ? stream_columns<1> : stream_columns<2>)(p, task, task.sums);
-  else (task.rows == 1 ? stream_terms<1> : stream_terms<2>)(p, task, task.sums);
+  else if (p.by_terms) (task.rows == 1 ? stream_columns<1> : task.rows == 2 ? stream_columns<2> : stream_columns<W / STREAMS>)(p, task, task.sums);
+  else (task.rows == 1 ? stream_terms<1> : task.rows == 2 ? stream_terms<2> : task.rows <= 4 ? stream_terms<4> : stream_terms<8>)(p, task, task.sums);
   for (Index row = 0; row < task.rows; row++)
     for (Index column = 0; column < task.columns; column += W) {
       const V sums = load_first(task.sums + row * p.task_columns + column, task.columns - column);

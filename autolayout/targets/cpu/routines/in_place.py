@@ -99,7 +99,7 @@ def variants(builder: Builder, layer: Layer) -> list[int]:
 
 def _has_many_rows(layer: Layer) -> bool:
     """With a few, only the reading of the weights takes time, so pairs would round for nothing."""
-    return math.prod(layer.shape) // layer.columns > 2
+    return math.prod(layer.shape) // layer.columns > 8
 
 
 def kernel_for(dtype: torch.dtype, variant: int) -> Routine:

@@ -16,6 +16,7 @@ MEMORY_ROWS = 12  # With fewer rows, a product waits for its weights.
 
 _MAX_DOT_ROWS = 64  # More repay the transposing of weights into panels.
 _DOT_TERMS = 4  # For each row. Fewer do not repay adding up the lanes of each sum.
+_FEW_TERMS = 128  # As in by_streams.h.
 _TILE = 3  # As in by_dots.h.
 _TASKS_PER_THREAD = 4
 _MAX_ROWS = _TASK_COLUMNS = 256  # The sums of a task stay in the second-level cache.
@@ -46,12 +47,18 @@ def blocks_for(
     kernel: Routine, rows: int, columns: Sequence[int], terms: int, threads: int, by_terms: bool
 ) -> Blocks:
     """`columns` has those of each weight, and `by_terms` says whether their terms are adjacent."""
-    if rows <= 2 and not kernel.size:
+    if rows <= _stream_rows(kernel, terms, by_terms) and not kernel.size:
         return _for_streams(kernel.width, rows, columns, threads, by_terms)
     is_long = terms >= _DOT_TERMS * rows or max(columns) <= kernel.width
     if rows <= _MAX_DOT_ROWS and is_long and by_terms and not kernel.size:
         return _for_dots(kernel, rows, columns, terms, threads)
     return _for_panels(kernel, rows, columns, terms, threads, by_terms)
+
+
+def _stream_rows(kernel: Routine, terms: int, by_terms: bool) -> int:
+    """One pass takes a row for each four lanes. A second repays only where the other ways copy."""
+    passes = 2 if kernel.widens or not by_terms else 1
+    return max(2, passes * kernel.width // 4 * (terms > _FEW_TERMS))
 
 
 def _task_columns(columns: Sequence[int], tasks: int, fewest: int, most: int, unit: int) -> int:
@@ -79,11 +86,12 @@ def _for_streams(
     width: int, rows: int, columns: Sequence[int], threads: int, by_terms: bool
 ) -> Blocks:
     """Where a stream runs along the columns, each thread takes as many as it can."""
+    held = 1 << (rows - 1).bit_length()
     if by_terms:
         count = _task_columns(columns, _TASKS_PER_THREAD * threads, width, 1024, width)
-        return Blocks(Way.BY_STREAMS, rows, MAX_RUN * width, count, False, rows * count, 0)
-    count = _task_columns(columns, threads, 1, 16384, 32)
-    return Blocks(Way.BY_STREAMS, rows, MAX_RUN, count, False, 2 * rows * count, 0)
+        return Blocks(Way.BY_STREAMS, rows, MAX_RUN * width, count, False, held * count, 0)
+    count = _task_columns(columns, threads, 1, 32768 // max(held, 2), 32)
+    return Blocks(Way.BY_STREAMS, rows, MAX_RUN, count, False, 2 * held * count, 0)
 
 
 def _for_dots(

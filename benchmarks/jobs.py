@@ -1,4 +1,4 @@
-"""Runs a function of this package's modules in a process of its own."""
+"""Runs a function of a benchmark in a process of its own."""
 
 import json
 import os

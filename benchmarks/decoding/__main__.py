@@ -1,0 +1,11 @@
+"""What `dispatch(model).generate` gains, for whole calls on prompts of new lengths."""
+
+import sys
+
+from benchmarks import harness
+from benchmarks.decoding import cases, families, limits
+
+PARTS = {"cases": cases.run, "limits": limits.run, "families": families.run}
+
+if __name__ == "__main__":
+    sys.exit(harness.run_parts("decoding", __doc__, PARTS))
