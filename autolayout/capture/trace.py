@@ -48,6 +48,7 @@ _INDIFFERENT_WITHIN = {
     ("kernels._internals.layer.layer", "set"): "new_forward",
     ("kernels._internals.layer.layer", "get"): "new_forward",
 }
+_WRITES_TO_STATIC_CACHE = "transformers.cache_utils", "update"  # Some devices lack `index_copy_`.
 # Their functions with a cache tell what is installed, or depend on their arguments alone.
 _TELLS_WHAT_IS_INSTALLED = "transformers.utils.import_utils."
 _CONSTANT_MODULES = ("torch.", _TELLS_WHAT_IS_INSTALLED, "einops.")
@@ -120,6 +121,9 @@ class Trace:
         if self._has_compiled_part:
             self._refuse("it asks whether it is being compiled, and a part of it is")
         return False
+
+    def catches_nothing(self, caller: Caller) -> bool:
+        return caller == _WRITES_TO_STATIC_CACHE
 
     def stand_in(self, function: Any, constants: list[Any]) -> Any:
         """Dynamo traces a cell by itself too. It would unroll a stack over its time steps."""

@@ -178,7 +178,7 @@ CAPTURES = Feature(
         "torch": """_guards.TracingContext.get _C._set_grad_enabled amp._enter_autocast
             amp._exit_autocast distributions.Distribution._validate_args nn.Module._call_impl
             _C._set_deterministic_algorithms _C._select_conv_backend
-            _prims_common.suggest_memory_format""",
+            _prims_common.suggest_memory_format _meta_registrations._meta_grouped_mm_common""",
     },
     needs=FUNCTIONS,
 )

@@ -14,7 +14,9 @@ _SEEDS = range(3, 10)
 def first_process(name):
     case = CASES[name]
     fast = autolayout.dispatch(case.model())
-    return [harness.once(functools.partial(case.run, fast, seed)) for seed in range(2)][0]
+    seconds = harness.once(lambda: case.run(fast, 0))
+    case.run(fast, 1)
+    return seconds
 
 
 def second_process(name):

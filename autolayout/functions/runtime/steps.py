@@ -76,7 +76,7 @@ class Steps(Captures):
                 outlook.wait(refusal, _LOOK_AGAIN_SECONDS)
             elif (linked := self._wholes.load(args, kwargs)) is None:
                 history = outline, *(module_fields("", x) for x in models)
-                found = self._captured(spec, outlook, history, args, kwargs)
+                found = self._captured((spec, outline), outlook, history, args, kwargs)
                 if type(found) is tuple:
                     return found[0]
                 linked = found if type(found) is Linked else None

@@ -334,7 +334,7 @@ def _interpolate(
 
 @recognises("cat", "concat", "concatenate")
 def _cat(name: str, out: Form, tensors: Sequence[Node], dim: int = 0) -> Found:
-    tensors = [x for x in tensors if x.shape != (0,) or x.dtype != out.dtype]  # Torch skips those.
+    tensors = [x for x in tensors if 0 not in x.shape or x.dtype != out.dtype]
     is_usual = type(dim) is int and tensors and all(len(x.shape) == len(out.shape) for x in tensors)
     return (nodes.Join(dim % len(out.shape)), list(tensors)) if is_usual else None
 

@@ -49,7 +49,7 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
     runs = runs_of(graph, sizes, [x for x in methods if writes_parts(methods[x])])
     for node in [x for x in graph.nodes if x not in windows]:
         if node.form is not None and any(size < 1 for size in builder.shape(node)):
-            raise nodes.UnsupportedError("a tensor in it is empty")
+            raise nodes.UnsupportedError(f"its tensor {node.name} is empty")
         if type(node.op) is not nodes.Layer:
             windows[node] = EMITTERS[type(node.op)](builder, node)
         elif node is (run := runs.get(node, [node]))[-1]:

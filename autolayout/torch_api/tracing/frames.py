@@ -68,6 +68,9 @@ class Listener(Protocol):
     def is_compiling(self, callers: list[Caller]) -> bool:
         """The answer for code that asks whether it is compiled. The innermost caller is first."""
 
+    def catches_nothing(self, caller: Caller) -> bool:
+        """Whether the handlers of a function are known to be for other devices' errors alone."""
+
     def stand_in(self, function: Any, constants: list[Any]) -> functools.partial[Any] | None:
         """What to trace for one of `replaced`, if anything. Other arguments show as `...`."""
 
@@ -171,7 +174,7 @@ def traced(
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
-        hooks += *open_sizes(listener.opening), _lookups(), _convolutions()
+        hooks += *open_sizes(listener.opening), _lookups(), _convolutions(), _experts()
         return with_hooks([*hooks, *more], convert)
 
 
@@ -232,13 +235,28 @@ def _convolutions() -> Place:
     return torch._C, "_select_conv_backend", select
 
 
+def _experts() -> Place:
+    """The fake product of a mixture of experts takes only bfloat16, unlike the CPU's own."""
+    home: Any = torch._meta_registrations
+    usual = home._meta_grouped_mm_common
+
+    def product(x: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
+        given = [name for name, value in kwargs.items() if value is not None and value is not False]
+        is_usual = (x.dim(), weights.dim(), args, given) == (2, 3, (), ["offs"])
+        if not (is_usual and x.dtype == weights.dtype != torch.bfloat16 and x.shape[1] == weights.shape[1]):
+            return usual(x, weights, *args, **kwargs)
+        return x.new_empty(x.shape[0], weights.shape[2])
+
+    return home, "_meta_grouped_mm_common", product
+
+
 def _answers(listener: Listener) -> Iterator[Place]:
     """Dynamo has a table of the functions that tell whether code is traced, with its answers."""
     kind: Any = torch_variables.TorchInGraphFunctionVariable
     handlers = dict(kind._get_handlers())
 
     def answer(variable: Any, tracer: Any) -> Any:
-        callers = [Caller(x.f_globals.get("__name__", ""), x.f_code.co_name) for x in _up(tracer)]
+        callers = list(map(_caller, _up(tracer)))
         return torch._dynamo.variables.ConstantVariable.create(listener.is_compiling(callers))
 
     for question, usual in torch_variables.tracing_state_functions().items():
@@ -266,6 +284,10 @@ def _answers(listener: Listener) -> Iterator[Place]:
 def as_one_node(function: Callable[..., Any]) -> None:
     """Have traces record a call of this function, and not follow it."""
     torch.compiler.allow_in_graph(function)
+
+
+def _caller(tracer: Any) -> Caller:
+    return Caller(tracer.f_globals.get("__name__", ""), tracer.f_code.co_name)
 
 
 def _never(variable: Any, tracer: Any) -> Any:
@@ -296,7 +318,8 @@ def _breaks(listener: Listener) -> Iterator[Place]:
             break_graph("A function of NumPy's")
 
     def call(graph: Any, kind: str, *_: Any, **__: Any) -> None:
-        if kind.startswith("call") and any(map(may_catch, _up(graph.output_graph.current_tx))):
+        tracers = _up(graph.output_graph.current_tx) if kind.startswith("call") else ()
+        if any(may_catch(x) and not listener.catches_nothing(_caller(x)) for x in tracers):
             break_graph("An operator whose errors the code catches")
 
     def warn(message: str, *args: Any, usual: Any = torch._dynamo.utils.warn_once) -> None:

@@ -49,7 +49,7 @@ def open_sizes(opening_of: Callable[[Tensor, bool], Opening]) -> Iterator[Place]
         how = args[0] if args else kwargs.get("dynamic_dim")
         if layout is None or how is not DimDynamic.DYNAMIC:
             return usual_symbol(shapes, value, source, *args, **kwargs)
-        if (key := (layout, source.prop, source.idx)) not in symbols:
+        if (key := (shapes, layout, source.prop, source.idx)) not in symbols:
             return symbols.setdefault(key, usual_symbol(shapes, value, source, *args, **kwargs))
         ducks, shapes.val_to_var = shapes.val_to_var, shapes.val_to_var | {value: symbols[key]}
         try:
