@@ -32,7 +32,7 @@ from autolayout.functions.options import Function, Options
 from autolayout.hardware.devices import CPU, Backend, backend_for
 from autolayout.settings import current
 from autolayout.support.lazy import lazy
-from autolayout.support.tables import BoundedTable
+from autolayout.support.tables import BindingTable, BoundedTable
 from autolayout.targets.lookup import on_host
 from autolayout.torch_api.tensors import is_ordinary_tensor
 from autolayout.units import format_bytes
@@ -107,6 +107,7 @@ class Callee:
         self.compiled: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
         self.captures: BoundedTable[Any] = BoundedTable(_MAX_COMPILED_VARIANTS)
         self.spec_facts: BoundedTable[Any] = BoundedTable(_MAX_SPEC_FACTS)
+        self.graphs_with_state: BindingTable[Any] = BindingTable(_MAX_SPEC_FACTS)  # Decisions.
         self.unplanned: BoundedTable[Function] = BoundedTable(_MAX_SPEC_FACTS)
         self.without_whole: Function | None = None  # What a step runs then, if not `function`.
         self.compile_failure: str | None = None

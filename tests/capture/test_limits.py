@@ -55,7 +55,7 @@ def test_each_model_of_a_class_gets_a_graph(programs):
 def test_state_that_keeps_changing_stops_captures_and_explain_says_so(monkeypatch):
     model, x = Scaled(), torch.randn(3, 4)
     fast = dispatch(model, strategies=["graph"])
-    monkeypatch.setattr(allowance, "_REPAYMENT", 1e9)
+    monkeypatch.setattr(allowance, "REPAYMENT", 1e9)
     monkeypatch.setattr(allowance, "FREE_CAPTURES", 3)
     winners = []
     for scale in (2.0, 3.0, 4.0, 5.0, 2.0):
@@ -67,7 +67,7 @@ def test_state_that_keeps_changing_stops_captures_and_explain_says_so(monkeypatc
 
 
 def test_state_that_has_come_to_rest_is_captured_again(monkeypatch):
-    monkeypatch.setattr(allowance, "_REPAYMENT", 1e-9)  # One call without a graph repays.
+    monkeypatch.setattr(allowance, "REPAYMENT", 1e-9)  # One call without a graph repays.
     monkeypatch.setattr(allowance, "FREE_CAPTURES", 1)
     captured, x, graphs = Captured(lambda x, scale: x * scale), torch.ones(2), []
     for scale in (2.0, 3.0, 3.0):
@@ -114,7 +114,7 @@ def test_a_loop_over_a_length_is_not_captured_for_each(force, strategy):
     ids=["singled out", "loop"],
 )
 def test_a_fixed_size_gets_one_more_try_once_that_is_repaid(function, captures, monkeypatch):
-    monkeypatch.setattr(allowance, "_REPAYMENT", 1e-9)
+    monkeypatch.setattr(allowance, "REPAYMENT", 1e-9)
     captured = Captured(lambda x: function(x))
     for length, graphs in enumerate(captures, 5):
         x = torch.arange(float(length))
@@ -123,7 +123,7 @@ def test_a_fixed_size_gets_one_more_try_once_that_is_repaid(function, captures, 
 
 
 def test_a_block_is_captured_for_the_width_of_each_stage(monkeypatch):
-    monkeypatch.setattr(allowance, "_REPAYMENT", 1e9)
+    monkeypatch.setattr(allowance, "REPAYMENT", 1e9)
     stages = [nn.Linear(width, width + 2) for width in (4, 6, 8, 10)]
 
     def block(stage, x):

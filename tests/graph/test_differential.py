@@ -263,10 +263,14 @@ def causal(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
+@pytest.mark.parametrize("queries", [2, 9])
 @pytest.mark.parametrize("keys", [40, 4000])
 @pytest.mark.parametrize("attend", [F.scaled_dot_product_attention, causal, written_out])
-def test_attention(attend, keys):
-    q, k = like(torch.empty(1, 1, 9, 16), "noise"), like(torch.empty(1, 1, keys, 16), "noise", 1)
+def test_attention(attend, keys, queries):
+    q, k = (
+        like(torch.empty(1, 1, queries, 16), "noise"),
+        like(torch.empty(1, 1, keys, 16), "noise", 1),
+    )
     cases = {kind: [q, k, like(k, kind, 2)] for kind in KINDS}
     cases["equal weights"] = [0 * q, k, like(k, "constant")]
     cases |= {("keys", kind): [q, like(k, kind), k] for kind in ("nan", "infinite", "tiny")}
@@ -275,3 +279,12 @@ def test_attention(attend, keys):
     cases["faint weights"] = [torch.ones_like(q), 20 * first, 1e12 * (1 - first)]
     computed = compare(after(attend), cases, lambda model, q, k, v: model(q, k, size_of(v)))
     assert computed >= set(FINITE_KINDS) - {"fill_value"} | {"equal weights", "faint weights"}
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.cos])
+def test_waves(function):
+    cases = of_each_kind(7, 90)
+    cases["quarter turns"] = [torch.arange(-315, 315).view(7, 90) * (math.pi / 2)]
+    cases["far"] = [torch.logspace(0, 8.9, 630).view(7, 90)]
+    computed = compare(after(function), cases, roundings=2, signed_zeros=True)
+    assert computed >= {"noise", "zeros", "tiny", "nan", "quarter turns", "far"}

@@ -1,15 +1,18 @@
 """What the plans of a function's other buckets say: who keeps losing, and who is likely to win."""
 
+import re
 from collections.abc import Sequence
 
 from autolayout.engine.neighbours import ANY_DISTANCE, FAR, NEAR, Nearby, Neighbour
 from autolayout.engine.plan import Choice, Decision, Skip, Status
 from autolayout.engine.recipes import parse_recipe
+from autolayout.engine.spec.argument_spec import ArgumentSpec
 from autolayout.errors import UnfitPlanError
 from autolayout.functions.recipe import Recipe, needs_reordering
 from autolayout.functions.strategies import graph
 from autolayout.functions.strategies.strategy import Strategy
 
+_INTEGER = re.compile(r"(int up to )?-?\d+")
 _LOSSES = 3
 _LONG_SECONDS = 1e-3  # In such a call overheads do not count, so its losses reach far.
 
@@ -54,3 +57,11 @@ def is_unguarded_graph(choice: Choice) -> bool:
     except UnfitPlanError:
         return False
     return choice.strategy == graph.NAME and not needs_reordering(outputs)
+
+
+def without_integers(spec: ArgumentSpec) -> tuple[object, ...]:
+    """The fields of a spec, apart from the values of its integers."""
+    return spec.machine, *(
+        name if name.endswith(".value") and _INTEGER.fullmatch(value) else (name, value)
+        for name, value in spec.fields
+    )

@@ -51,6 +51,7 @@ from autolayout.functions.search.nearby import (
     keeps_losing,
     likely_winners,
     winners_of,
+    without_integers,
 )
 from autolayout.functions.search.reference import Checker
 from autolayout.functions.search.room import Room, ShrunkenRoom
@@ -117,10 +118,23 @@ class Tuner:
         self._graph_has_won = any(
             x.strategy == graph.NAME for each in neighbours for x in winners_of(each.decision)
         )
-        self._has_graph = False
+        self._has_graph = self._keeps_state = False
         self._tried: list[Orders] = []
 
     def decide(self) -> Decision:
+        """Each small position in a cache is a spec of its own, and takes the graph of the first."""
+        key, known = without_integers(self._described.spec), self._callee.graphs_with_state
+        if (decision := known.get(key)) and self._described.allowed is None:
+            return decision
+        decision = self._decide()
+        if self._keeps_state and is_unguarded_graph(decision.choice) and not decision.conditions:
+            is_raced = decision.cause is not Cause.LEFT_ALONE
+            known.remember(
+                key, replace(decision, trials=()).after_neighbour() if is_raced else decision
+            )
+        return decision
+
+    def _decide(self) -> Decision:
         described, callee, call = self._described, self._callee, self._described.call
         if described.opaque:
             reason = f"it takes a {described.opaque}, which a spec cannot see into"
@@ -151,6 +165,8 @@ class Tuner:
             if findings.buffers:
                 call.made.append(rest.apply(OnCopies(callee)))
             return Decision(ON_COPIES, "the plain call fails on these strides")
+        has_graph = any(tensor.requires_grad for tensor in tensors_in(result))
+        self._keeps_state = findings.keeps_state and not has_graph
         if findings.effect or findings.has_state:
             call.made.append(result)
         if findings.has_grave_effect or (findings.effect and findings.is_fragile):
@@ -164,7 +180,6 @@ class Tuner:
         findings.branches |= described.arguments.has_varying_numbers
         if findings.draws and findings.branches:
             findings.layout_matters = "it draws random numbers, which depend on the layout"
-        has_graph = any(tensor.requires_grad for tensor in tensors_in(result))
         checker = Checker(described, probe, Backward.of(result, call, first_node))
         held = result_bytes(result)
         is_pure = not (has_graph or findings.has_state or findings.effect)
@@ -193,7 +208,7 @@ class Tuner:
             decision = self._left_alone(f"{findings.effect}. {_REMEDY}", is_long).under(_SET_UP)
         else:
             decision = self._left_alone(findings.effect or "", is_long)
-        is_step = findings.keeps_state and graph.has_layers(findings, needs_grad=False)
+        is_step = self._keeps_state and graph.has_layers(findings, needs_grad=False)
         return self._as_step(decision) if is_step else decision
 
     def _as_step(self, left_alone: Decision) -> Decision:

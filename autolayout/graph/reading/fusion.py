@@ -37,9 +37,9 @@ def fuse(graph: Graph) -> None:
 
 def _prune(graph: Graph) -> None:
     """List what is needed, each node after its inputs. Torch's operators may raise, and stay."""
-    needed = {x for x in graph.outputs if type(x) is Node}
-    needed |= {node for node in graph.nodes if type(node.op) in (*nodes.MAY_RAISE, nodes.Input)}
-    needed -= {x for x in graph.nodes if x.is_absorbed}
+    kinds = *nodes.MAY_RAISE, nodes.Input
+    needed = {node for node in graph.nodes if type(node.op) in kinds and not node.is_absorbed}
+    needed |= {x for x in graph.outputs if type(x) is Node}
     needed -= {x for y in graph.nodes if type(y.op) is nodes.WrittenAttention for x in y.op.steps}
     waiting = list(needed)
     while waiting:

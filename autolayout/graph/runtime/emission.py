@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autolayout.graph import nodes
+from autolayout.graph.formulas import Literal
 from autolayout.graph.nodes import Graph, Node
 from autolayout.graph.recipe import Recipe
 from autolayout.graph.runs import runs_of, writes_parts
@@ -47,7 +48,8 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
     choices = dict(zip(graph.layers(), recipe.layers, strict=True))
     methods = {node: choice.method for node, choice in choices.items()}
     runs = runs_of(graph, sizes, [x for x in methods if writes_parts(methods[x])])
-    for node in [x for x in graph.nodes if x not in windows]:
+    waiting = [x for x in graph.nodes if x not in windows]
+    for node in sorted(waiting, key=lambda x: not _is_kept(x)):
         if node.form is not None and any(size < 1 for size in builder.shape(node)):
             raise nodes.UnsupportedError(f"its tensor {node.name} is empty")
         if type(node.op) is not nodes.Layer:
@@ -75,6 +77,11 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
     return Emitted(
         program, None if graph.outputs == places else outputs, numbers, list(methods.values())
     )
+
+
+def _is_kept(node: Node) -> bool:
+    """Such a call of torch comes first, so that it does not cut a row of kernels in two."""
+    return type(node.op) is Literal and node.op.is_fixed
 
 
 def _result(builder: GraphBuilder, node: Node, taken: set[int]) -> Window:

@@ -243,7 +243,11 @@ def _experts() -> Place:
     def product(x: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
         given = [name for name, value in kwargs.items() if value is not None and value is not False]
         is_usual = (x.dim(), weights.dim(), args, given) == (2, 3, (), ["offs"])
-        if not (is_usual and x.dtype == weights.dtype != torch.bfloat16 and x.shape[1] == weights.shape[1]):
+        if not (
+            is_usual
+            and x.dtype == weights.dtype != torch.bfloat16
+            and x.shape[1] == weights.shape[1]
+        ):
             return usual(x, weights, *args, **kwargs)
         return x.new_empty(x.shape[0], weights.shape[2])
 

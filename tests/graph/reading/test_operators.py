@@ -156,7 +156,7 @@ def test_outputs_that_share_memory_still_do():
     assert ran and (part == 3).all() and (flat == 3).all()
 
 
-@pytest.mark.parametrize("make", [torch.relu, torch.sin, lambda x: torch.ones(3)])
+@pytest.mark.parametrize("make", [torch.relu, torch.erf, lambda x: torch.ones(3)])
 def test_an_output_and_its_clone_do_not(make):
     net = Net(lambda m, x: ((y := make(x)), y.clone(), y.clone().contiguous()))
     with forced() as ran:
@@ -175,7 +175,7 @@ def test_an_operator_raises_though_nobody_reads_its_result():
 
 
 REFUSED = {
-    "writes to an argument": lambda m, x: m.layer(x.add_(0)),
+    "through a view of another shape": lambda m, x: m.layer(x.flatten().add_(0).view_as(x)),
     "calls as_strided": lambda m, x: m.layer(x).as_strided((5,), (7,)),
     "a view of another kind": lambda m, x: m.layer(x).view(torch.int32) // 2**20,
 }
