@@ -27,7 +27,8 @@ sweep-inductor: .venv/.dev
 # The kernels with each compiler, and with AVX2 on a CPU that has more. Arm needs qemu-user.
 KERNEL_TESTS := tests/contraction/lowerings tests/contraction/test_kernel_calls.py \
   tests/targets/cpu/test_*.py tests/operators/table tests/graph/reading \
-  tests/graph/test_half_precision.py tests/graph/test_differential.py tests/graph/test_recurrence.py
+  tests/graph/test_half_precision.py tests/graph/test_differential.py tests/graph/test_recurrence.py \
+  tests/graph/test_decoders.py tests/graph/test_updates.py
 kernel-check: .venv/.dev
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[compiler]"
 	for compiler in g++ clang++ "$(BIN)/python -m ziglang cc -mcpu=baseline -g0"; do \

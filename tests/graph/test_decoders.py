@@ -1,5 +1,7 @@
 """What decoders write out has kernels: RMS norms, rotations, gates and attention over a cache."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -150,7 +152,7 @@ def test_in_16_bits_none_is_less_exact(dtype):
 @needs_compiler
 @pytest.mark.parametrize("threads", [3, 9])
 def test_a_crew_of_more_threads_than_cores(threads, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(6))).eval()
     check(model, torch.randn(4, 300), ways=[("in_place", 0, True)] * 5)

@@ -1,6 +1,7 @@
 """A user's own loop of generation, with each way of keeping a cache."""
 
 import copy
+import functools
 import io
 import sys
 import threading
@@ -263,7 +264,7 @@ def test_threads_may_continue_one_prefix_at_once(ran, request):
 
     (fast, model), found = pair(), {}
     (_, ours), (_, plain) = generate(fast), generate(model)
-    request.addfinalizer(lambda old=sys.getswitchinterval(): sys.setswitchinterval(old))
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-5)
     threads = [
         threading.Thread(target=lambda x=seed: found.update({x: branch(fast, ours, x)}))

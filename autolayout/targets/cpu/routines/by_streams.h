@@ -1,7 +1,7 @@
 // For a few rows. Only the reading of the weights takes time, and memory is fastest in a few long
 // streams. The sums are [row][column].
 
-constexpr Index STREAMS = 4, LINE = 64 / sizeof(From), AHEAD_BYTES = 1024, FEW_TERMS = 128;
+constexpr Index STREAMS = 4, LINE = 64 / sizeof(From), AHEAD_BYTES = 2048, FEW_TERMS = 128;
 
 // The products of R rows, from `row` on, with a column of each stream. Rows beyond the last repeat it.
 // Where two such passes read the same weights, each fetches half of those that come next.

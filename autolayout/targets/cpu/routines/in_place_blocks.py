@@ -88,7 +88,7 @@ def _for_streams(
     """Where a stream runs along the columns, each thread takes as many as it can."""
     held = 1 << (rows - 1).bit_length()
     if by_terms:
-        count = _task_columns(columns, _TASKS_PER_THREAD * threads, width, 1024, width)
+        count = _task_columns(columns, 2 * threads, width, 1024, width)  # Streams start slowly.
         return Blocks(Way.BY_STREAMS, rows, MAX_RUN * width, count, False, held * count, 0)
     count = _task_columns(columns, threads, 1, 32768 // max(held, 2), 32)
     return Blocks(Way.BY_STREAMS, rows, MAX_RUN, count, False, 2 * held * count, 0)
