@@ -36,21 +36,6 @@ def gain(name, plain, ours, options, **others):
     return gains if others else gains[0]
 
 
-@torch.no_grad()
-def generate(options):
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    fast = autolayout.dispatch(model)
-    settings = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False, "pad_token_id": 0}
-    for batch, wanted in ((1, 1.15), (8, 1.6)):
-        prompt, name = models.tokens(batch, 16), f"distilgpt2, batch {batch}"
-        plain, ours = (functools.partial(x.generate, prompt, **settings) for x in (model, fast))
-        yield (found := gain(name, plain, ours, options))
-        assert torch.equal(plain(), ours())
-        harness.target(name, found, at_least=wanted, unit="x")
-
-
 def _training_step(model, x, wrap):
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     forward = wrap(model)
@@ -174,9 +159,7 @@ def overhead(options):
 
 
 def main():
-    parts = {
-        x.__name__: x for x in (overhead, reported, generate, training, serving, cp, mace, xlnet)
-    }
+    parts = {x.__name__: x for x in (overhead, reported, training, serving, cp, mace, xlnet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seconds", type=float, default=5.0, help="timing per case")

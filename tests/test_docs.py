@@ -30,8 +30,8 @@ def run_script(script, *arguments, cwd):
     return done.stdout
 
 
-# The effort "quick" never captures. These pages run at the default, and must show a timed graph.
-ABOUT_CAPTURES = ["models.md"]
+# The effort "quick" never captures. These pages run at the default, and must show a graph.
+ABOUT_CAPTURES = {"models.md": r"^ +graph +(won|lost) +\d", "generation.md": r"in_place|mkl|onednn"}
 
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
@@ -41,7 +41,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(snippets(page)))
     output = run_script(script, cwd=tmp_path)
-    assert not captures or re.search(r"^ +graph +(won|lost) +\d", output, re.MULTILINE), output
+    assert not captures or re.search(ABOUT_CAPTURES[page.name], output, re.MULTILINE), output
 
 
 def anchors(page):

@@ -19,6 +19,7 @@ from autolayout.functions.options import Function, Options
 from autolayout.functions.parts import equality, has_parts, methods_of, names_of_parts, view_of
 from autolayout.functions.portable import picklable
 from autolayout.functions.wrapper import dispatched_behind, wrap
+from autolayout.torch_api.cover import cover_of
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,16 @@ class _Parts:
 
     def plain(self, module: nn.Module) -> nn.Module:
         return _plain_twin(module) if (origin := origin_of(module)) and origin.is_part else module
+
+    def steps_of(self, module: nn.Module) -> int:
+        dispatched = dispatched_behind(type(module).forward)
+        return sum(x.steps() for x in [*dispatched.callee.captures.values()]) if dispatched else 0
+
+    def covered(self, method: Function) -> Function:
+        from autolayout.operators.interception import covered
+
+        is_allowed = self.options.allows("operators")
+        return covered(method, cover_of(True, False)) if is_allowed else method
 
     def has_any(self, module: Any) -> bool:
         return issubclass(type(module), nn.Module) and bool(origin_of(module)) and has_parts(module)

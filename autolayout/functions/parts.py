@@ -23,6 +23,7 @@ from autolayout.functions.wrapper import is_inside_dispatch
 from autolayout.torch_api.modules import HOOK_TABLES, SUBMODULES, submodules_in
 
 _LEAST_SHARE = 0.1  # Of a module's weights. A smaller part is left to the tuned operators.
+_FEW_STEPS = 4
 
 # By a dispatched module and the `id` of a submodule: a weak reference to that, and any twin.
 _parts: Any = WeakIdKeyDictionary()
@@ -37,6 +38,12 @@ class Twins(Protocol):
 
     def plain(self, module: nn.Module) -> nn.Module:
         """The part, if this is the twin of one."""
+
+    def steps_of(self, module: nn.Module) -> int:
+        """How many steps the `forward` of its class has made as graphs."""
+
+    def covered(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """With its own operators tuned, if the options allow that."""
 
 
 def view_of(module: nn.Module, twins: Twins) -> nn.Module:
@@ -62,15 +69,22 @@ def methods_of(base: type[nn.Module], twins: Twins) -> dict[str, Any]:
 
 
 def _on_view(base: Any, name: str, method: FunctionType, twins: Twins) -> Any:
+    """Once it has made several steps in a call, the operators between those are tuned too."""
+    run: Callable[..., Any] = method
+
     @functools.wraps(method)
     def reaching(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal run
         if getattr(base, name) is not method:  # It has been patched since.
             member = inspect.getattr_static(base, name)
             is_bound = hasattr(type(member), "__get__")
             return (member.__get__(self, base) if is_bound else member)(*args, **kwargs)
         if is_compiling() or isinstance(self, _View) or is_inside_dispatch(sys._getframe()):
             return method(self, *args, **kwargs)
-        result = method(view_of(self, twins), *args, **kwargs)
+        steps = twins.steps_of(self)
+        result = run(view_of(self, twins), *args, **kwargs)
+        if run is method and twins.steps_of(self) > steps + _FEW_STEPS:
+            run = twins.covered(method)
         # Only a view hands out the twin of a part, so such a caller may get further twins.
         return _original(result, twins) if twins.plain(self) is self else _behind(result)
 

@@ -31,7 +31,7 @@ from autolayout.torch_api.tensors import (
 )
 
 # A smaller tensor is copied, which takes no longer than making sure that it need not be.
-SHARED_FROM_BYTES = 1 << 15
+SHARED_FROM_BYTES = 1 << 13
 _LEAST_ROOM = 64  # Rows.
 
 _thread = threading.local()

@@ -203,6 +203,30 @@ def llama():
 
 
 @block
+def decoder_step():
+    """One token and two layers, whose heads share a cache. Norms and masks are written out."""
+
+    def normed(m, x):
+        return m.scale * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5))
+
+    def forward(m, x):
+        is_seen, (k, v) = x[0, 0, :256] < 2, m.cache.unbind()
+        for _ in range(2):
+            q = heads(m.q(normed(m, x)), 8)
+            q = q * m.cos + torch.cat([-q[..., 32:], q[..., :32]], -1) * m.sin
+            pair = (each.repeat_interleave(4, 1) for each in (k, v))
+            mixed = F.scaled_dot_product_attention(q, *pair, torch.where(is_seen, m.bias, -1e30))
+            y = normed(m, x := x + m.out(joined(mixed)))
+            x = x + m.down(F.silu(m.gate(y)) * m.up(y))
+        return x
+
+    parts = {name: nn.Linear(512, 512, bias=False) for name in ("q", "out", "gate", "up", "down")}
+    parts |= {"cache": randn(2, 1, 2, 256, 64), "bias": randn(1, 8, 1, 256)}
+    parts |= {"cos": randn(64), "sin": randn(64), "scale": nn.Parameter(torch.rand(512))}
+    return Block(forward, **parts), randn(1, 1, 512)
+
+
+@block
 def diffusion():
     """A residual block of a denoising U-Net."""
 

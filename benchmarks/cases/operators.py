@@ -260,3 +260,10 @@ _STRIDED = _IMAGES | {"transposed image": lambda: [randn(4, 64, 56, 56).mT]}
 add("native_batch_norm native_batch_norm_backward", trained(batch_norm), _STRIDED)
 add("native_group_norm", lambda x: F.group_norm(x, min(x.size(1), 32)), _STRIDED)
 add("native_layer_norm", lambda x: F.layer_norm(x.movedim(1, -1), x.shape[1:2]), _STRIDED)
+
+
+_MEMBERS = {
+    "one end token": lambda: [torch.arange(50000), torch.tensor([2])],
+    "suppressed tokens": lambda: [torch.arange(50000), torch.randint(50000, (90,))],
+}
+add("isin.Tensor_Tensor", torch.isin, _MEMBERS)

@@ -13,7 +13,7 @@ from benchmarks.cases.decoding import FAMILIES, family, prompt
 def gain(name):
     fast = autolayout.dispatch(model := family(name, width=256, layers=4))
     options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
-    prompts = [prompt(1, 8, seed) % model.config.vocab_size for seed in range(12)]
+    prompts = [3 + prompt(1, 8, seed) % 1000 for seed in range(12)]
     for ids in prompts[:4]:
         assert torch.equal(fast.generate(ids, **options), model.generate(ids, **options))
     pairs = [

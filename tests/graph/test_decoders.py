@@ -139,6 +139,16 @@ def test_shared_heads_are_not_repeated(batch, queries, keys, depth, name):
     assert attention.inputs[1].shape[1] == (9 if name == "tiled" else 3)
 
 
+def test_a_mask_that_is_made_twice_is_computed_once():
+    def masks(x, y):
+        seen = x > 0
+        first, second, other = (torch.where(seen, y, fill) for fill in (0.0, 0.0, -0.0))
+        return first + 1, second.add_(2), torch.where(seen, y, 0.0).T, 1 / other < 0
+
+    found = check(after(masks), *torch.randn(2, 8, 8))
+    assert sum(node.fused == ["where"] for node in found.nodes) == 2
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_in_16_bits_none_is_less_exact(dtype):
     x, heads = torch.randn(3, 40).to(dtype), torch.randn(3, 1, 3, 200, 32).to(dtype)

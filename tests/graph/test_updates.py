@@ -9,6 +9,7 @@ from torch import nn
 
 from autolayout.errors import DeclinedError
 from autolayout.graph.runtime.bound import BoundGraph
+from autolayout.targets.cpu.kernels import toolchain
 from tests.graph.forcing import FEW, Net, forced, programs_run
 from tests.operators.forcing import assert_same
 
@@ -141,10 +142,12 @@ def test_a_kernel_that_declines_at_the_end_has_no_write_happen_twice(function):
 
     run = model
     want = outcome(flat, given)
-    with forced("in_place") as ran, mock.patch.object(BoundGraph, "__call__", noting):
+    with forced("in_place"), mock.patch.object(BoundGraph, "__call__", noting):
         run = fast
         assert_same(outcome(flat, given), want, tolerance=5e-5)
-    assert len(declined) == 2 or ran  # Torch's norm, without a compiler, declines nothing.
+    assert (
+        len(declined) == 2 * toolchain.works()
+    )  # Torch's norm, without a compiler, declines nothing.
 
 
 @pytest.mark.parametrize("way", FEW, ids=str)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import autolayout
 from autolayout.graph import growth
 from autolayout.targets.cpu.kernels import toolchain
+from autolayout.torch_api.cover import active
 from benchmarks.cases.decoding import family
 from tests.graph.forcing import forced, programs_run
 from tests.marks import needs_compiler
@@ -69,6 +70,22 @@ def test_sampling_beams_streamers_and_rules(ran):
         rules = {"stopping_criteria": [lambda ids, *_, **__: torch.tensor([ids.shape[1] > 11] * 2)]}
         each.generate(**padded(), **OPTIONS, **rules, streamer=streams[-1])
     assert len(streams[0]) == 6 and all(map(torch.equal, *streams))
+
+
+def test_the_operators_between_steps_are_tuned_from_the_second_call_on(ran):
+    def noting(ids, scores):
+        covers.append(active() is not None)
+        return scores
+
+    class Fresh(hf.LlamaForCausalLM):
+        pass
+
+    fast, covers = autolayout.dispatch(Fresh(family("llama", 32, 1).config).eval()), []
+    first, second = (
+        fast.generate(**padded(), **OPTIONS, logits_processor=[noting]) for _ in range(2)
+    )
+    assert covers == [False] * COUNT + [True] * COUNT and active() is None
+    assert torch.equal(first, second)
 
 
 @pytest.mark.parametrize("cache", [None, "static"])

@@ -37,6 +37,9 @@ class Captures:
         self._shelf, self._limit = Shelf(key), limit
         self._wholes = Wholes(function, self._shelf, is_step)
 
+    def steps(self) -> int:
+        return sum(linked.runs for linked in self._wholes.linked)
+
     def has_whole(self, call: Invocation) -> bool:
         return self._whole(call.args, call.kwargs) is not None
 

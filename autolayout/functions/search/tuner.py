@@ -204,11 +204,10 @@ class Tuner:
 
     def _after_effect(self, findings: Findings, is_long: bool = False) -> Decision:
         is_long |= findings.has_long_operators
-        if findings.may_be_set_up:
-            decision = self._left_alone(f"{findings.effect}. {_REMEDY}", is_long).under(_SET_UP)
-        else:
-            decision = self._left_alone(findings.effect or "", is_long)
         is_step = self._keeps_state and graph.has_layers(findings, needs_grad=False)
+        remedy = f". {_REMEDY}" * (findings.may_be_set_up and not is_step)
+        decision = self._left_alone(f"{findings.effect or ''}{remedy}", is_long)
+        decision = decision.under(_SET_UP) if findings.may_be_set_up else decision
         return self._as_step(decision) if is_step else decision
 
     def _as_step(self, left_alone: Decision) -> Decision:

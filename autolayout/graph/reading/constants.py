@@ -8,7 +8,8 @@ from torch import Tensor
 
 from autolayout.engine.spec.identity import digest
 from autolayout.graph.formulas import Formula, Literal, Place, Template
-from autolayout.graph.nodes import MAY_RAISE, Constant, Folded, Graph, Node
+from autolayout.graph.nodes import MAY_RAISE, Constant, Folded, Graph, Node, Opaque
+from autolayout.graph.reading.attention import is_written
 from autolayout.graph.sizes import Form
 from autolayout.program.call import Call, named
 
@@ -27,6 +28,7 @@ _OF_LITERALS = (
     *("contiguous", "clone"),
 )
 _MAY_RAISE = ("getitem", "embedding", "div", "floordiv", "masked_fill")  # Of those, for a value.
+_SELECTIONS = "where", "masked_fill"
 _MAX_GROWTH = 4  # A folded constant may be so many times as large as the weights that it is from.
 _MAX_DEPTH = 64  # Of a literal. Each is computed from the start.
 _MAX_REPEATS = 8  # How often, on average, folding may compute a step that constants share.
@@ -85,6 +87,20 @@ def literal(name: str, plain: Node) -> Literal | None:
         return None
     depth = 1 + max([part.depth for part in parts], default=0)
     return Literal(plain.op.template, parts, depth) if depth <= _MAX_DEPTH else None
+
+
+def drop_repeats(graph: Graph) -> None:
+    """A call of torch that another has made already, as each layer does for a mask, is dropped."""
+    first: dict[Any, Node] = {}
+    same: dict[Any, Node] = {}
+    for node in graph.nodes if not graph.written else ():
+        for each in filter(None, (node, node.plain)):
+            each.inputs = [same.get(x, x) for x in each.inputs]
+        is_pure = type(node.op) is Opaque and node.op.layout in ("captured", "any")
+        is_pure = is_pure and not node.op.copies_first and node.fused[0] in _SELECTIONS
+        if is_pure and node not in graph.outputs and not any(map(is_written, node.sources())):
+            same[node] = first.setdefault((repr(node.op), *node.inputs), node)
+            node.is_absorbed = same[node] is not node
 
 
 def keep_errors(graph: Graph) -> None:

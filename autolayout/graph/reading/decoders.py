@@ -40,12 +40,8 @@ def _become_norm(node: Node, x: Node, eps: float, users: dict[Node, Any]) -> Non
         if own is node and is_weight and user.dtype == node.dtype:
             node, weight = user, other
     call = _by_torch(node, _rms_norm, [x, *filter(None, [weight])], node.dtype, eps)
-    node.op, node.inputs, node.plain, node.fused = (
-        nodes.WrittenNorm(eps),
-        [x, weight, None],
-        call,
-        ["rms_norm"],
-    )
+    node.op, node.inputs = nodes.WrittenNorm(eps), [x, weight, None]
+    node.plain, node.fused = call, ["rms_norm"]
 
 
 def _eps_of(factor: Node, x: Node) -> float | None:
@@ -53,12 +49,11 @@ def _eps_of(factor: Node, x: Node) -> float | None:
     given = _arguments(factor, "rsqrt") or _arguments(factor, "pow")
     if given[1:] != [-0.5] * (factor.fused == ["pow"]) or not given or is_written(x):
         return None
-    if type(total := given[0]) is not Node or [step.name for step in _steps(total)] != [
-        "number",
-        "add",
-    ]:
+    total = given[0]
+    steps = _steps(total) if type(total) is Node else ()
+    if [step.name for step in steps] != ["number", "add"]:
         return None
-    mean, eps = total.inputs[0], total.op.steps[0].low
+    mean, eps = total.inputs[0], steps[0].low
     if not (given := _arguments(mean, "mean")) or mean.dtype != torch.float32:
         return None
     options = dict(zip(("dim", "keepdim"), given[1:], strict=False)) | mean.op.template.kwargs
@@ -81,11 +76,8 @@ def join_rotations(graph: Graph) -> None:
                 for x, cos in _either_way(_operands(straight, "mul")):
                     is_usual = len(node.shape) == 4 and x.shape == node.shape
                     is_usual &= straight.dtype == crossed.dtype == node.dtype
-                    if (
-                        is_usual
-                        and _is_rotated(rotated, x)
-                        and not any(map(is_written, (x, cos, sin)))
-                    ):
+                    is_usual &= not any(map(is_written, (x, cos, sin)))
+                    if is_usual and _is_rotated(rotated, x):
                         node.op, node.inputs, node.fused = nodes.Rotary(), [x, cos, sin], ["rotary"]
                         node.plain = _by_torch(node, _rotary, node.inputs)
 

@@ -15,7 +15,7 @@ from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Chain, Graph, Layer, Node, Siblings
 from autolayout.graph.reading import decoders
 from autolayout.graph.reading.attention import join_attention
-from autolayout.graph.reading.constants import combined
+from autolayout.graph.reading.constants import combined, drop_repeats
 from autolayout.graph.reading.precision import cast_weights, rounded_values, steps_of
 from autolayout.graph.sizes import Form
 from autolayout.layers.chain import MAX_INPUTS, MAX_STEPS, Step
@@ -263,6 +263,7 @@ EPILOGUES = {
 # In the order in which they run.
 REWRITES = {
     "padding": _absorb_padding,
+    "repeated masks": drop_repeats,
     "written attention": join_attention,
     "written norms": decoders.join_norms,
     "rotary embeddings": decoders.join_rotations,
