@@ -38,6 +38,10 @@ class ClosedError(Exception):
     """A call must leave its shortcut. Nothing of it has run, and this never reaches the user."""
 
 
+class PlainStepError(Exception):
+    """A step must run its Python code. It has changed nothing, and this never reaches the user."""
+
+
 class BadCallError(Exception):
     """The plain call fails in a trial, so no plan is made. It never reaches the user."""
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from autolayout.capture.guard_list import Fits, GuardList
 from autolayout.capture.likeness import address_of, at_address
-from autolayout.errors import ClosedError, PlanMissError, summary, warn_once
+from autolayout.errors import ClosedError, PlainStepError, PlanMissError, summary, warn_once
 from autolayout.settings import current
-from autolayout.support.interrupts import own
+from autolayout.support.interrupts import own, suppress
 from autolayout.targets.shelf import Shelf
 from autolayout.torch_api.dynamo import STAND_INS, is_dynamos_own, is_graph_name, is_resumption
 from autolayout.torch_api.state import keeper_of_state
@@ -103,6 +103,18 @@ class Linked:
             return functools.partial(self._step, graph)
         return self._frame.function(self.captured, graph)
 
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """What the frame would give its graph, though the guards may fail. It may find nothing."""
+        found: list[Any] = []
+
+        def note(*inputs: Any) -> None:
+            found.extend(inputs)
+            raise ClosedError
+
+        with suppress(Exception):
+            self._frame.function(self.captured, note)(*args, **kwargs)
+        return found
+
     def _step(self, graph: Function, /, *args: Any, **kwargs: Any) -> Any:
         """The frame has all the effects after the graph. An interrupt does not cut those short.
 
@@ -119,8 +131,11 @@ class Linked:
         frame = self._frame.function(self.captured, once)
         try:
             return frame(*args, **kwargs)
+        except PlainStepError:
+            cause = None
         except own(Exception) as error:
-            if made or isinstance(error, PlanMissError | ClosedError) or not self.graph.is_pure:
+            is_ours = isinstance(error, PlanMissError | ClosedError)
+            if made or is_ours or not self.graph.may_start_again:
                 raise
             cause = summary(error)
         except BaseException:
@@ -128,7 +143,8 @@ class Linked:
                 frame(*args, **kwargs)
             raise
         result = self.captured(*args, **kwargs)
-        warn_once(("step", cause), f"a step ran as it is, since its graph failed ({cause})")
+        if cause:
+            warn_once(("step", cause), f"a step ran as it is, since its graph failed ({cause})")
         return result
 
 

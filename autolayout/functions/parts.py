@@ -69,7 +69,10 @@ def methods_of(base: type[nn.Module], twins: Twins) -> dict[str, Any]:
 
 
 def _on_view(base: Any, name: str, method: FunctionType, twins: Twins) -> Any:
-    """Once it has made several steps in a call, the operators between those are tuned too."""
+    """Once it has made several steps in a call, the operators between those are tuned too.
+
+    A cache that it leaves behind has the plain strides.
+    """
     run: Callable[..., Any] = method
 
     @functools.wraps(method)
@@ -83,8 +86,12 @@ def _on_view(base: Any, name: str, method: FunctionType, twins: Twins) -> Any:
             return method(self, *args, **kwargs)
         steps = twins.steps_of(self)
         result = run(view_of(self, twins), *args, **kwargs)
-        if run is method and twins.steps_of(self) > steps + _FEW_STEPS:
+        if (steps := twins.steps_of(self) - steps) > _FEW_STEPS and run is method:
             run = twins.covered(method)
+        if steps > 1:
+            from autolayout.graph.growth import drop_last_room
+
+            drop_last_room()
         # Only a view hands out the twin of a part, so such a caller may get further twins.
         return _original(result, twins) if twins.plain(self) is self else _behind(result)
 

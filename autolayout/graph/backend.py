@@ -15,7 +15,7 @@ from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Decision
 from autolayout.engine.spec.context import context_signature
 from autolayout.engine.spec.tensors import known_layout_in_spec
-from autolayout.errors import DeclinedError, PlanMissError, UnfitPlanError
+from autolayout.errors import DeclinedError, PlainStepError, PlanMissError, UnfitPlanError
 from autolayout.graph import gradients, nodes, once
 from autolayout.graph.call import GraphCall, hash_of
 from autolayout.graph.nodes import Graph, UnsupportedError
@@ -59,7 +59,10 @@ def backend(module: fx.GraphModule, examples: list[Any], **keywords: Any) -> Cal
 
 
 def dispatched_backend(module: fx.GraphModule, examples: list[Any], is_step: bool) -> "Captured":
-    return Captured(module, examples, True, is_step)
+    captured = Captured(module, examples, True, is_step)
+    if is_step and captured.graph is None:
+        raise UnsupportedError(captured.reason)
+    return captured
 
 
 @dataclass(eq=False)
@@ -126,9 +129,9 @@ class Captured:
         self.keep_on(None)
 
     @property
-    def is_pure(self) -> bool:
-        """Whether a run is known to change nothing."""
-        return self.graph is not None and not (self.graph.written or self.restricted)
+    def may_start_again(self) -> bool:
+        """Whether a step is known to have made no write that its Python code would double."""
+        return not (self.graph and self.graph.written and self.restricted)
 
     def keep_on(self, shelf: Shelf | None) -> None:
         """Start without bindings. With a shelf, the templates of its programs are saved there."""
@@ -142,11 +145,11 @@ class Captured:
         return {"graph": self.graph} | kept
 
     def __call__(self, *args: Any) -> Any:
-        if (restricted := self.restricted) is None:
-            return self._run(args, self.plain)
-        return once.in_one_call(lambda: self._run(args, restricted))
+        if self.restricted is None:
+            return self._run(args)
+        return once.in_one_call(lambda: self._run(args))
 
-    def _run(self, args: tuple[Any, ...], plain: Plain) -> Any:
+    def _run(self, args: tuple[Any, ...]) -> Any:
         cover, settings = active(), current()
         bucket, program, result = None, None, None
         is_on = self.graph is not None and settings.mode != "off" and not interception()
@@ -161,7 +164,7 @@ class Captured:
             observe(self, found, args)
         if result is not None:
             return result
-        return self.after_decline(args, cover) if cover and program else plain(*args)
+        return self.after_decline(args, cover) if cover and program else self.as_captured(*args)
 
     def by_program(self, program: BoundGraph | None, args: Sequence[Any], made: Any = None) -> Any:
         """The graph's result, which may have been `made` already. None if a kernel declines."""
@@ -174,8 +177,13 @@ class Captured:
 
     def after_decline(self, args: Sequence[Any], cover: Cover) -> Any:
         """Its operators have no plans."""
-        plain = self.restricted or self.plain
-        return cover_of(cover.is_inner, False, cover.room).run(lambda: plain(*args))
+        return cover_of(cover.is_inner, False, cover.room).run(lambda: self.as_captured(*args))
+
+    def as_captured(self, *args: Any) -> Any:
+        """An error in it would leave a step with its writes to tensors, and without its others."""
+        if self.graph and self.graph.is_step and self.graph.written and not once.has_run():
+            raise PlainStepError
+        return (self.restricted or self.plain)(*args)
 
     def _has_its_forms(self, args: tuple[Any, ...]) -> bool:
         """Dynamo does not notice that the `data` of a tensor was given another shape or dtype."""

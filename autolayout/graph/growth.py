@@ -12,6 +12,7 @@ storage, and must be gone once the step has ended. Otherwise the result gets a c
 
 import math
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +61,7 @@ class Group:
 class _Made:
     """Of a group in a step."""
 
+    group: Group
     results: list[Tensor]
     first_past: Any  # A weak reference to its storage, if it was copied.
 
@@ -91,7 +93,7 @@ class Growth:
                 results = [reinterpreted(x, tail, strides, start) for x in wholes]
                 extended += [x for pair in zip(wholes, results, strict=True) for x in pair]
             if noted is not None and pasts:
-                noted.append(_Made(results, weak_storage(pasts[0]) if copies else None))
+                noted.append(_Made(group, results, weak_storage(pasts[0]) if copies else None))
         return extended
 
     @staticmethod
@@ -108,8 +110,35 @@ class Growth:
             _thread.made = outer
             for each in made:
                 _settle(each)
+            whole = [each for each in made if each.group.kept is None]
+            _thread.last = [(x.group.dim, list(map(weakref.ref, x.results))) for x in whole]
 
         return finishing(run, settle)
+
+    def drop_room(self, inputs: Sequence[Any]) -> None:
+        """Give the pasts among a call's inputs the plain step's strides."""
+        for group in self.groups if inputs else ():
+            for at in group.pasts if group.kept is None else ():
+                _drop_room(at is not None and inputs[at], group.dim)
+
+
+def drop_last_room() -> None:
+    """Give what is left of this thread's last step the plain step's strides."""
+    for dim, results in vars(_thread).pop("last", ()):
+        for result in results:
+            _drop_room(result(), dim)
+
+
+def _drop_room(x: Any, dim: int) -> None:
+    if type(x) is Tensor and 0 < dim < x.dim() and x.is_cpu and not x.is_contiguous():
+        room = x.stride(dim - 1) // math.prod(x.shape[dim + 1 :])
+        if x.stride() == _strides(tuple(x.shape), dim, room) and holders_of(x) == 1:
+            _compact(x)
+
+
+def _compact(x: Tensor) -> None:
+    with torch.inference_mode(x.is_inference()):
+        x.data = x.clone(memory_format=torch.contiguous_format)
 
 
 def _in_place(pasts: list[Tensor], shape: tuple[int, ...], dim: int) -> list[Tensor] | None:
@@ -153,6 +182,6 @@ def _settle(made: _Made) -> None:
         is_growing = made.first_past.expired()
     elif not (is_growing := all(holders_of(x) == 1 for x in made.results)):
         for result in made.results:
-            result.data = result.clone(memory_format=torch.contiguous_format)
+            _compact(result)
     if is_growing:
         _growing.remember(storage_id(made.results[0]), True)

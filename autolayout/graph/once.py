@@ -55,6 +55,11 @@ def in_one_call(work: Callable[[], T]) -> T:
     return finishing(start, lambda: setattr(_thread, "records", outer))
 
 
+def has_run() -> bool:
+    """Whether such an operator has, in this call."""
+    return bool(getattr(_thread, "records", None))
+
+
 def restrict(module: fx.GraphModule, graph: Graph) -> Plain | None:
     """Change such operators in `graph`, which was read from `module`. None if there are none.
 

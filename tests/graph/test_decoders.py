@@ -139,6 +139,11 @@ def test_shared_heads_are_not_repeated(batch, queries, keys, depth, name):
     assert attention.inputs[1].shape[1] == (9 if name == "tiled" else 3)
 
 
+def test_one_head_of_queries_may_read_all_repeated_heads():
+    k, mask = torch.randn(2, 2, 9, 16), torch.randn(1, 9)
+    check(attending(REPEATS["interleaved"]), torch.randn(2, 1, 1, 16), k, k + 1, mask)
+
+
 def test_a_mask_that_is_made_twice_is_computed_once():
     def masks(x, y):
         seen = x > 0

@@ -99,6 +99,7 @@ def test_a_cache_may_be_cropped_and_continued_twice(ran):
     for each in (autolayout.dispatch(model), model):
         ids = each.generate(**padded(), **OPTIONS, past_key_values=(cache := hf.DynamicCache()))
         kept, twin = cache.layers[0].keys, copy.deepcopy(cache)
+        assert kept.is_contiguous()
         cache.crop(-3)
         with torch.no_grad():
             logits = [

@@ -293,6 +293,50 @@ def test_an_error_has_the_effects_up_to_it(ran):
     assert_close(fast.keys, model.keys)
 
 
+class Counting(InAttributes):
+    """It has effects of both kinds before it looks at the tokens."""
+
+    def start(self):
+        super().start(), self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, ids, _):
+        self.total.add_(1)
+        self.last = self.total + 1
+        return super().forward(ids, _)
+
+
+class Drawing(InAttributes):
+    def forward(self, ids, _):
+        self.last = self.total = torch.rand(3) * 0 + self.calls
+        return super().forward(ids, _)
+
+
+@pytest.mark.parametrize("kind", [Counting, Drawing])
+def test_an_error_after_a_write_or_a_draw_has_all_effects_up_to_it(kind, ran):
+    fast, model = pair(kind)
+    for each in (fast, model):
+        generate(each, 5, 20)
+        with pytest.raises(IndexError):
+            each(torch.full((2, 1), 50), None)
+    assert len(ran) > 20 and fast.calls == model.calls == 22
+    assert_close([fast.total, fast.last], [model.total, model.last])
+
+
+class Fading(Decoder):
+    def forward(self, ids, cache):
+        if cache.keys[0] is not None and cache.keys[0].shape[2] == 30:
+            cache.keys[0].flatten().mul_(0.5), cache.keys[1].view(-1).neg_()
+        return super().forward(ids, cache)
+
+
+def test_a_rare_branch_finds_the_cache_contiguous(ran):
+    fast, model = pair(Fading)
+    for _ in range(2):
+        (got, cache), (want, _) = generate(fast, 5, 45), generate(model, 5, 45)
+        assert_close(got, want)
+    assert not cache.keys[0].is_contiguous()
+
+
 def test_an_interrupt_anywhere_leaves_a_whole_step_or_none(ran):
     (fast, model), ids, ends = pair(), tokens(1), set()
     before, after = generate(model)[1].keys, model(ids, generate(model)[1])[1].keys

@@ -51,7 +51,7 @@ class _Shortcut:
         self._programs: BoundedTable[tuple[_Permit, BoundGraph]] = BoundedTable(_MAX_SHAPES)
         graph = self._captured.graph
         assert graph is not None
-        self.run = linked.with_graph(self._graph)
+        self.run, self.growth = linked.with_graph(self._graph), graph.growth
         if (growth := graph.growth) is not None:
             growing = linked.with_graph(lambda *inputs: self._graph(*growth.extended(inputs)))
             self.run = functools.partial(growth.sharing, growing) if linked.is_step else growing
@@ -64,7 +64,7 @@ class _Shortcut:
         if (known := self._programs.get(self._sizes_in(inputs))) is None:
             known = self._bind(inputs)
             if known[1].is_slow_to_start:  # These sizes may never come again.
-                return self.linked.leaving_blocks(self._captured.plain)(*inputs)
+                return self.linked.leaving_blocks(self._captured.as_captured)(*inputs)
         permit, program = known
         permit.uses -= 1
         if permit.uses < 0 or (self._refusals and self._has_lost_a_copy(permit.bucket, inputs)):
@@ -112,7 +112,7 @@ class Shortcuts:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the call, or else `MISSED`."""
         if observers or profiler_enabled() or not has_usual_stance():
-            return MISSED
+            return self._without_room(args, kwargs)
         settings, onednn = current(), onednn_enabled()
         for each in (shortcuts := self.open):
             is_for_now = each.settings is settings and each.onednn is onednn
@@ -122,7 +122,14 @@ class Shortcuts:
                 try:
                     return each.run(*args, **kwargs)
                 except ClosedError:
-                    break
+                    return MISSED
+        return self._without_room(args, kwargs)
+
+    def _without_room(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Code that no capture has seen may count on the plain strides of a cache."""
+        for each in self.open:
+            if each.growth and each.linked.is_step:
+                each.growth.drop_room(each.linked.inputs(args, kwargs))
         return MISSED
 
     def permit(self, linked: "Linked", inputs: Sequence[Any], cover: Cover, uses: float) -> bool:

@@ -124,7 +124,8 @@ def share_heads(graph: Graph) -> None:
     for node in graph.nodes:
         if type(node.op) is nodes.Attention and node.plain:
             k, v = map(_unrepeated, node.inputs[1:3])
-            if k and v and k.shape[1] == v.shape[1] and node.shape[1] == node.inputs[1].shape[1]:
+            has_all_heads = len({x.shape[1:2] for x in (node, *node.inputs[:3])}) == 1
+            if k and v and k.shape[1] == v.shape[1] and has_all_heads:
                 node.inputs[1].is_absorbed = node.inputs[2].is_absorbed = True
                 node.inputs[1:3] = k, v
                 given = [x for x in node.inputs if x]
