@@ -229,7 +229,9 @@ class Capture:
         if call.terms.is_step and self._wholes:
             if self._wholes.find(call.args, call.kwargs):
                 raise WholeFitsError
-            raise NoWholeError(self._why_unsaved)
+            if not call.graphs and trace.last_break:
+                raise NoWholeError(f"its graph breaks ({trace.last_break})")
+            raise NoWholeError(self._why_unsaved or "what it reads changed during the capture")
         return converted
 
     def _new_trace(self, call: _Call) -> Trace:

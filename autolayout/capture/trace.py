@@ -34,6 +34,7 @@ _INDIFFERENT = {
     ("transformers.masking_utils", "_ignore_causal_mask_sdpa"),
     ("transformers.masking_utils", "_ignore_bidirectional_mask_sdpa"),
     ("transformers.masking_utils", "find_packed_sequence_indices"),
+    ("transformers.masking_utils", "create_recurrent_attention_mask"),
     # It marks the tensors of a static cache for CUDA graphs.
     ("transformers.cache_utils", "lazy_initialization"),
     # It looks at the token ids for the sake of a hint in the log.
@@ -75,6 +76,7 @@ class Trace:
         if has_recurrences:
             as_one_node(recurrent)
         self.refusal: str | None = None
+        self.last_break: str | None = None
         self.state = State()
         self._limit, self._openings, self.opens_counters = limit, openings, is_step
         self._steps = self._earlier_operators = self._operators = 0
@@ -110,6 +112,9 @@ class Trace:
     def meet(self, value: Any, is_guarded: bool) -> None:
         self._has_compiled_part |= is_compiled_by_user(value)
         self.state.meet(value, is_guarded)
+
+    def stumble(self, cause: str) -> None:
+        self.last_break = cause
 
     def opening(self, tensor: Any, is_weight: bool) -> Opening:
         return self._openings.of(tensor, is_weight) if self._openings else Opening()

@@ -42,10 +42,13 @@ def is_module_state(tensor: Tensor) -> bool:
 def break_of(module: Any) -> str | None:
     """Why Dynamo ended a graph before the end of its function, if it did."""
     reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
-        return None
-    place = "".join(f" at {x.name}:{x.lineno}" for x in reason.user_stack[-1:])
-    return str(reason.reason).strip().partition("\n")[0][:120] + place
+    is_break = reason is not None and reason.graph_break
+    return break_at(reason.reason, reason.user_stack) if reason and is_break else None
+
+
+def break_at(message: object, stack: Any) -> str:
+    place = "".join(f" at {x.name}:{x.lineno}" for x in stack[-1:])
+    return str(message).strip().partition("\n")[0][:120] + place
 
 
 def is_grad_switch(target: Any) -> bool:

@@ -139,7 +139,7 @@ CAPTURES = Feature(
             ]
         ),
         "torch._dynamo.eval_frame._stance": "stance backend skip_guard_eval_unsafe",
-        "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError unimplemented",
+        "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError Unsupported unimplemented",
         "torch._dynamo.guards": """install_guard GuardBuilder.ID_MATCH GuardBuilder.HASATTR
             GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT GuardManagerWrapper().root.add_lambda_guard
             GuardBuilder.add_python_lambda_leaf_guard_to_root install_object_aliasing_guard
@@ -156,6 +156,7 @@ CAPTURES = Feature(
             functions.UserFunctionVariable.bind_args functions.invoke_and_store_as_constant
             functions.WrapperUserFunctionVariable.call_function misc.PythonModuleVariable
             misc.NumpyVariable.call_function misc.RandomVariable.call_method
+            misc.LoggingLoggerVariable.call_method
             torch.TorchInGraphFunctionVariable._get_handlers torch.tracing_state_functions
             user_defined.call_random_fn """
         + _since(13, "object_protocol._get_cached_slots ")
@@ -175,7 +176,8 @@ CAPTURES = Feature(
         "torch.fx": """_symbolic_trace.is_fx_symbolic_tracing experimental._config.patch
             experimental._config.use_duck_shape experimental.symbolic_shapes.DimDynamic
             experimental.symbolic_shapes.ShapeEnv.create_symbol""",
-        "torch": """_guards.TracingContext.get _C._set_grad_enabled amp._enter_autocast
+        "torch": """_guards.TracingContext.get _guards.TracingContext.extract_stack
+            _C._set_grad_enabled amp._enter_autocast
             amp._exit_autocast distributions.Distribution._validate_args nn.Module._call_impl
             _C._set_deterministic_algorithms _C._select_conv_backend
             _prims_common.suggest_memory_format _meta_registrations._meta_grouped_mm_common""",

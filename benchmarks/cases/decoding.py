@@ -71,6 +71,7 @@ FAMILIES = {
     "gpt_neox": {},
     "opt": {"ffn_dim": 512},
     "olmo2": {},
+    "lfm2": {"full_attn_idxs": [1, 3]},
     "mixtral": _EXPERTS | {"num_local_experts": 4},
     "qwen3_moe": _EXPERTS | {"num_experts": 8, "moe_intermediate_size": 64},
 }

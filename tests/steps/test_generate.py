@@ -55,6 +55,10 @@ def test_families(name, ran):
     compare(family(name, 32, 2), ran, padded())
 
 
+def test_a_hint_in_the_log_breaks_no_graph(ran):
+    compare(family("lfm2", 32, 2), ran, padded())
+
+
 class Tokens(list):
     put, end = list.append, lambda self: None
 

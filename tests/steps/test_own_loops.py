@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import autolayout
 from autolayout.capture.capture import Capture
+from autolayout.functions.runtime import steps
 from autolayout.graph import growth
 from tests.graph.forcing import forced
 from tests.marks import needs_compiler
@@ -365,6 +366,17 @@ def test_a_step_with_a_break_runs_once_and_is_not_traced_again(ran, captures, ca
     type(fast).forward._autolayout.dispatched.bindings.clear()
     generate(fast)
     assert len(captures) == 2
+
+
+def test_a_step_is_captured_once_the_cause_of_its_break_is_gone(ran, monkeypatch):
+    monkeypatch.setattr(steps, "_LOOK_AGAIN_SECONDS", 0)
+    fast = autolayout.dispatch(model := Sliding())
+    hook = model.layers[1].register_forward_hook(lambda *given: print(end=""))
+    reason = autolayout.explain(fast, tokens(1), generate(fast)[1]).reason
+    assert not ran and "its graph breaks (" in reason and " at <lambda>:" in reason
+    hook.remove()
+    generate(fast)
+    assert len(ran) >= 13
 
 
 def test_state_that_no_capture_fits_twice_ends_the_captures(ran, captures):

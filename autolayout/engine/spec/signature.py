@@ -50,7 +50,9 @@ def walk(args, kwargs):
         {checks}
         context = current(), is_grad_enabled(), context_signature()
         return (matcher, ({values}), ({notes}), context), ({tensors})
-    except own(OpaqueError, RuntimeError):  # The shape of a nested tensor raises.
+    except OpaqueError:
+        return
+    except own(RuntimeError):  # The shape of a nested tensor raises.
         return
 
 def matcher(key, guard):

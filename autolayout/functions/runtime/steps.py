@@ -37,9 +37,21 @@ class _Outlook:
     refusal: str | None = None
     seconds_left: float = 0.0  # That plain calls must take before the next try.
     made: list["Linked"] = field(default_factory=list)
+    models: Any = None  # What they were like when the wait began.
+    looked_at: float = 0.0
 
     def wait(self, refusal: str, seconds: float) -> None:
         self.refusal, self.seconds_left = refusal, seconds
+
+    def is_waiting(self, models: list[nn.Module]) -> bool:
+        """A change to a model, such as the removal of a hook, ends the wait."""
+        now = time.monotonic()
+        if self.seconds_left <= 0 or now > self.looked_at + _LOOK_AGAIN_SECONDS:
+            found = tuple([module_fields("", x) for x in models])
+            if found != self.models:
+                self.refusal, self.seconds_left = None, 0.0
+            self.models, self.looked_at = found, now
+        return self.seconds_left > 0
 
 
 def models_in(values: Iterable[Any]) -> list[nn.Module]:
@@ -71,11 +83,11 @@ class Steps(Captures):
         outlook = self._outlooks.get(key) or self._outlooks.remember(key, _Outlook())
         refusal = obstacle()
         linked = None if refusal else self._wholes.find(args, kwargs)
-        if not (linked or refusal or outlook.seconds_left > 0):
+        if not (linked or refusal or outlook.is_waiting(models)):
             if refusal := _unfit(models, is_opaque):
                 outlook.wait(refusal, _LOOK_AGAIN_SECONDS)
             elif (linked := self._wholes.load(args, kwargs)) is None:
-                history = outline, *(module_fields("", x) for x in models)
+                history = outline, *outlook.models
                 found = self._captured((spec, outline), outlook, history, args, kwargs)
                 if type(found) is tuple:
                     return found[0]

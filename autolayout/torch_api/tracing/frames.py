@@ -16,7 +16,7 @@ import torch
 
 from autolayout.support.interrupts import suppress
 from autolayout.torch_api import compiler_settings
-from autolayout.torch_api.dynamo import keeping_distribution_checks
+from autolayout.torch_api.dynamo import break_at, keeping_distribution_checks
 from autolayout.torch_api.tracing.generators import without_rewinding
 from autolayout.torch_api.tracing.guards import guard_value, more_guards
 from autolayout.torch_api.tracing.handlers import may_catch
@@ -58,6 +58,9 @@ class Listener(Protocol):
 
     def inline(self, function: FunctionType, is_guarded: bool) -> None:
         """The trace follows a call of this function."""
+
+    def stumble(self, cause: str) -> None:
+        """Dynamo cannot trace something. It may yet find a way around."""
 
     def meet(self, value: Any, is_guarded: bool) -> None:
         """The trace has read this value."""
@@ -174,11 +177,15 @@ def traced(
         autograd_config.patch(donated_buffer=False),  # Else `retain_graph` would fail.
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
-        hooks += *open_sizes(listener.opening), _lookups(), _convolutions(), _experts()
+        hooks += *open_sizes(listener.opening), _lookups(), _convolutions(), _experts(), _notices()
         return with_hooks([*hooks, *more], convert)
 
 
 def _reports(listener: Listener) -> Iterator[Place]:
+    def stumble(error: Any, message: Any = "", *_: Any, **__: Any) -> None:
+        stack = torch._guards.TracingContext.extract_stack()
+        listener.stumble(break_at(message, stack))
+
     def step(tracer: Any) -> None:
         if tracer.instruction_pointer == 0:
             listener.enter(tracer.f_code, tracer.f_globals)
@@ -197,6 +204,7 @@ def _reports(listener: Listener) -> Iterator[Place]:
     yield before(functions.UserFunctionVariable, "bind_args", inline)
     yield before(builder.VariableBuilder, "__call__", read)
     yield before(misc.PythonModuleVariable, "__init__", lambda _, x, **__: listener.meet(x, True))
+    yield before(torch._dynamo.exc.Unsupported, "__init__", stumble)
     yield before(builder.SourcelessBuilder, "create", lambda _, x: listener.meet(x, False))
 
 
@@ -233,6 +241,21 @@ def _convolutions() -> Place:
             return usual(*args, **kwargs)
 
     return torch._C, "_select_conv_backend", select
+
+
+def _notices() -> Place:
+    """A logger's method with a cache, such as `warning_once`, is called as it is traced."""
+    loggers: Any = torch._dynamo.variables.misc.LoggingLoggerVariable
+    usual = loggers.call_method
+
+    def call(logger: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+        has_cache = isinstance(getattr(type(logger.value), name, 0), functools._lru_cache_wrapper)
+        if not has_cache or kwargs or not all(x.is_python_constant() for x in args):
+            return usual(logger, tracer, name, args, kwargs)
+        getattr(logger.value, name)(*(x.as_python_constant() for x in args))
+        return torch._dynamo.variables.ConstantVariable.create(None)
+
+    return loggers, "call_method", call
 
 
 def _experts() -> Place:
