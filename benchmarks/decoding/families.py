@@ -1,6 +1,7 @@
 """Other families, small and with random weights. Each must give the plain model's tokens."""
 
 import functools
+import gc
 import tempfile
 
 import torch
@@ -16,6 +17,7 @@ def gain(name):
     prompts = [3 + prompt(1, 8, seed) % 1000 for seed in range(12)]
     for ids in prompts[:4]:
         assert torch.equal(fast.generate(ids, **options), model.generate(ids, **options))
+    gc.collect()  # What the captures have left would take as long as all the timed calls.
     pairs = [
         [harness.once(functools.partial(x.generate, ids, **options)) for x in (model, fast)]
         for ids in prompts[4:]
