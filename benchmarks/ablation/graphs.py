@@ -44,7 +44,8 @@ def by_torch(kind, layout="any"):
             if type(node.op) is kind and node.plain:
                 node.op, node.inputs = replace(node.plain.op, layout=layout), node.plain.inputs
 
-    kept = {x: REWRITES[x] for x in REWRITES if (x, kind) != ("joined chains", nodes.Chain)}
+    needless = ("joined chains", nodes.Chain), ("shared heads", nodes.Attention)
+    kept = {x: REWRITES[x] for x in REWRITES if (x, kind) not in needless}
     return mock.patch.dict(REWRITES, kept | {"by torch": rewrite}, clear=True)
 
 
@@ -82,7 +83,8 @@ _CONTEXTS = dict.fromkeys((WHOLE, CONTROL), contextlib.nullcontext) | ABLATIONS
 def outline(graph):
     """What tells two readings of one capture apart."""
     kinds = [(type(x.op), getattr(x.op, "layout", None), x.fused) for x in graph.nodes]
-    return kinds, len(runs.runs_of(graph, Sizes({}), graph.layers()))
+    joined = [x.op.is_joined for x in graph.nodes if type(x.op) is nodes.Bilinear]
+    return kinds, joined, len(runs.runs_of(graph, Sizes({}), graph.layers()))
 
 
 class Variants:
