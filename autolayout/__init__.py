@@ -10,7 +10,7 @@ if _TYPE_CHECKING:
     from autolayout import compat
     from autolayout import numpy as numpy  # `import *` must not hide the real one.
     from autolayout.contraction.api import einsum
-    from autolayout.contraction.backend import tensordot, transpose
+    from autolayout.contraction.backend import array, tensordot, transpose
     from autolayout.engine.statistics import stats
     from autolayout.engine.store.sharing import export_plans, import_plans
     from autolayout.explaining import explain
@@ -22,6 +22,7 @@ __all__ = [
     "AutolayoutWarning",
     "MemoryLimitError",
     "PlanMissError",
+    "array",
     "compat",
     "configure",
     "dispatch",
@@ -37,6 +38,7 @@ __all__ = [
 
 # Names load on first use, so that `autolayout --help` does not wait for torch.
 _HOMES = {
+    "array": "contraction.backend",
     "configure": "settings",
     "dispatch": "functions.api",
     "einsum": "contraction.api",

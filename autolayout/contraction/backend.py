@@ -1,10 +1,11 @@
-"""`tensordot` and `transpose`, which opt_einsum and autoray look for beside `einsum`."""
+"""`array`, `tensordot` and `transpose`, which opt_einsum and autoray look for beside `einsum`."""
 
 import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,16 @@ from autolayout.contraction.arguments import as_tensor, most_converted_whole
 from autolayout.contraction.planning.equation import symbol
 from autolayout.contraction.runtime.stored import Converted
 from autolayout.torch_api.modes import interception
+
+
+def array(a: Any) -> Tensor:
+    """A tensor with these values. It shares their memory if it can.
+
+    >>> import autolayout, numpy as np
+    >>> autolayout.array(np.complex128(2j))
+    tensor(0.+2.j, dtype=torch.complex128)
+    """
+    return as_tensor(a if isinstance(a, Tensor) else np.asarray(a), may_be_written=True)
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
