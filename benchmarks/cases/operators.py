@@ -267,3 +267,9 @@ _MEMBERS = {
     "suppressed tokens": lambda: [torch.arange(50000), torch.randint(50000, (90,))],
 }
 add("isin.Tensor_Tensor", torch.isin, _MEMBERS)
+
+_WINDOWS = {
+    "patches of an image": lambda: [randn(4, 32, 56, 56), 3, 1, 1],
+    "frames of a sound": lambda: [randn(8, 2, 1, 48000), (1, 400), 1, 0, (1, 160)],
+}
+add("im2col", F.unfold, _WINDOWS)
