@@ -130,10 +130,15 @@ def drop_last_room() -> None:
 
 
 def _drop_room(x: Any, dim: int) -> None:
-    if type(x) is Tensor and 0 < dim < x.dim() and x.is_cpu and not x.is_contiguous():
-        room = x.stride(dim - 1) // math.prod(x.shape[dim + 1 :])
-        if x.stride() == _strides(tuple(x.shape), dim, room) and holders_of(x) == 1:
-            _compact(x)
+    has_gaps = type(x) is Tensor and 0 < dim < x.dim() and x.is_cpu and not x.is_contiguous()
+    if has_gaps and _room_of(x, dim) is not None and holders_of(x) == 1:
+        _compact(x)
+
+
+def _room_of(x: Tensor, dim: int) -> int | None:
+    """The rows that its strides are for. None unless they are those of a tensor with room."""
+    room = x.stride(dim - 1) // math.prod(x.shape[dim + 1 :])
+    return room if x.stride() == _strides(x.shape, dim, room) else None
 
 
 def _compact(x: Tensor) -> None:
@@ -144,8 +149,7 @@ def _compact(x: Tensor) -> None:
 def _in_place(pasts: list[Tensor], shape: tuple[int, ...], dim: int) -> list[Tensor] | None:
     """Each is made before its holders are counted, so that two threads cannot take one past."""
     strides, row = pasts[0].stride(), math.prod(shape[dim + 1 :])
-    room = strides[dim - 1] // row
-    if strides != _strides(shape, dim, room):
+    if (room := _room_of(pasts[0], dim)) is None:
         return None
     nbytes, wholes = math.prod(shape[:dim]) * room * row * pasts[0].itemsize, []
     for past in pasts:

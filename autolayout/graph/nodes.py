@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from autolayout.graph.formulas import Formula, Literal, Template
+from autolayout.graph.formulas import Formula, Literal, Place, Template
 from autolayout.graph.growth import Growth
 from autolayout.graph.sizes import Form
 from autolayout.layers.chain import Step
@@ -291,6 +291,15 @@ class Node:
     def label(self) -> str:
         """What tells its constant from others of the same weight."""
         return self.constant.key if self.constant else ""
+
+    @property
+    def is_owned(self) -> bool:
+        """Only torch touches its memory, which may hold other values later."""
+        return type(self.op) is Opaque and self.op.layout in ("owned", "alias")
+
+    def positional(self) -> list[Any]:
+        """The arguments by position of its call of torch, with nodes for the tensors."""
+        return [self.inputs[x.at] if type(x) is Place else x for x in self.op.template.args]
 
     def sources(self) -> list["Node"]:
         return [node for node in self.inputs if node is not None]

@@ -18,9 +18,8 @@ _FUNCTIONS = {"math": math, "torch": torch} | {
     x.__name__: x for x in (min, max, abs, round, int, float)
 }
 _NAME = re.compile(r"(?<![\w.])(?!(?:and|or|not|if|else|True|False)\b)[A-Za-z_]\w*")
-_ARITHMETIC = re.compile(
-    r"(s?\d+(?!\d)|//|\*\*\d+(?!\d)|\*(?!\*)|[-+%() ])+"
-)  # What a `Symbol` can do.
+# What a `Symbol` can do.
+_ARITHMETIC = re.compile(r"(s?\d+(?!\d)|//|\*\*\d+(?!\d)|\*(?!\*)|[-+%() ])+")
 
 
 @dataclass(frozen=True)

@@ -145,9 +145,8 @@ def test_a_kernel_that_declines_at_the_end_has_no_write_happen_twice(function):
     with forced("in_place"), mock.patch.object(BoundGraph, "__call__", noting):
         run = fast
         assert_same(outcome(flat, given), want, tolerance=5e-5)
-    assert (
-        len(declined) == 2 * toolchain.works()
-    )  # Torch's norm, without a compiler, declines nothing.
+    # Torch's norm, without a compiler, declines nothing.
+    assert len(declined) == 2 * toolchain.works()
 
 
 @pytest.mark.parametrize("way", FEW, ids=str)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from autolayout.graph.formulas import Place
 from autolayout.graph.nodes import (
     Chain,
     Graph,
@@ -53,7 +52,7 @@ def _leading_to(
             scores = node.shape
         elif factors := _factors(node):
             inputs = [*factors, v, mask]
-            if len(scores) > 4 or any(x in steps or is_written(x) for x in filter(None, inputs)):
+            if len(scores) > 4 or any(x in steps or x.is_owned for x in filter(None, inputs)):
                 break
             return WrittenAttention(scale or 1.0, scores, fill, in_half, tuple(steps[::-1])), inputs
         elif scale is None and (factor := _factor(node)):
@@ -76,12 +75,7 @@ def _arguments(node: Node, targets: tuple[Any, ...]) -> list[Any]:
     is_call = type(node.op) is Opaque and node.op.layout == "captured"
     if not (is_call and node.op.template.target in targets and node.dtype in LAYER_DTYPES):
         return []
-    return [node.inputs[x.at] if type(x) is Place else x for x in node.op.template.args]
-
-
-def is_written(node: Node) -> bool:
-    """Then it may hold other values by the time of the second product."""
-    return type(node.op) is Opaque and node.op.layout in ("owned", "alias")
+    return node.positional()
 
 
 def _factors(node: Node) -> list[Node]:

@@ -9,7 +9,6 @@ from torch import Tensor
 from autolayout.engine.spec.identity import digest
 from autolayout.graph.formulas import Formula, Literal, Place, Template
 from autolayout.graph.nodes import MAY_RAISE, Constant, Folded, Graph, Node, Opaque
-from autolayout.graph.reading.attention import is_written
 from autolayout.graph.sizes import Form
 from autolayout.program.call import Call, named
 
@@ -98,7 +97,7 @@ def drop_repeats(graph: Graph) -> None:
             each.inputs = [same.get(x, x) for x in each.inputs]
         is_pure = type(node.op) is Opaque and node.op.layout in ("captured", "any")
         is_pure = is_pure and not node.op.copies_first and node.fused[0] in _SELECTIONS
-        if is_pure and node not in graph.outputs and not any(map(is_written, node.sources())):
+        if is_pure and node not in graph.outputs and not any(x.is_owned for x in node.sources()):
             same[node] = first.setdefault((repr(node.op), *node.inputs), node)
             node.is_absorbed = same[node] is not node
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from autolayout.graph import nodes
 from autolayout.graph.formulas import Place, Template
 from autolayout.graph.nodes import Chain, Graph, Node, Opaque, Reshape, View
-from autolayout.graph.reading.attention import is_written
 from autolayout.support.dtypes import LAYER_DTYPES
 
 
@@ -47,7 +46,7 @@ def _become_norm(node: Node, x: Node, eps: float, users: dict[Node, Any]) -> Non
 def _eps_of(factor: Node, x: Node) -> float | None:
     """If `factor` is the inverse root of the mean square of x."""
     given = _arguments(factor, "rsqrt") or _arguments(factor, "pow")
-    if given[1:] != [-0.5] * (factor.fused == ["pow"]) or not given or is_written(x):
+    if given[1:] != [-0.5] * (factor.fused == ["pow"]) or not given or x.is_owned:
         return None
     total = given[0]
     steps = _steps(total) if type(total) is Node else ()
@@ -76,7 +75,7 @@ def join_rotations(graph: Graph) -> None:
                 for x, cos in _either_way(_operands(straight, "mul")):
                     is_usual = len(node.shape) == 4 and x.shape == node.shape
                     is_usual &= straight.dtype == crossed.dtype == node.dtype
-                    is_usual &= not any(map(is_written, (x, cos, sin)))
+                    is_usual &= not (x.is_owned or cos.is_owned or sin.is_owned)
                     if is_usual and _is_rotated(rotated, x):
                         node.op, node.inputs, node.fused = nodes.Rotary(), [x, cos, sin], ["rotary"]
                         node.plain = _by_torch(node, _rotary, node.inputs)
@@ -141,7 +140,7 @@ def _unrepeated(node: Node) -> Node | None:
     elif type(node.op) is Reshape and type((wide := node.inputs[0]).op) is View:
         is_expanded = wide.op.template.target == "expand" and len(wide.shape) == 5
         x = is_expanded and _before_new_axis(wide.inputs[0], (*wide.shape[:2], *wide.shape[3:]))
-    if not x or len(x.shape) != 4 or is_written(x) or x.dtype != node.dtype:
+    if not x or len(x.shape) != 4 or x.is_owned or x.dtype != node.dtype:
         return None
     return x if (x.shape[0], *x.shape[2:]) == (node.shape[0], *node.shape[2:]) else None
 
@@ -188,9 +187,8 @@ def _arguments(node: Node, name: str) -> list[Any]:
     """Those by position, if it calls torch's function of this name."""
     if type(node.op) is not Opaque or node.op.layout != "captured" or node.op.copies_first:
         return []
-    template = node.op.template
-    is_such = template.target in (name, getattr(torch, name), getattr(operator, name, name))
-    return [node.inputs[x.at] if type(x) is Place else x for x in template.args] if is_such else []
+    targets = name, getattr(torch, name), getattr(operator, name, name)
+    return node.positional() if node.op.template.target in targets else []
 
 
 def _uncast(node: Node) -> Node:

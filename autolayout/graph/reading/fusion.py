@@ -198,8 +198,7 @@ def _interpolate_into_joins(graph: Graph) -> None:
     for node, users in graph.users().items():
         if type(node.op) is nodes.Bilinear and node.dtype == torch.float32 and len(users) == 1:
             is_join = users[0] is not None and users[0].op == nodes.Join(1)
-            is_value = getattr(node.inputs[0].op, "layout", "") not in ("owned", "alias")
-            node.op = replace(node.op, is_joined=is_join and is_value)
+            node.op = replace(node.op, is_joined=is_join and not node.inputs[0].is_owned)
 
 
 def _join_siblings(graph: Graph) -> None:

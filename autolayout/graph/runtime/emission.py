@@ -87,8 +87,7 @@ def _is_kept(node: Node) -> bool:
 def _result(builder: GraphBuilder, node: Node, taken: set[int]) -> Window:
     """An output has the strides that it was captured with, and memory of its own."""
     window = builder.windows[node]
-    is_torchs = type(node.op) is nodes.Opaque and node.op.layout in ("owned", "alias")
-    if node.form is None or is_torchs:
+    if node.form is None or node.is_owned:
         return window
     _, dtype, _, shape, strides = wanted = builder.captured(node.form)
     order, whole = order_of(shape, strides), builder.buffers[window.slot]

@@ -145,7 +145,7 @@ def _opaque(builder: GraphBuilder, node: Node) -> Window:
     call = (replace(op.template, autocast=None) if widens else op.template).call(builder.sizes)
     windows = list(map(read, node.inputs))
     call = named(_on_a_copy, call) if op.copies_first else call
-    if node.form is None or op.layout in ("owned", "alias"):
+    if node.form is None or node.is_owned:
         like = _NO_TENSOR if node.form is None else builder.captured(node.form)
         return builder.call(
             call if op.layout == "alias" else named(_detaching, call), windows, like
