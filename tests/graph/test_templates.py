@@ -61,7 +61,7 @@ def test_new_sizes_are_right_and_seldom_emitted(name, way):
             ran.clear()
             assert_same([fast(x), fast(x)], [model(x)] * 2, x.shape, 2e-4)
             assert ran
-    assert emit.call_count <= 20
+    assert emit.call_count <= 15
 
 
 def test_without_a_compiler_only_a_size_that_comes_again_gets_a_program():
