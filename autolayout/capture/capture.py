@@ -67,6 +67,7 @@ class Terms:
     raises: Literal["never", "safely", "always"] = "never"
     insists: bool = False  # The code would not fit the memory limit as it is.
     is_step: bool = False  # It keeps state from call to call, and takes only a whole capture.
+    opens_floats: bool = False  # From the start. Otherwise each is left open once it has changed.
 
 
 @dataclass
@@ -126,6 +127,7 @@ class Capture:
         self._dynamic = dynamic
         self._allowances: BoundedTable[Allowances] = BoundedTable(_MAX_SCOPES)
         self._failure: Exception | None = None
+        self._floats: dict[str, float] = {}  # By its name, the first value of each.
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -239,7 +241,13 @@ class Capture:
         has_other_shapes = wholes.has_other_shapes if wholes else lambda shape: False
         openings = Openings(call.args, call.kwargs, has_other_shapes, is_step)
         is_open = self._dynamic is None
-        return Trace(call.terms.limit, openings if is_open else None, wholes is not None, is_step)
+        terms = call.terms.limit, openings if is_open else None, wholes is not None, is_step
+        return Trace(*terms, self._opens_float if wholes else None)
+
+    def _opens_float(self, name: str, value: float) -> bool:
+        """Most floats of a model are constants, which its kernels take in. Those stay closed."""
+        has_changed = repr(self._floats.setdefault(name, value)) != repr(value)
+        return has_changed or _running()[1].terms.opens_floats
 
     def _keep_whole(self, call: _Call, tree: Tree, state: State, frame: Frame) -> str | None:
         """Returns why it is not saved, if it cannot be."""

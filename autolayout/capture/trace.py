@@ -1,6 +1,6 @@
 """What a trace may assume, and how long it may be."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -68,7 +68,12 @@ class Trace:
     """Listens to the traces of one call. Together they may have `limit` operators, if given."""
 
     def __init__(
-        self, limit: int | None, openings: Openings | None, has_recurrences: bool, is_step: bool
+        self,
+        limit: int | None,
+        openings: Openings | None,
+        has_recurrences: bool,
+        is_step: bool,
+        opens_float: Callable[[str, float], bool] | None,
     ) -> None:
         """With `has_recurrences`, the backend knows `layers.recurrence.recurrent`."""
         has_recurrences &= not torch.is_grad_enabled()
@@ -79,6 +84,7 @@ class Trace:
         self.last_break: str | None = None
         self.state = State()
         self._limit, self._openings, self.opens_counters = limit, openings, is_step
+        self.opens_float = opens_float
         self._steps = self._earlier_operators = self._operators = 0
         self._has_compiled_part = False
 

@@ -20,8 +20,7 @@ from autolayout.graph import gradients, nodes, once
 from autolayout.graph.call import GraphCall, hash_of
 from autolayout.graph.nodes import Graph, UnsupportedError
 from autolayout.graph.plain import Plain
-from autolayout.graph.reading.fusion import fuse
-from autolayout.graph.reading.reader import Reader
+from autolayout.graph.reading.graphs import read
 from autolayout.graph.runtime.binder import Binder, Binders
 from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.graph.runtime.emission import sizes_of
@@ -109,18 +108,18 @@ class Captured:
                 if is_dispatched and (changed := gradients.with_channels_last(module)):
                     self.plain, self.has_work = Plain(changed), True
                 return
-            graph = Reader(module, examples).read()
+            graph, keyed = read(module, examples, is_step)
         except UnsupportedError as error:
             self.reason = str(error)
             return
-        graph.is_step = is_step
-        fuse(graph)
-        self.graph, self._source = graph, hash_of(graph)
+        self.graph, self._source = graph, hash_of(keyed)
         self.has_work = graph.has_work()
         inputs = [node for node in graph.nodes if type(node.op) is nodes.Input]
         inputs = [x for x in inputs if x.op.position < len(examples)]
         self._varying = {x.op.position: x.form for x in inputs if x.form and not x.constant}
-        self._in_spec = _deciding(graph, self._varying) if is_step else list(self._varying)
+        self._in_spec = (
+            _deciding(graph, self._varying) if is_step and not graph.fuses else list(self._varying)
+        )
         copied = [x.inputs[1] for x in graph.layers()] + [
             x for x in graph.nodes if type(x.op) is nodes.Folded
         ]

@@ -10,7 +10,7 @@ from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import Choice, Decision
 from autolayout.engine.provisional import is_deciding
 from autolayout.engine.recipes import parse_recipe
-from autolayout.engine.spec.argument_spec import GRAPH, ArgumentSpec
+from autolayout.engine.spec.argument_spec import FUSED, GRAPH, ArgumentSpec
 from autolayout.engine.spec.context import context_fields, convolution_fields, this_machine
 from autolayout.engine.spec.identity import digest
 from autolayout.engine.spec.tensors import tensor_fields
@@ -88,6 +88,8 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
             for field in tensor_fields(f"input{number}", args[at], False)[:-1]
         ]
         fields += *context_fields(CPU)[1:], *convolution_fields(CPU)
+        if graph.fuses:
+            fields.append((FUSED, digest([node.fused for node in graph.nodes])[:16]))
         name = f"graph {source[:8]}"
         self.spec = ArgumentSpec(GRAPH, source, tuple(fields), this_machine(CPU), name)
 

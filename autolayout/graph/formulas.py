@@ -21,6 +21,13 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Item:
+    """Likewise: the number that the tensor at this position holds."""
+
+    at: int
+
+
+@dataclass(frozen=True)
 class Template:
     """A call of torch, with places for its tensors."""
 
@@ -49,7 +56,8 @@ class Template:
     def _places(self) -> tuple[tuple[int, int], ...] | None:
         """The position and the number of each tensor, if each is an argument by position."""
         places = tuple([(at, x.at) for at, x in enumerate(self.args) if type(x) is Place])
-        return places if self.item is None and len(places) == self._kinds().count(Place) else None
+        is_simple = self.item is None and Item not in self._kinds()
+        return places if is_simple and len(places) == self._kinds().count(Place) else None
 
     def _kinds(self) -> list[type]:
         kinds: list[type] = []
@@ -82,7 +90,10 @@ def _apply_by_position(
 
 
 def _apply(function: Callable[..., Any], given: Any, item: int | None, *tensors: Any) -> Any:
-    args, kwargs = map_aggregate(given, lambda x: tensors[x.at] if type(x) is Place else x)
+    def filled(x: Any) -> Any:
+        return tensors[x.at] if type(x) is Place else tensors[x.at].item() if type(x) is Item else x
+
+    args, kwargs = map_aggregate(given, filled)
     result = function(*args, **kwargs)
     return result if item is None else result[item]
 

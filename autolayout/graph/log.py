@@ -42,9 +42,18 @@ class GraphLog:
         if outer is not None:
             outer(captured, found, args)
 
+    def leaves_more_to_tune(self) -> bool:
+        """Whether it ran no layers, and operators of torch's between its nests."""
+        graphs = [x.graph for x in self.plans if x.graph]
+        has_others = any(type(node.op) is nodes.Opaque for x in graphs for node in x.nodes)
+        return has_others and not any(x.has_layers() for x in graphs)
+
     def why_idle(self) -> str:
         reasons = [x.reason or x.broken_by for x in self.plans]
-        return next(filter(None, [*self.refusals(), *reasons]), "Dynamo captured no layers")
+        return next(
+            filter(None, [*self.refusals(), *reasons]),
+            "Dynamo captured no layers, and nothing to fuse",
+        )
 
     def refusals(self) -> list[str]:
         """Why code ran as it is in the last call, though Dynamo might have captured it."""

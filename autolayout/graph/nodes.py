@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -189,7 +189,52 @@ class Argument:
     position: int
 
 
-MAY_RAISE = Opaque, Lookup, Take, Write, Append  # So they run even if nothing reads them.
+@dataclass(frozen=True)
+class Number:
+    """A float that each call gives anew, or a formula of such, as a tensor without dimensions."""
+
+    text: str  # In Python.
+    places: tuple[tuple[str, int], ...]  # Each of its variables, with the position of the argument.
+    largest: float  # Beyond this, torch may refuse to convert it.
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One of `graph.expressions`. Its neighbours of this kind may share a kernel with it."""
+
+    expression: Any
+
+
+class Region(NamedTuple):
+    """A view of a tensor that has the strides with which it was captured."""
+
+    form: Form
+    offset: Any
+
+
+@dataclass(frozen=True)
+class Strided:
+    region: Region
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Its first input, with the second in a region."""
+
+    region: Region
+    position: int | None  # Of the argument, if the plain call writes to one.
+    read_too: tuple[Region, ...]  # By that same call, which torch allows only without an overlap.
+
+
+@dataclass(frozen=True)
+class Flush:
+    """Its input is the last value of an argument, which differs from the first in these regions."""
+
+    position: int
+    regions: tuple[Region, ...]
+
+
+MAY_RAISE = Opaque, Lookup, Take, Write, Append, Flush  # So they run even if nothing reads them.
 
 
 @dataclass(frozen=True)
@@ -316,12 +361,16 @@ class Graph:
     written: tuple[int, ...] = ()  # The positions of the arguments that it writes to.
     is_step: bool = False  # Its call keeps state.
     growth: Growth | None = None  # It makes the arguments beyond those of the capture.
+    fuses: bool = False  # It has no layers, and was read for `Fused` nodes.
 
     def layers(self) -> list[Node]:
         return [node for node in self.nodes if type(node.op) is Layer]
 
     def has_work(self) -> bool:
         """Whether it has what is worth a capture."""
+        return self.fuses or self.has_layers()
+
+    def has_layers(self) -> bool:
         return any(type(node.op) in (Layer, Recurrent) for node in self.nodes)
 
     def users(self) -> dict[Node, list[Node | None]]:

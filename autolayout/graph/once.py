@@ -8,6 +8,7 @@ result is kept until the call ends, and the second run gets that.
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import BuiltinFunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -89,7 +90,7 @@ def _is_repeatable(node: fx.Node) -> bool:
         return True
     if node.target is recurrent:  # One with a dropout is not captured.
         return True
-    return is_torchs(node) and (
+    return (is_torchs(node) or type(node.target) is BuiltinFunctionType) and (
         name_of(node) in _DRAW_NOTHING or is_seedless_operator(name_of(node))
     )
 

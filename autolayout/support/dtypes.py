@@ -1,9 +1,11 @@
-"""The dtypes that are stored in less precision than they are summed in."""
+"""The dtypes that kernels take."""
 
 import torch
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 LAYER_DTYPES = (torch.float32, *HALF_DTYPES)  # Those that the kernels of layers read.
+# Those that a fused nest computes.
+FUSED_DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128, torch.bool
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -14,6 +14,29 @@ from torch import Tensor
 
 from autolayout.torch_api.lookup import find
 
+OPEN_FLOAT = "autolayout_open_float"  # In the `meta` of an FX node: see `tracing.open_floats`.
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
+_SIGNS |= {"pow": "**", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_PREFIXES = {"neg": "-", "pos": "+", "not_": "not ", "truth": "bool"}
+
+
+def number_text(value: Any, *arguments: str) -> str:
+    """Python for a number, or for a function of `math`, `operator` or the builtins on these.
+
+    >>> import math, operator
+    >>> number_text(operator.mul, number_text(-math.inf), number_text(math.sqrt, "dt"))
+    "((float('-inf')) * math.sqrt(dt))"
+    """
+    if not callable(value):
+        return f"(float('{value}'))" if type(value) is float and value - value else f"({value!r})"
+    name, home = value.__name__, value.__module__
+    if home == "_operator" and name in _SIGNS:
+        return f"({f' {_SIGNS[name]} '.join(arguments)})"
+    if home == "_operator":
+        return f"({_PREFIXES[name]}({arguments[0]}))"
+    return f"{'math.' * (home == 'math')}{name}({', '.join(arguments)})"
+
 
 def example_of(node: Any) -> Any:
     """What an FX node gave as it was traced: fake tensors and symbolic numbers."""

@@ -128,7 +128,8 @@ CAPTURES = Feature(
         "torch._dynamo": """optimize OptimizedModule trace_rules.check utils.warn_once
             mutation_guard
             convert_frame.compile_lock convert_frame.preserve_global_state
-            output_graph.OutputGraph.remove_node output_graph.SubgraphTracer.create_proxy""",
+            output_graph.OutputGraph.remove_node output_graph.SubgraphTracer.create_proxy
+            output_graph.SubgraphTracer.create_graph_input""",
         "torch._dynamo.config": " ".join(
             [
                 "patch",
@@ -141,6 +142,7 @@ CAPTURES = Feature(
         "torch._dynamo.eval_frame._stance": "stance backend skip_guard_eval_unsafe",
         "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError Unsupported unimplemented",
         "torch._dynamo.guards": """install_guard GuardBuilder.ID_MATCH GuardBuilder.HASATTR
+            GuardBuilder.CONSTANT_MATCH GuardBuilder.TYPE_MATCH
             GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT GuardManagerWrapper().root.add_lambda_guard
             GuardBuilder.add_python_lambda_leaf_guard_to_root install_object_aliasing_guard
             install_storage_overlapping_guard install_symbolic_shape_guard""",
@@ -153,6 +155,8 @@ CAPTURES = Feature(
             ConvertFrameReturn().guarded_code ConvertFrameReturn().apply_to_code""",
         "torch._dynamo.variables": """ConstantVariable.create builder.VariableBuilder.__call__
             builder.SourcelessBuilder.create builder._automatic_dynamic builder.SetVariable
+            builder.VariableBuilder.wrap_symfloat builder.GraphArg SymNodeVariable.evaluate_expr
+            BuiltinVariable.call_function
             functions.UserFunctionVariable.bind_args functions.invoke_and_store_as_constant
             functions.WrapperUserFunctionVariable.call_function misc.PythonModuleVariable
             misc.NumpyVariable.call_function misc.RandomVariable.call_method
@@ -175,7 +179,9 @@ CAPTURES = Feature(
         "torch.compiler": _since(13, "_compile_session_context"),
         "torch.fx": """_symbolic_trace.is_fx_symbolic_tracing experimental._config.patch
             experimental._config.use_duck_shape experimental.symbolic_shapes.DimDynamic
-            experimental.symbolic_shapes.ShapeEnv.create_symbol""",
+            experimental.symbolic_shapes.ShapeEnv.create_symbol
+            experimental.symbolic_shapes.ShapeEnv.create_unbacked_symfloat
+            experimental.symbolic_shapes.ShapeEnv.ignore_fresh_unbacked_symbols""",
         "torch": """_guards.TracingContext.get _guards.TracingContext.extract_stack
             _C._set_grad_enabled amp._enter_autocast
             amp._exit_autocast distributions.Distribution._validate_args nn.Module._call_impl

@@ -1,4 +1,4 @@
-"""The native code beneath torch: oneDNN and MKL with packed weights, and the thread pool."""
+"""The native code beneath torch: oneDNN and MKL with packed weights, SLEEF, the thread pool."""
 
 import ctypes
 import functools
@@ -74,3 +74,11 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
 def thread_pool() -> int:
     """The address of `torch_parallel_for`, from torch's stable C interface. Else 0."""
     return ctypes.cast(find("libtorch.torch_parallel_for"), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def vector_function(name: str, dtype: torch.dtype, width: int) -> int:
+    """The address of SLEEF's function for one register, as torch has it for Inductor. Else 0."""
+    error = {"fmod": "", "hypot": "_u05", "erfc": "_u15"}.get(name, "_u10")
+    symbol = f"Sleef_{name}{'f' if dtype == torch.float32 else 'd'}{width}{error}"
+    return ctypes.cast(find(f"libtorch.{symbol}"), ctypes.c_void_p).value or 0

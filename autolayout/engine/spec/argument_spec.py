@@ -10,6 +10,7 @@ from autolayout.support.lazy import lazy
 Fields = tuple[tuple[str, str], ...]
 
 CONV_PRECISION = "conv_precision"
+FUSED = "fused"  # A hash of the operators of a graph without layers.
 OPERATOR, GRAPH = "operator", "graph"
 
 
@@ -56,7 +57,9 @@ class ArgumentSpec:
 
     def as_first_released(self) -> "ArgumentSpec":
         """The spec that release 0.1.0 gave this call."""
-        return replace(self, fields=tuple(f for f in self.fields if f[0] != CONV_PRECISION))
+        return replace(
+            self, fields=tuple(f for f in self.fields if f[0] not in (CONV_PRECISION, FUSED))
+        )
 
     @property
     def source(self) -> str | None:

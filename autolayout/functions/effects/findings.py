@@ -15,7 +15,9 @@ class Findings:
     effect: str | None = None  # Why the function must not run again: the gravest reason so far.
     may_be_set_up: bool = False  # That effect is on outside state, and may happen only once.
     is_notice: bool = False  # It is a warning or a line in a log, which is often given only once.
-    keeps_state: bool = False  # It writes to a tensor, replaces one, or returns an object.
+    keeps_state: bool = (
+        False  # It writes to a tensor, replaces one, or returns an object or an argument.
+    )
     buffers: set[int] = field(default_factory=set)  # The storages of those that it updates.
     layout_matters: str | None = None  # Why its values depend on the layout of its arguments.
     # The layouts that each random operator saw: a number goes to an element by its place in memory.
@@ -28,6 +30,8 @@ class Findings:
     path: Path = field(default_factory=Path)
     operators: set[str] = field(default_factory=set)  # Those that compute, so no views.
     operator_calls: int = 0  # Of all operators, so about the size of a captured graph.
+    fusable_calls: int = 0  # Of operators that could be part of a nest...
+    fusable_seconds: float = 0.0  # ...and about their time.
     unsafe: str | None = None  # Something in it that may raise for some values.
     has_long_operators: bool = False  # Some have plans of their own.
     terms: int = 1  # About how many roundings a result has been through.

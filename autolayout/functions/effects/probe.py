@@ -11,6 +11,7 @@ from torch.autograd import set_multithreading_enabled
 from autolayout.engine.spec.arguments import extras_of, is_plain_value
 from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.functions.effects import draws
+from autolayout.functions.effects.fusable import fusable_seconds
 from autolayout.functions.effects.path import Path, Stopped
 from autolayout.functions.effects.safe_operators import is_safe
 from autolayout.functions.effects.sandbox import Sandbox, is_whole
@@ -110,6 +111,7 @@ class Probe:
             elif extras := extras_of(leaf):
                 return f"it returns a tensor with {extras}, which cannot be checked"
             elif storage_id(leaf) in self._arguments:
+                self.findings.keeps_state = True
                 return "it returns a view of an argument"
             elif storage_id(leaf) not in self._fresh and storage_id(leaf) in outside:
                 return "it returns a view of outside state"
@@ -223,6 +225,9 @@ class Probe:
         if not operator.is_view and inputs and outputs and all(map(is_strided, inputs + outputs)):
             self.findings.operators.add(name)
             self.findings.terms += reduction_length(name, inputs, outputs[0])
+            if seconds := fusable_seconds(name, inputs, outputs[0]):
+                self.findings.fusable_calls += 1
+                self.findings.fusable_seconds += seconds
             self.findings.dtypes.update(t.dtype for t in outputs if t.is_floating_point())
 
 

@@ -89,11 +89,11 @@ def is_safe(operator: Any, name: str, args: tuple[Any, ...], outputs: list[Tenso
         return len(args) > 1 and not any(isinstance(value, Tensor) for value in args[1:])
     if operator.is_view or stem in _SAFE or stem.startswith(_SAFE_FAMILIES):
         return True
-    return stem not in _POINTWISE_THAT_CHECK and _is_pointwise(stem)
+    return stem not in _POINTWISE_THAT_CHECK and is_pointwise(stem)
 
 
 @functools.cache
-def _is_pointwise(name: str) -> bool:
+def is_pointwise(name: str) -> bool:
     """Torch does not tag every overload, nor every in-place form."""
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []

@@ -28,13 +28,19 @@ def capturing_obstacle() -> str | None:
 
 class Captures:
     def __init__(
-        self, function: Function, key: Hashable, limit: int | None, is_step: bool = False
+        self,
+        function: Function,
+        key: Hashable,
+        limit: int | None,
+        has_weights: bool,
+        is_step: bool = False,
     ) -> None:
         """`key` is the same in each process. `limit` is that of a capture's operators."""
         from autolayout.capture.wholes import Wholes  # Other plans need no graphs.
         from autolayout.targets.shelf import Shelf
 
         self._shelf, self._limit = Shelf(key), limit
+        self._opens_floats = not has_weights
         self._wholes = Wholes(function, self._shelf, is_step)
 
     def steps(self) -> int:
@@ -68,7 +74,8 @@ class Captures:
             from autolayout.capture.capture import Terms, WholeFitsError
 
             try:
-                return self._capture.call(Terms(spec, self._limit), args, kwargs)
+                terms = Terms(spec, self._limit, opens_floats=self._opens_floats)
+                return self._capture.call(terms, args, kwargs)
             except WholeFitsError:
                 linked = self._wholes.find(args, kwargs)
             if linked is None:

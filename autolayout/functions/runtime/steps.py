@@ -61,8 +61,10 @@ def models_in(values: Iterable[Any]) -> list[nn.Module]:
 class Steps(Captures):
     """Those of one function."""
 
-    def __init__(self, function: Function, key: Hashable, limit: int | None) -> None:
-        super().__init__(function, key, limit, is_step=True)
+    def __init__(
+        self, function: Function, key: Hashable, limit: int | None, has_weights: bool
+    ) -> None:
+        super().__init__(function, key, limit, has_weights, is_step=True)
         self._owner = getattr(function, "__self__", None)
         self._outlooks: BoundedTable[_Outlook] = BoundedTable(_MAX_OUTLINES)
 
@@ -119,7 +121,8 @@ class Steps(Captures):
 
         start = time.perf_counter()
         try:
-            return (self._capture.call(Terms(spec, self._limit, is_step=True), args, kwargs),)
+            terms = Terms(spec, self._limit, is_step=True, opens_floats=self._opens_floats)
+            return (self._capture.call(terms, args, kwargs),)
         except NoWholeError as error:
             outlook.wait(str(error), REPAYMENT * (time.perf_counter() - start))
             failures.put((outlook.refusal, outlook.seconds_left))
@@ -151,4 +154,8 @@ def _unfit(models: list[nn.Module], is_opaque: bool) -> str | None:
     ):
         return "it may need gradients"
     is_usual = all(x.is_cpu for x in weights) and any(x.dtype in LAYER_DTYPES for x in weights)
-    return None if is_usual or not models else "its kernels are for float32 and 16 bits on the CPU"
+    return (
+        None
+        if is_usual or not (models and is_opaque)
+        else "its kernels are for float32 and 16 bits on the CPU"
+    )

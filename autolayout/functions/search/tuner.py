@@ -138,7 +138,8 @@ class Tuner:
         described, callee, call = self._described, self._callee, self._described.call
         if described.opaque:
             reason = f"it takes a {described.opaque}, which a spec cannot see into"
-            return self._as_step(self._left_alone(reason, True))
+            is_step = graph.may_step(described, self._effort, None)
+            return _as_step(self._left_alone(reason, True), is_step)
         if described.allowed is not None and described.plain_need is None:
             message = f"the memory of {callee.name} cannot be predicted, so it is not limited"
             warn_once(("unpredictable", described.spec.target), message)
@@ -204,17 +205,11 @@ class Tuner:
 
     def _after_effect(self, findings: Findings, is_long: bool = False) -> Decision:
         is_long |= findings.has_long_operators
-        is_step = self._keeps_state and graph.has_layers(findings, needs_grad=False)
+        is_step = self._keeps_state and graph.may_step(self._described, self._effort, findings)
         remedy = f". {_REMEDY}" * (findings.may_be_set_up and not is_step)
         decision = self._left_alone(f"{findings.effect or ''}{remedy}", is_long)
         decision = decision.under(_SET_UP) if findings.may_be_set_up else decision
-        return self._as_step(decision) if is_step else decision
-
-    def _as_step(self, left_alone: Decision) -> Decision:
-        """A whole capture has a call's effects once, and its graph is checked by itself."""
-        if not graph.may_step(self._described, self._effort):
-            return left_alone
-        return replace(left_alone, choice=Recipe(is_step=True).choice(graph.NAME))
+        return _as_step(decision, is_step)
 
     def _probed(self, probe: Probe) -> Any:
         """The real call. If it must not be repeated, it has to be what later calls will be."""
@@ -426,6 +421,7 @@ class Tuner:
             is_served = all(x.graph for x in log.plans if x.has_work)
             leads = self._graph_has_won or race.standings()[0] is candidate
             self._has_graph = is_served and leads
+            self._has_graph &= not log.leaves_more_to_tune()
         return candidate
 
     def _admit(self, candidate: Candidate[Draft]) -> None:
@@ -463,6 +459,15 @@ class Tuner:
         if self._described.plain_need is None or not tensors:
             return recipe
         return replace(recipe, peak_bytes=peak_bytes, elements=tuple(t.numel() for t in tensors))
+
+
+def _as_step(left_alone: Decision, is_step: bool) -> Decision:
+    """A whole capture has a call's effects once, and its graph is checked by itself."""
+    return (
+        replace(left_alone, choice=Recipe(is_step=True).choice(graph.NAME))
+        if is_step
+        else left_alone
+    )
 
 
 def _strides(spec: ArgumentSpec) -> set[tuple[str, str]]:

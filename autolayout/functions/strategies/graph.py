@@ -17,7 +17,7 @@ from autolayout.functions.runtime.steps import Steps, models_in
 from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.layers.recurrence import GATES
-from autolayout.support.dtypes import LAYER_DTYPES
+from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES
 from autolayout.targets.lookup import on_host
 from autolayout.torch_api.features import GRAPHS
 from autolayout.torch_api.modes import any_autocast_enabled
@@ -25,6 +25,7 @@ from autolayout.torch_api.modes import any_autocast_enabled
 NAME = "graph"
 
 _WORTH_SECONDS_WITH_GRADIENTS = 0.02
+_WORTH_FUSING_SECONDS = 1e-4
 _CONVOLUTIONS = {"convolution", "conv1d", "conv2d", "conv3d", "conv_transpose2d"}
 _PRODUCTS = {"mm", "addmm", "linear", "matmul", "mkldnn_rnn_layer", *GATES}
 _PRODUCTS |= {f"{kind}_cell" for kind in GATES}
@@ -40,15 +41,23 @@ def may_apply(described: CallSpec, effort: str) -> bool:
     return is_wanted and on_host(described.device)
 
 
-def may_step(described: CallSpec, effort: str) -> bool:
+def may_step(described: CallSpec, effort: str, found: Findings | None) -> bool:
     """For a call that keeps state. Its spec may not tell its model, so each call looks at that."""
-    has_model = models_in(described.call.args) or described.callee.code_facts.has_parameters
+    has_work = _has_model(described) and (found is None or has_layers(found, needs_grad=False))
+    has_work |= found is not None and _is_worth_fusing(described, found)
     is_free = described.allowed is None and not GRAPHS.obstacle()
-    return (
-        bool(has_model or models_in([_owner(described)]))
-        and is_free
-        and may_apply(described, effort)
-    )
+    return has_work and is_free and may_apply(described, effort)
+
+
+def _has_model(described: CallSpec) -> bool:
+    models = models_in([*described.call.args, _owner(described)])
+    return bool(models) or described.callee.code_facts.has_parameters
+
+
+def _is_worth_fusing(described: CallSpec, found: Findings) -> bool:
+    least = 0 if described.callee.options.names(NAME) else _WORTH_FUSING_SECONDS
+    is_usual = found.dtypes.isdisjoint(HALF_DTYPES)
+    return is_usual and found.fusable_calls > 1 and found.fusable_seconds > least
 
 
 def _owner(described: CallSpec) -> object:
@@ -71,8 +80,11 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     found = evidence.findings
     if evidence.effort == "quick":
         return 'the effort is "quick"'
+    is_fused = on_host(described.device) and not evidence.needs_grad
+    if is_fused and _is_worth_fusing(described, found) and found.operator_calls <= _MAX_OPERATORS:
+        return None
     if not on_host(described.device) or found.dtypes.isdisjoint(LAYER_DTYPES):
-        return "its kernels are for float32 and 16 bits on the CPU"
+        return "it has little to fuse, and no layers in float32 or 16 bits on the CPU"
     if evidence.needs_grad and (any_autocast_enabled() or torch.float32 not in found.dtypes):
         return "with gradients, it is for float32"
     has_weights = described.arguments.modules or described.callee.code_facts.has_parameters
@@ -117,4 +129,6 @@ def _captures(described: CallSpec, kind: Any = Captures) -> Any:
         None if callee.options.names(NAME) else _MAX_STEP_OPERATORS if is_step else _MAX_OPERATORS
     )
     key, known = (described.spec.target, source, limit, is_step), callee.captures
-    return known.get(key) or known.remember(key, kind(callee.function, key, limit))
+    return known.get(key) or known.remember(
+        key, kind(callee.function, key, limit, _has_model(described))
+    )

@@ -32,7 +32,8 @@ class Aliases:
                 if not self._is_like_a_new_value(node, target):
                     self.written |= self.storages[target]
         # Those that only torch touches. Writes to inputs are the matter of `updates`.
-        self.owned = self.written | self._handed_out_in_parts(nodes[-1])
+        self.in_parts = self._handed_out_in_parts(nodes[-1])
+        self.owned = self.written | self.in_parts
         self.owned -= self.written & self.given
 
     def is_owned(self, node: fx.Node) -> bool:

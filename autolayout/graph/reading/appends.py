@@ -31,14 +31,16 @@ class _Append(NamedTuple):
 class Appends:
     """It takes their memory out of what `aliases` leaves to torch."""
 
-    def __init__(self, graph: fx.Graph, aliases: Aliases, examples: list[Any]) -> None:
+    def __init__(
+        self, graph: fx.Graph, aliases: Aliases, examples: list[Any], may_grow: bool
+    ) -> None:
         self._positions = {
             x: at for at, x in enumerate(graph.find_nodes(op="placeholder", sort=False))
         }
         outputs = list(graph.nodes)[-1].all_input_nodes
         counts = Counter(storage for x in outputs for storage in aliases.storages[x])
         self.found: dict[fx.Node, _Append] = {}
-        for output in outputs:
+        for output in outputs if may_grow else ():
             cat: Any = output.args[0] if output.target is operator.getitem else output
             if cat.target not in _CATS or not (append := _append(cat, output)):
                 continue

@@ -13,11 +13,13 @@ from torch.fx.node import map_aggregate, map_arg
 
 from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.graph import nodes
-from autolayout.graph.formulas import Place, Template
+from autolayout.graph.formulas import Item, Place, Template
 from autolayout.graph.nodes import Graph, Node, Opaque, UnsupportedError
-from autolayout.graph.reading import constants, integers, recognisers
+from autolayout.graph.reading import constants, integers, pointwise, recognisers
 from autolayout.graph.reading.aliases import Aliases
 from autolayout.graph.reading.appends import Appends
+from autolayout.graph.reading.floats import Floats, narrowed
+from autolayout.graph.reading.patches import Patches
 from autolayout.graph.reading.precision import Autocast, widening_of
 from autolayout.graph.reading.recognisers import RECOGNISERS
 from autolayout.graph.reading.updates import Updates
@@ -29,11 +31,13 @@ from autolayout.graph.reading.writes import (
     written_by,
 )
 from autolayout.graph.sizes import Form, Open, is_number, number_of
+from autolayout.layers.chain import BINARY
 from autolayout.layers.recurrence import recurrent
 from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES
 from autolayout.support.interrupts import own
 from autolayout.targets.lookup import on_host
 from autolayout.torch_api.dynamo import (
+    OPEN_FLOAT,
     example_of,
     is_autocast_switch,
     is_grad_switch,
@@ -105,10 +109,9 @@ def plain_name(node: fx.Node) -> str:
 class Reader:
     """Raises `UnsupportedError` for a graph that must run as it is."""
 
-    def __init__(self, module: fx.GraphModule, examples: list[Any]) -> None:
-        self._module, self._examples = module, examples
-        self._aliases = Aliases(module.graph)
-        self._appends = Appends(module.graph, self._aliases, examples)
+    def __init__(self, module: fx.GraphModule, examples: list[Any], fuses: bool = False) -> None:
+        """With `fuses`, what a nest can compute becomes a `Fused` node, and writes are patches."""
+        self._module, self._examples, self._fuses = module, examples, fuses
 
     def read(self) -> Graph:
         graph = self._read(constants.MAX_STEPS)
@@ -117,11 +120,16 @@ class Reader:
     def _read(self, max_steps: int) -> Graph:
         self._max_steps = max_steps  # Of a folded constant.
         self._values: dict[fx.Node, Any] = {}
-        self._graph = Graph([], [], {}, len(self._examples))
+        self._graph = Graph([], [], {}, len(self._examples), fuses=self._fuses)
+        captured, self._aliases = self._module.graph, Aliases(self._module.graph)
+        self._appends = Appends(captured, self._aliases, self._examples, may_grow=not self._fuses)
+        self._floats = Floats(captured, self._graph)
         self._listed: set[Node] = set()
         self._autocast = Autocast()
         self._numbers: set[Any] = set()
-        self._updates = Updates(self._aliases, self._values)
+        self._updates: Updates | Patches = Updates(self._aliases, self._values, self._add)
+        if self._fuses:
+            self._updates = Patches(captured, self._aliases, self._values, self._made, self._add)
         self._appends.extend(self._graph)
         for node in self._module.graph.nodes:
             self._check(node)
@@ -132,12 +140,13 @@ class Reader:
                     self._graph.written += (position,)
             elif node.op == "output":
                 self._graph.outputs = self._outputs(node)
+                self._numbers |= self._updates.finish()
             elif is_grad_switch(node.target):
                 self._graph.grad_after = bool(node.args[0])
             elif is_autocast_switch(node.target):
                 self._autocast.switch(node)
             elif not is_usage_log(node.target):
-                self._values[node] = self._updates.call(node, self._call, self._add)
+                self._values[node] = self._updates.call(node, self._call)
                 for target in written_by(node):
                     if not self._aliases.storages[target] & (
                         self._aliases.owned | self._aliases.given
@@ -174,15 +183,20 @@ class Reader:
         if is_call and (_REFUSED.fullmatch(name) or _changes_view(node)):
             raise UnsupportedError(f"it calls {name}")
         numbers = [x for x in leaves(example) if is_number(x)]
+        # A conjugate is computed as a value, so it can neither come from the caller nor go there.
+        is_inner = self._fuses and is_call and all(x.op != "output" for x in node.users)
         for tensor in tensors_in(example):
             is_plain = type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided
-            if not is_plain or not on_host(tensor.device) or tensor.is_conj() or tensor.is_neg():
+            is_plain &= is_inner or not (tensor.is_conj() or tensor.is_neg())
+            if not is_plain or not on_host(tensor.device):
                 raise UnsupportedError("it has tensors other than dense ones on the CPU")
             numbers += [*tensor.shape, *tensor.stride()]
         self._numbers.update(map(number_of, numbers))
 
     def _input(self, node: fx.Node, position: int) -> Any:
         example = example_of(node)
+        if OPEN_FLOAT in node.meta:
+            return self._floats.given(node, position)
         if not isinstance(example, Tensor):
             if not is_number(example):
                 raise UnsupportedError(f"it takes a {type(example).__name__}")
@@ -207,13 +221,16 @@ class Reader:
 
     def _call(self, node: fx.Node) -> Any:
         example = example_of(node)
+        if OPEN_FLOAT in node.meta:
+            return self._floats.computed(node, map_arg(node.args, self._values.__getitem__))
         if is_number(example) or (isinstance(example, torch.Size) and not tensors_in(example)):
             return number_of(example) if is_number(example) else tuple(map(number_of, example))
         if node in self._appends.found:
             return self._add(self._appends.node(node, self._values))
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         form = Form.of(example) if isinstance(example, Tensor) else None
-        plain = _plain(node, args, kwargs, form, self._autocast.dtype)
+        plain = _plain(node.name, node.target, args, kwargs, form, self._autocast.dtype)
+        plain.fused = [plain_name(node)]
         if found := self._recurrent(node, args, plain):
             return self._add(found)
         if self._aliases.is_owned(node):
@@ -222,6 +239,8 @@ class Reader:
                 plain.op, copies_first=plain.op.layout == "captured" and bool(written_by(node))
             )
             return self._add(plain)
+        if self._fuses and (found := _fused(node, args, kwargs, plain)):
+            return self._add(found)
         is_pure = is_torchs(node) and not written_by(node)
         literal = constants.literal(name_of(node), plain) if is_pure else None
         if written_by(node):
@@ -245,6 +264,11 @@ class Reader:
         ):
             plain.op = replace(plain.op, layout="any")
         return self._add(_recognised(plain_name(node), args, kwargs, plain) or plain)
+
+    def _made(self, name: str, function: Any, args: tuple[Any, ...], form: Form) -> Node:
+        """A call that the capture lacks. It means what torch's function `name` does."""
+        plain = _plain(name, function, args, {}, form, None)
+        return self._add(pointwise.recognised(name, args, {}, plain) or plain)
 
     def _recurrent(self, node: fx.Node, args: Any, plain: Node) -> Node | None:
         """A stack of recurrent layers, or one of its results. Only their clones read those."""
@@ -282,7 +306,7 @@ class Reader:
             return Node(node.name, nodes.Reshape(), [first], form, constants.reshaped(first, form))
         storages = self._aliases.storages
         is_view = any(storages[node] & storages[x] for x in node.all_input_nodes)
-        if not is_view or first.form is None:
+        if not is_view or first.form is None or (self._fuses and not _keeps_values(node)):
             return None
         if {x.dtype for x in tensors_in(example_of(node))} != {first.form.dtype} or not (
             (storages[node] == storages[node.all_input_nodes[0]] and is_torchs(node))
@@ -341,7 +365,7 @@ def _picks_by_layout(node: fx.Node) -> bool:
 
 
 def _plain(
-    node: fx.Node, args: Any, kwargs: Any, form: Form | None, autocast: torch.dtype | None
+    name: str, target: Any, args: Any, kwargs: Any, form: Form | None, autocast: torch.dtype | None
 ) -> Node:
     inputs: list[Node] = []
 
@@ -349,14 +373,38 @@ def _plain(
         if type(value) is not Node:
             return value
         inputs.extend([value] * (value not in inputs))
-        return Place(inputs.index(value))
+        return (Item if type(value.op) is nodes.Number else Place)(inputs.index(value))
 
-    template = Template(node.target, *map_aggregate((args, kwargs), placed), autocast=autocast)
-    return Node(node.name, Opaque(template), inputs, form, fused=[plain_name(node)])
+    template = Template(target, *map_aggregate((args, kwargs), placed), autocast=autocast)
+    return Node(name, Opaque(template), inputs, form, fused=[name])
+
+
+def _fused(node: fx.Node, args: Any, kwargs: Any, plain: Node) -> Node | None:
+    name = plain_name(node)
+    if node.target is getattr:
+        name, args = args[1], args[:1]
+    elif not (is_torchs(node) or (name.startswith("linalg_") and operator_of(node))):
+        return None
+    if name == "where" and node.op == "call_method":
+        args = (*args[1:2], args[0], *args[2:])
+    if written_by(node):
+        plain.op = replace(plain.op, copies_first=True)
+    return pointwise.recognised(name, args, kwargs, plain)
+
+
+def _keeps_values(view: fx.Node) -> bool:
+    """Otherwise torch's result is copied, as for `view_as_real` or `mH`."""
+    examples = tensors_in([example_of(view), example_of(view.all_input_nodes[0])])
+    return len({(x.dtype, x.is_conj(), x.is_neg()) for x in examples}) == 1
 
 
 def _recognised(name: str, args: Any, kwargs: Any, plain: Node) -> Node | None:
-    dtypes = [x.dtype for x in (plain, *plain.inputs)]
+    given = [x for x in plain.inputs if type(x.op) is not nodes.Number]
+    if len(given) < len(plain.inputs):
+        if name not in (*BINARY, "truediv"):
+            return None
+        args = list(map(narrowed, args))
+    dtypes = [x.dtype for x in (plain, *given)]
     others = dtypes[2:].count(torch.bool) * (name == "scaled_dot_product_attention")
     others += dtypes[1:2].count(torch.int64) * (name == "embedding")
     if name not in RECOGNISERS or sum(x in LAYER_DTYPES for x in dtypes) + others != len(dtypes):

@@ -28,8 +28,11 @@ Region = tuple[Any, ...]
 
 
 class Updates:
-    def __init__(self, aliases: Aliases, values: dict[fx.Node, Any]) -> None:
-        self._aliases, self._values = aliases, values
+    def __init__(
+        self, aliases: Aliases, values: dict[fx.Node, Any], add: Callable[[Node], Node]
+    ) -> None:
+        """`add` lists a node."""
+        self._aliases, self._values, self._add = aliases, values, add
         self._storages = aliases.written & aliases.given
         self._regions: dict[fx.Node, Region] = {}  # Of each node that shows such memory.
         self._whole: set[fx.Node] = set()  # Those that show all of their region.
@@ -48,17 +51,15 @@ class Updates:
         self._whole.add(node)
         return True
 
-    def call(
-        self, node: fx.Node, read: Callable[[fx.Node], Any], add: Callable[[Node], Node]
-    ) -> Any:
-        """The value of a call. `read` gives it as if nothing were written. `add` lists a node."""
+    def call(self, node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
+        """The value of a call. `read` gives it as if nothing were written."""
         shown = [x for x in node.all_input_nodes if x in self._regions]
         if not shown or is_number(example_of(node)) or isinstance(example_of(node), torch.Size):
             return read(node)
         if targets := [x for x in written_by(node) if x in shown]:
             if written_by(node) != targets or list(node.args[:1]) != targets:
                 raise UnsupportedError(f"it calls {name_of(node)} on an input")
-            return self._write(node, targets[0], read, add)
+            return self._write(node, targets[0], read)
         value = read(node)
         if self._aliases.storages[node] & self._storages:
             self._note_view(node, shown[0], value)
@@ -76,6 +77,10 @@ class Updates:
         if example_of(node) is not example_of(given):
             raise UnsupportedError("it returns a view of an input that it writes to")
         return nodes.Argument(self._memory[given].op.position)
+
+    def finish(self) -> set[Any]:
+        """As `Patches.finish`."""
+        return set()
 
     def _note_view(self, node: fx.Node, source: fx.Node, value: Node) -> None:
         is_index = node.target is operator.getitem and source in self._whole
@@ -98,7 +103,6 @@ class Updates:
         node: fx.Node,
         target: fx.Node,
         read: Callable[[fx.Node], Any],
-        add: Callable[[Node], Node],
     ) -> Any:
         name, region, dim, indices = name_of(node), self._regions[target], None, None
         if (memory := self._memory.get(target)) is None:
@@ -119,7 +123,7 @@ class Updates:
         rows = indices and self._values[indices]
         waits = _meets(region, self._read | self._waiting)
         dim = _checked(name, memory, value, dim, rows)
-        add(Node(node.name, nodes.Write(dim, waits), [memory, value, rows], None))
+        self._add(Node(node.name, nodes.Write(dim, waits), [memory, value, rows], None))
         if name != "setitem":
             self._regions[node], self._memory[node] = region, memory
             self._whole.update([node] * (target in self._whole))
@@ -128,7 +132,9 @@ class Updates:
             self._fresh -= {x for x in self._fresh if _meets(self._regions[x], {region})}
             is_like = (value.shape, value.dtype) == (memory.shape, memory.dtype)
             if name != "setitem" and rows is None and is_like:
-                self._values[target] = add(Node(node.name, nodes.Reshape(), [value], memory.form))
+                self._values[target] = self._add(
+                    Node(node.name, nodes.Reshape(), [value], memory.form)
+                )
                 self._fresh |= {target, node}
         return None if name == "setitem" else self._values[target]
 
@@ -160,6 +166,7 @@ _INDEX_COPY = "dim", "index", "source"
 def _checked(name: str, memory: Node, value: Any, dim: Any, rows: Any) -> int | None:
     """Returns the dimension. Torch is left to make rare writes, and to refuse wrong ones."""
     is_usual = type(value) is Node and value.form is not None and memory.form is not None
+    is_usual = is_usual and type(value.op) is not nodes.Number
     if is_usual and rows is not None:
         is_usual = type(dim) is int and type(rows) is Node and rows.dtype == torch.int64
         is_usual = (

@@ -86,10 +86,11 @@ def conforming(function: Callable[..., Any], like: Window, *inputs: Any) -> Tens
     """Kernels will read the result, and the memory of the inputs will be used again."""
     _, dtype, _, shape, strides = like
     result = function(*inputs)
-    if result.shape != shape or result.dtype != dtype or result.is_neg():
+    if result.shape != shape or result.dtype != dtype:
         raise DeclinedError("an operator gave another result than it did as it was captured")
     storage = storage_id(result)
-    if all(storage_id(x) != storage for x in inputs if isinstance(x, Tensor)):
+    is_lazy = result.is_neg() or result.is_conj()
+    if not is_lazy and all(storage_id(x) != storage for x in inputs if isinstance(x, Tensor)):
         if result.stride() == strides:
             return result
         if _lie_alike(like, like._replace(strides=result.stride())):

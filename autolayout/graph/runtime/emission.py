@@ -14,6 +14,7 @@ from autolayout.graph.runs import runs_of, writes_parts
 from autolayout.graph.runtime import layers
 from autolayout.graph.runtime.builder import GraphBuilder
 from autolayout.graph.runtime.emitters import EMITTERS
+from autolayout.graph.runtime.fusing import Fusing, TooEarlyError
 from autolayout.graph.sizes import Sizes
 from autolayout.program.program import Buffer, Program, Role
 from autolayout.program.windows import Window, is_dense, viewed
@@ -37,6 +38,17 @@ def sizes_of(graph: Graph, args: Sequence[Any]) -> Sizes:
 
 def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> Emitted:
     """`steady` has the positions of the arguments that may be copied. Raises `UnsupportedError`."""
+    safe_from = 0
+    while True:
+        try:
+            return _emit(graph, recipe, sizes, steady, safe_from)
+        except TooEarlyError as error:
+            safe_from = error.position + 1
+
+
+def _emit(
+    graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int], safe_from: int
+) -> Emitted:
     builder = GraphBuilder(HOST, sizes, recipe.compiled)
     windows, builder.steady = builder.windows, set(steady)
     inputs = {x.op.position: x for x in graph.nodes if type(x.op) is nodes.Input}
@@ -48,16 +60,21 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
     choices = dict(zip(graph.layers(), recipe.layers, strict=True))
     methods = {node: choice.method for node, choice in choices.items()}
     runs = runs_of(graph, sizes, [x for x in methods if writes_parts(methods[x])])
-    waiting = [x for x in graph.nodes if x not in windows]
-    for node in sorted(waiting, key=lambda x: not _is_kept(x)):
+    order = sorted([x for x in graph.nodes if x not in windows], key=lambda x: not _is_early(x))
+    fusing = Fusing(builder, graph, order, safe_from) if graph.fuses else None
+    for node in order:
         if node.form is not None and any(size < 1 for size in builder.shape(node)):
             raise nodes.UnsupportedError(f"its tensor {node.name} is empty")
-        if type(node.op) is not nodes.Layer:
+        if fusing:
+            fusing.emit(node)
+        elif type(node.op) is not nodes.Layer:
             windows[node] = EMITTERS[type(node.op)](builder, node)
         elif node is (run := runs.get(node, [node]))[-1]:
             methods |= layers.emit_run(builder, run, [choices[x] for x in run])
         if node in graph.rounded:
             windows[node] = builder.converted(windows[node], builder.captured(node.form).dtype)
+    if fusing:
+        fusing.finish()
     results: dict[Node, Window] = {}
     for node in graph.outputs:
         if type(node) is Node and node not in results:
@@ -79,9 +96,9 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
     )
 
 
-def _is_kept(node: Node) -> bool:
+def _is_early(node: Node) -> bool:
     """Such a call of torch comes first, so that it does not cut a row of kernels in two."""
-    return type(node.op) is Literal and node.op.is_fixed
+    return type(node.op) is nodes.Number or (type(node.op) is Literal and node.op.is_fixed)
 
 
 def _result(builder: GraphBuilder, node: Node, taken: set[int]) -> Window:

@@ -15,7 +15,7 @@ from autolayout.graph.affine import Affine
 from autolayout.graph.formulas import Literal
 from autolayout.graph.nodes import Node, Widening
 from autolayout.graph.reading.precision import may_overflow, steps_of
-from autolayout.graph.runtime import integers, recurrence, writes
+from autolayout.graph.runtime import floats, integers, recurrence, writes
 from autolayout.graph.runtime.builder import GraphBuilder, conforming
 from autolayout.graph.runtime.views import view_of
 from autolayout.layers.chain import Chain
@@ -351,6 +351,8 @@ EMITTERS: dict[type, Callable[[GraphBuilder, Node], Any]] = {
     nodes.View: _view,
     nodes.Opaque: _opaque,
     nodes.Chain: _chain,
+    nodes.Fused: _by_torch,  # Unless `fusing` computes it.
+    nodes.Number: floats.emit,
     nodes.Norm: _norm,
     nodes.WrittenNorm: _norm,
     nodes.Rotary: _rotary,

@@ -70,7 +70,7 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
     conditions = tuple(sorted(times.conditions, key=str))
     reason = "the fastest layers, with the copies between them"
     decision = Decision(choice, reason, tuple(trials), fallback, conditions)
-    if not call.is_inner:
+    if not call.is_inner or (call.graph.is_step and call.graph.fuses):
         return _raced(call, decision)
     fault = _checked(call, choice)
     return decision if fault is None else Decision(NATIVE, f"its program failed a check: {fault}")
@@ -163,7 +163,7 @@ def _checked(call: GraphCall, choice: Choice, roundings: int = 1) -> str | None:
 
 
 def _raced(call: GraphCall, decision: Decision) -> Decision:
-    """Under `torch.compile`, no `dispatch` checks and times the whole."""
+    """Under `torch.compile` and for a step, no `dispatch` checks and times the whole."""
     if (rivals := _rivals(call, decision.choice)) is None:
         return decision
     plain, ours = rivals
@@ -186,9 +186,8 @@ def _fault(call: GraphCall, plain: Any, ours: Any, roundings: int = 1) -> str | 
     rounding = max([_ROUNDING, *(roundings * torch.finfo(dtype).eps for dtype in halves)])
     exact = functools.cache(lambda: _in_float32(call) if halves else [])
     for at, (want, got) in enumerate(zip(tensors_in(plain), tensors_in(ours), strict=True)):
-        is_far = (
-            want.is_floating_point() and want.numel() and Distance.of(got, want).norm > rounding
-        )
+        is_inexact = want.is_floating_point() or want.is_complex()
+        is_far = is_inexact and want.numel() and Distance.of(got, want).norm > rounding
         if is_far and not (exact() and is_as_close(got, want, exact()[at])):
             return "its values differ"
         if not follows(got, memory_order(want)):  # Torch's fake kernels do not always tell.

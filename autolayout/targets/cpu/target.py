@@ -13,6 +13,7 @@ from autolayout.hardware.devices import cpu_has
 from autolayout.layers.across import Across
 from autolayout.layers.chain import Chain
 from autolayout.layers.convolution import Layer, WeightGradient
+from autolayout.layers.fused.nest import Nest
 from autolayout.layers.integers import Integers
 from autolayout.layers.lowering import Lowering, kernel
 from autolayout.layers.recurrence import Recurrence
@@ -33,6 +34,7 @@ from autolayout.program.program import Program
 from autolayout.program.windows import Window
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu import launches, libraries, names
+from autolayout.targets.cpu.fused import lowering as fused
 from autolayout.targets.cpu.kernels import compiler, toolchain
 from autolayout.targets.cpu.kernels.checksum import ChecksumKernel
 from autolayout.targets.cpu.kernels.sequence import PiecesKernel, Sequencer
@@ -112,6 +114,7 @@ class Cpu(Target):
         GroupNorm: {"group_norm": kernel(group_norm.suits, group_norm.emit)},
         Integers: {"integers": kernel(integers.suits, integers.emit)},
         Lookup: {"lookup": kernel(lookup.suits, lookup.emit)},
+        Nest: {"nest": kernel(lambda layer: fused.is_available(), fused.emit)},
         Rotary: {"rotary": kernel(lambda layer: True, rotary.emit)},
         Scatter: {"scatter": kernel(lookup.suits_scatter, lookup.emit_scatter)},
         Softmax: {"softmax": kernel(softmax.suits, softmax.emit)},

@@ -21,6 +21,7 @@ from autolayout.torch_api.tracing.generators import without_rewinding
 from autolayout.torch_api.tracing.guards import guard_value, more_guards
 from autolayout.torch_api.tracing.handlers import may_catch
 from autolayout.torch_api.tracing.hooks import Place, before, break_graph, with_hooks
+from autolayout.torch_api.tracing.open_floats import open_floats
 from autolayout.torch_api.tracing.open_sizes import Opening, open_sizes
 
 with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off.
@@ -49,6 +50,8 @@ class Listener(Protocol):
 
     replaced: Collection[Any]  # Functions of torch that it may have a stand-in for.
     opens_counters: bool  # An integer of a module is left open once it has changed.
+    # Given the name and the value of a float, whether it is left open. None if none may be.
+    opens_float: Callable[[str, float], bool] | None
 
     def step(self, operators: int) -> None:
         """An instruction is about to be traced, and the graph has so many operators."""
@@ -170,6 +173,7 @@ def traced(
     shapes = {"use_duck_shape": False} if any_size else {}
     own = {"allow_rnn": bool(listener.replaced)}
     own |= {"allow_unspec_int_on_nn_module": True} if listener.opens_counters else {}
+    own |= {"specialize_float": False} if listener.opens_float else {}
     with (
         tracing_lock(),
         config.patch(compiler_settings.DYNAMO | own),
@@ -178,7 +182,9 @@ def traced(
     ):
         hooks = [*_reports(listener), *_answers(listener), *_breaks(listener), *more_guards()]
         hooks += *open_sizes(listener.opening), _lookups(), _convolutions(), _experts(), _notices()
-        return with_hooks([*hooks, *more], convert)
+        floats = open_floats(listener.opens_float) if listener.opens_float else ()
+        # Those of floats wrap some of the others, so they are made once the others are set.
+        return with_hooks([*hooks, *more], lambda: with_hooks(list(floats), convert))
 
 
 def _reports(listener: Listener) -> Iterator[Place]:

@@ -8,7 +8,7 @@ static inline const Index* parameters_of(const Index* entry) { return entry + 3 
 static inline const Index* after(const Index* entry) { return parameters_of(entry) + entry[2]; }
 
 static inline bool run_one(const Index* entry, const Index* parameters, char** bases) {
-  char* pointers[32];
+  char* pointers[entry[1] + 1];
   for (Index i = 0; i < entry[1]; i++) pointers[i] = bases[entry[3 + 2 * i]] + entry[4 + 2 * i];
   return ((bool (*)(const Index*, char**))entry[0])(parameters, pointers);
 }

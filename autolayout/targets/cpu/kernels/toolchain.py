@@ -51,7 +51,8 @@ class Kernel(Protocol):
     """A hashable description of a C++ function `bool (const Index* parameters, char** pointers)`.
 
     Its parameters start with the address of torch's thread pool and the number of threads. It
-    returns false to decline.
+    returns false to decline. If it has a method `imports`, its array of that name gets the
+    addresses which that returns.
     """
 
     def headers(self) -> tuple[str, ...]:
@@ -167,7 +168,10 @@ def _library(path: Path) -> ctypes.CDLL:
 
 
 def _open(kernel: Kernel, key: str, path: Path, data: bytes) -> None:
-    function = _PROTOTYPE(("kernel", _library(path)))
+    function = _PROTOTYPE(("kernel", library := _library(path)))
+    imports: list[int] = getattr(kernel, "imports", list)()
+    if imports:
+        (ctypes.c_void_p * len(imports)).in_dll(library, "imports")[:] = imports
     _built[kernel] = key, data
     functions[kernel] = function
 

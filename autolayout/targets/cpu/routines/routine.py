@@ -100,11 +100,11 @@ class Parameters(NamedTuple):
         """The same as integers, which may be symbols, and without the thread pool."""
         kind: Any = type(self.values)
         pairs = zip(_codes(kind), _flat(self.values), strict=True)
-        return [0, self.threads, *[_bits(x) if code == "d" else x for code, x in pairs]]
+        return [0, self.threads, *[bits_of(x) if code == "d" else x for code, x in pairs]]
 
 
 @one_step
-def _bits(number: float) -> int:
+def bits_of(number: float) -> int:
     return struct.unpack("q", struct.pack("d", number))[0]
 
 

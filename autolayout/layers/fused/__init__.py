@@ -1,0 +1,1 @@
+"""Elementwise operators, views and sums, fused into one loop nest."""

@@ -1,0 +1,1 @@
+"""The CPU's kernels for fused loop nests, whose source is generated."""
