@@ -84,7 +84,7 @@ def fourier_layer(batch=16, channels=32, modes=12, size=64):
 
 
 def tensor_product(edges=2000, channels=32):
-    """Training on forces through an equivariant product, whose features are blocks of a flat row."""
+    """Training on forces through an equivariant product. Its features are blocks of a flat row."""
     paths = [
         (i, j, k)
         for i, j, k in itertools.product(range(3), repeat=3)

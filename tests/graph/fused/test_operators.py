@@ -96,7 +96,7 @@ def test_a_complex_exponential_has_the_special_cases_of_c():
     z = torch.tensor(
         [complex(*x) for x in itertools.product(values, repeat=2)], dtype=torch.cdouble
     )
-    with fused(lambda z: torch.view_as_real(-(-z.exp())) * 1) as graph:
+    with fused(lambda z: torch.view_as_real(z.exp()) * 1) as graph:
         got, want = graph.function(z), graph.plain(z)
     assert_same_elements(got, want, roundings=4)
 

@@ -63,4 +63,4 @@ def run(seed):
 
 @pytest.mark.parametrize("seeds", [range(start, start + 2) for start in range(0, 8, 2)])
 def test_random_programs_have_the_plain_calls_bits(seeds):
-    assert any([run(seed) for seed in seeds])
+    assert all(map(run, seeds))

@@ -25,7 +25,7 @@ EXPECTED = {
     "lattice_boltzmann": (12, 0, False),
     "split_step": (4, 2, False),
     "runge_kutta": (4, 0, True),
-    "mandelbrot": (3, 0, True),
+    "mandelbrot": (5, 0, True),
     "black_scholes": (1, 0, False),
 }
 

@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable
 from importlib import resources
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -169,7 +169,7 @@ def _library(path: Path) -> ctypes.CDLL:
 
 def _open(kernel: Kernel, key: str, path: Path, data: bytes) -> None:
     function = _PROTOTYPE(("kernel", library := _library(path)))
-    imports: list[int] = getattr(kernel, "imports", list)()
+    imports: list[Any] = getattr(kernel, "imports", list)()
     if imports:
         (ctypes.c_void_p * len(imports)).in_dll(library, "imports")[:] = imports
     _built[kernel] = key, data
