@@ -37,7 +37,7 @@ def _is_plain(values: Any) -> bool:
 
 
 class _StandIn:
-    """Takes the place of a module's `einsum`. It is equal to it, for tables with it as a key."""
+    """Takes the place of a module's function. It is equal to it, for tables with it as a key."""
 
     def __init__(self, home: Any, real: Callable[..., Any]) -> None:
         functools.update_wrapper(self, real)
@@ -48,9 +48,10 @@ class _StandIn:
 
     def send_to(self, tuned: Callable[..., Any] | None) -> None:
         if tuned is not None and self.tuned is None:
-            self._replaced, self._home.einsum = self._home.einsum, self
+            self._replaced = getattr(self._home, self._real.__name__)
+            setattr(self._home, self._real.__name__, self)
         elif tuned is None and self.tuned is not None:
-            self._home.einsum = self._replaced
+            setattr(self._home, self._real.__name__, self._replaced)
         self.tuned = tuned
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +81,7 @@ class _Einsum(_StandIn):
 
 
 _stand_ins = _Einsum(torch, _REAL), _Einsum(torch.functional, _REAL)
-_for_numpy = _StandIn(np, np.einsum)
+_for_numpy = {name: _StandIn(np, getattr(np, name)) for name in ("einsum", "tensordot")}
 _lock = threading.Lock()
 _holders: set["_Patch"] = set()
 
@@ -124,7 +125,9 @@ class _Patch:
 
 def _follow_options() -> None:
     wants_numpy = any(request.numpy for request in _holders)
-    _for_numpy.send_to(importlib.import_module("autolayout.numpy").einsum if wants_numpy else None)
+    ours = importlib.import_module("autolayout.numpy") if wants_numpy else None
+    for name, stand_in in _for_numpy.items():
+        stand_in.send_to(getattr(ours, name, None))
     is_wanted = any(request.operators for request in _holders)
     if is_wanted != (everywhere[0] is not None):
         from autolayout.operators.interception import cover_everywhere
@@ -154,7 +157,7 @@ def patch(
     Args:
         operators: Also tune torch's products, convolutions, pooling, scans and indexing, however
             they are reached, and in backward passes too.
-        numpy: Also send `numpy.einsum` through `autolayout.numpy.einsum`.
+        numpy: Also send `numpy.einsum` and `numpy.tensordot` through `autolayout.numpy`.
 
     >>> import autolayout, torch
     >>> with autolayout.patch():

@@ -18,7 +18,6 @@ from autolayout.units import format_bytes
 if TYPE_CHECKING:
     from autolayout.operators.profile import Row
 
-_LINE = "import autolayout; autolayout.patch(operators=True)"
 _SHOWN = 30
 _WORTH_SHARE = 0.02  # Of the operators' time.
 
@@ -32,11 +31,13 @@ _WORTH_SHARE = 0.02  # Of the operators' time.
 def profile(
     script: str, arguments: tuple[str, ...], effort: str, cache_dir: str | None, as_json: bool
 ) -> None:
-    """Show where layout costs a script time.
+    """Show where a script could be faster.
 
-    The script runs once, with torch's own operators. Each long one is tuned on the side, and its
-    plan is kept. Options go before SCRIPT. The exit code is the script's.
+    The script runs once, with torch's and NumPy's own functions. Each long operator or contraction
+    is tuned on the side, and its plan is kept. Options go before SCRIPT. The exit code is the
+    script's.
     """
+    from autolayout.cli import observers
     from autolayout.operators import entry, interception
     from autolayout.operators.profile import Profile
     from autolayout.torch_api.cover import Cover
@@ -47,7 +48,11 @@ def profile(
     entry.observers[None] = found
     interception.cover_everywhere(Cover(is_inner=False))
     try:
-        with _output_to_stderr() if as_json else contextlib.nullcontext():
+        with (
+            _output_to_stderr() if as_json else contextlib.nullcontext(),
+            observers.watching_numpy(found),
+            observers.Chains(found),
+        ):
             code = run_script(os.path.abspath(script), arguments)
     finally:
         interception.cover_everywhere(None)
@@ -74,11 +79,16 @@ def _output_to_stderr() -> Iterator[None]:
 
 def _report(rows: "list[Row]", home: str, code: int, as_json: bool) -> None:
     seconds, saved = sum(x.seconds for x in rows), sum(x.saved_seconds for x in rows)
-    is_worth_it = saved > _WORTH_SHARE * seconds
+    savings = {x.add: sum(y.saved_seconds for y in rows if y.add == x.add) for x in rows}
+    lines = [
+        x
+        for x in sorted(savings, key=savings.__getitem__)[::-1]
+        if savings[x] > _WORTH_SHARE * seconds
+    ]
     if as_json:
         totals = {"exit_code": code, "seconds": seconds, "saved_seconds": saved}
         listed = [{"location": f"{row.file}:{row.line}", **asdict(row)} for row in rows]
-        output.print_json({**totals, "add": _LINE if is_worth_it else None, "rows": listed})
+        output.print_json({**totals, "add": next(iter(lines), None), "rows": listed})
         return
     if not rows:
         output.say("The script called no operator that is long enough to tune.")
@@ -101,12 +111,13 @@ def _report(rows: "list[Row]", home: str, code: int, as_json: bool) -> None:
     if len(rows) > _SHOWN:
         output.say(f"{len(rows) - _SHOWN} more rows; --json lists them all.")
     took = f"These operators took {output.seconds(seconds)}"
-    if not is_worth_it:
+    if not lines:
         output.say(f"{took}, and no candidate is faster: there is no line to add.")
         return
     cost = output.seconds(autolayout.stats().tuning_seconds)
-    output.say(
-        f"{took}. Their plans, found in {cost} and kept, would save {output.seconds(saved)}."
-    )
-    output.say("Add this line at the top of the script:")
-    output.say(f"    {_LINE}")
+    output.say(f"{took}. Plans were found in {cost}, and would save {output.seconds(saved)}.")
+    for line in lines:
+        is_decorator = line.startswith("@")
+        where = "above each elementwise function" if is_decorator else "at the top of the script"
+        output.say(f"Add this line {where}:")
+        output.say(f"    {line}")

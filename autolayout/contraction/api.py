@@ -1,9 +1,11 @@
 """`einsum`: read the arguments, make the signature, and run what is bound to it."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -34,6 +36,7 @@ from autolayout.engine.spec.context import context_signature
 from autolayout.errors import one_of
 from autolayout.hardware import memmaps
 from autolayout.hardware.memmaps import is_mapped, is_read_only
+from autolayout.hardware.openblas import with_idle_threads_asleep
 from autolayout.settings import LAYOUTS, current
 from autolayout.support.tables import BoundedTable
 from autolayout.torch_api.einsum import einsum_path_search
@@ -45,6 +48,7 @@ from autolayout.torch_api.tensors import tensor_guard
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _ONLY_LAYOUT = {layout: Options(layout) for layout in LAYOUTS}
+_BESIDE_NUMPY_FROM = 1 << 15  # Elements. A smaller call is over before a thread would wake again.
 _grad_enabled = torch.is_grad_enabled
 
 _bindings: SignatureTable[Run] = SignatureTable(4096)
@@ -98,11 +102,11 @@ def einsum(
         run = _bindings.get(signature(equation, operands, _ONLY_LAYOUT[layout], None))
         if run is not None and not profiler_enabled():
             return run(operands)
-    return contract(
-        *read_all(
-            equation, operands, out, device, memory_limit, layout, strategies, group, optimize
-        )
-    )
+    options = device, memory_limit, layout, strategies, group, optimize
+    run = functools.partial(contract, *read_all(equation, operands, out, *options))
+    if sum([x.size for x in operands if isinstance(x, np.ndarray)]) >= _BESIDE_NUMPY_FROM:
+        return with_idle_threads_asleep(run)
+    return run()
 
 
 script_as(einsum, "aten::einsum")

@@ -13,6 +13,7 @@ import torch
 
 from autolayout.contraction.api import einsum
 from autolayout.contraction.arguments import can_share, equation_of, most_converted_whole, read_call
+from autolayout.contraction.backend import equation_of_tensordot
 from autolayout.contraction.planning.equation import LETTERS, Equation, EquationError, parse
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.aliasing import may_overlap
@@ -22,9 +23,11 @@ from autolayout.support.interrupts import own
 from autolayout.support.strides import order_of
 from autolayout.support.tables import BoundedTable
 
-numpy_einsum = np.einsum  # A patch replaces it only after it has imported this module.
+# A patch replaces them only after it has imported this module.
+numpy_einsum, numpy_tensordot = np.einsum, np.tensordot
 
 TUNED_FROM_PRODUCTS = 1 << 16  # NumPy's own loop makes fewer in the time of converting operands.
+_TENSORDOT_FROM = 1 << 22  # BLAS makes fewer in that time. An element that is read counts as 16.
 
 _ARRAYS = (np.ndarray, np.memmap)
 _CONVERTIBLE = (list, tuple, int, float, complex, np.generic)
@@ -87,6 +90,22 @@ def contract(arguments: tuple[Any, ...], out: Any, optimize: Any, options: dict[
         if form.is_checked and _is_spoilt(text, result, operands, is_given=out is not None):
             return None
     return result if out is not None or isinstance(form.like, np.ndarray) else result[()]
+
+
+def tensordot(a: Any, b: Any, axes: Any) -> Any:
+    """The result, or None for a call that is left to NumPy."""
+    if type(a) not in _ARRAYS or type(b) not in _ARRAYS or a.size * b.size < _TENSORDOT_FROM:
+        return None
+    try:
+        text = equation_of_tensordot(a.shape, b.shape, axes)
+    except own(TypeError, ValueError):
+        return None
+    terms = text.partition("->")[0].replace(",", "")
+    products = math.prod(dict(zip(terms, a.shape + b.shape, strict=True)).values())
+    is_blas = all(x.dtype.kind in "fc" and x.itemsize > 2 for x in (a, b))
+    if not is_blas or text.endswith(">") or products + 16 * (a.size + b.size) < _TENSORDOT_FROM:
+        return None
+    return contract((text, a, b), None, False, {"order": "C"})
 
 
 def _is_spoilt(text: str, result: np.ndarray, operands: list[Any], is_given: bool) -> bool:

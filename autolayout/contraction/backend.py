@@ -42,6 +42,11 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     if a.dtype != b.dtype:
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = _promoted(a, dtype), _promoted(b, dtype)
+    return einsum(equation_of_tensordot(a.shape, b.shape, axes), a, b, layout="contiguous")
+
+
+def equation_of_tensordot(a: tuple[int, ...], b: tuple[int, ...], axes: Any) -> str:
+    """For operands of these shapes."""
     if _is_sequence(axes):
         if len(axes) != 2:
             raise ValueError(f"tensordot: axes must be a number or a pair, not {axes!r}")
@@ -50,7 +55,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
         raise ValueError(f"tensordot: axes must not be negative, and is {count}")
     else:
         left, right = tuple(range(-count, 0)), tuple(range(count))
-    return einsum(_equation(a.shape, b.shape, left, right), a, b, layout="contiguous")
+    return _equation(a, b, left, right)
 
 
 def transpose(a: Any, axes: Sequence[int] | int | None = None) -> Tensor:

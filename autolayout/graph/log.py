@@ -95,5 +95,8 @@ def _lines(graph: nodes.Graph, found: Any) -> list[str]:
         lines.append(f"{' + '.join(node.fused)}, {shape}: {', '.join(parts)}")
     how = "recurrence" if parse_recipe(Recipe, found.decision.choice).compiled else BY_TORCH
     lines += [f"{x.fused[0]}: {how}" for x in graph.nodes if type(x.op) is nodes.Recurrent]
+    if fused := sorted({x.fused[0] for x in graph.nodes if type(x.op) is nodes.Fused}):
+        has_nests = any(getattr(x, "name", "") == "nest" for x in found.bound.kernels())
+        lines.append(f"{'fused into nests' if has_nests else BY_TORCH}: {', '.join(fused)}")
     others = sorted({x.fused[0] for x in graph.nodes if type(x.op) is nodes.Opaque and x.fused})
     return lines + [f"left to torch: {', '.join(others)}"] * bool(others)

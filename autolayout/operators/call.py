@@ -63,7 +63,10 @@ class OperatorCall(Call[Made | None, Recipe]):
             frozenset(name for name, is_so in zip(operator.weights, steady, strict=True) if is_so),
             functools.partial(Keeper, policy=self._policy),
             is_limited=self._policy.limit is not None,
+            conjugates=frozenset(at for at, x in enumerate(self.tensors) if x.is_conj()),
         )
+        if site.conjugates and (operator.written or site.steady):
+            raise UnsuitedError
         try:
             is_whole = all(x.numel() and x.device == site.device for x in self.tensors)
             if not (is_whole and any(list(x.propose(site)) for x in operator.strategies)):
@@ -99,7 +102,7 @@ class OperatorCall(Call[Made | None, Recipe]):
         if (None, True) in zip(recipe.results, wanted, strict=False):  # A result would be None.
             return None
         try:
-            made = strategy.bind(self.site, recipe)
+            made = self.site.made(strategy, recipe)
         except UnsuitedError:
             return None
         except own(RuntimeError, IndexError, ValueError):  # The call or the recipe is at fault.
@@ -142,6 +145,7 @@ def _fields(site: Site, values: Values) -> Fields:
 
 def _tensor_extras(site: Site, name: str, tensor: Tensor) -> Fields:
     fields = [(f"{name}.steady", "yes")] if name in site.steady else []
+    fields += [(f"{name}.conjugate", "yes")] * tensor.is_conj()
     if name in site.steady or name in site.operator.exact:
         fields.append((f"{name}.shape", "x".join(map(str, tensor.shape))))
     if tensor.dim() > 2 and 1 in tensor.shape:  # Torch infers a memory format from these too.

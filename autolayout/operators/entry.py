@@ -79,9 +79,9 @@ def _describe(values: Any, tensors: list[Tensor]) -> list[Hashable]:
         kind = type(x)
         if kind in _PLAIN_TYPES:
             tensors.append(x)
-            if x.is_neg() or ((dtype := x.dtype).is_complex and x.is_conj()):
+            if x.is_neg():
                 raise UnsuitedError
-            parts += x.shape, x.stride(), dtype, x.is_cpu or x.device
+            parts += x.shape, x.stride(), x.dtype, x.is_cpu or x.device, x.is_conj()
         elif kind is list:
             parts.append(tuple(x if x and type(x[0]) is int else _describe(x, tensors)))
         elif kind is int or kind is bool or x is None:

@@ -4,7 +4,9 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +18,8 @@ from autolayout.operators.site import tensors_of
 from autolayout.program.windows import channels_last
 from autolayout.support.strides import follows, is_dense_in, is_inflated, memory_order
 from autolayout.torch_api.modes import running_node
+
+FOR_OPERATORS = "import autolayout; autolayout.patch(operators=True)"
 
 _TOOLS = ("autolayout", "torch", "contextlib", "runpy")
 _WORDED_FROM = 1 << 10  # Elements. The layout of a smaller argument hardly matters.
@@ -34,6 +38,7 @@ class Row:
     copied_bytes: int = 0  # What torch copies or buffers out of sight, in all these calls.
     candidate: str = "native"
     saved_seconds: float = 0.0
+    add: str = FOR_OPERATORS  # The line of code that would save them.
 
 
 class Profile:
@@ -50,23 +55,37 @@ class Profile:
         results: list[Any] = []
         seconds = backend_for(tensors[0].device).seconds(lambda: results.append(call.plain()))
         node = running_node()
-        key = *_line(), call.operator.name + (f" in {node}" if node else "")
-        row = self._rows.setdefault(key, Row(*key))
+        line = (frame.f_code.co_filename, frame.f_lineno) if (frame := users_frame()) else ("?", 0)
         decision = binding.found.decision if binding.found else Decision(NATIVE, "it has no plan")
         plain, won = decision.plain_trial(), decision.winning_trial()
         saved = 0.0
         if plain and won and plain.seconds and won.seconds:
             # A first call also pays for set-up, which no candidate saves.
             saved = min(seconds, 2 * plain.seconds) * max(1 - won.seconds / plain.seconds, 0.0)
+        place = *line, call.operator.name + (f" in {node}" if node else "")
+        best = won.name if won else "native"
+        row = self.add(place, seconds, saved, lambda: (_layouts(call), best), FOR_OPERATORS)
+        is_copy = call.operator.name == "clone" and binding.found is not None
+        row.copied_bytes += results[0].nbytes if is_copy else (plain and plain.copied_bytes) or 0
+        return results[0]
+
+    def add(
+        self,
+        place: tuple[str, int, str],
+        seconds: float,
+        saved: float,
+        describe: Callable[[], tuple[str, str]],
+        remedy: str,
+    ) -> Row:
+        """Count a call. `describe` gives its layout and its best candidate."""
+        row = self._rows.setdefault(place, Row(*place, add=remedy))
         row.calls += 1
         row.seconds += seconds
         row.saved_seconds += saved
-        is_copy = call.operator.name == "clone" and binding.found is not None
-        row.copied_bytes += results[0].nbytes if is_copy else (plain and plain.copied_bytes) or 0
-        if (saved, seconds) > self._ranks.get(key, (-1.0, 0.0)):
-            self._ranks[key] = saved, seconds
-            row.layout, row.candidate = _layouts(call), won.name if won else "native"
-        return results[0]
+        if (saved, seconds) > self._ranks.get(place, (-1.0, 0.0)):
+            self._ranks[place] = saved, seconds
+            row.layout, row.candidate = describe()
+        return row
 
 
 def _layouts(call: Call) -> str:
@@ -97,17 +116,16 @@ def layout_in_words(tensor: Tensor) -> str:
     return "sliced" if name == "contiguous" else f"{name} with gaps"
 
 
-def _line() -> tuple[str, int]:
-    """The innermost line of the user's own code or, if there is none, of a library's."""
+def users_frame() -> FrameType | None:
+    """The innermost frame of the user's own code or, if there is none, of a library's."""
     frame, library = sys._getframe(1), None
     while frame.f_back is not None:
-        place = frame.f_code.co_filename, frame.f_lineno
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _TOOLS:
-            if not _is_installed(place[0]):
-                return place
-            library = library or place
+            if not _is_installed(frame.f_code.co_filename):
+                return frame
+            library = library or frame
         frame = frame.f_back
-    return library or ("?", 0)
+    return library
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from autolayout.engine.spec.argument_spec import Fields
 from autolayout.operators.recipe import Recipe
 from autolayout.program.operations import Kernel
 from autolayout.support.lazy import lazy
+from autolayout.support.strides import span
 from autolayout.targets.lookup import target_for
 from autolayout.targets.runner import Keep
 from autolayout.targets.target import Target
@@ -85,6 +86,7 @@ class Site:
     steady: frozenset[str]  # The weights that may be copied.
     keep: Keep | None = None
     is_limited: bool = False  # No memory may be kept for later results.
+    conjugates: frozenset[int] = frozenset()  # The positions of conjugate views among its tensors.
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -100,6 +102,20 @@ class Site:
     def position(self, name: str) -> int:
         return list(self.tensors).index(name)
 
+    def made(self, strategy: Strategy, recipe: Recipe) -> Made:
+        """A conjugate view is copied first, with its strides, and that counts to the time."""
+        made, views = strategy.bind(self, recipe), self.conjugates
+        if not views:
+            return made
+
+        def run(*tensors: Tensor) -> Any:
+            return made.run(*[_resolved(x) if at in views else x for at, x in enumerate(tensors)])
+
+        nbytes = sum(
+            span(x) * x.itemsize for at, x in enumerate(self.tensors.values()) if at in views
+        )
+        return made._replace(run=run, peak_bytes=made.peak_bytes + nbytes)
+
     def caller(self, **changes: Any) -> Callable[..., Any]:
         """Torch's operator as a function of the tensors, with some other arguments changed."""
         operator, values = overload(self.operator.name), self.values | changes
@@ -112,6 +128,11 @@ class Site:
             return operator(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
 
         return call
+
+
+def _resolved(x: Tensor) -> Tensor:
+    memory = x.conj().as_strided((span(x),), (1,))
+    return memory.conj_physical().as_strided(x.shape, x.stride())
 
 
 def tensors_of(values: Values) -> dict[str, Tensor]:

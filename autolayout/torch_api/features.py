@@ -25,7 +25,7 @@ TUNING = Feature(
         "torch.Tensor": "_is_zerotensor _version _base _cdata",
         "torch.UntypedStorage": "_cdata",
         "torch.autograd": "forward_ad._current_level profiler._is_profiler_enabled",
-        "torch.overrides": "_get_current_function_mode_stack",
+        "torch.overrides": "_get_current_function_mode_stack _pop_mode_temporarily",
         "torch.utils": "_device.DeviceContext _python_dispatch._pop_mode",
     },
 )
@@ -142,7 +142,7 @@ CAPTURES = Feature(
         "torch._dynamo.eval_frame._stance": "stance backend skip_guard_eval_unsafe",
         "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError Unsupported unimplemented",
         "torch._dynamo.guards": """install_guard GuardBuilder.ID_MATCH GuardBuilder.HASATTR
-            GuardBuilder.CONSTANT_MATCH GuardBuilder.TYPE_MATCH
+            GuardBuilder.CONSTANT_MATCH GuardBuilder.TYPE_MATCH _get_closure_vars
             GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT GuardManagerWrapper().root.add_lambda_guard
             GuardBuilder.add_python_lambda_leaf_guard_to_root install_object_aliasing_guard
             install_storage_overlapping_guard install_symbolic_shape_guard""",
@@ -150,6 +150,7 @@ CAPTURES = Feature(
         "torch._dynamo.source": "AttrSource DictGetItemSource GlobalSource is_constant_source",
         "torch._dynamo.symbolic_convert": """InstructionTranslatorBase.step is_stdlib _import_module
             InstructionTranslatorBase.inline_user_function_return
+            InstructionTranslatorBase._format_value
             InliningInstructionTranslator.get_globals_source_and_value""",
         "torch._dynamo.types": """FrameAction.SKIP FrameExecStrategy
             ConvertFrameReturn().guarded_code ConvertFrameReturn().apply_to_code""",

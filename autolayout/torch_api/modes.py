@@ -72,6 +72,11 @@ def interception() -> str | None:
     return None
 
 
+def without_function_mode() -> contextlib.AbstractContextManager[Any]:
+    """Takes this thread's innermost torch function mode off, if there is one."""
+    return torch.overrides._pop_mode_temporarily() if function_modes() else contextlib.nullcontext()
+
+
 def is_forward_mode_on() -> bool:
     return forward_ad._current_level >= 0
 

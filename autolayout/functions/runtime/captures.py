@@ -40,7 +40,7 @@ class Captures:
         from autolayout.targets.shelf import Shelf
 
         self._shelf, self._limit = Shelf(key), limit
-        self._opens_floats = not has_weights
+        self._has_weights = has_weights
         self._wholes = Wholes(function, self._shelf, is_step)
 
     def steps(self) -> int:
@@ -74,7 +74,7 @@ class Captures:
             from autolayout.capture.capture import Terms, WholeFitsError
 
             try:
-                terms = Terms(spec, self._limit, opens_floats=self._opens_floats)
+                terms = Terms(spec, self._limit, opens_floats=not self._has_weights)
                 return self._capture.call(terms, args, kwargs)
             except WholeFitsError:
                 linked = self._wholes.find(args, kwargs)

@@ -86,7 +86,7 @@ class Steps(Captures):
         refusal = obstacle()
         linked = None if refusal else self._wholes.find(args, kwargs)
         if not (linked or refusal or outlook.is_waiting(models)):
-            if refusal := _unfit(models, is_opaque):
+            if refusal := _unfit(models, is_opaque and self._has_weights):
                 outlook.wait(refusal, _LOOK_AGAIN_SECONDS)
             elif (linked := self._wholes.load(args, kwargs)) is None:
                 history = outline, *outlook.models
@@ -121,7 +121,7 @@ class Steps(Captures):
 
         start = time.perf_counter()
         try:
-            terms = Terms(spec, self._limit, is_step=True, opens_floats=self._opens_floats)
+            terms = Terms(spec, self._limit, is_step=True, opens_floats=not self._has_weights)
             return (self._capture.call(terms, args, kwargs),)
         except NoWholeError as error:
             outlook.wait(str(error), REPAYMENT * (time.perf_counter() - start))

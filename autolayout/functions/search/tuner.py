@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ from autolayout.engine.plan import (
 from autolayout.engine.provisional import OUT_OF_MEMORY
 from autolayout.engine.recipes import parse_recipe
 from autolayout.engine.spec.argument_spec import ArgumentSpec
-from autolayout.engine.spec.containers import tensors_in
+from autolayout.engine.spec.containers import leaves, tensors_in
 from autolayout.engine.tuning.budget import Budget
 from autolayout.engine.tuning.peaks import result_bytes
 from autolayout.engine.tuning.timing import Candidate
@@ -71,7 +72,7 @@ from autolayout.operators.log import OperatorLog
 from autolayout.support.interrupts import finishing, own, suppress
 from autolayout.targets.lookup import target_for
 from autolayout.torch_api.features import OPERATORS
-from autolayout.torch_api.tensors import next_node_number
+from autolayout.torch_api.tensors import is_ordinary_tensor, next_node_number
 from autolayout.units import format_bytes
 
 _OPERATORS = Choice(operators.NAME)
@@ -138,7 +139,7 @@ class Tuner:
         described, callee, call = self._described, self._callee, self._described.call
         if described.opaque:
             reason = f"it takes a {described.opaque}, which a spec cannot see into"
-            is_step = graph.may_step(described, self._effort, None)
+            is_step = graph.may_step(described, self._effort, None) or self._is_fusable_step()
             return _as_step(self._left_alone(reason, True), is_step)
         if described.allowed is not None and described.plain_need is None:
             message = f"the memory of {callee.name} cannot be predicted, so it is not limited"
@@ -187,6 +188,19 @@ class Tuner:
         del result
         decide = functools.partial(self._decide_at_full_size, checker, held, has_graph, is_pure)
         return finishing(decide, checker.sandbox.give_back)
+
+    def _is_fusable_step(self) -> bool:
+        """For a call that takes an object, such as the state of a simulation. It makes the call."""
+        described, call = self._described, self._described.call
+        has_arrays = any(isinstance(x, np.ndarray) for x in leaves((call.args, call.kwargs)))
+        is_usual = not has_arrays and all(map(is_ordinary_tensor, call.tensors))
+        if not (
+            is_usual and described.allowed is None and graph.may_apply(described, self._effort)
+        ):
+            return False
+        probe = Probe(self._callee.function, call, described.backend)
+        call.made.append(self._probed(probe))
+        return graph.may_step(described, self._effort, probe.findings)
 
     def _needs_only_programs(self) -> bool:
         """Whether a neighbour's `graph` has a capture that was checked, and serves these sizes.
@@ -398,11 +412,15 @@ class Tuner:
         if (strategy.compiles or strategy.tunes) and race.standings():
             # It must get a fair timing, whatever is left.
             budget.seconds = max(budget.seconds, budget.spent() + 6 * race.best_seconds())
+        before = race.best_seconds() if race.standings() else math.inf
         if strategy.name != graph.NAME or strategy.is_own:
             candidate = self.candidates.enter(draft)
         else:
             candidate = self._enter_graph(draft)
-        if candidate:
+        if candidate and strategy.compiles and not is_hinted:
+            saved = before - race.best_seconds()
+            race.check(candidate, lambda: compiled.unrepaid(self._described, self._effort, saved))
+        if candidate in race.standings():
             self._admit(candidate)
 
     def _enter_graph(self, draft: Draft) -> Candidate[Draft] | None:

@@ -24,7 +24,7 @@ from autolayout.functions.recipe import Recipe
 from autolayout.functions.runtime.guard import Route
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.support.tables import BoundedTable
-from autolayout.targets.lookup import target_for
+from autolayout.targets.lookup import on_host, target_for
 from autolayout.torch_api.features import INDUCTOR
 from autolayout.torch_api.modules import module_parts
 
@@ -36,6 +36,7 @@ _MAX_UNASKED_COMPILES = 8  # Per function and process.
 # Of a compilation that nobody has asked for. Each takes Inductor up to a tenth of a second.
 _MAX_OPERATORS = 500
 _WORTH_SECONDS = {"normal": 3e-4, "full": 5e-5}
+_STARTING_SECONDS, _CALLS = 4.0, 4000  # Of a process.
 # Compiled code calls the same library kernels for these, so there is nothing to fuse.
 _LIBRARY_CALLS = frozenset(
     {"mm", "bmm", "addmm", "matmul", "linear", "convolution", "conv2d", "_unsafe_view"}
@@ -82,9 +83,18 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
         return None
     if evidence.findings.operators <= _LIBRARY_CALLS:
         return "there is nothing to fuse"
-    if evidence.best_seconds < _WORTH_SECONDS[evidence.effort]:
+    is_short = evidence.best_seconds < _WORTH_SECONDS[evidence.effort]
+    if is_short or unrepaid(described, evidence.effort, evidence.best_seconds):
         return "the call is too short to gain from compiling"
     return None
+
+
+def unrepaid(described: CallSpec, effort: str, saved_seconds: float) -> str | None:
+    """Why saving so much of each call is not worth the start of Inductor in each process."""
+    is_free = effort == "full" or described.callee.options.names(NAME) or not described.plain_fits()
+    if is_free or not on_host(described.device) or saved_seconds * _CALLS >= _STARTING_SECONDS:
+        return None
+    return f"it saves too little to repay Inductor's start within {_CALLS:,} calls"
 
 
 def _may_drop_errors(findings: Findings) -> str | None:

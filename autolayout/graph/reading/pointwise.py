@@ -25,7 +25,6 @@ _REALS = torch.float32, torch.float64
 _INEXACT = *_REALS, torch.complex64, torch.complex128
 _LOADED = *FUSED_DTYPES, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _SYNONYMS = {
-    "truediv": "div",
     "true_divide": "div",
     "divide": "div",
     "multiply": "mul",
@@ -127,7 +126,7 @@ def _add(name: str, out: Form, input: Any, other: Any, *, alpha: Any = 1) -> Any
     return _binary(name, out, input, other) if type(alpha) in (int, float) and alpha == 1 else None
 
 
-@_recognises("mul", "atan2", "hypot", "fmod", "remainder", "maximum", "minimum")
+@_recognises("mul", "div", "atan2", "hypot", "fmod", "remainder", "maximum", "minimum")
 def _binary(name: str, out: Form, input: Any, other: Any) -> Any:
     """An operator that writes in place may compute in another dtype than its result's."""
     promoted = _promoted(input, other)
@@ -135,11 +134,11 @@ def _binary(name: str, out: Form, input: Any, other: Any) -> Any:
     return _apply(name, out.dtype, input, other) if is_usual else None
 
 
-@_recognises("div")
+@_recognises("truediv")
 def _divide(name: str, out: Form, input: Any, other: Any) -> Any:
     """Torch takes `2 / x` as `x.reciprocal() * 2`."""
     if not _is_number(input):
-        return _binary(name, out, input, other)
+        return _binary("div", out, input, other)
     own_dtype = other.dtype if other.dtype in _INEXACT else torch.get_default_dtype()
     return _apply("mul", out.dtype, _apply("reciprocal", own_dtype, other), input)
 
@@ -258,6 +257,8 @@ def _norm(
     """With the order 2, the norm of a matrix is another."""
     dims = _dims(dim, len(input.shape))
     if input.dtype not in _REALS or not (order is None or (order == 2 and len(dims) == 1)):
+        return None
+    if all(input.shape[x] == 1 for x in dims):  # Torch then squares nothing.
         return None
     squares = _apply("mul", out.dtype, input, input)
     return _apply("sqrt", out.dtype, Reduce("sum", squares, dims, keepdim))

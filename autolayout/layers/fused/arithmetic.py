@@ -126,14 +126,19 @@ def _by_squaring(x: Any, exponent: int, times: Callable[[Any, Any], Any]) -> Any
 def _power(x: Real, exponent: Any) -> Real:
     if type(exponent) is Real or not 0 < abs(exponent) <= _MAX_POWER or 2 * exponent % 1:
         return _term("pow", x, exponent)
-    if exponent < 0:
-        return 1.0 / _power(x, -exponent)
-    if exponent == 0.5:
-        return _sqrt(x)
-    if exponent % 1:  # As `pow`, it takes -0 for 0, and -inf for inf.
+    if exponent % 1 and abs(exponent) > 1:  # As `pow`, it takes -0 for 0, and -inf for inf.
         x = _where(x.equals(-math.inf), math.inf, x + 0.0)
-        return _power(x, int(exponent)) * _sqrt(x)
-    return _by_squaring(x, int(exponent), Real.__mul__)
+    if exponent > 0:
+        return _positive_power(x, exponent)
+    if exponent in (-0.5, -1, -2):
+        return 1.0 / _positive_power(x, -exponent)
+    first = max(-exponent // 2, 1)  # The whole could overflow where its inverse is subnormal.
+    return 1.0 / _positive_power(x, first) / _positive_power(x, -exponent - first)
+
+
+def _positive_power(x: Real, exponent: float) -> Real:
+    factors = [_by_squaring(x, int(exponent), Real.__mul__)] if exponent >= 1 else []
+    return functools.reduce(Real.__mul__, factors + ([_sqrt(x)] if exponent % 1 else []))
 
 
 def _times(x: Complex, y: Complex) -> Complex:

@@ -22,7 +22,7 @@ class Inputs:
         self._site = site
         self._written = [at for at, name in enumerate(names) if name in operator.written]
         self._originals = [
-            noise_like(x, at) if name in operator.noisy and name not in site.steady else x
+            _noise(x, at) if name in operator.noisy and name not in site.steady else x
             for at, (name, x) in enumerate(zip(names, tensors, strict=True))
         ]
         self.tensors = self._fresh()
@@ -51,6 +51,10 @@ class Inputs:
 
     def _fresh(self) -> list[Tensor]:
         return [_copy(x) if at in self._written else x for at, x in enumerate(self._originals)]
+
+
+def _noise(like: Tensor, seed: int) -> Tensor:
+    return noise_like(like, seed).conj() if like.is_conj() else noise_like(like, seed)
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -180,7 +180,8 @@ class Tuner:
                 race.exclude(strategy.name, strategy.name, "it was far behind in a similar call")
                 continue
             if recipes and strategy.search and self._has_room(2 * self._held):
-                recipes = list(strategy.search(self._site, inputs.tensors, self._effort))
+                tensors = [x.conj() if x.is_conj() else x for x in inputs.tensors]
+                recipes = list(strategy.search(self._site, tensors, self._effort))
             for recipe in recipes:
                 if recipe.compiled and self._effort == "quick":
                     race.exclude(
@@ -194,7 +195,7 @@ class Tuner:
         field = []
         for strategy, recipe in entries:
             try:
-                made = strategy.bind(self._site, recipe)
+                made = self._site.made(strategy, recipe)
             except UnfitPlanError:
                 continue
             self._held += made.kept_bytes

@@ -21,6 +21,7 @@ from autolayout.targets.cpu.routines import (
     group_norm,
     in_place,
     integers,
+    long_filter,
     lookup,
     norm,
     pairs,
@@ -41,7 +42,7 @@ _UNNAMED = group_norm.SOURCE, integers.SOURCE, lookup.SOURCE, softmax.SOURCE
 _WITH_ATTENTION = few_queries, norm, rotary  # Likewise, each plan that has that.
 _PLAIN = {
     x.SOURCE.name: x.SOURCE
-    for x in (bilinear, chain, copy, depthwise, pool, recurrence, *_WITH_ATTENTION)
+    for x in (bilinear, chain, copy, depthwise, long_filter, pool, recurrence, *_WITH_ATTENTION)
 }
 _TILED = {x.name: x for x in (attention.SOURCE, panels.SOURCE, winograd.SOURCE, winograd.WEIGHTS)}
 _IN_PAIRS = in_place.SOURCE.name, panels.SOURCE.name  # If their size is 2.

@@ -4,7 +4,7 @@ Dynamo's own symbolic floats follow the algebra of real numbers, and can go stal
 are inputs of the graph, whose nodes repeat Python's arithmetic on them. Where the code needs more
 than that, the trace guards:
 
-    if 2 * dt < 1: ...        the outcome, by `(2 * dt < 1) == True`
+    if 2 * dt < 1: ...        the outcome, by `2 * dt < 1`
     torch.arange(0, 1, dt)    the float itself, which is then *pinned*
 
 Whatever else asks for the value meets a symbol without one, and breaks the graph.
@@ -22,12 +22,12 @@ from torch.fx.node import map_aggregate
 
 from autolayout.support.interrupts import own, suppress
 from autolayout.torch_api.dynamo import OPEN_FLOAT, example_of, number_text, traced_value
-from autolayout.torch_api.tracing.hooks import Place
+from autolayout.torch_api.tracing.hooks import Place, before
 
 with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off.
-    from torch._dynamo import output_graph
+    from torch._dynamo import output_graph, symbolic_convert
     from torch._dynamo import variables as kinds
-    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
     from torch._dynamo.source import is_constant_source
     from torch._dynamo.variables import builder
 
@@ -101,15 +101,22 @@ def open_floats(is_open: Callable[[str, float], bool]) -> Iterator[Place]:
                 return usual(callee, tracer, args, kwargs)
             known = _result(function, parts)
             if known is not None and type(known.value) is float:
+                if _may_give_no_float(function, parts) and not known.sizes:
+                    _require(known, f"type({known.text}) is float")
                 proxies = tuple([x.as_proxy() for x in given])
                 proxy = create(tracer.output.current_tracer, "call_function", function, proxies, {})
                 return variable(tracer, proxy, known)
             if known is not None:
-                _require(known)
+                _require(known, f"repr({known.text}) == '{known.value}'")
                 return kinds.ConstantVariable.create(known.value)
             return usual(callee, tracer, [_constant(_pinned(x)) for x in parts], kwargs)
 
         return kind, "call_function", call
+
+    def format_value(tracer: Any, *_: Any) -> None:
+        """Dynamo would look the text up by the float's source, and find the float."""
+        if type(top := tracer.stack[-1].realize()) is Variable:
+            tracer.stack[-1] = _constant(top.as_python_constant())
 
     create = output_graph.SubgraphTracer.create_proxy
 
@@ -121,6 +128,7 @@ def open_floats(is_open: Callable[[str, float], bool]) -> Iterator[Place]:
         return create(graph, kind, target, args, kwargs, *rest, **more)
 
     yield builder.VariableBuilder, "wrap_symfloat", wrap
+    yield before(symbolic_convert.InstructionTranslatorBase, "_format_value", format_value)
     yield computing(kinds.BuiltinVariable, "fn")
     yield computing(kinds.TorchInGraphFunctionVariable, "value")
     yield output_graph.SubgraphTracer, "create_proxy", create_proxy
@@ -163,14 +171,23 @@ def _pinned(known: _Float) -> Any:
     return known.value
 
 
-def _require(known: _Float) -> None:
-    """Guard that its text gives its value."""
-    conditions = [f"{known.text} == {known.value}"]
+def _may_give_no_float(function: Any, parts: list[Any]) -> bool:
+    """It may raise, or give an integer or a complex number, for other values."""
+    if function in (min, max):
+        return any(type(x.value) is not float for x in parts)
+    if function in (operator.truediv, operator.floordiv, operator.mod):
+        return bool(parts[1].sources)
+    return function in (pow, operator.pow, round) or function.__module__ == "math"
+
+
+def _require(known: _Float, condition: str) -> None:
+    """Guard a condition on its text."""
 
     def create(guards: Any, guard: Any) -> None:
-        guards.add_python_lambda_leaf_guard_to_root(conditions, conditions)
+        names = {**_get_closure_vars(), "math": math}
+        guards.add_python_lambda_leaf_guard_to_root([condition], [condition], names)
 
-    _pinned(known._replace(sources=()))
+    _pinned(known._replace(sources=()))  # Its sizes.
     install_guard(known.sources[0].make_guard(create))
 
 

@@ -42,7 +42,22 @@ def rounded_operators(x, y):
     return [
         *(getattr(torch, name)(x) for name in names.split()),
         *(x.clamp(-80, 80).sinh(), x.clamp(-80, 80).cosh(), x.sigmoid(), x.atan2(y), x.hypot(y)),
-        *(x**y, 2**x, x**0.5, x**-0.5, x**0.3, x**1.5, x**2.5, x**4, x**7, x**0),
+        *(
+            x**y,
+            2**x,
+            x**0.5,
+            x**-0.5,
+            x**0.3,
+            x**1.5,
+            x**2.5,
+            x**4,
+            x**7,
+            x**0,
+            x**-3,
+            x**-1.5,
+            x**-6,
+            torch.div(1e-10, x),
+        ),
     ]
 
 
