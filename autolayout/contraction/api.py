@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from autolayout.contraction import ranks
+from autolayout.contraction import gradients, ranks
 from autolayout.contraction.arguments import (
     Arguments,
     Options,
@@ -39,9 +39,10 @@ from autolayout.hardware.memmaps import is_mapped, is_read_only
 from autolayout.hardware.openblas import with_idle_threads_asleep
 from autolayout.settings import LAYOUTS, current
 from autolayout.support.tables import BoundedTable
+from autolayout.torch_api.cover import everywhere
 from autolayout.torch_api.einsum import einsum_path_search
 from autolayout.torch_api.features import SCRIPTING
-from autolayout.torch_api.modes import any_autocast_enabled, interception
+from autolayout.torch_api.modes import any_autocast_enabled, interception, saved_tensor_hooks_active
 from autolayout.torch_api.modules import script_as
 from autolayout.torch_api.profiling import named_range, profiler_enabled
 from autolayout.torch_api.tensors import tensor_guard
@@ -258,12 +259,22 @@ def _bind(
 def runnable(bound: Bound, tensors: Sequence[Tensor], options: Options) -> Run:
     """A bound recipe, with autocast and autograd taken care of."""
     needs_grad = _grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    short = (
-        by_torchs_autograd(bound.binder, options) if needs_grad and bound.recipe.autograd else None
-    )
-    run = short or bound.entry()
-    if any_autocast_enabled():
-        run = without_autocast(bound.binder.problem)(run)
-    if needs_grad and short is None:
-        return Differentiable(run, contract, bound.binder, options)
-    return run
+
+    def by_torch(step_seconds: float) -> Run | None:
+        may = needs_grad and bound.recipe.autograd
+        return by_torchs_autograd(bound.binder, options, step_seconds) if may else None
+
+    def cast(run: Run) -> Run:
+        return without_autocast(bound.binder.problem)(run) if any_autocast_enabled() else run
+
+    if (short := by_torch(gradients.SHORT_STEP_SECONDS)) or not needs_grad:
+        return cast(short or bound.entry())
+    ours = Differentiable(cast(bound.entry()), contract, bound.binder, options)
+    if len(tensors) < 3 or (tuned := by_torch(gradients.SHORT_TUNED_STEP_SECONDS)) is None:
+        return ours
+    return functools.partial(_where_operators_are_tuned, cast(tuned), ours)
+
+
+def _where_operators_are_tuned(run: Run, otherwise: Run, operands: Sequence[Tensor]) -> Tensor:
+    """A checkpoint must save the same when it is recomputed, which may be after a patch's end."""
+    return (run if everywhere[0] and not saved_tensor_hooks_active() else otherwise)(operands)

@@ -35,7 +35,7 @@ from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.lazy import lazy
 from autolayout.support.strides import order_of
 from autolayout.torch_api.einsum import einsum_along
-from autolayout.torch_api.modes import interception, saved_tensor_hooks_active
+from autolayout.torch_api.modes import interception, is_wanted, saved_tensor_hooks_active
 from autolayout.torch_api.tensors import is_batched_gradient
 
 Contract = Callable[[str, Sequence[Tensor], Options], Tensor]
@@ -50,6 +50,7 @@ _KEPT_FACTOR = 4
 _KEPT_FROM_SECONDS = 3e-4
 # In steps below this, Python would take longer than torch's own backward pass.
 SHORT_STEP_SECONDS = 6e-5
+SHORT_TUNED_STEP_SECONDS = 3e-4  # The same where the operators of that pass are tuned.
 UNTUNED_PRODUCTS = 1 << 12
 _COPIES_PER_LIMIT = 4
 
@@ -68,8 +69,8 @@ def _is_free(binder: Binder, options: Options) -> bool:
     return not (has_options or binder.limited) and binder.problem.is_local()
 
 
-def by_torchs_autograd(binder: Binder, options: Options) -> Run | None:
-    """The plain call, if its steps are so short that it is the fastest way to their gradients."""
+def by_torchs_autograd(binder: Binder, options: Options, step_seconds: float) -> Run | None:
+    """The plain call, if its steps are shorter than this. It is then the fastest way to gradients."""
     problem = binder.problem
     is_exact = all(x.dtype == problem.dtype for x in problem.operands) and binder.plain_order
     if not (_is_free(binder, options) and is_exact and problem.target.is_host):
@@ -77,7 +78,7 @@ def by_torchs_autograd(binder: Binder, options: Options) -> Run | None:
     path = binder.torch_path
     if not problem.equation.suits_torch:
         path = good_paths(problem, path)[0]
-    if path_seconds(problem, path) > SHORT_STEP_SECONDS * len(path):
+    if path_seconds(problem, path) > step_seconds * len(path):
         return None
     plain = along(problem.equation, [x.shape for x in problem.operands], path).bound()
     return lambda operands: plain(*operands)
@@ -349,5 +350,8 @@ class _Contraction(torch.autograd.Function):
         # Backward may run in another thread, or after a `with configure(...)` has ended.
         with settings.using(plan.settings):
             _, *saved = ranks.jointly(plan.group, "starting backward", lambda: ctx.saved_tensors)
-            found = plan.backward(gradient, saved, ctx.needs)
+            needs = ctx.needs
+            if plan.group is None:  # `autograd.grad` may ask for fewer, as for forces.
+                needs = [x and is_wanted(edge[0]) for x, edge in zip(needs, ctx.next_functions)]  # noqa: B905
+            found = plan.backward(gradient, saved, needs) if any(needs) else [None] * len(needs)
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))

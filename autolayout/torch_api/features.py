@@ -19,7 +19,8 @@ TUNING = Feature(
         "torch": "_VF.einsum backends.opt_einsum.m",
         "torch._C": """_are_functorch_transforms_active _len_torch_dispatch_stack _is_tracing
             _len_torch_function_stack _is_any_autocast_enabled _get_deterministic_algorithms
-            _get_fp32_precision_getter _current_graph_task_id _storage_address _data_address
+            _get_fp32_precision_getter _current_graph_task_id
+            _will_engine_execute_node _storage_address _data_address
             _storage_Use_Count _autograd._top_saved_tensors_default_hooks
             _functorch.is_legacy_batchedtensor _dynamo.guards.TensorGuards.check""",
         "torch.Tensor": "_is_zerotensor _version _base _cdata",

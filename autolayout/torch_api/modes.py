@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from autolayout.support.interrupts import import_whole
+from autolayout.support.interrupts import import_whole, own
 from autolayout.torch_api.dynamo import is_dynamo_loaded
 from autolayout.torch_api.features import FAKING, FUNCTIONS, TUNING
 from autolayout.torch_api.lookup import find
@@ -84,6 +84,14 @@ def is_forward_mode_on() -> bool:
 def in_backward() -> bool:
     """Whether this thread is inside a backward pass."""
     return _graph_task() != -1
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the backward pass that is running needs the gradient that goes to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except own(RuntimeError):  # It is a leaf that `autograd.grad` was asked for, or no pass runs.
+        return True
 
 
 def running_node() -> str | None:

@@ -58,7 +58,7 @@ def test_state_that_keeps_changing_stops_captures_and_explain_says_so(monkeypatc
     monkeypatch.setattr(allowance, "REPAYMENT", 1e9)
     monkeypatch.setattr(allowance, "FREE_CAPTURES", 3)
     winners = []
-    for scale in (2.0, 3.0, 4.0, 5.0, 2.0):
+    for scale in (2, 3, 4, 5, 2):
         model.scale = scale
         assert_close(fast(x), model(x))
         winners.append(explain(fast, x))

@@ -17,6 +17,7 @@ from tests.contraction.like_torch import counting_launches
 def own_gradients(monkeypatch):
     """Most calls here are so short that torch's autograd would get them."""
     monkeypatch.setattr(gradients, "SHORT_STEP_SECONDS", 0.0)
+    monkeypatch.setattr(gradients, "SHORT_TUNED_STEP_SECONDS", 0.0)
     monkeypatch.setattr(gradients, "UNTUNED_PRODUCTS", 0)
 
 

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,36 +68,36 @@ def build(
     Without `options` they are kernels, with our flags.
     Raises `CompilerError`, with the compiler's words. No compiler outlives this call.
     """
-    running: deque[tuple[Path, subprocess.Popen[bytes]]] = deque()
+    running: dict[Path, subprocess.Popen[bytes]] = {}
     try:
-        for library, text in texts.items():
+        # The longest start first, so that the cores finish together.
+        for library, text in sorted(texts.items(), key=lambda item: -len(item[1])):
             if len(running) >= torch.get_num_threads():
-                _wait_for_first(running)
+                _wait_for_one(running)
             source = library.with_suffix(".cpp")
             source.write_text(meaning.protected(text if options else meaning.portable(text)))
             arguments = [*command, *(options or flags()), str(source), "-o", str(library)]
             with library.with_suffix(".log").open("wb") as log:
                 streams: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-                running.append((library, subprocess.Popen(arguments, **streams)))
+                running[library] = subprocess.Popen(arguments, **streams)
         while running:
-            _wait_for_first(running)
+            _wait_for_one(running)
     except own(OSError) as error:
         raise CompilerError(f"the C++ compiler failed ({summary(error)})") from None
     finally:
-        for _, process in running:
+        for process in running.values():
             process.kill()
             process.wait()
 
 
-def _wait_for_first(running: deque[tuple[Path, subprocess.Popen[bytes]]]) -> None:
-    library, process = running[0]
+def _wait_for_one(running: dict[Path, subprocess.Popen[bytes]]) -> None:
+    """`wait` would sleep for up to 50 ms at a time."""
     deadline = time.monotonic() + _TIMEOUT_SECONDS
-    while (status := process.poll()) is None:  # `wait` would sleep for up to 50 ms at a time.
+    while (library := next((x for x in running if running[x].poll() is not None), None)) is None:
         if time.monotonic() > deadline:
             raise CompilerError(f"the C++ compiler failed (no end after {_TIMEOUT_SECONDS} s)")
         time.sleep(0.002)
-    running.popleft()
-    if status:
+    if status := running.pop(library).returncode:
         output = library.with_suffix(".log").read_text(errors="replace")
         logger.debug("the C++ compiler said: %s", output)
         lines = output.replace(f"{library.parent}/", "").strip().splitlines()
