@@ -172,7 +172,7 @@ INLINE void take_tasks(const Index* p, Index thread, Index* next, const SA* all_
     const Index m0 = task / column_tasks % row_tasks * task_rows, m1 = least(m0 + task_rows, ms.size());
     const Index part = task / (column_tasks * row_tasks) % parts, item = task / (column_tasks * row_tasks * parts);
     const Index terms = ks.size() / REALS, k0 = terms * part / parts * REALS, k1 = terms * (part + 1) / parts * REALS;
-    Index base[4], a_rows[BLOCK_ROWS], c_rows[BLOCK_ROWS], a_depth[MAX_DEPTH], b_depth[MAX_DEPTH];
+    Index base[4], a_rows[BLOCK_ROWS + 2 * MR], c_rows[BLOCK_ROWS], a_depth[MAX_DEPTH], b_depth[MAX_DEPTH];
     Index b_columns[MAX_COLUMNS], c_columns[MAX_COLUMNS];
     bool runs[MAX_COLUMNS / W];
     for (int side = A; side <= C; side++) batch.offsets(Side(side), item, 1, base + side);
@@ -193,7 +193,8 @@ INLINE void take_tasks(const Index* p, Index thread, Index* next, const SA* all_
       if constexpr (REALS == 2) turn_odd_lines(L{}, packed_b, NV * W, padded * depth);
       for (Index m = m0; m < m1; m += BLOCK_ROWS) {
         const Index count = least(BLOCK_ROWS, m1 - m);
-        ms.offsets(A, m, count, a_rows);
+        const Index known = least(count + 2 * MR, m1 - m);
+        ms.offsets(A, m, known, a_rows);
         ms.offsets(C, m, count, c_rows);
         for (Index i = count; i < BLOCK_ROWS; i++) c_rows[i] = c_rows[count - 1];
         Index step = 1;
@@ -205,12 +206,18 @@ INLINE void take_tasks(const Index* p, Index thread, Index* next, const SA* all_
         } else if (depth > 1) {
           step = a_depth[1] - a_depth[0];
         }
+        const bool is_scattered = reading == IN_PLACE && step == 1 && depth * sizeof(T) <= 512 && known > 1 && a_rows[1] - a_rows[0] > depth;
         for (Index i = 0; i < count; i += MR) {
           const T* rows[MR];
           for (int r = 0; r < MR; r++) {
             const Index row = least(i + r, count - 1);
             rows[r] = reading == IN_PLACE ? (const T*)(a + a_rows[row] + a_depth[0])
                                           : packed_a + row * (reading == PACKED_BY_ROW ? row_span : 1);
+          }
+          // The hardware does not foresee short rows that lie apart.
+          for (int r = 0; is_scattered && r < MR; r++) {
+            const char* ahead = (const char*)(a + a_rows[least(i + 2 * MR + r, known - 1)] + a_depth[0]);
+            for (Index line = 0; line < depth * Index(sizeof(T)); line += 64) __builtin_prefetch(ahead + line, 0, 2);
           }
           multiply_rows<L, MR, NV>(rows, step, packed_b, depth, c, c_rows + i, least(MR, count - i),
                                    c_columns, runs, columns, k != k0);
