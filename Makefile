@@ -28,7 +28,7 @@ sweep-inductor: .venv/.dev
 KERNEL_TESTS := tests/contraction/lowerings tests/contraction/test_kernel_calls.py \
   tests/targets/cpu/test_*.py tests/operators/table tests/graph/reading \
   tests/graph/test_half_precision.py tests/graph/test_differential.py tests/graph/test_recurrence.py \
-  tests/graph/test_decoders.py tests/graph/test_updates.py
+  tests/graph/test_decoders.py tests/graph/test_updates.py tests/graph/fused
 kernel-check: .venv/.dev
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[compiler]"
 	for compiler in g++ clang++ "$(BIN)/python -m ziglang cc -mcpu=baseline -g0"; do \

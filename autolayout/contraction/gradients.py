@@ -70,7 +70,7 @@ def _is_free(binder: Binder, options: Options) -> bool:
 
 
 def by_torchs_autograd(binder: Binder, options: Options, step_seconds: float) -> Run | None:
-    """The plain call, if its steps are shorter than this. It is then the fastest way to gradients."""
+    """The plain call, if its steps are shorter than this: the fastest way to their gradients."""
     problem = binder.problem
     is_exact = all(x.dtype == problem.dtype for x in problem.operands) and binder.plain_order
     if not (_is_free(binder, options) and is_exact and problem.target.is_host):

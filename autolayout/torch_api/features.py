@@ -158,7 +158,7 @@ CAPTURES = Feature(
         "torch._dynamo.variables": """ConstantVariable.create builder.VariableBuilder.__call__
             builder.SourcelessBuilder.create builder._automatic_dynamic builder.SetVariable
             builder.VariableBuilder.wrap_symfloat builder.GraphArg SymNodeVariable.evaluate_expr
-            BuiltinVariable.call_function
+            BuiltinVariable.call_function TorchInGraphFunctionVariable
             functions.UserFunctionVariable.bind_args functions.invoke_and_store_as_constant
             functions.WrapperUserFunctionVariable.call_function misc.PythonModuleVariable
             misc.NumpyVariable.call_function misc.RandomVariable.call_method

@@ -7,6 +7,7 @@ A star marks a strategy whose best gain is within the race's margin on both kind
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections import defaultdict
 from dataclasses import replace
@@ -39,7 +40,9 @@ COVER = cover_of(is_inner=True)
 NEVER_PROPOSED = {
     ("convolution", "mkl"),
     *((x, "relayout") for x in ("mm", "bmm", "addmm", "_addmm_activation")),
-    *((x, y) for x in ("mm", "addmm", "_addmm_activation") for y in ("winograd", "depthwise")),
+    *itertools.product(
+        ("mm", "addmm", "_addmm_activation"), ("winograd", "depthwise", "long_filter")
+    ),
 }
 
 # As in the race, a large weight comes from memory, and a large result gets fresh pages.

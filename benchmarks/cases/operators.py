@@ -68,6 +68,7 @@ add(
         "depthwise 7x7": lambda: (last(2, 96, 56, 56), weight(96, 1, 7, 7), 1, 3, 1, 96),
         "grouped": lambda: (last(2, 256, 28, 28), weight(256, 8, 3, 3), 1, 1, 1, 32),
         "audio": lambda: (randn(1, 256, 2000), weight(256, 256, 3), 2),
+        "long filter": lambda: (randn(1, 1, 48_000), weight(1, 1, 3000)),
         "volume": lambda: (randn(1, 16, 24, 32, 32), weight(32, 16, 3, 3, 3), 1, 1),
         "float64": lambda: (last(2, 32, 32, 32).double(), weight(32, 32, 3, 3).double(), 1, 1),
     },

@@ -28,7 +28,7 @@ class Whole:
     """Runs a function as the strategy `graph` does, with flat guards and saved captures."""
 
     def __init__(self, function):
-        self.outcome, self._captures = None, Captures(function, "key", None, has_weights=False)
+        self.outcome, self._captures = None, Captures(function, "key", None, has_weights=True)
 
     @property
     def has_traced(self):

@@ -53,3 +53,17 @@ def test_run_tunes_operators_whose_plans_are_listed_and_built(command, tmp_path,
     monkeypatch.setenv("AUTOLAYOUT_MODE", "strict")
     served = "import autolayout; autolayout.patch(operators=True)\n" + SCRIPT
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", served], check=True)
+
+
+def test_profile_finds_chains_and_the_contractions_of_numpy(command, tmp_path):
+    (tmp_path / "science.py").write_text(
+        "import numpy as np, torch\n"
+        "def kernel(x):\n"
+        "    return (-(x[:, None] - x).square()).exp().sum(1)\n"
+        "kernel(torch.rand(2000))\n"
+        "np.einsum('ij,jk,kl->il', *np.ones((3, 70, 70)))\n"
+    )
+    rows = json.loads(command("profile", "--json", "science.py").stdout)["rows"]
+    found = {(x["line"], x["operator"]): x["add"] for x in rows if x["saved_seconds"] > 0}
+    assert found[2, "elementwise in kernel"] == "@autolayout.dispatch"
+    assert found[5, "numpy.einsum"] == "import autolayout; autolayout.patch(numpy=True)"

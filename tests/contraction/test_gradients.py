@@ -295,3 +295,15 @@ def test_intermediates_are_kept(dtype, frozen, monkeypatch):
     torch.testing.assert_close(
         *(torch.autograd.grad(x.abs().sum(), tensors) for x in (again, expected))
     )
+
+
+def test_a_backward_pass_computes_only_the_gradients_that_it_asks_for(monkeypatch):
+    a, b, c = leaves([(5, 6), (6, 7), (7, 3)])
+    asked, real = [], gradients.Differentiable.backward
+    monkeypatch.setattr(
+        gradients.Differentiable, "backward", lambda *x: asked.append(list(x[-1])) or real(*x)
+    )
+    ours, theirs = (f("ij,jk,kl->", a, b, c) for f in (autolayout.einsum, torch.einsum))
+    for wanted in ([b], [a, c], [a, b, c]):
+        assert_close(grad(ours, wanted, retain_graph=True), grad(theirs, wanted, retain_graph=True))
+    assert asked == [[False, True, False], [True, False, True], [True, True, True]]

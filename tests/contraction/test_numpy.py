@@ -1,4 +1,4 @@
-"""`autolayout.numpy.einsum` and `patch(numpy=True)`."""
+"""`autolayout.numpy` and `patch(numpy=True)`."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.numpy import einsum
+from autolayout.numpy import einsum, tensordot
 
 RNG = np.random.default_rng(0)
 A, B = RNG.uniform(0, 90, (60, 50)), RNG.uniform(0, 90, (50, 40))
@@ -137,3 +137,26 @@ def test_an_intermediate_that_numpy_lacks_does_not_overflow(frozen):
     a, b, c = (np.full(x, y, "f4") for x, y in [((80, 30), 1e-30), ((30, 80), 1e25), (80, 1e25)])
     assert not torch.einsum("ij,jk,k->i", *map(torch.from_numpy, (a, b, c))).isfinite().any()
     np.testing.assert_allclose(einsum("ij,jk,k->i", a, b, c), 2400e20, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtypes", [("f8", "f8"), ("f4", "c16"), (">f4", "f4")])
+@pytest.mark.parametrize("axes", [1, ([0, 2], [1, 0]), (-1, 0)])
+def test_tensordot_is_numpys(axes, dtypes, quick):
+    a = RNG.uniform(0, 9, (40, 90, 60)).astype(dtypes[0])
+    b = np.asfortranarray(RNG.uniform(0, 9, (60, 40, 30)).astype(dtypes[1]))
+    want, before = np.tensordot(a, b, axes), autolayout.stats().tuned
+    with autolayout.patch(numpy=True):
+        got = np.tensordot(a, b, axes=axes)
+    assert autolayout.stats().tuned == before + 1 and type(np.tensordot) is type(np.einsum)
+    assert (type(got), got.dtype, got.strides) == (type(want), want.dtype, want.strides)
+    np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
+def test_tensordot_leaves_scalars_integers_lists_and_errors_to_numpy(quick):
+    a, before = RNG.uniform(0, 9, (300, 300)), autolayout.stats().tuned
+    for given in [(a, a), (a.astype("i1"), a.astype("i1"), 1), ([1, 2], [3, 4], 0)]:
+        got, want = tensordot(*given), np.tensordot(*given)
+        assert type(got) is type(want) and got.dtype == want.dtype and np.array_equal(got, want)
+    with pytest.raises(ValueError, match="shape-mismatch"):
+        tensordot(a, a[:-1], 1)
+    assert autolayout.stats().tuned == before

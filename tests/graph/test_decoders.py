@@ -12,6 +12,8 @@ from tests.graph.forcing import FEW, UNCOMPILED, Net, check, forced, launched
 from tests.graph.test_differential import after, compare, of_each_kind, size_of
 from tests.marks import needs_compiler
 
+pytestmark = pytest.mark.usefixtures("as_a_model")
+
 HALVES = [torch.bfloat16, torch.float16]
 
 

@@ -26,6 +26,7 @@ def network():
 
     def forward(m, x):
         x = (m.norm(m.square(x)) + x).relu()
+        x = m.long(x.view(2, 1, -1)).view_as(x)
         x = m.up(m.depthwise(F.pad(x, (0, 1, 0, 1))))
         return m.linear(F.layer_norm(x.flatten(2).mT, [16])).tanh()
 
@@ -33,6 +34,7 @@ def network():
         forward,
         square=nn.Conv2d(16, 16, 3, padding=1),
         norm=batch_norm(16),
+        long=nn.Conv1d(1, 1, 15, padding=7),
         depthwise=nn.Conv2d(16, 16, 3, 2, groups=16),
         up=nn.ConvTranspose2d(16, 16, 2, 2),
         linear=nn.Linear(16, 20),
@@ -44,7 +46,8 @@ def altered(rng, layers):
         return rng.choice(NUMBERS)
 
     def layer():
-        return {"method": rng.choice(NAMES), "size": rng.choice([0, 0, 0, 2, 4, number()])}
+        usual = 2 if (method := rng.choice(NAMES)) == "winograd" else 0
+        return {"method": method, "size": rng.choice([usual, usual, 0, 2, 4, number()])}
 
     def kernels():
         name = {"source": rng.choice(SOURCES), "panel": number()}

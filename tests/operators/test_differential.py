@@ -18,7 +18,7 @@ from tests.data_kinds import (
     sum_of_terms,
 )
 from tests.marks import needs_compiler
-from tests.operators.forcing import each_candidate, forced
+from tests.operators.forcing import check, each_candidate, forced
 
 # How many roundings of its terms an element may be off, where that is more than 16.
 _ROUNDINGS = {
@@ -113,6 +113,9 @@ CONVOLUTIONS = {
     "depthwise": (convolution(groups=20), (1, 20, 9, 12), (20, 1, 3, 3), ["depthwise"]),
     "depthwise_upwards": (convolution(2, 1, True, 20), (1, 20, 6, 7), (20, 1, 3, 3), ["depthwise"]),
     "line": (convolution(padding=3), (1, 8, 50), (24, 8, 7), ["packed"]),
+    "sound": (convolution(padding=70), (2, 1, 400), (2, 1, 141), ["long_filter"]),
+    "grouped_sound": (convolution(padding=0, groups=2), (1, 4, 150), (6, 2, 16), ["long_filter"]),
+    "long_rows": (convolution(padding=2), (1, 2, 3, 200), (3, 2, 2, 65), ["long_filter"]),
     "pointwise": (convolution(padding=0), (2, 20, 5, 7), (24, 20, 1, 1), ["packed", "product"]),
 }
 
@@ -344,3 +347,19 @@ def test_torchs_kernels_for_other_layouts(name):
         computed = compare(function, cases, terms, signed_zeros=terms is own_size)
         ran |= {x for x, labels in computed.items() if labels >= {(0, y) for y in FINITE_KINDS}}
     assert any(each.startswith(f"{name}: ") for each in ran)
+
+
+CONJUGATED = {
+    "product": lambda x, y: x[0].mH @ y[0],
+    "both factors": lambda x, y: x.conj() @ y.mH,
+    "with a bias": lambda x, y: torch.addmm(y[1, 0].conj(), x[0], y[0].mH),
+    "expanded": lambda x, y: x[:1].conj().expand(3, -1, -1) @ y,
+    "copy": lambda x, y: x.conj().permute(2, 0, 1).contiguous(),
+    "gradients": lambda x, y: torch.autograd.grad((x.requires_grad_() @ y).abs().sum(), x),
+}
+
+
+@pytest.mark.parametrize("name", CONJUGATED)
+def test_conjugate_views(name):
+    x, y = torch.randn(2, 3, 20, 20, dtype=torch.complex128)
+    assert check(lambda: CONJUGATED[name](x.detach(), y), searches=True, tolerance=1e-12)

@@ -15,9 +15,7 @@ class Findings:
     effect: str | None = None  # Why the function must not run again: the gravest reason so far.
     may_be_set_up: bool = False  # That effect is on outside state, and may happen only once.
     is_notice: bool = False  # It is a warning or a line in a log, which is often given only once.
-    keeps_state: bool = (
-        False  # It writes to a tensor, replaces one, or returns an object or an argument.
-    )
+    keeps_state: bool = False  # It writes to or replaces a tensor, or returns an object or input.
     buffers: set[int] = field(default_factory=set)  # The storages of those that it updates.
     layout_matters: str | None = None  # Why its values depend on the layout of its arguments.
     # The layouts that each random operator saw: a number goes to an element by its place in memory.

@@ -22,11 +22,6 @@ def fusable_seconds(name: str, inputs: Sequence[Tensor], result: Any) -> float:
     name = name.removesuffix("_")
     is_tiny = name in _PRODUCTS and inputs[0].dim() > 0 and inputs[0].size(-1) <= TINY
     is_fusable = is_tiny or name in _OTHERS or is_pointwise(name)
-    if (
-        not is_fusable
-        or result.dtype not in FUSED_DTYPES
-        or not result.is_cpu
-        or result.requires_grad
-    ):
+    if not (is_fusable and result.dtype in FUSED_DTYPES and result.is_cpu) or result.requires_grad:
         return 0.0
     return _CALL_SECONDS + sum(x.nbytes for x in (*inputs, result)) / _BYTES_PER_SECOND

@@ -481,11 +481,9 @@ class Tuner:
 
 def _as_step(left_alone: Decision, is_step: bool) -> Decision:
     """A whole capture has a call's effects once, and its graph is checked by itself."""
-    return (
-        replace(left_alone, choice=Recipe(is_step=True).choice(graph.NAME))
-        if is_step
-        else left_alone
-    )
+    if not is_step:
+        return left_alone
+    return replace(left_alone, choice=Recipe(is_step=True).choice(graph.NAME))
 
 
 def _strides(spec: ArgumentSpec) -> set[tuple[str, str]]:

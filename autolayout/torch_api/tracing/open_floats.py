@@ -90,11 +90,11 @@ def open_floats(is_open: Callable[[str, float], bool]) -> Iterator[Place]:
         made = variable(tracer, proxy, _Float(value, source.name, (source,)), source=source)
         return tracer.output.unspec_variable_map.setdefault(source.name, made)
 
-    def computing(kind: Any, field: str) -> Place:
+    def computing(kind: Any, function_of: Callable[[Any], Any]) -> Place:
         usual = kind.call_function
 
         def call(callee: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
-            function = _PURE.get(getattr(callee, field))
+            function = _PURE.get(function_of(callee))
             given = [x.realize() for x in args] if function and not kwargs else []
             parts: list[Any] = list(map(_part, given)) if Variable in map(type, given) else [None]
             if None in parts:
@@ -129,8 +129,8 @@ def open_floats(is_open: Callable[[str, float], bool]) -> Iterator[Place]:
 
     yield builder.VariableBuilder, "wrap_symfloat", wrap
     yield before(symbolic_convert.InstructionTranslatorBase, "_format_value", format_value)
-    yield computing(kinds.BuiltinVariable, "fn")
-    yield computing(kinds.TorchInGraphFunctionVariable, "value")
+    yield computing(kinds.BuiltinVariable, lambda callee: callee.fn)
+    yield computing(kinds.TorchInGraphFunctionVariable, lambda callee: callee.value)
     yield output_graph.SubgraphTracer, "create_proxy", create_proxy
 
 

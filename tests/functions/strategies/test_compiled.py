@@ -3,6 +3,7 @@
 import math
 import random
 import types
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -220,3 +221,20 @@ def test_at_full_effort_another_size_of_the_bucket_does_not_compile(effort, late
         before, x = len(graphs), torch.randn(6, 15)
         assert torch.equal(fast(x), x.sin() * 2)
     assert len(graphs) - before == later
+
+
+@pytest.mark.parametrize(
+    ("effort", "seconds", "is_repaid"),
+    [("normal", 2e-3, True), ("normal", 5e-4, False), ("full", 5e-4, True)],
+)
+def test_what_compiling_saves_must_repay_its_start(effort, seconds, is_repaid, monkeypatch):
+    found, real = [], compiled._unwanted
+
+    def unwanted(described, evidence):
+        found.append(real(described, replace(evidence, best_seconds=seconds)))
+        return "it is not tried here"
+
+    monkeypatch.setattr(compiled, "_unwanted", unwanted)
+    with autolayout.configure(effort=effort):
+        dispatch(lambda x: x.half().sin() + 1)(torch.randn(300, 300))
+    assert [reason is None for reason in found] == [is_repaid]

@@ -76,7 +76,7 @@ def test_a_formula_is_not_bounded_by_the_depth_of_the_stack():
     assert len(node.label) < 100
 
 
-def test_the_end_of_a_long_chain_is_left_to_each_call(monkeypatch):
+def test_the_end_of_a_long_chain_is_left_to_each_call(monkeypatch, as_a_model):
     def chain(m, x):
         w = m.w
         for _ in range(30):

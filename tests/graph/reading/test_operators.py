@@ -272,7 +272,7 @@ LOOK_ALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_what_only_looks_like_attention_stays_torchs(name):
+def test_what_only_looks_like_attention_stays_torchs(name, as_a_model):
     assert "matmul" in check(Net(lambda m, *given: LOOK_ALIKES[name](*given)), *_heads()).left
 
 
@@ -284,7 +284,7 @@ def test_written_out_a_query_with_every_key_masked_gets_nans(name):
     check(net, *heads, mask, ways=[("packed", 0, True)], runs=False)
 
 
-def test_what_follows_from_sizes_is_computed_once_and_never_handed_out():
+def test_what_follows_from_sizes_is_computed_once_and_never_handed_out(as_a_model):
     def positions(m, x):
         steps = torch.arange(x.size(1)).unsqueeze(1) / 3
         table = torch.ones(4, 4).triu() * torch.tensor(2.0).sqrt()
