@@ -90,7 +90,7 @@ def main():
             if "lazy" in options.modes:
                 rows[name] |= lazy_mode(runs, options.repeats)
     for name, row in rows.items():
-        limits = {"cold": 3, "second": 0.85, "lazy": 1.1}
+        limits = {"cold": 2, "second": 0.85, "lazy": 1.1}
         for what in filter(row.__contains__, limits):
             harness.target(f"{name}, {what}", row[what], at_most=limits[what], unit="x")
     for what, limit in (("second", 0.6), ("lazy, tenth", 0.8)):

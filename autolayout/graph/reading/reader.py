@@ -103,6 +103,7 @@ def is_torchs(node: fx.Node) -> bool:
 def plain_name(node: fx.Node) -> str:
     """`iadd` and `add_` as `add`."""
     name = name_of(node)
+    name = name.strip("_") if name in ("__eq__", "__ne__") else name  # In torch 2.11.
     return name[1:] if name in ("iadd", "isub", "imul", "itruediv") else name.removesuffix("_")
 
 

@@ -144,7 +144,7 @@ def _part(variable: Any) -> _Float | None:
         value = traced_value(variable.sym_num)
         size = _Float(value, number_text(value), (), (variable,))
         return variable.proxy.node.meta.get(OPEN_FLOAT, size)
-    is_number = type(variable) is kinds.ConstantVariable
+    is_number = isinstance(variable, kinds.ConstantVariable)
     if is_number and type(variable.value) in (int, float, bool, complex):
         return _Float(variable.value, number_text(variable.value), ())
     return None

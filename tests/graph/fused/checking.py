@@ -6,9 +6,9 @@ import torch
 
 from autolayout.graph.log import GraphLog
 from autolayout.program.operations import Library
-from autolayout.targets.cpu.kernels import toolchain
 from tests.data_kinds import assert_same_elements
 from tests.graph.forcing import forced
+from tests.marks import has_nests
 
 
 def twin(x):
@@ -75,5 +75,5 @@ def fused(function, dynamic=False, compiled=True):
     with forced(compiled=compiled) as programs, torch._dynamo.config.patch(specialize_float=True):
         made = Fused(function, programs, dynamic)
         yield made
-    if compiled and toolchain.works() and programs:
+    if compiled and has_nests and programs:
         assert any(x.name == "nest" for bound in programs for x in bound.kernels())

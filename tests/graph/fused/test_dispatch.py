@@ -15,7 +15,7 @@ from autolayout.capture.capture import Capture
 from tests.data_kinds import assert_same_elements
 from tests.graph.forcing import forced
 from tests.graph.fused.checking import flat
-from tests.marks import needs_compiler
+from tests.marks import needs_nests
 
 FLOATS = [0.1, 0.2, 0.6, 1.0, 3.5, -2.5, 0.0, -0.0, 1e39, math.inf, math.nan, 2, 0.3]
 
@@ -127,7 +127,7 @@ class Simulation:
         self.steps += 1
 
 
-@needs_compiler
+@needs_nests
 @pytest.mark.parametrize("is_method", [True, False])
 def test_a_step_with_state_runs_as_a_graph_by_default(is_method, prefer, captures):
     prefer("graph")
@@ -146,7 +146,7 @@ def test_a_step_with_state_runs_as_a_graph_by_default(is_method, prefer, capture
     assert len(programs) >= 6 and len(captures) <= 3
 
 
-@needs_compiler
+@needs_nests
 def test_a_step_that_writes_is_raced_on_copies_and_written_once(prefer):
     prefer("graph")
 
@@ -169,7 +169,7 @@ def test_a_step_that_writes_is_raced_on_copies_and_written_once(prefer):
     assert torch.equal(*memories)
 
 
-@needs_compiler
+@needs_nests
 def test_a_second_process_neither_captures_nor_compiles(tmp_path, quiet_children):
     script = tmp_path / "script.py"
     script.write_text(
@@ -189,4 +189,5 @@ def test_a_second_process_neither_captures_nor_compiles(tmp_path, quiet_children
         subprocess.run([sys.executable, script, *x], capture_output=True, text=True, check=True)
         for x in (["0.5", "0.6"], ["0.7", "0.8"])
     ]
-    assert [run.stdout.split() for run in runs] == [["True", "True"], ["False", "False"]]
+    imports_dynamo = str(torch.__version__ >= "2.16")  # To find the saved graph.
+    assert [run.stdout.split() for run in runs] == [["True", "True"], [imports_dynamo, "False"]]
