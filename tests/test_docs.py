@@ -31,7 +31,11 @@ def run_script(script, *arguments, cwd):
 
 
 # The effort "quick" never captures. These pages run at the default, and must show a graph.
-ABOUT_CAPTURES = {"models.md": r"^ +graph +(won|lost) +\d", "generation.md": r"in_place|mkl|onednn"}
+ABOUT_CAPTURES = {
+    "models.md": r"^ +graph +(won|lost) +\d",
+    "generation.md": r"in_place|mkl|onednn",
+    "simulations.md": r"(fused into nests|torch): add, mul",
+}
 
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)

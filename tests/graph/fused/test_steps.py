@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from benchmarks.cases.simulations import STEPS
 from tests.data_kinds import like
 from tests.graph.fused.checking import fused, twin
-from tests.marks import needs_compiler
+from tests.marks import needs_nests
 
-pytestmark = needs_compiler
+pytestmark = needs_nests
 
 # The most nests and calls of torch that a step may take, and whether it has the plain call's bits.
 EXPECTED = {
