@@ -21,7 +21,7 @@ from benchmarks.cases import contracting_steps, simulations
 
 SEVEN = [*contracting_steps.STEPS, *(x.__name__ for x in simulations.TUNED_TO)]
 FURTHER = [x.__name__ for x in simulations.FURTHER]
-ROUNDS, CALLS = 7, 6
+ROUNDS, CALLS = 15, 6
 PAUSE_SECONDS = 0.15  # The threads of the last contestant go to sleep.
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from autolayout.contraction import gradients, ranks
+from autolayout.contraction import ranks
 from autolayout.contraction.arguments import (
     Arguments,
     Options,
@@ -19,7 +19,7 @@ from autolayout.contraction.arguments import (
     read_out,
     with_small_conversions,
 )
-from autolayout.contraction.gradients import Differentiable, by_torchs_autograd
+from autolayout.contraction.gradients import Differentiable
 from autolayout.contraction.out import (
     can_write_directly,
     check_out,
@@ -30,6 +30,7 @@ from autolayout.contraction.out import (
 from autolayout.contraction.prepare import Run, Unplanned, prepare, transposes, without_autocast
 from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.stored import Stored
+from autolayout.contraction.short_steps import by_torchs_autograd
 from autolayout.contraction.templates import Key, templates_for
 from autolayout.engine.signatures import SignatureTable
 from autolayout.engine.spec.context import context_signature
@@ -260,17 +261,17 @@ def runnable(bound: Bound, tensors: Sequence[Tensor], options: Options) -> Run:
     """A bound recipe, with autocast and autograd taken care of."""
     needs_grad = _grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
-    def by_torch(step_seconds: float) -> Run | None:
+    def by_torch(tunes_operators: bool) -> Run | None:
         may = needs_grad and bound.recipe.autograd
-        return by_torchs_autograd(bound.binder, options, step_seconds) if may else None
+        return by_torchs_autograd(bound.binder, options, tunes_operators) if may else None
 
     def cast(run: Run) -> Run:
         return without_autocast(bound.binder.problem)(run) if any_autocast_enabled() else run
 
-    if (short := by_torch(gradients.SHORT_STEP_SECONDS)) or not needs_grad:
+    if (short := by_torch(False)) or not needs_grad:
         return cast(short or bound.entry())
     ours = Differentiable(cast(bound.entry()), contract, bound.binder, options)
-    if len(tensors) < 3 or (tuned := by_torch(gradients.SHORT_TUNED_STEP_SECONDS)) is None:
+    if (tuned := by_torch(True)) is None:
         return ours
     return functools.partial(_where_operators_are_tuned, cast(tuned), ours)
 

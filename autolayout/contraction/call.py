@@ -21,6 +21,7 @@ from autolayout.contraction.runtime.bound import Bound
 from autolayout.contraction.runtime.staged import Staged
 from autolayout.contraction.search.nearby import guiding, recipes_like
 from autolayout.contraction.search.staging import staged
+from autolayout.contraction.short_steps import by_torchs_autograd
 from autolayout.engine.call import Call
 from autolayout.engine.neighbours import Nearby
 from autolayout.engine.plan import NATIVE, Choice, Decision, Status
@@ -43,6 +44,7 @@ from autolayout.support.progress import ProgressBar
 from autolayout.support.tables import BoundedTable
 from autolayout.targets import kept_memory
 from autolayout.targets.lookup import on_host
+from autolayout.torch_api.cover import everywhere
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
 
 # Makes a call from its equation, operands, options and `out`.
@@ -132,10 +134,18 @@ class EinsumCall(Call[Bound, Recipe]):
     def default(self) -> Choice:
         return self._allowing_autograd(self._modelled())
 
+    def _needs_grad(self) -> bool:
+        return any(name.endswith(".grad") and value == "yes" for name, value in self.spec.fields)
+
     def _allowing_autograd(self, choice: Choice) -> Choice:
-        if not any(name.endswith(".grad") and value == "yes" for name, value in self.spec.fields):
+        if not self._needs_grad():
             return choice
         return replace(choice, recipe={**choice.recipe, "autograd": True})
+
+    def _goes_to_torch(self) -> bool:
+        """Whether torch's autograd will get this call, so that new kernels would lie idle."""
+        given = self.binder, self._options, bool(everywhere[0])
+        return self._needs_grad() and by_torchs_autograd(*given) is not None
 
     def _modelled(self) -> Choice:
         """The cost model's choice."""
@@ -292,6 +302,7 @@ class EinsumCall(Call[Bound, Recipe]):
         if guide is not None:
             hinted = self._recipes_from(guide)
         depth = depth_for(effort, self.names_compiled, len(nearby.others) > 1 or self._is_gradient)
+        depth = replace(depth, may_build=not self._goes_to_torch())
         try:
             with torch.no_grad(), ProgressBar(f"tuning {self.spec.name}") as bar:
                 candidates = Candidates(

@@ -23,11 +23,12 @@ from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.planning.paths import PathStep, left_to_right, path_seconds, walk
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.planning.stepwise import in_letters
-from autolayout.contraction.planning.torch_rules import along, torch_einsum
+from autolayout.contraction.planning.torch_rules import torch_einsum
 from autolayout.contraction.prepare import Run, without_autocast
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.saved import copy_of, to_copy
+from autolayout.contraction.short_steps import is_free
 from autolayout.errors import PlanMissError
 from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import SURELY_FREE_BYTES
@@ -48,9 +49,6 @@ _SWEEP_FACTOR = 4
 _KEPT_BYTES = 64 << 20
 _KEPT_FACTOR = 4
 _KEPT_FROM_SECONDS = 3e-4
-# In steps below this, Python would take longer than torch's own backward pass.
-SHORT_STEP_SECONDS = 6e-5
-SHORT_TUNED_STEP_SECONDS = 3e-4  # The same where the operators of that pass are tuned.
 UNTUNED_PRODUCTS = 1 << 12
 _COPIES_PER_LIMIT = 4
 
@@ -61,27 +59,6 @@ class _Term:
 
     labels: str
     tensor: Tensor
-
-
-def _is_free(binder: Binder, options: Options) -> bool:
-    """Whether no option, limit or file has a say in how the steps are made."""
-    has_options = options.strategies is not None or options.group is not None
-    return not (has_options or binder.limited) and binder.problem.is_local()
-
-
-def by_torchs_autograd(binder: Binder, options: Options, step_seconds: float) -> Run | None:
-    """The plain call, if its steps are shorter than this: the fastest way to their gradients."""
-    problem = binder.problem
-    is_exact = all(x.dtype == problem.dtype for x in problem.operands) and binder.plain_order
-    if not (_is_free(binder, options) and is_exact and problem.target.is_host):
-        return None
-    path = binder.torch_path
-    if not problem.equation.suits_torch:
-        path = good_paths(problem, path)[0]
-    if path_seconds(problem, path) > step_seconds * len(path):
-        return None
-    plain = along(problem.equation, [x.shape for x in problem.operands], path).bound()
-    return lambda operands: plain(*operands)
 
 
 class Differentiable:
@@ -99,7 +76,7 @@ class Differentiable:
         self._any = self._options._replace(layout="any")
         self._labels = ["".join(dict.fromkeys(x.long_labels())) for x in problem.wholes]
         self._own = [self._as_in_memory(i) for i in range(len(problem.operands))]
-        self._is_free = _is_free(binder, options)
+        self._is_free = is_free(binder, options)
         # Hundreds of tiny steps are not worth a plan each.
         self._is_network = self._is_free and not problem.equation.suits_torch
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction import gradients
+from autolayout.contraction import gradients, short_steps
 from autolayout.contraction.call import EinsumCall
 from autolayout.contraction.lowerings.lower import default_recipe
 from autolayout.errors import UnfitPlanError
@@ -16,8 +16,8 @@ from tests.contraction.like_torch import counting_launches
 @pytest.fixture(autouse=True)
 def own_gradients(monkeypatch):
     """Most calls here are so short that torch's autograd would get them."""
-    monkeypatch.setattr(gradients, "SHORT_STEP_SECONDS", 0.0)
-    monkeypatch.setattr(gradients, "SHORT_TUNED_STEP_SECONDS", 0.0)
+    monkeypatch.setattr(short_steps, "SECONDS", 0.0)
+    monkeypatch.setattr(short_steps, "TUNED_SECONDS", 0.0)
     monkeypatch.setattr(gradients, "UNTUNED_PRODUCTS", 0)
 
 

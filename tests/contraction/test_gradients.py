@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import autolayout
-from autolayout.contraction import gradients
+from autolayout.contraction import gradients, short_steps
 from tests.contraction.like_torch import STRATEGIES, every_strategy
 from tests.contraction.random_calls import random_call, strided
 
@@ -266,7 +266,7 @@ def test_zeros_without_memory(strategy):
 
 
 def test_a_short_call_has_torchs_own_backward_pass(frozen, monkeypatch):
-    monkeypatch.setattr(gradients, "SHORT_STEP_SECONDS", 2e-5)
+    monkeypatch.setattr(short_steps, "SECONDS", 2e-5)
     x, w = torch.randn(4, 5, requires_grad=True), torch.randn(5, 6)
     results = [f("ij,jk->ki", x, w) for f in (autolayout.einsum, torch.einsum)]
     assert results[0].grad_fn.name() == results[1].grad_fn.name()

@@ -12,7 +12,7 @@ import torch
 from opt_einsum import get_symbol
 
 import autolayout
-from autolayout.contraction import gradients
+from autolayout.contraction import gradients, short_steps
 from tests.contraction.like_torch import counting_launches
 from tests.contraction.networks import assert_close, network, reference
 from tests.contraction.splits import with_peak
@@ -100,7 +100,7 @@ def test_under_transforms():
 
 @pytest.mark.parametrize("by", ["torch", "torch's steps", "ours"])
 def test_gradients(by, frozen, monkeypatch):
-    monkeypatch.setattr(gradients, "SHORT_STEP_SECONDS", float(by == "torch"))
+    monkeypatch.setattr(short_steps, "SECONDS", float(by == "torch"))
     monkeypatch.setattr(gradients, "UNTUNED_PRODUCTS", 0 if by == "ours" else 1 << 12)
     equation, tensors = network(5, dtype=torch.complex128)
     tensors = [x.requires_grad_() for x in tensors]

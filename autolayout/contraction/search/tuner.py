@@ -44,6 +44,7 @@ class Depth:
     compile_from_seconds: float
     is_frugal: bool = False  # Short calls get new kernels only while the allowance lasts.
     pieces_from_bytes: int = 256 << 10
+    may_build: bool = True
 
 
 _DEPTHS = {
@@ -72,7 +73,7 @@ class Tuner:
         self.problem = candidates.binder.problem
         self.budget = candidates.budget
         self.depth = depth
-        self._may_build = True
+        self._may_build = depth.may_build
         self._is_network = len(self.problem.operands) > NETWORK_STEPS
 
     def try_hints(self, hints: list[Recipe]) -> Decision:
