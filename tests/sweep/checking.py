@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import autolayout
 from tests.operators.forcing import each_candidate
@@ -120,4 +121,12 @@ def _is_uninitialised(
         filled = _twice(_own(function), call)[turn]
     finally:
         torch.use_deterministic_algorithms(False)
-    return not filled["error"] and not agree(aspect, usual, filled)
+    with _OnesForEmpty():  # Memory that is used again may hold NaNs by chance.
+        other = _twice(_own(function), call)[turn]
+    return not filled["error"] and not all(agree(aspect, x, filled) for x in (usual, other))
+
+
+class _OnesForEmpty(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        made = operator(*args, **(kwargs or {}))
+        return made.fill_(1) if "empty" in operator.name() else made

@@ -192,7 +192,7 @@ class Tuner:
     def _is_fusable_step(self) -> bool:
         """For a call that takes an object, such as the state of a simulation. It makes the call."""
         described, call = self._described, self._described.call
-        has_arrays = any(isinstance(x, np.ndarray) for x in leaves((call.args, call.kwargs)))
+        has_arrays = any(issubclass(type(x), np.ndarray) for x in leaves((call.args, call.kwargs)))
         is_usual = not has_arrays and all(map(is_ordinary_tensor, call.tensors))
         if not (
             is_usual and described.allowed is None and graph.may_apply(described, self._effort)
