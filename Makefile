@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep sweep-inductor kernel-check lint bench gpu-check bench-programs bench-gpu
+.PHONY: demo test sweep sweep-inductor kernel-check triton-check lint bench gpu-check bench-programs bench-gpu
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,10 @@ kernel-check: .venv/.dev
 	  done; \
 	done
 	$(BIN)/python -m pytest -q tests/targets/cpu/kernels/test_arm.py
+
+# The kernels for GPUs, without one. In short: make triton-check ARGS=--quick
+triton-check: .venv/triton/.done
+	PYTHONPATH=.venv/triton $(BIN)/python -m tests.devices.triton_check $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -86,4 +90,9 @@ new-venv:
 
 .venv/.dev: .venv/.base
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+# Triton lies apart, so that all other tests run without it. Torch 2.11 comes with this version.
+.venv/triton/.done: .venv/.dev
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target .venv/triton triton==3.6.0
 	touch $@

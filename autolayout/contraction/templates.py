@@ -13,7 +13,7 @@ from typing import Any
 
 from autolayout.contraction.arguments import Options
 from autolayout.contraction.describe import make_binder
-from autolayout.contraction.lowerings import Lowered
+from autolayout.contraction.lowerings import Lowered, has_kernels
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime.binding import Binder
 from autolayout.contraction.runtime.bound import Bound
@@ -60,11 +60,9 @@ class Templates:
         has_plan = found.source is not Source.UNTUNED and found.uses is found.count is None
         # A plan in chunks has none at the smaller sizes of its bucket, but needs them at others.
         is_whole = not (found.decision.choice.recipe.get("split") or recipe.split)
-        if (
-            not (has_plan and is_whole and binder.problem.is_local())
-            or binder.limited
-            or binder.has_out
-        ):
+        is_traceable = binder.problem.target.is_host or not has_kernels(recipe)
+        is_usual = binder.problem.is_local() and not (binder.limited or binder.has_out)
+        if not (has_plan and is_whole and is_traceable and is_usual):
             return
         count, last, varying = self._slow_binds.get(found.spec, (0, numbers, set()))
         varying |= {i for i, number in enumerate(numbers) if number != last[i]}

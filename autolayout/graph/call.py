@@ -21,11 +21,10 @@ from autolayout.graph.recipe import AS_CAPTURED, BY_TORCH, NAME, SOURCES, Recipe
 from autolayout.graph.runtime.binder import Binder, Binders
 from autolayout.graph.runtime.bound import BoundGraph
 from autolayout.graph.sizes import Open
-from autolayout.hardware.devices import CPU
 from autolayout.layers.chain import WAVES
 from autolayout.layers.convolution import Layer
 from autolayout.settings import Settings
-from autolayout.targets.lookup import HOST
+from autolayout.targets.lookup import HOST, on_host, target_for
 from autolayout.targets.weights import Policy
 from autolayout.torch_api.cover import Cover
 
@@ -59,8 +58,6 @@ def _kind_of(node: Node) -> type:
 
 
 class GraphCall(Call[BoundGraph | None, Recipe]):
-    device = CPU
-
     def __init__(
         self,
         binders: Binders,
@@ -77,6 +74,7 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
         self.is_trial = cover.is_inner and is_deciding()  # The dispatched call is checked whole.
         self.made: Any = None  # The call's result, if the check of its plan has computed that.
         graph, self._binders = binders.graph, binders
+        self.device = device = graph.device
         self.graph, self.plain, self.args, self.steady = graph, plain, args, steady
         self.cover, self.settings, self.is_inner = cover, settings, cover.is_inner
         self.may_compile = settings.effort != "quick"
@@ -87,14 +85,14 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
             for number, at in enumerate(in_spec)
             for field in tensor_fields(f"input{number}", args[at], False)[:-1]
         ]
-        fields += *context_fields(CPU)[1:], *convolution_fields(CPU)
+        fields += *context_fields(device)[1:], *convolution_fields(device)
         if graph.fuses:
             fields.append((FUSED, digest([node.fused for node in graph.nodes])[:16]))
         name = f"graph {source[:8]}"
-        self.spec = ArgumentSpec(GRAPH, source, tuple(fields), this_machine(CPU), name)
+        self.spec = ArgumentSpec(GRAPH, source, tuple(fields), this_machine(device), name)
 
     def has_compiler(self) -> bool:
-        return HOST.can_compile()
+        return target_for(self.device).can_compile()
 
     def parse(self, choice: Choice) -> Recipe:
         recipe = parse_recipe(Recipe, choice)
@@ -119,7 +117,8 @@ class GraphCall(Call[BoundGraph | None, Recipe]):
     def bind(self, choice: Choice) -> BoundGraph | None:
         if (binder := self.binder_of(choice)) is None:
             return None
-        return binder.ready(self.args, kernels_of(choice))  # No other size compiles.
+        more = kernels_of(choice) if on_host(self.device) else frozenset()
+        return binder.ready(self.args, more)  # No other size compiles.
 
     def tuning_seconds(self, effort: str, call_seconds: float, nearby: Nearby) -> float:
         return 30 * call_seconds + (0.1 if nearby.others else 2.0)

@@ -9,6 +9,7 @@ import torch
 from autolayout.graph.formulas import Formula, Literal, Place, Template
 from autolayout.graph.growth import Growth
 from autolayout.graph.sizes import Form
+from autolayout.hardware.devices import CPU
 from autolayout.layers.chain import Step
 from autolayout.layers.convolution import IDENTITY, Activation
 from autolayout.program.call import Call
@@ -362,6 +363,7 @@ class Graph:
     is_step: bool = False  # Its call keeps state.
     growth: Growth | None = None  # It makes the arguments beyond those of the capture.
     fuses: bool = False  # It has no layers, and was read for `Fused` nodes.
+    device: torch.device = CPU  # Only a graph that `fuses` has another.
 
     def layers(self) -> list[Node]:
         return [node for node in self.nodes if type(node.op) is Layer]

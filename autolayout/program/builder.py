@@ -66,6 +66,7 @@ class Builder:
         self.copier = copier
         self.buffers: list[Buffer] = []
         self.operations: list[Operation] = []
+        self.scalars: set[int] = set()  # The slots of numbers that lie on the host in any case.
         self.steady: set[int] = set()  # The slots of weights of which a copy may be kept.
         self.margin = 0  # Kernels may read so many bytes beyond a temporary buffer.
         self._foldings: dict[int, Folding] = {}  # By the slot that stands for one.

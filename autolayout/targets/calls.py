@@ -54,7 +54,7 @@ def bind_allocating(program: Program) -> Callable[[Sequence[Tensor]], Tensor] | 
             x, y = _getters((left, right), program)
             return _as_result(lambda inputs: product(x(inputs), y(inputs)), target, result)
         case [Sum((source, target), False)], [result]:
-            read, axes, dtype = _getter(source, program), _summed_axes(target), target.dtype
+            read, axes, dtype = getter(source, program), _summed_axes(target), target.dtype
             summing = lambda inputs: torch.sum(read(inputs), axes, dtype=dtype)  # noqa: E731
             return _as_result(summing, _where_kept(target, target), result)
     return None
@@ -77,7 +77,7 @@ def _as_result(call: Getter, made: Window, result: Window) -> Getter | None:
     return lambda inputs: call(inputs).as_strided(shape, strides)
 
 
-def _getter(window: Window | None, program: Program) -> Getter:
+def getter(window: Window | None, program: Program) -> Getter:
     if window is None:
         return lambda slots: None
     slot, dtype, offset, shape, strides = window
@@ -94,7 +94,7 @@ def _getter(window: Window | None, program: Program) -> Getter:
 
 
 def _getters(windows: Sequence[Window | None], program: Program) -> list[Getter]:
-    return [_getter(window, program) for window in windows]
+    return [getter(window, program) for window in windows]
 
 
 def _shifted(tensor: Tensor, shift: int) -> Tensor:
@@ -125,11 +125,11 @@ def _copy(operation: Copy, program: Program) -> Action:
 
 def _sum(operation: Sum, program: Program) -> Action:
     (source, target), by_slices = operation
-    axes, write = _summed_axes(target), _getter(_where_kept(target, target), program)
+    axes, write = _summed_axes(target), getter(_where_kept(target, target), program)
     if not by_slices:
-        read = _getter(source, program)
+        read = getter(source, program)
         return lambda slots: torch.sum(read(slots), axes, dtype=target.dtype, out=write(slots))
-    first_slice = _getter(_where_kept(source, target), program)
+    first_slice = getter(_where_kept(source, target), program)
     terms = shifts([Dim("", source.shape[axis], (source.strides[axis],)) for axis in axes], 1)
 
     def call(slots: Slots) -> None:

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from autolayout.layers.fused.nest import Nest
 from autolayout.layers.lowering import Lowering
 from autolayout.targets.cpu.target import Cpu
 from autolayout.targets.cuda.target import Cuda
@@ -20,6 +21,12 @@ def target_for(device: torch.device) -> Target:
 
 def on_host(device: torch.device) -> bool:
     return target_for(device).is_host
+
+
+def fuses_on(device: torch.device) -> bool:
+    """Whether graphs run there. Without its compiler, a GPU would gain nothing from them."""
+    target = target_for(device)
+    return target.is_host or (Nest in target.lowerings and target.can_compile())
 
 
 def all_lowerings(kind: type) -> dict[str, Lowering]:

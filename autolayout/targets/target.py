@@ -27,6 +27,7 @@ class Target:
     is_host: ClassVar = False  # It works in the process's own memory, on torch's threads.
     transfer: ClassVar = Transfer  # Moves blocks between the host and the device.
     copier: Copier | None = None
+    joiner: ClassVar[str | None] = None  # The lowering that takes all operands in one step.
     # By the class of a layer, and by the name that plans store.
     lowerings: ClassVar[dict[type, dict[str, Lowering]]] = {
         Step: {

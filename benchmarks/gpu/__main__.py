@@ -1,4 +1,4 @@
-"""On a GPU, within 8 minutes: the CUDA tests, resident einsum, streaming, and models.
+"""On a GPU, within 10 minutes: the CUDA tests, the kernels, resident einsum, streaming, and models.
 
 Each part runs in a process of its own, so a crash or a hang costs only that part. Every result is
 appended to gpu.jsonl as it comes. It fails if a test fails, a result is wrong or a part does not
@@ -19,9 +19,13 @@ from benchmarks import harness
 from benchmarks.gpu.bench import Bench
 
 # What a part does not use of its seconds goes to the next.
-SECONDS = {"tests": 80, "resident": 120, "streamed": 90, "models": 170}
+SECONDS = {"tests": 60, "kernels": 120, "resident": 200, "streamed": 70, "models": 130}
 _GRACE_SECONDS = 20  # A part starts no further case this long before its end.
 _SIMULATED_FACTOR = 4  # The simulator is as slow as the host, which may be busy.
+_TESTS = {
+    "tests": ["tests/devices", "--ignore-glob=*/test_simulated.py", "--ignore-glob=*/kernels"],
+    "kernels": ["tests/devices/kernels"],
+}
 _ROOT = Path(__file__).parents[2]
 
 
@@ -42,9 +46,8 @@ def run_part(name, options):
 def start_part(name, seconds, options):
     """Run a part in a process of its own. Returns whether it passed."""
     command = ["-m", "benchmarks.gpu", *sys.argv[1:], f"--child={name}", f"--seconds={seconds}"]
-    if name == "tests":
-        command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "tests/devices"]
-        command.append("--ignore=tests/devices/test_simulated.py")
+    if name in _TESTS:
+        command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *_TESTS[name]]
     variables = {**os.environ, "SIMULATED_DEVICE": str(int(options.simulate))}
     print(f"\n== {name}", flush=True)
     start = time.monotonic()

@@ -89,6 +89,6 @@ def run(bench):
     mean = geometric_mean(row["gain"] for row in rows)
     worst = min((row["gain"] for row in rows if row["seconds"]["torch"] > 1e-4), default=math.inf)
     return [
-        harness.target(f"over torch, {len(rows)} cases", mean, at_least=1.3, unit="x"),
+        harness.target(f"over torch, {len(rows)} cases", mean, at_least=1.5, unit="x"),
         harness.target("worst case over 100 µs", worst, at_least=0.95, unit="x"),
     ]

@@ -44,3 +44,12 @@ def machine(request):
         pytest.skip("runs in the simulator's process")
     request.getfixturevalue("device")
     return simulator.machine
+
+
+@pytest.fixture
+def set_precision():
+    """That of float32 products on a GPU."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    yield lambda precision: setattr(settings, "fp32_precision", precision)
+    settings.fp32_precision = before

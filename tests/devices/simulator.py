@@ -3,7 +3,8 @@
 Work is queued, and runs only when something waits for it, so a missing wait gives wrong numbers.
 Each operator can be made to pay for its first use, and a wait during a graph capture raises.
 Freed memory is handed out again at once, as by CUDA's caching allocator. `torch.sim` has the part
-of `torch.cuda` that autolayout uses, so the real `CudaTransfer` and `Cuda` run on it.
+of `torch.cuda` that autolayout uses, so the real `CudaTransfer` and `Cuda` run on it. Triton's
+interpreter runs the kernels.
 
 Installing it lasts for the whole process.
 """
@@ -26,7 +27,7 @@ import autolayout
 from autolayout.hardware import devices
 from autolayout.targets.cuda.transfers import CudaTransfer
 from autolayout.targets.lookup import TARGETS
-from autolayout.targets.target import Target
+from tests.devices import interpreter
 
 aten = torch.ops.aten
 
@@ -182,6 +183,13 @@ def _empty(size, dtype=None, memory_format=None, **ignored):
     return _empty_strided(size, layout.stride(), dtype)
 
 
+def _arange(start, end, dtype=None, **ignored):
+    values = torch.arange(start, end, dtype=dtype)
+    made = _empty(values.shape, values.dtype)
+    machine.queue("compute", lambda: made._values_on_host.copy_(values))
+    return made
+
+
 def _copy(target, source, non_blocking=False):
     to, read = _values((target, source))
     if isinstance(target, SimTensor) and isinstance(source, SimTensor):
@@ -238,7 +246,7 @@ def _dispatch(operator, args, kwargs):
     gives_tensors = all("Tensor" in str(x.type) for x in operator._schema.returns)
     if not gives_tensors:
         machine.wait()
-    elif random or written:
+    elif random or written or operator is aten.index.Tensor:  # Its indices must be valid early.
         machine.current.synchronize()
     with _device_generator() if random else contextlib.nullcontext():
         early = run()  # If work is still queued, this tells the layout only.
@@ -311,6 +319,15 @@ def install():
         def is_pinned(self, tensor):
             return machine.is_pinned(tensor)
 
+    class Sim(type(TARGETS["cuda"])):
+        transfer = SimTransfer
+
+        def start(self, device, run, blocks, args):
+            values = _values(args)
+            machine.queue("compute", lambda: interpreter.start(run, blocks, values))
+
+    if interpreter.IS_ON:
+        interpreter.install()
     globals()["__name__"] = "torch.sim"  # A driver is no part of a function's Python code.
     machine.reset()
     _setup_privateuseone_for_python_backend("sim", backend_module=_module())
@@ -319,9 +336,10 @@ def install():
     library.impl("empty.memory_format", _empty, "PrivateUse1")
     library.impl("empty_strided", _empty_strided, "PrivateUse1")
     library.impl("_copy_from", lambda source, to, flag=False: _copy(to, source), "PrivateUse1")
+    library.impl("arange.start", _arange, "PrivateUse1")
     _libraries.append(library)
     devices.BACKENDS["sim"] = devices.Cuda
-    TARGETS["sim"] = type("Sim", (Target,), {"transfer": SimTransfer})()
+    TARGETS["sim"] = Sim()
     _count_as_plain()
 
 

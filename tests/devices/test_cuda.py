@@ -11,14 +11,8 @@ import autolayout
 from benchmarks.cases.models import UNet
 from tests.contraction.like_torch import assert_same_kind
 from tests.contraction.random_calls import assert_right, random_call
+from tests.devices.kernels.forcing import moved
 from tests.operators.forcing import forced
-
-
-def moved(tensor, device):
-    """On the device, with the same strides and offset."""
-    flat = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).to(device)
-    there = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return there.conj() if tensor.is_conj() else there
 
 
 @pytest.mark.parametrize("strategy", ["lowered", "chunked"])
@@ -50,8 +44,8 @@ def test_autocast_gives_torchs_dtype(cuda, dtype, equation):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_tf32_products_pass_the_check(cuda, dtype, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_products_pass_the_check(cuda, dtype, set_precision):
+    set_precision("tf32")
     a, b = torch.randn(2, 512, 512, dtype=dtype, device=cuda)
     with autolayout.configure(mode="tune"):
         report = autolayout.explain("ij,kj->ki", a, b, strategies=["lowered"])

@@ -20,5 +20,7 @@ def test_the_gpu_check_passes_on_the_simulator(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [json.loads(line) for line in output.read_text().splitlines()]
     outcomes = {row["part"]: row["outcome"] for row in rows if "outcome" in row}
-    assert outcomes == dict.fromkeys(["tests", "resident", "streamed", "models"], "passed")
+    assert outcomes == dict.fromkeys(
+        ["tests", "kernels", "resident", "streamed", "models"], "passed"
+    )
     assert {row["part"] for row in rows if "gain" in row} == {"resident", "streamed", "models"}

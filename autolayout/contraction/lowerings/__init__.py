@@ -34,4 +34,4 @@ def with_operands(problem: Problem) -> Builder:
 
 
 def has_kernels(recipe: Recipe) -> bool:
-    return any(LOWERINGS[step.lowering].compiled for step in recipe.steps)
+    return recipe.joined or any(LOWERINGS[step.lowering].compiled for step in recipe.steps)

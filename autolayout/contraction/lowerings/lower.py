@@ -236,6 +236,12 @@ def build(problem: Problem, recipe: Recipe, bucket: Bucket | None = None) -> Low
     def as_stored(index: int, builder: StepBuilder, step: Step) -> Variant:
         return recipe.steps[index]
 
+    if recipe.joined and (joiner := problem.target.joiner):
+        with contextlib.suppress(UnfitPlanError):
+            whole = (tuple(range(len(problem.operands))),)
+            lowered = lower(problem, whole, recipe.widen, lambda *_: Variant(joiner), bucket)
+            if bucket is None or bucket.has(problem.target, lowered.program):
+                return lowered
     for choose in (as_stored, first_that_fits)[: 1 + bool(recipe.pieces)]:
         with contextlib.suppress(UnfitPlanError):
             lowered = lower(problem, recipe.path, recipe.widen, choose, bucket, recipe.pieces)

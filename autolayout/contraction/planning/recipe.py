@@ -1,6 +1,7 @@
 """The part of an einsum plan that is stored. Every recipe that validates computes the same."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from autolayout.contraction.planning.paths import Path
 from autolayout.engine.plan import Choice
@@ -22,11 +23,14 @@ class Recipe:
     tuned_on: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
     # Each thread makes all steps on pieces of the result of this size, which stay in its cache.
     pieces: dict[str, int] = field(default_factory=dict)
+    joined: bool = False  # One kernel makes the whole call. The steps serve sizes that it does not.
     staged: int | None = None  # The output of this step goes to a scratch file, between two calls.
     # Short calls get torch's own backward pass. A plan of 0.1.0 goes on using its gradients' plans.
     autograd: bool = False
 
     def __str__(self) -> str:
+        if self.joined:
+            return "all operands in one loop"
         names = [str(step) for step in self.steps]
         if len(names) > 3:
             lowerings = dict.fromkeys(step.lowering for step in self.steps)
@@ -38,7 +42,8 @@ class Recipe:
         """The recipe with its steps in reserve, if it has any."""
         if not self.uncompiled:
             return self
-        return replace(self, steps=self.uncompiled, uncompiled=(), tuned_on=(), pieces={})
+        nothing: Any = {"uncompiled": (), "tuned_on": (), "pieces": {}, "joined": False}
+        return replace(self, steps=self.uncompiled, **nothing)
 
     def choice(self, strategy: str) -> Choice:
         return write_choice(strategy, self)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from autolayout.contraction.lowerings import LOWERINGS, Lowered
-from autolayout.contraction.lowerings.lower import Bucket, build, default_recipe
+from autolayout.contraction.lowerings.lower import Bucket, build, cheapest, default_recipe, lower
 from autolayout.contraction.lowerings.plain import plain_program
 from autolayout.contraction.planning.overlap import overlapping
 from autolayout.contraction.planning.paths import Path, is_valid
@@ -20,7 +20,7 @@ from autolayout.contraction.planning.splitting import (
 )
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.chunks import Chunked
-from autolayout.contraction.runtime.whole import Whole
+from autolayout.contraction.runtime.whole import Declinable, Whole
 from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
 from autolayout.targets.lookup import on_host
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
@@ -82,7 +82,15 @@ class Binder:
         if split or not self.problem.is_local():
             path = recipe.path or self.torch_path
             return self.chunked(recipe, in_convertible_blocks(self.problem, path, split))
-        return Whole(self.problem, self.lowered(recipe), self.keep_arena and bool(recipe.steps))
+        return self._whole(recipe, self.keep_arena and bool(recipe.steps))
+
+    def _whole(self, recipe: Recipe, keeps_memory: bool = False) -> Whole:
+        problem, lowered = self.problem, self.lowered(recipe)
+        if problem.target.is_host or not lowered.program.kernels:
+            return Whole(problem, lowered, keeps_memory)
+        return Declinable(
+            problem, lowered, lambda: lower(problem, recipe.path, recipe.widen, cheapest)
+        )
 
     def chunked(self, recipe: Recipe, split: Split) -> Chunked:
         # In float16, the sum of one chunk can overflow where the whole sum does not.
@@ -93,7 +101,7 @@ class Binder:
         def make_inner(chunk: Problem) -> Whole:
             if widens and not recipe.steps:
                 chunk = replace(chunk, dtype=torch.float32)
-            return Whole(chunk, replace(self, problem=chunk, plain_order=False).lowered(recipe))
+            return replace(self, problem=chunk, plain_order=False)._whole(recipe)
 
         return Chunked(self.problem, split, make_inner, self.keep_arena)
 

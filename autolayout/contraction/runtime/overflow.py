@@ -39,7 +39,7 @@ def has_other_intermediates(problem: Problem, recipe: Recipe, torch_path: Path) 
     if len(problem.operands) == 1 or not (recipe.path or recipe.split):
         return False
     path = recipe.path or torch_path
-    if list(map(sorted, path)) != list(map(sorted, torch_path)):
+    if recipe.joined or list(map(sorted, path)) != list(map(sorted, torch_path)):
         return True
     # A sum that is cut, or along which an operand is expanded, moves to another step.
     expanded = [

@@ -1,11 +1,20 @@
 """The runner of a contraction that needs no chunks."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
 from autolayout.contraction.lowerings import Lowered
 from autolayout.contraction.planning.costs import rates_of
 from autolayout.contraction.planning.problem import Problem
+from autolayout.errors import DeclinedError
 from autolayout.program.costs import program_seconds
 from autolayout.support.lazy import lazy
 from autolayout.targets import calls, kept_memory
+from autolayout.targets.kept_memory import ArenaMemory
 from autolayout.targets.runner import Runner
 
 
@@ -25,3 +34,18 @@ class Whole(Runner):
         rates = rates_of(self._problem, self._lowered.dtype)
         by_torch = [rates.step_seconds(*step) + 5 * rates.call for step in self._lowered.work]
         return program_seconds(self.program, rates) + sum(by_torch)
+
+
+class Declinable(Whole):
+    """If one of its kernels declines, torch's operators make the call."""
+
+    def __init__(self, problem: Problem, lowered: Lowered, by_torch: Callable[[], Lowered]) -> None:
+        super().__init__(problem, lowered)
+        self._by_torch = functools.cache(lambda: Whole(problem, by_torch()))
+
+    def __call__(
+        self, inputs: Sequence[Tensor], out: Tensor | None = None, arena: ArenaMemory | None = None
+    ) -> Any:
+        with contextlib.suppress(DeclinedError):
+            return super().__call__(inputs, out, arena)
+        return self._by_torch()(inputs, out)

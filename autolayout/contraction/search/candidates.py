@@ -243,7 +243,8 @@ def _with_its_check(run: Callable[[], Tensor], operands: Sequence[Tensor], fruga
 
 def _work(binder: Binder, recipe: Recipe) -> float:
     """A measure that grows with a slice as the recipe's time does."""
-    if binder.problem.streams():  # A slice has fewer chunks, and so hides less of its transfers.
+    # A slice has fewer chunks, and so hides less of its transfers.
+    if binder.problem.streams() or recipe.joined:
         return binder.runner(recipe).seconds
     if recipe.steps:
         return path_seconds(binder.problem, recipe.path)

@@ -47,7 +47,7 @@ def recipes_like(binder: Binder, theirs: Sequence[Recipe], may_compile: bool) ->
         elif may_compile and binder.runner(Recipe()).seconds >= _COMPILE_FROM_SECONDS:
             steps = tuple(replace(step, general=False) for step in recipe.steps)
             found.append(retiled(problem, replace(recipe, steps=steps)))
-        elif may_compile:
+        elif may_compile and not recipe.joined:
             loaded = Bucket(problem.sizes, problem.result, frozenset(problem.target.loaded()))
             steps = tuple(replace(step, general=True) for step in recipe.steps)
             twin = replace(recipe, steps=steps, pieces={})

@@ -174,7 +174,8 @@ class Tuner:
             return
         # Kernels favour the path with the least work, which torch's operators may not.
         starts = [uncompiled] if first.path == uncompiled.path else [first, uncompiled]
-        widen = self.problem.dtype in HALF_DTYPES
+        is_host = self.problem.target.is_host
+        widen = self.problem.dtype in HALF_DTYPES and is_host
         is_charged = self.depth.is_frugal and seconds < allowance.SHORT_SECONDS
         if is_charged and not allowance.is_left():
             self._may_build = False
@@ -187,11 +188,23 @@ class Tuner:
                     start = replace(start, widen=widen, uncompiled=start.steps)
                     self._enter_variants(start, 0.25 / len(starts), compiled=True)
                 race.time_newcomers()
-                self._enter_prefetching()
-                self._enter_pieces(modelled)
+                if is_host:
+                    self._enter_prefetching()
+                    self._enter_pieces(modelled)
+                self._enter_joined(first)
         except (UnfitPlanError, MemoryLimitError) as error:
             self.candidates.exclude("compiled", "compiled", error)
         race.time_newcomers()
+
+    def _enter_joined(self, start: Recipe) -> None:
+        """One loop over all operands does more arithmetic, but makes no intermediate."""
+        if not self.problem.target.joiner or len(start.path) < 2 or not self._may_build:
+            return
+        split = self._streaming_split(start)
+        recipe = replace(start, joined=True, uncompiled=start.steps, split=split)
+        runner = self.binder.runner(recipe)
+        if runner.kernels() and runner.seconds < _PATH_SLACK * self.binder.runner(start).seconds:
+            self.candidates.enter(recipe)
 
     def _enter_prefetching(self) -> None:
         """It gains a tenth on some loop nests and loses half on others, so only a race can tell."""

@@ -13,8 +13,7 @@ _OTHERS = frozenset(
     {"sum", "mean", "amax", "amin", "roll", "flip", "cat", "stack", "copy", "linalg_vector_norm"}
 )
 _PRODUCTS = frozenset({"mm", "bmm", "matmul"})
-_CALL_SECONDS = 3e-6
-_BYTES_PER_SECOND = 3e10
+_ON_HOST, _ON_GPU = (3e-6, 3e10), (6e-6, 1e12)  # Seconds for a call, and bytes per second.
 
 
 def fusable_seconds(name: str, inputs: Sequence[Tensor], result: Any) -> float:
@@ -22,6 +21,7 @@ def fusable_seconds(name: str, inputs: Sequence[Tensor], result: Any) -> float:
     name = name.removesuffix("_")
     is_tiny = name in _PRODUCTS and inputs[0].dim() > 0 and inputs[0].size(-1) <= TINY
     is_fusable = is_tiny or name in _OTHERS or is_pointwise(name)
-    if not (is_fusable and result.dtype in FUSED_DTYPES and result.is_cpu) or result.requires_grad:
+    if not is_fusable or result.dtype not in FUSED_DTYPES or result.requires_grad:
         return 0.0
-    return _CALL_SECONDS + sum(x.nbytes for x in (*inputs, result)) / _BYTES_PER_SECOND
+    call, rate = _ON_HOST if result.is_cpu else _ON_GPU
+    return call + sum(x.nbytes for x in (*inputs, result)) / rate

@@ -18,7 +18,7 @@ from autolayout.functions.strategies import compiled, operators
 from autolayout.functions.strategies.strategy import Evidence, Proposal
 from autolayout.layers.recurrence import GATES
 from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES
-from autolayout.targets.lookup import on_host
+from autolayout.targets.lookup import fuses_on, on_host
 from autolayout.torch_api.features import GRAPHS
 from autolayout.torch_api.modes import any_autocast_enabled
 
@@ -38,7 +38,13 @@ def may_apply(described: CallSpec, effort: str) -> bool:
     """What can be told without running the function."""
     options = described.callee.options
     is_wanted = options.names(NAME) or (options.allows(NAME) and effort != "quick")
-    return is_wanted and on_host(described.device)
+    return is_wanted and _has_kernels(described)
+
+
+def _has_kernels(described: CallSpec) -> bool:
+    """Only the host has kernels for models."""
+    device = described.device
+    return on_host(device) or (fuses_on(device) and not _has_model(described))
 
 
 def may_step(described: CallSpec, effort: str, found: Findings | None) -> bool:
@@ -80,7 +86,7 @@ def _unwanted(described: CallSpec, evidence: Evidence) -> str | None:
     found = evidence.findings
     if evidence.effort == "quick":
         return 'the effort is "quick"'
-    is_fused = on_host(described.device) and not evidence.needs_grad
+    is_fused = _has_kernels(described) and not evidence.needs_grad
     if is_fused and _is_worth_fusing(described, found) and found.operator_calls <= _MAX_OPERATORS:
         return None
     if not on_host(described.device) or found.dtypes.isdisjoint(LAYER_DTYPES):

@@ -131,7 +131,7 @@ class Patches:
                 raise UnsupportedError("it discards an imaginary part")
             return value
         form = Form((), (), target.dtype)
-        return self._make_call("full", _scalar, (target.dtype, value), form)
+        return self._make_call("full", _scalar, ((target.dtype, target.device), value), form)
 
 
 def _assigned(tensor: Tensor, index: Any, value: Any) -> Tensor:
@@ -140,8 +140,8 @@ def _assigned(tensor: Tensor, index: Any, value: Any) -> Tensor:
     return tensor
 
 
-def _scalar(dtype: torch.dtype, value: Any) -> Tensor:
-    return torch.full((), value, dtype=dtype, device="cpu")
+def _scalar(kind: tuple[torch.dtype, torch.device], value: Any) -> Tensor:
+    return torch.full((), value, dtype=kind[0], device=kind[1])
 
 
 def _is_basic(index: Any) -> bool:

@@ -31,6 +31,7 @@ from autolayout.graph.reading.writes import (
     written_by,
 )
 from autolayout.graph.sizes import Form, Open, is_number, number_of
+from autolayout.hardware.devices import CPU
 from autolayout.layers.chain import BINARY
 from autolayout.layers.recurrence import recurrent
 from autolayout.support.dtypes import HALF_DTYPES, LAYER_DTYPES
@@ -110,9 +111,12 @@ def plain_name(node: fx.Node) -> str:
 class Reader:
     """Raises `UnsupportedError` for a graph that must run as it is."""
 
-    def __init__(self, module: fx.GraphModule, examples: list[Any], fuses: bool = False) -> None:
-        """With `fuses`, what a nest can compute becomes a `Fused` node, and writes are patches."""
-        self._module, self._examples, self._fuses = module, examples, fuses
+    def __init__(
+        self, module: fx.GraphModule, examples: list[Any], fuses_on: torch.device | None = None
+    ) -> None:
+        """With a device, what a nest can compute becomes a `Fused` node, and writes are patches."""
+        self._module, self._examples = module, examples
+        self._fuses, self._device = fuses_on is not None, fuses_on or CPU
 
     def read(self) -> Graph:
         graph = self._read(constants.MAX_STEPS)
@@ -121,7 +125,7 @@ class Reader:
     def _read(self, max_steps: int) -> Graph:
         self._max_steps = max_steps  # Of a folded constant.
         self._values: dict[fx.Node, Any] = {}
-        self._graph = Graph([], [], {}, len(self._examples), fuses=self._fuses)
+        self._graph = Graph([], [], {}, len(self._examples), fuses=self._fuses, device=self._device)
         captured, self._aliases = self._module.graph, Aliases(self._module.graph)
         self._appends = Appends(captured, self._aliases, self._examples, may_grow=not self._fuses)
         self._floats = Floats(captured, self._graph)
@@ -189,7 +193,7 @@ class Reader:
         for tensor in tensors_in(example):
             is_plain = type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided
             is_plain &= is_inner or not (tensor.is_conj() or tensor.is_neg())
-            if not is_plain or not on_host(tensor.device):
+            if not is_plain or tensor.device != self._device:
                 raise UnsupportedError("it has tensors other than dense ones on the CPU")
             numbers += [*tensor.shape, *tensor.stride()]
         self._numbers.update(map(number_of, numbers))
@@ -243,11 +247,14 @@ class Reader:
         if self._fuses and (found := _fused(node, args, kwargs, plain)):
             return self._add(found)
         is_pure = is_torchs(node) and not written_by(node)
-        literal = constants.literal(name_of(node), plain) if is_pure else None
+        is_host = on_host(self._device)  # Elsewhere only nests have kernels, and nothing is kept.
+        literal = constants.literal(name_of(node), plain) if is_pure and is_host else None
         if written_by(node):
             plain.op = replace(plain.op, copies_first=True)
         elif found := self._view(node, plain):
             return found if found in self._listed else self._add(replace(found, literal=literal))
+        if not is_host:
+            return self._add(plain)
         varies = is_torchs(node) and not (literal.is_fixed if literal else _is_of_weights(plain))
         if varies and (found := integers.recognised(plain_name(node), args, kwargs, plain)):
             return self._add(replace(found, literal=literal))

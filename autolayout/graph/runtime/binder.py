@@ -21,7 +21,7 @@ from autolayout.program.operations import Kernel, Launch, Operation
 from autolayout.program.program import Buffer, Packed, Program, Role
 from autolayout.program.symbolic import Filler, trace
 from autolayout.support.tables import BindingTable, BoundedTable
-from autolayout.targets.lookup import HOST
+from autolayout.targets.lookup import HOST, target_for
 from autolayout.targets.shelf import Shelf
 from autolayout.targets.weights import Keeper, Policy
 from autolayout.torch_api.dispatcher import onednn_enabled
@@ -75,7 +75,7 @@ class Binder:
         has_varied: Callable[[tuple[Any, ...]], bool],
     ) -> None:
         self._graph, self._recipe, self._steady, self._policy = graph, recipe, steady, policy
-        self._shelf, self._has_varied = shelf, has_varied
+        self._shelf, self._has_varied, self._target = shelf, has_varied, target_for(graph.device)
         self._programs: BoundedTable[BoundGraph] = BoundedTable(_MAX_SHAPES)
         self._templates: list[Filler] = list(shelf.take_new()) if shelf else []
         self._likely: BoundedTable[Filler] = BoundedTable(1024)  # By the sizes' buckets.
@@ -100,7 +100,7 @@ class Binder:
         if self._policy.limit is not None and bound.program.peak_bytes > self._policy.limit:
             return None
         if more or bound.program.kernels is not self._loaded:
-            HOST.load(more | bound.kernels())
+            self._target.load(more | bound.kernels())
             self._loaded = bound.program.kernels  # One object for all programs of a template.
         return bound
 
@@ -111,12 +111,12 @@ class Binder:
             return known
         recycles = self._policy.limit is None
         terms = self._keep, recycles, self._convolves_by_library, self._graph.written
-        bound = BoundGraph(self._emitted(sizes), *terms)
+        bound = BoundGraph(self._emitted(sizes), *terms, self._graph.device)
         return self._programs.remember(sizes, bound)
 
     def _emitted(self, sizes: tuple[Any, ...]) -> Emitted:
         has_varied = self._has_varied(sizes)
-        if not all(type(size) is int for size in sizes):
+        if not (self._target.is_host and all(type(size) is int for size in sizes)):
             return self._emit(sizes)
         buckets = tuple([(size - 1).bit_length() for size in sizes])
         for template in filter(None, (self._likely.get(buckets), *self._templates)):

@@ -30,11 +30,13 @@ class BoundGraph:
         recycles: bool,
         convolves_by_library: bool,
         written: tuple[int, ...],
+        device: torch.device,
     ) -> None:
         self._convolves_by_library = convolves_by_library
         self.program, outputs, self._numbers, self.methods = emitted
         self._pick_outputs, self._written = outputs is not None and picker(outputs), written
-        self._runner = Runner(self.program, CPU, keep, recycles=recycles, empty=empty_on_host)
+        empty = empty_on_host if device == CPU else None
+        self._runner = Runner(self.program, device, keep, recycles=recycles, empty=empty)
         self.calls_torch = any(type(x) not in (Launch, Row) for x in self.program.operations)
 
     @property

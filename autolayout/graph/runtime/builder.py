@@ -22,7 +22,7 @@ from autolayout.torch_api.tensors import storage_id
 
 class GraphBuilder(Builder):
     def __init__(self, target: Target, sizes: Sizes, compiles: bool) -> None:
-        super().__init__(target.copier if compiles else None)
+        super().__init__((target.copier or _no_kernel) if compiles else None)
         self.target, self.sizes = target, sizes
         self.windows: dict[Any, Any] = {None: None}
         self.waiting: list[tuple[Window, Window]] = []  # The copies that end the program.
@@ -75,6 +75,10 @@ class GraphBuilder(Builder):
     def by_torch(self, call: Call, windows: Sequence[Any], like: Window) -> Window:
         """Call torch for a new tensor with the form of `like`, whatever torch makes of it."""
         return self.call(named(conforming, call, like), windows, like)
+
+
+def _no_kernel(source: Window | None, target: Window) -> None:
+    """The copier of a device that has kernels, but leaves copies to torch."""
 
 
 def _lie_alike(one: Window, other: Window) -> bool:

@@ -19,7 +19,7 @@ from autolayout.graph.sizes import Sizes
 from autolayout.program.program import Buffer, Program, Role
 from autolayout.program.windows import Window, is_dense, viewed
 from autolayout.support.strides import order_of
-from autolayout.targets.lookup import HOST
+from autolayout.targets.lookup import target_for
 
 NUMBER = Buffer(Role.INPUT, torch.int64, (0,), (0,))  # For an argument that no operation reads.
 
@@ -49,7 +49,7 @@ def emit(graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int]) -> 
 def _emit(
     graph: Graph, recipe: Recipe, sizes: Sizes, steady: frozenset[int], safe_from: int
 ) -> Emitted:
-    builder = GraphBuilder(HOST, sizes, recipe.compiled)
+    builder = GraphBuilder(target_for(graph.device), sizes, recipe.compiled)
     windows, builder.steady = builder.windows, set(steady)
     inputs = {x.op.position: x for x in graph.nodes if type(x.op) is nodes.Input}
     for at in range(graph.arguments):

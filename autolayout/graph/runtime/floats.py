@@ -21,7 +21,9 @@ def emit(builder: GraphBuilder, node: Node) -> Window:
     op, like = node.op, builder.captured(node.form)
     names = ", ".join(name for name, _ in op.places)
     call = named(_as_tensor, f"lambda {names}: {op.text}", op.largest, like.dtype)
-    return builder.call(call, [builder.whole(at) for _, at in op.places], like)
+    made = builder.call(call, [builder.whole(at) for _, at in op.places], like)
+    builder.scalars.add(made.slot)
+    return made
 
 
 @functools.lru_cache(maxsize=4096)

@@ -26,14 +26,14 @@ from autolayout.graph.runs import runs_of, writes_parts
 from autolayout.graph.search.layer_times import LayerTimes, Option
 from autolayout.graph.search.layouts import on_captured_side
 from autolayout.hardware.allocation import trim_heap
-from autolayout.hardware.devices import CPU, backend_for
+from autolayout.hardware.devices import backend_for
 from autolayout.hardware.memory import is_out_of_memory
 from autolayout.layers.convolution import copy_margin
 from autolayout.program.windows import channels_last
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.support.interrupts import own
 from autolayout.support.strides import follows, memory_order
-from autolayout.targets.lookup import HOST
+from autolayout.targets.lookup import HOST, on_host, target_for
 from autolayout.torch_api.dispatcher import without_autocast
 
 _TRANSPOSING = 2.0  # Times as long as a straight copy.
@@ -59,7 +59,6 @@ def decide(call: GraphCall, nearby: Nearby) -> Decision:
         choice = _recipe(call, times, options, compiled=False).choice()
         if call.may_compile:
             recipe = _with_kernels(call, _recipe(call, times, options, compiled=True))
-            HOST.load(kernels_of(recipe.choice()))
             choice, fallback = recipe.choice(), choice
     except UnsupportedError as error:
         return Decision(NATIVE, str(error))
@@ -109,7 +108,10 @@ def _in_bands(option: Option, saved: float) -> Option:
 
 
 def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
-    """Also those that only other sizes need."""
+    """It loads them. On the host, it also names those that only other sizes need."""
+    if not on_host(call.device):
+        target_for(call.device).load(call.program(recipe).kernels())
+        return recipe
     names = []
     for node in call.graph.nodes:
         if type(node.op) in SOURCES:
@@ -117,7 +119,9 @@ def _with_kernels(call: GraphCall, recipe: Recipe) -> Recipe:
         elif type(node.op) in nodes.ATTENTIONS and type(node.shape[-1]) is int:
             names.append(("attention", node.shape[-1], 0, "", ""))
     kernels = call.program(recipe).kernels() | HOST.named_kernels(names)
-    return replace(recipe, kernels=names_of(kernels))
+    recipe = replace(recipe, kernels=names_of(kernels))
+    HOST.load(kernels_of(recipe.choice()))
+    return recipe
 
 
 def _rivals(call: GraphCall, choice: Choice) -> tuple[Callable[[], Any], Callable[[], Any]] | None:
@@ -144,7 +148,7 @@ def _without_writes(call: GraphCall, run: Callable[..., Any]) -> Any:
     args, written = list(call.args), call.graph.written
     for at in written:
         args[at] = torch.empty_strided(
-            args[at].shape, args[at].stride(), dtype=args[at].dtype, device=CPU
+            args[at].shape, args[at].stride(), dtype=args[at].dtype, device=call.device
         ).copy_(args[at])
     return (*run(*args), *(args[at] for at in written))
 
@@ -167,7 +171,7 @@ def _raced(call: GraphCall, decision: Decision) -> Decision:
     if (rivals := _rivals(call, decision.choice)) is None:
         return decision
     plain, ours = rivals
-    race: Race[Choice] = Race(backend_for(CPU).seconds, Budget(0.1))
+    race: Race[Choice] = Race(backend_for(call.device).seconds, Budget(0.1), on_host(call.device))
     try:
         made = plain(), ours()
     except DeclinedError:  # These values say nothing about the plan.

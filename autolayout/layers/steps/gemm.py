@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from autolayout.errors import UnfitPlanError
 from autolayout.layers.steps.builder import Step, StepBuilder, View
@@ -32,10 +32,15 @@ def variants(builder: StepBuilder, step: Step) -> Iterator[Variant]:
         yield Variant("gemm", 3, buffered=True)  # This one fits whatever `multiply` does not.
 
 
-def emit(builder: StepBuilder, step: Step, variant: Variant) -> View:
+def emit(
+    builder: StepBuilder,
+    step: Step,
+    variant: Variant,
+    copy: Callable[[View, View], View] | None = None,
+) -> View:
     inputs = two_inputs(builder, step)
     converts = (inputs[0].dtype != builder.dtype) | (inputs[1].dtype != builder.dtype) << 1
-    m = as_matrices(builder, step, variant, inputs, builder.copy, variant.pack | converts)
+    m = as_matrices(builder, step, variant, inputs, copy or builder.copy, variant.pack | converts)
     views = [m.left, m.right, m.out]
     groups = [builder.dims(labels, views) for labels in (m.rows, m.columns, m.inner)]
     rows, columns, inner = _largest_product(groups)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from autolayout.layers.fused.nest import FUNCTIONS, Address, Index, Nest, Term, cost_of, key_of
+from autolayout.layers.fused.sums import in_two_stages
 from autolayout.program.builder import Builder
 from autolayout.program.operations import Launch
 from autolayout.program.symbolic import one_step, untraced
 from autolayout.program.windows import Window, compact
-from autolayout.support.strides import dense_strides
 from autolayout.targets.cpu.fused.source import ANY_STEP, Access, NestKernel
 from autolayout.targets.cpu.routines.routine import bits_of, lanes, threads_for
 from autolayout.torch_api.libraries import thread_pool, vector_function
@@ -157,7 +157,7 @@ def _launch(builder: Builder, nest: Nest, lane: int) -> None:
     parts, part_turns, task_units = _split(units, turns, math.prod(sizes))
     last = None
     if nest.summed and parts > 1:
-        nest, last = _in_two_stages(builder, nest, parts)
+        nest, last = in_two_stages(builder, nest, parts)
     # The part of a sum counts as one more loop, after the nest's own.
     counters = {loop: at + (at > len(kept)) for at, loop in enumerate([*kept, count, *summed])}
     accesses, loads = _Accesses(counters, lane), nest.loads()
@@ -212,22 +212,3 @@ def _split(units: int, turns: int, elements: int) -> tuple[int, int, int]:
     part_turns = -(-turns // max(wanted, -(-turns // _MAX_TURNS)))
     parts = -(-turns // part_turns)
     return parts, part_turns, max(_TASK * units * parts // elements, 1)
-
-
-def _in_two_stages(builder: Builder, nest: Nest, parts: int) -> tuple[Nest, Nest]:
-    """The first stores a result for each part, and the second reduces those."""
-    kept = nest.sizes[: len(nest.sizes) - nest.summed]
-    shape = len(nest.results), parts, *kept
-    room = builder.new(shape, nest.dtype)
-    each, part, *steps = dense_strides(shape, range(len(shape)))
-    first, loads, second = [], [], []
-    for at, (term, target) in enumerate(nest.results):
-        written = Index(at * each, (*steps, *[0] * nest.summed, part))
-        first.append((term, Address(room.slot, nest.dtype, written)))
-        loads.append(
-            Term("load", (), Address(room.slot, nest.dtype, Index(at * each, (*steps, part))))
-        )
-        index = Index(target.at.start, (*target.at.steps[: len(kept)], 0))
-        second.append((at, target._replace(at=index)))
-    last = Nest(nest.dtype, (*kept, parts), tuple(loads), tuple(second), 1, nest.reduction)
-    return nest._replace(results=tuple(first)), last
