@@ -21,6 +21,7 @@ from benchmarks.cases import contracting_steps, simulations
 
 SEVEN = [*contracting_steps.STEPS, *(x.__name__ for x in simulations.TUNED_TO)]
 FURTHER = [x.__name__ for x in simulations.FURTHER]
+HELD_OUT = [x.__name__ for x in simulations.HELD_OUT]
 ROUNDS, CALLS = 15, 6
 PAUSE_SECONDS = 0.15  # The threads of the last contestant go to sleep.
 
@@ -114,5 +115,5 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--process"]:
         print(json.dumps(in_this_process(sys.argv[2], sys.argv[3] == "second")))
     else:
-        parts = {"seven": _part(SEVEN), "further": _part(FURTHER)}
+        parts = {"seven": _part(SEVEN), "further": _part(FURTHER), "held_out": _part(HELD_OUT)}
         sys.exit(harness.run_parts("science", __doc__, parts))

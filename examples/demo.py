@@ -1,72 +1,92 @@
-"""Tunes a ResNet-18 and three calls, then shows that a second process tunes nothing."""
+"""Serves a text encoder on requests of varying size, steps a wave and contracts two tensors.
 
+A first process tunes them. A second finds their plans, graphs and kernels on disk.
+"""
+
+import random
 import subprocess
 import sys
 import tempfile
+import time
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import autolayout
 
 
-@autolayout.dispatch
-def similarity(x, y):
-    return (x[:, :, None] - y[:, None, :]).abs().lt(1).sum(0)
-
-
-def convolution(before, after, kernel, stride=1):
-    layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(layer, nn.BatchNorm2d(after))
-
-
 class Block(nn.Module):
-    def __init__(self, before, after):
+    def __init__(self, width):
         super().__init__()
-        stride = after // before
-        self.first, self.second = (
-            convolution(before, after, 3, stride),
-            convolution(after, after, 3),
+        self.heads, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        self.skip = nn.Identity() if stride == 1 else convolution(before, after, 1, stride)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
     def forward(self, x):
-        return (self.second(self.first(x).relu()) + self.skip(x)).relu()
+        q, k, v = self.heads(x).unflatten(-1, (3, -1, 32)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        x = self.norms[0](x + self.merge(attended))
+        return self.norms[1](x + self.mlp(x))
 
 
-def resnet18(width):
-    widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
-    stem = convolution(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 1000)
-    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head).eval()
+def wave(u, previous, dt):
+    around = u.roll(1, 0) + u.roll(-1, 0) + u.roll(1, 1) + u.roll(-1, 1) - 4 * u
+    return 2 * u - previous + dt**2 * around
 
 
-def calls(n):
-    rand = torch.randn
-    yield autolayout.dispatch(resnet18(n)), (rand(4, 3, 224, 224),)
-    yield "jk,ijkl->il", (rand(n, n), rand(n, n, n, n))
-    shapes = [(n, 3, 256), (100, n, 3), (100, n, 3, 256), (100, n, 3, 256), (100, 256, 9, 9)]
-    yield "jrl,ijr,ijrk,ijrl,ikmn->imn", [rand(shape) for shape in shapes]
-    yield similarity, (rand(256, 8 * n), rand(256, 8 * n))
+def workloads(n, sizes):
+    """Each has a title, the plain function, autolayout's, and the arguments of some calls."""
+    layers = [Block(6 * n) for _ in range(n // 16)]
+    model = nn.Sequential(nn.Embedding(1000, 6 * n), *layers).eval()
+    shapes = [(sizes.choice((1, 1, 2, 4)), sizes.randint(5, 100)) for _ in range(2 * n)]
+    requests = [(torch.randint(1000, shape),) for shape in shapes]
+    yield f"{len(set(shapes))} shapes of request", model, autolayout.dispatch(model), requests
+
+    fields = torch.rand(2, 16 * n, 16 * n, dtype=torch.float64).unbind()
+    steps = [(*fields, sizes.random() / 2) for _ in range(n)]
+    yield "a wave, with a new dt each step", wave, autolayout.dispatch(wave), steps
+
+    operands = "jk,ijkl->il", torch.rand(n, n), torch.rand(n, n, n, n)
+    yield 'einsum("jk,ijkl->il")', torch.einsum, autolayout.einsum, [operands] * 20
+
+
+def seconds(function, calls):
+    start = time.perf_counter()
+    for arguments in calls:
+        function(*arguments)
+    return time.perf_counter() - start
 
 
 @torch.no_grad()
-def run(cache_dir, small, show_candidates):
-    autolayout.configure(cache_dir=cache_dir, effort="quick" if small else "normal")
-    for target, arguments in calls(8 if small else 64):
-        report = autolayout.explain(target, *arguments)
-        print(f"{report}\n" if show_candidates else str(report).splitlines()[0], flush=True)
+def run(folder, is_small, seed):
+    autolayout.configure(cache_dir=folder, kernels=f"{folder}/kernels")
+    autolayout.configure(effort="quick" if is_small else "normal")
+    torch.manual_seed(0)
+    for title, plain, fast, calls in workloads(16 if is_small else 64, random.Random(seed)):
+        first = seconds(fast, calls)
+        ours, theirs = seconds(fast, calls), seconds(plain, calls)
+        torch.testing.assert_close(fast(*calls[-1]), plain(*calls[-1]), rtol=1e-4, atol=1e-4)
+        print(
+            f"  {title:32} first pass {first:5.2f} s, then {ours:5.2f} s; "
+            f"plain PyTorch {theirs:5.2f} s: {theirs / ours:4.1f}x",
+            flush=True,
+        )
     stats = autolayout.stats()
-    print(f"tuned {stats.tuned}, loaded {stats.loaded}, {stats.tuning_seconds:.1f} s of tuning")
+    print(f"  {stats.loaded} plans loaded, {stats.compiling_seconds:.1f} s of compiling")
 
 
 if __name__ == "__main__":
-    small = "--small" in sys.argv
+    is_small = "--small" in sys.argv
     if "--warm" in sys.argv:
-        run(sys.argv[-1], small, show_candidates=False)
+        run(sys.argv[-1], is_small, seed=1)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            print("First process, with an empty cache\n", flush=True)
-            run(folder, small, show_candidates=True)
-            print("\nSecond process, with the same cache\n", flush=True)
+            print(
+                "First process, with an empty cache. It tunes for about half a minute.", flush=True
+            )
+            run(folder, is_small, seed=0)
+            print("Second process, with the same cache and other requests.", flush=True)
             subprocess.run([sys.executable, *sys.argv, "--warm", folder], check=True)

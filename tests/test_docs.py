@@ -82,7 +82,7 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
 # Each example also compares its result with the plain call's.
 SHOWS = {
     "bigger_than_memory.py": r"chunked \(tuned\).*in a mapped file",
-    "demo.py": r"tuned 4, loaded 0.*Second process.*tuned 0, loaded 4",
+    "demo.py": r"shapes of request.* 0 plans loaded.*Second process.* [1-9]\d* plans loaded",
     "layouts.py": r"\(tuned\).*won.*\(tuned\).*won",
     "model.py": r"forward: \w+ \(tuned\).*XLNet's einsums: [1-9]\d* tuned",
     "server.py": r"ready after.*50 lengths",

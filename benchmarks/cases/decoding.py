@@ -55,6 +55,13 @@ CASES = {
     "transcription": Case("SpeechSeq2Seq", "openai/whisper-tiny", _speech),
 }
 
+_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# These did not influence the design.
+HELD_OUT = {
+    "larger_chat": Case("CausalLM", _LARGER, _texts(length=40), 64),
+    "larger_summary": Case("CausalLM", _LARGER, _texts(length=300), 32),
+}
+
 _WINDOW = {"sliding_window": 16}
 _EXPERTS = {"num_experts_per_tok": 2}
 # By transformers' names for them, with what each needs beyond its sizes.

@@ -220,9 +220,91 @@ def black_scholes(size=300_000):
     return step, (*(x + 0.5 for x in _fields(3, size)), 0.03, 0.2), None
 
 
+def shallow_water(size=768):
+    """The Lax-Friedrichs scheme, with walls."""
+
+    def step(h, hu, hv, dt):
+        def advanced(q, f, g):
+            mean = (q[2:, IN] + q[:-2, IN] + q[IN, 2:] + q[IN, :-2]) / 4
+            return mean - dt / 2 * (f[2:, IN] - f[:-2, IN] + g[IN, 2:] - g[IN, :-2])
+
+        pressure, shear = 9.81 / 2 * h**2, hu * hv / h
+        return (
+            advanced(h, hu, hv),
+            advanced(hu, hu**2 / h + pressure, shear),
+            advanced(hv, shear, hv**2 / h + pressure),
+        )
+
+    return step, (*(x + 1 for x in _fields(3, size, size)), 0.01), None
+
+
+def cahn_hilliard(size=768):
+    def step(c, dt):
+        return c + dt * _laplacian(c**3 - c - 0.5 * _laplacian(c))
+
+    return step, (*_fields(1, size, size), 0.01), None
+
+
+def kuramoto(size=2000):
+    """Oscillators with a matrix of couplings, and their order parameter."""
+
+    def step(phase, frequency, coupling, dt):
+        pull = (coupling * torch.sin(phase[None] - phase[:, None])).mean(1)
+        return phase + dt * (frequency + pull), torch.exp(1j * phase).mean().abs()
+
+    return step, (*_fields(2, size), *_fields(1, size, size), 0.01), None
+
+
+def hodgkin_huxley(size=200_000):
+    """Neurons in float32, updated in place."""
+
+    def step(v, m, h, n, dt):
+        current = 120 * m**3 * h * (v - 50) + 36 * n**4 * (v + 77) + 0.3 * (v + 54.4)
+        rates = (
+            (m, 0.1 * (v + 40) / (1 - torch.exp(-(v + 40) / 10)), 4 * torch.exp(-(v + 65) / 18)),
+            (h, 0.07 * torch.exp(-(v + 65) / 20), torch.sigmoid((v + 35) / 10)),
+            (n, 0.01 * (v + 55) / (1 - torch.exp(-(v + 55) / 10)), torch.exp(-(v + 65) / 80) / 8),
+        )
+        for gate, opening, closing in rates:
+            gate += dt * (opening * (1 - gate) - closing * gate)
+        v += dt * (10 - current)
+        return v
+
+    v, *gates = _fields(4, size, dtype=torch.float32)
+    return step, (v - 65, *(x / 3 for x in gates), 0.001), None
+
+
+def rigid_bodies(size=100_000):
+    """Euler's equations, and the rotation matrices that follow."""
+
+    def step(rotation, spin, inertia, dt):
+        spin = spin + dt * torch.linalg.cross(inertia * spin, spin) / inertia
+        x, y, z = spin.unbind(-1)
+        zero = torch.zeros_like(x)
+        skew = torch.stack([zero, -z, y, z, zero, -x, -y, x, zero], -1).view(-1, 3, 3)
+        return rotation + dt * rotation @ skew, spin
+
+    spin, inertia = _fields(2, size, 3)
+    return step, (*_fields(1, size, 3, 3), spin, inertia + 1, 0.01), None
+
+
+def jacobi(size=96):
+    """A sweep for Poisson's equation in three dimensions, and its residual."""
+
+    def step(u, source, weight):
+        new = u.clone()
+        around = u[2:, IN, IN] + u[:-2, IN, IN] + u[IN, 2:, IN] + u[IN, :-2, IN]
+        around = around + u[IN, IN, 2:] + u[IN, IN, :-2]
+        new[IN, IN, IN] = torch.lerp(u[IN, IN, IN], (around - source[IN, IN, IN]) / 6, weight)
+        return new, (new - u).abs().max()
+
+    return step, (*_fields(2, size, size, size), 0.8), None
+
+
 TUNED_TO = wave_in_place, wave_periodic, kernel_sum, kalman
 FURTHER = (
     *(heat, gray_scott, yee, gravity, lennard_jones, lattice_boltzmann),
     *(split_step, runge_kutta, mandelbrot, black_scholes),
 )
-STEPS = {builder.__name__: builder for builder in (*TUNED_TO, *FURTHER)}
+HELD_OUT = shallow_water, cahn_hilliard, kuramoto, hodgkin_huxley, rigid_bodies, jacobi
+STEPS = {builder.__name__: builder for builder in (*TUNED_TO, *FURTHER, *HELD_OUT)}

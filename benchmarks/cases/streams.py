@@ -118,3 +118,31 @@ STREAMS = {
         (1,),
     ),
 }
+
+
+def _forecaster():
+    """Dilated convolutions over a series of eight channels."""
+    layers = [(nn.Conv1d(64, 64, 3, padding=2**n, dilation=2**n), nn.GELU()) for n in range(6)]
+    return nn.Sequential(nn.Conv1d(8, 64, 1), *sum(layers, ()), nn.Conv1d(64, 1, 1))
+
+
+def _encoder(name):
+    return Stream(lambda: Masked(models.pretrained(name)), texts, (0, 1))
+
+
+# These did not influence the design.
+HELD_OUT = {
+    "mpnet_embeddings": _encoder("sentence-transformers/all-mpnet-base-v2"),
+    "roberta_features": _encoder("FacebookAI/roberta-base"),
+    "dinov2_on_batches": Stream(
+        lambda: HiddenState(models.pretrained("facebook/dinov2-small")),
+        lambda sizes: (torch.randn(sizes.randint(1, 3), 3, 112, 112),),
+        (0,),
+    ),
+    "forecasts": Stream(
+        _forecaster,
+        lambda sizes: (torch.randn(sizes.randint(1, 4), 8, sizes.randint(100, 1000)),),
+        (0, 2),
+        5,
+    ),
+}

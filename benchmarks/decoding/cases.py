@@ -6,13 +6,13 @@ from statistics import geometric_mean, median
 
 import autolayout
 from benchmarks import harness, jobs
-from benchmarks.cases.decoding import CASES
+from benchmarks.cases.decoding import CASES, HELD_OUT
 
 _SEEDS = range(3, 10)
 
 
 def first_process(name):
-    case = CASES[name]
+    case = (CASES | HELD_OUT)[name]
     fast = autolayout.dispatch(case.model())
     seconds = harness.once(lambda: case.run(fast, 0))
     case.run(fast, 1)
@@ -21,7 +21,7 @@ def first_process(name):
 
 def second_process(name):
     """The plain model goes first, so that it pays for reading the weights from their file."""
-    case = CASES[name]
+    case = (CASES | HELD_OUT)[name]
     fast = autolayout.dispatch(model := case.model())
     case.run(model, 0)
     first, *later = (harness.once(lambda: case.run(fast, 2)) for _ in range(4))

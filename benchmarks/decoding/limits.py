@@ -9,7 +9,7 @@ import torch
 
 import autolayout
 from benchmarks import harness, jobs
-from benchmarks.cases.decoding import CASES, prompt
+from benchmarks.cases.decoding import CASES, HELD_OUT, prompt
 from benchmarks.decoding import llama_cpp_peer
 
 _ROUNDS = 9
@@ -42,7 +42,7 @@ def _reader(nbytes):
 
 
 def over_reading(name):
-    fast = autolayout.dispatch(model := (case := CASES[name]).model())
+    fast = autolayout.dispatch(model := (case := (CASES | HELD_OUT)[name]).model())
     read = _reader(sum(weight.nbytes for weight in model.parameters()))
     case.run(fast, 0)
     return median(_token_seconds(case, fast) / read() for _ in range(_ROUNDS))
@@ -50,7 +50,7 @@ def over_reading(name):
 
 def over_llama_cpp(name):
     """By total time. Its own holds no sampling and no stopping rules."""
-    fast = autolayout.dispatch(model := (case := CASES[name]).model())
+    fast = autolayout.dispatch(model := (case := (CASES | HELD_OUT)[name]).model())
     peer = llama_cpp_peer.generator(model)
     calls = (
         lambda seed: peer(case.request(seed)[0][0].tolist(), case.tokens),

@@ -7,6 +7,7 @@ from benchmarks.serving import fine_tuning, first_calls, overheads, routes, stre
 
 PARTS = {
     "streams": streams.run,
+    "held_out": streams.run_held_out,
     "uncompiled": streams.run_without_compiler,
     **{
         x.__name__.rpartition(".")[2]: x.run

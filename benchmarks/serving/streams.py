@@ -13,7 +13,7 @@ import torch
 
 import autolayout
 from benchmarks import harness, jobs, runtimes
-from benchmarks.cases.streams import STREAMS
+from benchmarks.cases.streams import HELD_OUT, STREAMS
 
 _BLOCKS = 8
 _PAUSE_SECONDS = 0.06  # A runtime's threads go on spinning after a call.
@@ -24,7 +24,7 @@ def seconds_of(serve, requests):
 
 
 def first_process(name):
-    stream = STREAMS[name]
+    stream = (STREAMS | HELD_OUT)[name]
     return sum(seconds_of(autolayout.dispatch(stream.model()), stream.requests(0, 80)))
 
 
@@ -41,7 +41,7 @@ def _onnx_runtime(stream, model, example):
 
 
 def second_process(name):
-    stream = STREAMS[name]
+    stream = (STREAMS | HELD_OUT)[name]
     model, (first, *early) = stream.model(), stream.requests(1, 40)
     eager_first = min(seconds_of(model, [first] * 2))
     start = time.perf_counter()
@@ -94,6 +94,10 @@ def run(names):
     harness.target("the first answer", max(column["first_answer"]), at_most=1, unit=" s")
     harness.target("the longest wait", max(column["longest_wait"]), at_most=0.5, unit=" s")
     return rows
+
+
+def run_held_out(names):
+    return run(names or HELD_OUT)
 
 
 def run_without_compiler(names):
