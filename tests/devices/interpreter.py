@@ -1,7 +1,7 @@
 """Runs our Triton kernels in Triton's interpreter, on the host's memory.
 
-The interpreter has no libdevice, and gets bfloat16 and the broadcast of a truth wrong. Those parts
-are replaced here.
+The interpreter has no libdevice, and gets bfloat16, `fma` and the broadcast of a truth wrong. Those
+parts are replaced here.
 """
 
 import os
@@ -54,6 +54,10 @@ def install():
         data = np.full(kind.shape, handle.data.item(), handle.data.dtype)
         return interpreter.TensorHandle(data, handle.dtype.scalar)
 
+    def fma(self, x, y, z):
+        exact = x.data.astype(np.longdouble) * y.data + z.data
+        return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
     def patch_tensor(tensor, scope):
         usual_patch(tensor, scope)  # Its `int` of an array of one element fails with NumPy 2.4.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -63,7 +67,7 @@ def install():
     builder = interpreter.InterpreterBuilder
     usual_cast, usual_dot = builder.cast_impl, builder.create_dot
     usual_patch, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
-    builder.cast_impl, builder.create_splat = cast, splat
+    builder.cast_impl, builder.create_splat, builder.create_fma = cast, splat, fma
     builder.create_dot = lambda self, x, y, *rest: usual_dot(self, *map(in_float32, (x, y)), *rest)
     if path := os.environ.get("RECORDED_FUNCTIONS"):
         _record(path)

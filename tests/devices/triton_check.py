@@ -105,8 +105,14 @@ def _is_uncoalesced(text):
     accesses = (
         r"(?:tt.load|tt.store|async_copy\w+) .*: tensor<(\d+)x(\d+)x!tt.ptr<\w+>, (#blocked\d*)"
     )
-    tiles = [layout for *sides, layout in re.findall(accesses, text) if "1" not in sides]
+    tiles = [layout for *sides, layout in re.findall(accesses, text) if _is_large(sides)]
     return any(int(orders[layout]) != threads_dimension() for layout in tiles)
+
+
+def _is_large(sides):
+    """A smaller tile takes the layout of its neighbours."""
+    rows, columns = map(int, sides)
+    return min(rows, columns) > 1 and rows * columns >= 128
 
 
 def main():

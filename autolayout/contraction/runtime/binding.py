@@ -22,6 +22,7 @@ from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.chunks import Chunked
 from autolayout.contraction.runtime.whole import Declinable, Whole
 from autolayout.errors import MemoryLimitError, UnfitPlanError, UnknownNameError
+from autolayout.hardware.devices import backend_for
 from autolayout.targets.lookup import on_host
 from autolayout.units import DEFAULT_LIMIT, MemoryLimit, format_bytes
 
@@ -88,9 +89,14 @@ class Binder:
         problem, lowered = self.problem, self.lowered(recipe)
         if problem.target.is_host or not lowered.program.kernels:
             return Whole(problem, lowered, keeps_memory)
-        return Declinable(
-            problem, lowered, lambda: lower(problem, recipe.path, recipe.widen, cheapest)
-        )
+        return Declinable(problem, lowered, lambda: self._by_torch(recipe))
+
+    def _by_torch(self, recipe: Recipe) -> Runner:
+        """The recipe with torch's operators in place of its kernels, within the limit."""
+        steps = lower(self.problem, recipe.path, recipe.widen, cheapest).steps
+        allowed = backend_for(self.problem.device).allowed_bytes(self.limit)
+        plain = Recipe(recipe.path, steps, recipe.widen)
+        return replace(self, bucket=None).fitted(plain, allowed)[1]
 
     def chunked(self, recipe: Recipe, split: Split) -> Chunked:
         # In float16, the sum of one chunk can overflow where the whole sum does not.

@@ -39,9 +39,9 @@ class Whole(Runner):
 class Declinable(Whole):
     """If one of its kernels declines, torch's operators make the call."""
 
-    def __init__(self, problem: Problem, lowered: Lowered, by_torch: Callable[[], Lowered]) -> None:
+    def __init__(self, problem: Problem, lowered: Lowered, by_torch: Callable[[], Any]) -> None:
         super().__init__(problem, lowered)
-        self._by_torch = functools.cache(lambda: Whole(problem, by_torch()))
+        self._by_torch = functools.cache(by_torch)
 
     def __call__(
         self, inputs: Sequence[Tensor], out: Tensor | None = None, arena: ArenaMemory | None = None

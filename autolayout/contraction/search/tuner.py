@@ -198,7 +198,8 @@ class Tuner:
 
     def _enter_joined(self, start: Recipe) -> None:
         """One loop over all operands does more arithmetic, but makes no intermediate."""
-        if not self.problem.target.joiner or len(start.path) < 2 or not self._may_build:
+        is_free = self.problem.optimize is None and self._may_build
+        if not (self.problem.target.joiner and is_free and len(start.path) > 1):
             return
         split = self._streaming_split(start)
         recipe = replace(start, joined=True, uncompiled=start.steps, split=split)

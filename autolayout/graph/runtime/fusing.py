@@ -55,18 +55,24 @@ class Fusing:
         self._now += 1
         first = len(self._builder.operations)
         value = self._value(node, [self._values.get(x) for x in node.inputs])
-        if self._has_written and any(map(_may_fail, self._builder.operations[first:])):
-            raise TooEarlyError(self._now)
         if value is not None and value.window is None and is_too_large([value]):
             parts = below([value])
             given = [self._values[x] for x in node.sources()]
             self._storer.store([*given, *(x for x in self._live() if x in parts)], is_inner=True)
+        self._require_safe(first)
         self._values = {x: y for x, y in self._values.items() if self._ends[x] > self._now}
         if value is not None and node in self._ends:
             self._values[node] = value
 
     def finish(self) -> None:
+        first = len(self._builder.operations)
         self._provide(self._outputs)
+        self._require_safe(first)
+
+    def _require_safe(self, first: int) -> None:
+        """For the operations from this one on."""
+        if self._has_written and any(map(_may_fail, self._builder.operations[first:])):
+            raise TooEarlyError(self._now)
 
     def _live(self) -> list[Value]:
         return [value for node, value in self._values.items() if self._ends[node] > self._now]

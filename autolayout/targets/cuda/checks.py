@@ -10,14 +10,20 @@ from torch import Tensor
 from autolayout.layers.fused.nest import Address, Nest
 
 _MOST_POINTS, _FEWEST_POINTS = 4093, 7  # Primes, lest they all fall into one column.
-_TURNS = 1 << 22  # Of all points together, unless their sums are too long for that.
-_FEWEST_AT_ONCE, _MOST_AT_ONCE, _CHUNKS = 1 << 14, 1 << 20, 128
+_TURNS = 1 << 18  # Of all points at once. Longer sums take several rounds.
 _TF32_TOLERANCE = 2**-9
 _OPERATORS: dict[str, Callable[..., Tensor]] = {
     "and": torch.logical_and,
     "or": torch.logical_or,
     "not": torch.logical_not,
     "fma": lambda x, y, z: x * y + z,
+}
+_BY_SIZES: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("add", "sub"), torch.add),
+    **dict.fromkeys(("neg", "abs"), torch.abs),
+    "mul": torch.mul,
+    "fma": _OPERATORS["fma"],
+    "where": torch.where,
 }
 
 
@@ -36,15 +42,14 @@ class Sample:
         count = min(results, _MOST_POINTS, max(_TURNS // terms, _FEWEST_POINTS))
         points = self._counted(0, count) * (results - 1) // max(count - 1, 1)
         self._turns = _turns_of(points[:, None], nest.sizes[:kept])
-        at_once = min(max(count * terms // _CHUNKS, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
-        step, reduce = max(at_once // count, 1), getattr(torch, nest.reduction)
-        values, sizes = [], []
+        step, reduce = _TURNS // count, getattr(torch, nest.reduction)
+        values, sizes = list[Tensor](), list[Tensor]()
         for first in range(0, terms, step):
             inner = self._counted(first, min(first + step, terms))[None]
             found = self._results([*self._turns, *_turns_of(inner, nest.sizes[kept:])])
-            chunk = torch.stack([x.expand(count, inner.numel()) for x in found]).double()
-            values.append(reduce(chunk, 2))
-            sizes.append(reduce(chunk.abs(), 2))
+            for parts, each in zip((values, sizes), found, strict=True):
+                chunk = torch.stack([x.expand(count, inner.numel()) for x in each])
+                parts.append(reduce(chunk.double(), 2))
         self._values, self._sizes = (reduce(torch.stack(x), 0) for x in (values, sizes))
 
     def is_met(self) -> bool:
@@ -59,7 +64,7 @@ class Sample:
                 limits, want = torch.finfo(address.dtype), exact.to(address.dtype).double()
                 bound = bound + 2 * limits.eps * want.abs() + limits.tiny
             is_close = torch.where(want.isfinite(), (got - want).abs() <= bound, ~got.isfinite())
-            may_overflow = size > torch.finfo(self._nest.dtype).max
+            may_overflow = ~(size <= torch.finfo(self._nest.dtype).max)
             verdicts.append((is_close | may_overflow).all())
         return bool(torch.stack(verdicts).all())
 
@@ -75,20 +80,37 @@ class Sample:
             offsets = offsets + (turns[loop] >= cut) * amount
         return self._memory[address.slot][offsets]
 
-    def _results(self, turns: Sequence[Tensor]) -> list[Tensor]:
-        values: list[Tensor] = []
+    def _results(self, turns: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """With the size of each, to which its rounding errors are proportional."""
+        values, sizes = list[Tensor](), list[Tensor]()
         for name, operands, source in self._nest.terms:
+            given = [values[x] for x in operands]
             if name == "load" and source.slot not in self._scalars:
                 value = self._loaded(source, turns).to(self._nest.dtype)
             elif name in ("load", "number"):
                 number = self._scalars[source.slot] if name == "load" else source
                 value = torch.full((1,), number, dtype=self._nest.dtype, device=self._device)
             else:
-                value = (_OPERATORS.get(name) or getattr(torch, name))(
-                    *[values[x] for x in operands]
-                )
+                value = (_OPERATORS.get(name) or getattr(torch, name))(*given)
             values.append(value)
-        return [values[term] for term, _ in self._nest.results]
+            sizes.append(_size_of(name, value, given, [sizes[x] for x in operands]))
+        places = [term for term, _ in self._nest.results]
+        return [values[x] for x in places], [sizes[x] for x in places]
+
+
+def _size_of(name: str, value: Tensor, operands: list[Tensor], sizes: list[Tensor]) -> Tensor:
+    """What the magnitude of a term would be if nothing had cancelled.
+
+    That of `5 - 4` is 9, and that of `sqrt(5 - 4)` is 9 times its own, since its operand's is.
+    """
+    if value.dtype == torch.bool:
+        return value
+    if name in _BY_SIZES:
+        return _BY_SIZES[name](*sizes)
+    size = value.abs()
+    for operand, own in zip(operands, sizes, strict=True):
+        size = size * torch.where(own > 0, own / operand.abs(), 1.0)
+    return size
 
 
 def _turns_of(counter: Tensor, sizes: Sequence[int]) -> list[Tensor]:

@@ -79,7 +79,9 @@ def bind(launch: Launch, program: Program, start: Start) -> Action:
     kernel, parameters = launch.kernel, Parameters(*launch.parameters)  # type: ignore[misc]
     getters = {x.slot: getter(x, program) for x in launch.windows if x}
     stages = [(toolchain.jitted(x.function), *x[1:]) for x in parameters.stages]
-    written, is_checked = parameters.nest.stores()[0].slot, False
+    written, first = parameters.nest.stores()[0].slot, parameters.stages[0]
+    # Triton compiles such a function once for each way in which these are aligned.
+    aligned, checked = first.slots * first.function.aligns, set[tuple[bool, ...]]()
 
     def run(memory: dict[int, Tensor]) -> None:
         for function, blocks, pointers, integers, scalars in stages:
@@ -99,19 +101,17 @@ def bind(launch: Launch, program: Program, start: Start) -> Action:
             return f"it failed with {summary(error)}"
 
     def action(slots: Slots) -> None:
-        nonlocal is_checked
         if kernel in toolchain.failures:
             raise DeclinedError("a kernel was dropped")
         memory = {slot: _as_reals(get(slots)) for slot, get in getters.items()}
-        if is_checked:
+        if (kind := tuple([memory[x].data_ptr() % 16 == 0 for x in aligned])) in checked:
             return run(memory)
         if backend_for(memory[written].device).is_capturing():
             raise DeclinedError("a kernel cannot be checked during a capture")
         if fault := fault_of(memory):
             toolchain.drop(kernel, fault)
             raise DeclinedError(fault)
-        is_checked = True
-        return None
+        return checked.add(kind)
 
     return action
 

@@ -28,6 +28,7 @@ class Function(NamedTuple):
     pointers: tuple[torch.dtype, ...]
     integers: int
     warps: int
+    aligns: bool  # It gains from pointers that are multiples of 16 bytes.
 
 
 class Stage(NamedTuple):
@@ -117,7 +118,9 @@ class Source:
         arguments += [f"{x}: tl.int64" for x in integers]
         first = f"def {name}({', '.join(arguments)}):", "    block = tl.program_id(0)"
         text = "\n".join([*first, *self._head, *self._body, ""])
-        function = Function(text, tuple(self._pointers.values()), len(integers), warps)
+        function = Function(
+            text, tuple(self._pointers.values()), len(integers), warps, self._aligns
+        )
         numbers = tuple(self._pointers), tuple(self._integers), tuple(self._scalars)
         return Stage(function, blocks, *numbers)
 
@@ -203,7 +206,7 @@ def _as_spread(address: Address, axes: Sequence[Axis]) -> tuple[dict[Axis, str],
     if len(axes) == 1:
         return {axes[0]: ""}, False
     steps = [axis.nearest(address.at) for axis in axes]
-    is_turned = math.inf > steps[threads_dimension()] > min(steps)
+    is_turned = steps[threads_dimension()] > min(steps)
     return dict(zip(axes[::-1] if is_turned else axes, _SUBSCRIPTS, strict=True)), is_turned
 
 

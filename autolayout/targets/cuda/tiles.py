@@ -113,7 +113,7 @@ def _product(
         shift += filter(None, [batch.offsets(address)])
         store(source, address, total, rows, columns, shift=" + ".join(shift))
     blocks = batch.size * parts * rows.blocks * columns.blocks
-    is_large = rows.width * columns.width * dtype.itemsize >= _EIGHT_WARPS_FROM
+    is_large = rows.width * columns.width * dtype.itemsize * count >= _EIGHT_WARPS_FROM
     return source.stage(NAME, blocks, 8 if is_large else 4)
 
 

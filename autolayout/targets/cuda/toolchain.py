@@ -48,13 +48,14 @@ def jitted(function: Function) -> Callable[..., Any]:
     # Triton reads a function's source with `inspect`, which looks here before it opens a file.
     file = f"<autolayout {hashlib.sha256(function.text.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = len(function.text), None, function.text.splitlines(True), file
-    exec(
-        compile(function.text, file, "exec", dont_inherit=True),
-        names := names | {"__name__": __name__},
+    names["__name__"] = __name__
+    exec(compile(function.text, file, "exec", dont_inherit=True), names)
+    places = list(range(len(function.pointers) + function.integers))
+    made = names["triton"].jit(
+        names[_name_of(function)],
+        do_not_specialize=places[len(function.pointers) :],
+        do_not_specialize_on_alignment=[] if function.aligns else places,
     )
-    first = len(function.pointers)
-    integers = range(first, first + function.integers)
-    made = names["triton"].jit(names[_name_of(function)], do_not_specialize=list(integers))
     # Each operator rounds by itself and keeps subnormal numbers, as torch's do.
     options = {"num_warps": function.warps, "enable_fp_fusion": False}
     # Without a limit, ptxas would rather spill a few registers than use more.

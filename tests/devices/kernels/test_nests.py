@@ -105,7 +105,25 @@ def test_floats_and_sizes_change_without_a_new_kernel(check):
     assert programs[0].kernels()
 
 
-def test_a_step_whose_kernel_differs_still_writes_once_and_right(check, monkeypatch):
+def shift(u, v, dt):
+    u[0] = u[1]
+    u[1] = v[0]
+    return (u[0] * dt - u[1]).abs()
+
+
+@pytest.mark.parametrize("step", [wave, shift])
+def test_a_step_whose_kernel_differs_still_writes_once_and_right(check, step, monkeypatch):
     monkeypatch.setitem(nests._EXACT, "sub", "{} + {}")
     with pytest.warns(autolayout.AutolayoutWarning, match="dropped"):
-        check(wave, [(torch.randn(20, 30), torch.randn(20, 30), 0.1)], runs=0)
+        check(step, [(torch.randn(20, 30), torch.randn(20, 30), 0.1)], runs=0)
+
+
+def test_a_result_that_cancels_does_not_drop_its_kernel(check):
+    def residual(a, x, b):
+        return (a @ x - b).abs().sqrt() + 1e-30, a + 1
+
+    a, x = torch.randn(50, 3, 3), torch.randn(50, 3, 1)
+    with forced() as programs, torch.no_grad(), autolayout.configure(mode="tune"):
+        given = [each.to(check.home) for each in (a, x, a @ x)]
+        got, _ = torch.compile(residual, backend="autolayout")(*given)
+    assert programs[0].kernels() and got.max() < 2e-3

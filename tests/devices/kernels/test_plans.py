@@ -7,6 +7,7 @@ import autolayout
 from autolayout.engine import dispatcher
 from autolayout.support.tables import forget_bindings
 from autolayout.targets.cuda import nests, toolchain
+from autolayout.units import MemoryLimit
 from tests.contraction.random_calls import assert_right
 from tests.devices.kernels.forcing import JOINED, runner_of
 
@@ -100,3 +101,25 @@ def test_only_the_first_call_waits_and_in_a_capture_none_does(machine, device, t
     machine.capturing = False
     for result in results:
         assert_right(result.cpu(), EQUATION, tensors)
+
+
+def test_a_product_whose_imaginary_part_cancels_keeps_its_kernel(device):
+    z = torch.randn(40, 64) * torch.tensor(0.7j).exp()
+    pair = [z, z.conj().resolve_conj()]
+    there = [x.to(device) for x in pair]
+    assert_right(runner_of("tiled", "ij,kj->ik", there)(there).cpu(), "ij,kj->ik", pair)
+
+
+def test_the_calls_that_replace_a_kernel_keep_to_the_limit(machine, device):
+    tensors = list(torch.randn(3, 300, 300))
+    there = [x.to(device) for x in tensors]
+    runner = runner_of(JOINED, "ij,ij,ij->", there, memory_limit=MemoryLimit(nbytes=1 << 16))
+    machine.capturing, machine.capacity = True, machine.allocated() + (1 << 17)
+    result = runner(there)
+    machine.capturing = False
+    assert_right(result.cpu(), "ij,ij,ij->", tensors)
+
+
+def test_a_path_that_is_given_is_followed(device, tensors):
+    report, _ = tuned(tensors, device, optimize=[(0, 1), (0, 1)])
+    assert report.winner == "compiled" and "all operands in one loop" not in str(report)
