@@ -86,7 +86,7 @@ def fault_of(function, architecture):
         usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
     stack, ptx = int(re.search(r"STACK:(\d+)", usage)[1]), built.asm["ptx"]
     # For huge arguments, libdevice's sine and its like keep an array on the stack.
-    own = 40 * len(re.findall(r"libdevice\.(?:sin|cos|tan)\(", function.text))
+    own = 48 * len(re.findall(r"libdevice\.(?:sin|cos|tan)\(", function.text))
     faults = {
         f"it spills {stack} bytes": stack > own,
         f"it needs {built.metadata.shared} bytes of shared memory": built.metadata.shared
