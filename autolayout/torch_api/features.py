@@ -143,12 +143,14 @@ CAPTURES = Feature(
         "torch._dynamo.eval_frame._stance": "stance backend skip_guard_eval_unsafe",
         "torch._dynamo.exc": "ShortenTraceback ObservedAttributeError Unsupported unimplemented",
         "torch._dynamo.guards": """install_guard GuardBuilder.ID_MATCH GuardBuilder.HASATTR
-            GuardBuilder.CONSTANT_MATCH GuardBuilder.TYPE_MATCH _get_closure_vars
+            GuardBuilder.CONSTANT_MATCH GuardBuilder.TYPE_MATCH GuardBuilder.DUPLICATE_INPUT
+            _get_closure_vars
             GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT GuardManagerWrapper().root.add_lambda_guard
             GuardBuilder.add_python_lambda_leaf_guard_to_root install_object_aliasing_guard
             install_storage_overlapping_guard install_symbolic_shape_guard""",
         "torch._C._dynamo.guards": "GuardManager RootGuardManager DictGuardManager dict_version",
-        "torch._dynamo.source": "AttrSource DictGetItemSource GlobalSource is_constant_source",
+        "torch._dynamo.source": """AttrSource DictGetItemSource GlobalSource is_constant_source
+            is_from_global_source is_from_local_source""",
         "torch._dynamo.symbolic_convert": """InstructionTranslatorBase.step is_stdlib _import_module
             InstructionTranslatorBase.inline_user_function_return
             InstructionTranslatorBase._format_value
@@ -158,7 +160,7 @@ CAPTURES = Feature(
         "torch._dynamo.variables": """ConstantVariable.create builder.VariableBuilder.__call__
             builder.SourcelessBuilder.create builder._automatic_dynamic builder.SetVariable
             builder.VariableBuilder.wrap_symfloat builder.GraphArg SymNodeVariable.evaluate_expr
-            BuiltinVariable.call_function TorchInGraphFunctionVariable
+            builder.make_dupe_guard BuiltinVariable.call_function TorchInGraphFunctionVariable
             functions.UserFunctionVariable.bind_args functions.invoke_and_store_as_constant
             functions.WrapperUserFunctionVariable.call_function misc.PythonModuleVariable
             misc.NumpyVariable.call_function misc.RandomVariable.call_method

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -185,6 +186,8 @@ class Reader:
         is_call = node.op in ("call_function", "call_method")
         if node.op in ("call_module", "get_attr") or (is_call and not _is_understood(node)):
             raise UnsupportedError(f"it calls {name or node.name}, whose effects are unknown")
+        if is_call and _is_replaced(node):
+            raise UnsupportedError(f"tensors have been given another operator {name}")
         if is_call and (_REFUSED.fullmatch(name) or _changes_view(node)):
             raise UnsupportedError(f"it calls {name}")
         numbers = [x for x in leaves(example) if is_number(x)]
@@ -357,6 +360,16 @@ def _is_understood(node: fx.Node) -> bool:
         or is_registered_operator(node.target)
         or (is_own and not is_higher)
     )
+
+
+def _is_replaced(node: fx.Node) -> bool:
+    """Whether it is one of Python's operators, for which `Tensor` has a method of the user's."""
+    if getattr(operator, name := name_of(node), None) is not node.target:
+        return False
+    stems = name.strip("_"), plain_name(node)
+    methods = [getattr(Tensor, f"__{x}{stem}__", None) for x in ("", "r") for stem in stems]
+    homes = [x.__globals__.get("__name__", "") for x in methods if type(x) is FunctionType]
+    return any(home.partition(".")[0] != "torch" for home in homes)
 
 
 def _changes_view(node: fx.Node) -> bool:

@@ -19,7 +19,14 @@ with suppress(Exception):  # Without one of these, the feature `CAPTURES` is off
     from torch._dynamo import exc, symbolic_convert
     from torch._dynamo import variables as kinds
     from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, DictGetItemSource, GlobalSource, is_constant_source
+    from torch._dynamo.source import (
+        AttrSource,
+        DictGetItemSource,
+        GlobalSource,
+        is_constant_source,
+        is_from_global_source,
+        is_from_local_source,
+    )
     from torch._dynamo.variables import builder, dicts, user_defined
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
@@ -68,6 +75,23 @@ def more_guards() -> Iterator[Place]:
     yield from _absences()
     yield from _globals()
     yield from _wholes()
+    yield _twins()
+
+
+def _twins() -> Place:
+    """Dynamo takes an argument that is also a global for one value, and guards nothing."""
+    usual = builder.make_dupe_guard
+
+    def make(source: Any, earlier: Any, *rest: Any) -> Any:
+        found, pair = usual(source, earlier, *rest), (source, earlier)
+        if found or not earlier:
+            return found
+        is_mixed = any(map(is_from_local_source, pair)) and any(map(is_from_global_source, pair))
+        return (
+            functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=earlier) if is_mixed else None
+        )
+
+    return builder, "make_dupe_guard", make
 
 
 def guard_value(building: Any, value: Any) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 
 import autolayout
 from autolayout.capture.capture import Capture
+from autolayout.functions.strategies import inductor
 from tests.data_kinds import assert_same_elements
 from tests.graph.forcing import forced
 from tests.graph.fused.checking import flat
@@ -189,5 +190,38 @@ def test_a_second_process_neither_captures_nor_compiles(tmp_path, quiet_children
         subprocess.run([sys.executable, script, *x], capture_output=True, text=True, check=True)
         for x in (["0.5", "0.6"], ["0.7", "0.8"])
     ]
-    imports_dynamo = str(torch.__version__ >= "2.16")  # To find the saved graph.
-    assert [run.stdout.split() for run in runs] == [["True", "True"], [imports_dynamo, "False"]]
+    assert [run.stdout.split() for run in runs] == [["True", "True"], ["False", "False"]]
+
+
+FIELD = torch.rand(20, 30)
+HOLDERS = types.SimpleNamespace(field=FIELD), {"field": FIELD}
+
+
+@pytest.mark.parametrize("strategy", ["graph", "compiled"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda u: u.roll(1, 0) + 0.5 * (FIELD - u),
+        lambda u: 0.5 * (HOLDERS[0].field - u) + u.roll(1, 0),
+        lambda u: (u * 2, torch._dynamo.graph_break())[0] + 0.5 * (HOLDERS[1]["field"] - u),
+    ],
+    ids=["global", "attribute", "after a break"],
+)
+def test_an_argument_that_is_at_first_also_a_global(step, strategy, monkeypatch):
+    monkeypatch.setattr(inductor, "backend", lambda graph, inputs: graph)
+    fast, u = autolayout.dispatch(step, strategies=[strategy]), FIELD
+    with forced():
+        for _ in range(3):
+            torch.testing.assert_close(fast(u), u := step(u))
+
+
+@pytest.mark.parametrize("name", ["__truediv__", "__rtruediv__", "__mul__"])
+def test_an_operator_of_tensors_that_is_replaced(name, monkeypatch):
+    def step(x):
+        return x / 3 + 2 / x + x * x
+
+    fast, x = graph_of(step), torch.rand(20, 30) + 1
+    with forced() as programs:
+        fast(x)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, y: torch.sub(x, y))
+        assert programs and torch.equal(fast(x), step(x))
