@@ -1,5 +1,6 @@
 """The race: warm up, check, drop those clearly behind in heats, and decide in a final."""
 
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from autolayout.engine.tuning.timing import Candidate, Payload, Sample, Timing
 from autolayout.errors import summary
 from autolayout.hardware.load import DISTURBED_FROM, LoadMeter
 from autolayout.hardware.memory import is_out_of_memory
-from autolayout.support.interrupts import own
+from autolayout.support.interrupts import finishing, own
 
 # How much faster a challenger must be than the plain call, and a compiled one than the others.
 MARGIN = 1.05
@@ -308,7 +309,7 @@ class Race(Generic[Payload]):
 
     def _measure(self, run: Callable[[], object], repeats: int) -> Sample:
         """A disturbed run counts with this thread's CPU time, or with more if it also slept."""
-        times = []
+        times, collects = [], gc.isenabled()
 
         def repeat() -> None:
             start = time.thread_time()
@@ -316,7 +317,12 @@ class Race(Generic[Payload]):
                 run()
             times.append(time.thread_time() - start)
 
-        waiting = self._meter.waiting_share(lambda: times.append(self._stopwatch(repeat)))
+        def measure() -> float:
+            if collects:  # After a capture, one collection takes as long as a hundred calls.
+                gc.disable()
+            return self._meter.waiting_share(lambda: times.append(self._stopwatch(repeat)))
+
+        waiting = finishing(measure, gc.enable if collects else lambda: None)
         computing, elapsed = times
         if waiting <= DISTURBED_FROM:
             return Sample(elapsed / repeats)

@@ -10,11 +10,13 @@ from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import cheapest, lower, try_variant
 from autolayout.contraction.planning.path_search import good_paths
 from autolayout.contraction.runtime.whole import Whole
+from autolayout.layers.steps.builder import Step
 from autolayout.layers.steps.variant import Variant
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.routines import routine
 from autolayout.targets.cpu.steps import in_place, launch, tiles
+from autolayout.targets.lookup import HOST
 from tests.contraction.random_calls import assert_right, binder_of, live_strides, random_call
 from tests.marks import needs_compiler
 
@@ -205,7 +207,7 @@ def test_every_float16_is_widened_exactly(width):
 
 
 def test_every_compiled_lowering_has_a_test_above():
-    compiled = {name for name, x in LOWERINGS.items() if x.compiled}
+    compiled = {name for name, x in HOST.lowerings[Step].items() if x.compiled}
     assert compiled == {"loops", "tiles", "in_place", "indexed"}
 
 

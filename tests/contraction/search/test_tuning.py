@@ -147,7 +147,7 @@ class Spoil(Copy):
 
 def spoil_lowerings(spoil, monkeypatch):
     def bind(operation, program):
-        read = calls._getter(operation.windows[1], program)
+        read = calls.getter(operation.windows[1], program)
         return lambda slots: spoil(read(slots))
 
     monkeypatch.setitem(calls._BINDERS, Spoil, bind)

@@ -1,5 +1,6 @@
 """The race, on a clock that only the candidates move."""
 
+import gc
 import time
 from dataclasses import replace
 
@@ -254,3 +255,14 @@ def test_one_cold_sample_does_not_drop_the_best_candidate(track):
     race.run(rounds=3)
     race.run_final()
     assert decided(race).choice.strategy == "cold"
+
+
+def test_no_collection_of_garbage_counts_to_a_candidate(track):
+    def littering():
+        track.now += 1.0 + 100 * gc.isenabled()
+
+    race = track.race(native=2.0)
+    race.enter(Candidate("graph", "graph", None, littering))
+    race._timings[-1].warm_up = 1.0
+    race.run_final()
+    assert race.decide().winner.name == "graph" and gc.isenabled()

@@ -27,6 +27,12 @@ EXPECTED = {
     "runge_kutta": (4, 0, True),
     "mandelbrot": (5, 0, True),
     "black_scholes": (1, 0, False),
+    "shallow_water": (2, 0, True),
+    "cahn_hilliard": (2, 0, True),
+    "kuramoto": (4, 0, False),
+    "hodgkin_huxley": (5, 0, False),
+    "rigid_bodies": (4, 0, False),
+    "jacobi": (3, 1, True),
 }
 
 

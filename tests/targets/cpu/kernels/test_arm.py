@@ -66,7 +66,7 @@ def launcher(executable, kernels):
     def bind(operations, program):
         def pointed(window, slots):
             """A tensor that starts where the window does."""
-            return calls._getter(window._replace(shape=(1,), strides=(1,)), program)(slots)
+            return calls.getter(window._replace(shape=(1,), strides=(1,)), program)(slots)
 
         def call(operation, slots):
             packed = operation.parameters.packed()
