@@ -160,6 +160,7 @@ CAPTURES = Feature(
         "torch._dynamo.variables": """ConstantVariable.create builder.VariableBuilder.__call__
             builder.SourcelessBuilder.create builder._automatic_dynamic builder.SetVariable
             builder.VariableBuilder.wrap_symfloat builder.GraphArg SymNodeVariable.evaluate_expr
+            NestedUserFunctionVariable.get_function
             builder.make_dupe_guard BuiltinVariable.call_function TorchInGraphFunctionVariable
             functions.UserFunctionVariable.bind_args functions.invoke_and_store_as_constant
             functions.WrapperUserFunctionVariable.call_function misc.PythonModuleVariable

@@ -306,5 +306,6 @@ FURTHER = (
     *(heat, gray_scott, yee, gravity, lennard_jones, lattice_boltzmann),
     *(split_step, runge_kutta, mandelbrot, black_scholes),
 )
+# No kernel or heuristic was tuned to these.
 HELD_OUT = shallow_water, cahn_hilliard, kuramoto, hodgkin_huxley, rigid_bodies, jacobi
 STEPS = {builder.__name__: builder for builder in (*TUNED_TO, *FURTHER, *HELD_OUT)}

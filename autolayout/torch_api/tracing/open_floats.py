@@ -60,11 +60,15 @@ class _Float(NamedTuple):
 def open_floats(is_open: Callable[[str, float], bool]) -> Iterator[Place]:
     """`is_open` is given the name of each float that the trace reads, and its value."""
 
+    closures: list[Any] = []  # Those of which Dynamo is trying to make real functions.
+
     class Variable(kinds.SymNodeVariable):
         def is_python_constant(self) -> bool:
             return False
 
         def as_python_constant(self) -> Any:
+            if closures:  # Dynamo then follows the function's code, as it does for a tensor.
+                raise NotImplementedError
             return _pinned(self.proxy.node.meta[OPEN_FLOAT])
 
         def evaluate_expr(self, output_graph: Any = None) -> Any:
@@ -118,6 +122,15 @@ def open_floats(is_open: Callable[[str, float], bool]) -> Iterator[Place]:
         if type(top := tracer.stack[-1].realize()) is Variable:
             tracer.stack[-1] = _constant(top.as_python_constant())
 
+    made_real = kinds.NestedUserFunctionVariable.get_function
+
+    def get_function(closure: Any, *args: Any, **kwargs: Any) -> Any:
+        closures.append(closure)
+        try:
+            return made_real(closure, *args, **kwargs)
+        finally:
+            closures.pop()
+
     create = output_graph.SubgraphTracer.create_proxy
 
     def create_proxy(
@@ -131,6 +144,7 @@ def open_floats(is_open: Callable[[str, float], bool]) -> Iterator[Place]:
     yield before(symbolic_convert.InstructionTranslatorBase, "_format_value", format_value)
     yield computing(kinds.BuiltinVariable, lambda callee: callee.fn)
     yield computing(kinds.TorchInGraphFunctionVariable, lambda callee: callee.value)
+    yield kinds.NestedUserFunctionVariable, "get_function", get_function
     yield output_graph.SubgraphTracer, "create_proxy", create_proxy
 
 

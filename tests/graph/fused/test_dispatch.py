@@ -60,6 +60,30 @@ def test_one_capture_and_one_program_serve_each_float(captures, dtype):
     assert len(captures) == 1 and len(programs) >= 20 and len(set(programs)) == 1
 
 
+def with_a_helper(x, dt):
+    def advanced(q):
+        return q * 2 - dt / 2 * q
+
+    return advanced(x)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        with_a_helper,
+        lambda x, dt: [x + dt * x**n for n in (2, 3)],
+        lambda x, dt: sum(map(lambda y: y * dt, (x, x + 1))),  # noqa: C417
+        lambda x, dt: sum(y * dt for y in (x, x + 1)),
+    ],
+)
+def test_a_float_in_a_closure_stays_open(captures, step):
+    fast = graph_of(step)
+    with forced() as programs:
+        for at in range(1, 5):
+            assert_same_outcome(fast, step, torch.randn(9, 33), at / 7)
+    assert len(captures) == 1 and len(programs) >= 4
+
+
 def unused(x, p):
     _ = 1 / p, math.sqrt(p)
     return x * 2 + 1
