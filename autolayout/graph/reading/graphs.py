@@ -33,12 +33,8 @@ def read(module: fx.GraphModule, examples: list[Any], is_step: bool) -> tuple[Gr
         layered, error = None, raised
     tensors = [x for node in module.graph.nodes for x in tensors_in(example_of(node))]
     is_usual = all(x.dtype not in HALF_DTYPES for x in tensors)
-    if (
-        tensors
-        and is_usual
-        and fuses_on(tensors[0].device)
-        and not (layered and _is_of_a_model(layered))
-    ):
+    may_fuse = bool(tensors) and is_usual and fuses_on(tensors[0].device)
+    if may_fuse and not (layered and _is_of_a_model(layered)):
         with contextlib.suppress(UnsupportedError):
             fused = reading(tensors[0].device)
             count = sum(type(x.op) is nodes.Fused for x in fused.nodes)

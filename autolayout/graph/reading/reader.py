@@ -197,7 +197,7 @@ class Reader:
             is_plain = type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided
             is_plain &= is_inner or not (tensor.is_conj() or tensor.is_neg())
             if not is_plain or tensor.device != self._device:
-                raise UnsupportedError("it has tensors other than dense ones on the CPU")
+                raise UnsupportedError(f"it has tensors other than dense ones on {self._device}")
             numbers += [*tensor.shape, *tensor.stride()]
         self._numbers.update(map(number_of, numbers))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ def start_on_gpu(
 
 def bind(launch: Launch, program: Program, start: Start) -> Action:
     """The action raises `DeclinedError` if its kernel is dropped, or cannot be checked just now."""
-    kernel, parameters = launch.kernel, Parameters(*launch.parameters)  # type: ignore[misc]
+    kernel, parameters = launch.kernel, cast(Parameters, launch.parameters)
     getters = {x.slot: getter(x, program) for x in launch.windows if x}
     stages = [(toolchain.jitted(x.function), *x[1:]) for x in parameters.stages]
     written, first = parameters.nest.stores()[0].slot, parameters.stages[0]

@@ -88,9 +88,8 @@ def stages_of(builder: Builder, nest: Nest, usual: Sequence[int]) -> list[Stage]
     parts = max(parts, -(-turns // (_RUN * _MOST_RUNS)))
     first, last = in_two_stages(builder, nest, parts) if parts > 1 else (nest, None)
     source = Source(nest.sizes)
-    stage = _sum(
-        builder, source, first, Axis(source, kept, down), Axis(source, summed, across), parts
-    )
+    rows, columns = Axis(source, kept, down), Axis(source, summed, across)
+    stage = _sum(builder, source, first, rows, columns, parts)
     return [stage, *(stages_of(builder, last, (*usual[:count], parts)) if last else ())]
 
 

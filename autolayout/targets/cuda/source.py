@@ -118,9 +118,8 @@ class Source:
         arguments += [f"{x}: tl.int64" for x in integers]
         first = f"def {name}({', '.join(arguments)}):", "    block = tl.program_id(0)"
         text = "\n".join([*first, *self._head, *self._body, ""])
-        function = Function(
-            text, tuple(self._pointers.values()), len(integers), warps, self._aligns
-        )
+        dtypes = tuple(self._pointers.values())
+        function = Function(text, dtypes, len(integers), warps, self._aligns)
         numbers = tuple(self._pointers), tuple(self._integers), tuple(self._scalars)
         return Stage(function, blocks, *numbers)
 
@@ -221,9 +220,8 @@ def load(source: Source, address: Address, down: Axis, across: Axis, shift: str 
 
 def store(source: Source, address: Address, value: str, *axes: Axis, shift: str = "") -> None:
     """`value` has a dimension for each of the axes."""
-    value = (
-        f"tl.broadcast_to({value}, {[axis.width for axis in axes]}).to({type_of(address.dtype)})"
-    )
+    shape = [axis.width for axis in axes]
+    value = f"tl.broadcast_to({value}, {shape}).to({type_of(address.dtype)})"
     spread, is_turned = _as_spread(address, axes)
     pointers, mask = _place(source, address, shift, spread, axes)
     source.line(f"tl.store({pointers}, {f'tl.trans({value})' if is_turned else value}, {mask})")

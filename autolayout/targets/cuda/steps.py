@@ -41,8 +41,8 @@ def product_of(
         return addresses_of(window, index, len(dims))
 
     loaded = [
-        [Real.of(terms, "load", source=x) for x in addresses(*pair[::-1])]
-        for pair in enumerate(inputs)
+        [Real.of(terms, "load", source=x) for x in addresses(view, at)]
+        for at, view in enumerate(inputs)
     ]
     factors = [Complex(*parts) if parts[1:] else parts[0] for parts in loaded]
     product = functools.reduce(lambda *x: arithmetic.apply("mul", x, dtype, terms), factors)
