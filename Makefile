@@ -9,7 +9,7 @@ demo: .venv/.base
 # Hundreds of processes import the package. Two share the cores, so waiting threads must not spin.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q autolayout
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile --max-worker-restart 0
 
 # dispatch over torch's operators and modules. Some of them: make sweep ARGS="fft.ifft nn.GRU"
 sweep: .venv/.dev

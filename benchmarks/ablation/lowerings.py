@@ -11,13 +11,14 @@ from unittest import mock
 
 from autolayout.cli.workload.running import make_operands
 from autolayout.contraction.arguments import Options
-from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import try_variant
 from autolayout.contraction.prepare import Unplanned, prepare
 from autolayout.layers.steps.builder import Step
 from autolayout.targets.lookup import HOST
 from benchmarks.einsum import chosen_cases
 from benchmarks.harness import empty_cache, interleaved
+
+LOWERINGS = HOST.lowerings[Step]
 
 
 def without(name):
@@ -32,9 +33,7 @@ def without(name):
         )
         return lowering.variants(builder, step) if needed else ()
 
-    return mock.patch.dict(
-        HOST.lowerings[Step], {name: dataclasses.replace(lowering, variants=variants)}
-    )
+    return mock.patch.dict(LOWERINGS, {name: dataclasses.replace(lowering, variants=variants)})
 
 
 def tuned(case, operands, effort):

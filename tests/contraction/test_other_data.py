@@ -13,15 +13,16 @@ import autolayout
 from autolayout.contraction import gradients
 from autolayout.contraction.arguments import read_out
 from autolayout.contraction.describe import describe
-from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.contraction.lowerings.lower import cheapest, default_recipe, lower, try_variant
 from autolayout.contraction.planning.recipe import Recipe
 from autolayout.contraction.runtime import overflow
 from autolayout.contraction.runtime.bound import Bound
+from autolayout.layers.steps.builder import Step
 from autolayout.layers.steps.variant import Variant
 from autolayout.support.dtypes import HALF_DTYPES
 from autolayout.targets.cpu.kernels import toolchain
-from tests.contraction.random_calls import binder_of, random_call, strided
+from autolayout.targets.lookup import HOST
+from tests.contraction.random_calls import TRIES, binder_of, random_call, strided
 from tests.data_kinds import (
     FINITE_KINDS,
     KINDS,
@@ -31,6 +32,8 @@ from tests.data_kinds import (
     sum_of_terms,
 )
 from tests.marks import needs_compiler
+
+LOWERINGS = HOST.lowerings[Step]
 
 each_lowering = pytest.mark.parametrize(
     "name",
@@ -87,7 +90,7 @@ def assert_right_on_all_kinds(run, equation, noise):
 
 def forced_calls(name, dtype, count):
     rng, found = random.Random(f"{name} {dtype}"), []
-    while len(found) < count:
+    for _ in range(TRIES):
         equation, noise = random_call(rng, dtype)
         if name == "tiles":  # Few random calls are large enough.
             shapes = [(2, 37, 50), (2, 50, 45)]
@@ -100,6 +103,9 @@ def forced_calls(name, dtype, count):
         path = random_path(rng, len(noise))
         if not is_view and (bound := forced(binder, name, path, rng.choice)):
             found.append((equation, noise, bound))
+        if len(found) == count:
+            break
+    assert len(found) == count, f"{name} suits too few calls"
     toolchain.load([kernel for *_, bound in found for kernel in bound.runner.kernels()])
     return found
 

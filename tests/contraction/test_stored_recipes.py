@@ -140,3 +140,11 @@ def test_a_kernel_that_the_device_lacks_is_retiled_as_an_uncompiled_step():
     problem = binder_of("ij,jk->ik", tensors, device=torch.device("cuda:0")).problem
     recipe = retiled(problem, Recipe(((0, 1),), (Variant("loops"),)))
     assert recipe.steps == default_recipe(problem, recipe.path).steps
+
+
+@pytest.mark.parametrize("name", ["product_sum", "transposing", "tiled"])
+def test_a_plan_with_a_kernel_for_gpus_runs_torchs_product_on_the_cpu(name):
+    choice = Choice("compiled", {"path": [[0, 1]], "steps": [{"lowering": name}]})
+    with counting_launches() as launches:
+        assert not plant("ij,jk->ik", [torch.randn(4, 4)] * 2, choice)
+    assert not launches

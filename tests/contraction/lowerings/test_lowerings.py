@@ -17,7 +17,7 @@ from autolayout.targets.cpu.kernels import toolchain
 from autolayout.targets.cpu.routines import routine
 from autolayout.targets.cpu.steps import in_place, launch, tiles
 from autolayout.targets.lookup import HOST
-from tests.contraction.random_calls import assert_right, binder_of, live_strides, random_call
+from tests.contraction.random_calls import TRIES, assert_right, binder_of, live_strides, random_call
 from tests.marks import needs_compiler
 
 DTYPES = [
@@ -50,7 +50,7 @@ def forced(rng, name, dtype, scramble, **shape):
         used.extend(variants)
         return rng.choice(variants) if variants else cheapest(index, builder, step)
 
-    for _ in range(500):
+    for _ in range(TRIES):
         equation, tensors = random_call(rng, dtype, **shape)
         problem = binder_of(equation, tensors, layout=rng.choice(("same", "contiguous"))).problem
         path = rng.choice(good_paths(problem, binder_of(equation, tensors).torch_path))

@@ -16,7 +16,7 @@ from autolayout.hardware.devices import backend_for
 from autolayout.layers.steps.variant import Variant
 from autolayout.program.operations import Pieces
 from tests.contraction.lowerings.test_lowerings import check_all
-from tests.contraction.random_calls import binder_of, random_call
+from tests.contraction.random_calls import TRIES, binder_of, random_call
 from tests.marks import needs_compiler
 
 pytestmark = needs_compiler
@@ -27,7 +27,7 @@ def in_pieces(rng, dtype):
         drafts = ranked_variants(builder, step, True) or ranked_variants(builder, step)
         return rng.choice(drafts[:6]).variant
 
-    while True:
+    for _ in range(TRIES):
         shape = {"sizes": (2, 3, 5, 8, 17, 40), "labels": 5, "max_volume": 1_000_000}
         equation, tensors = random_call(rng, dtype, rng.randint(2, 4), **shape)
         binder = binder_of(equation, tensors)
@@ -40,6 +40,7 @@ def in_pieces(rng, dtype):
             continue
         if type(lowered.program.operations[-1]) is Pieces:
             return equation, tensors, problem, Whole(problem, lowered)
+    raise AssertionError(f"no call in {dtype} runs in pieces")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.int64], ids=str)

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import autolayout
-from autolayout.contraction.lowerings import LOWERINGS
 from autolayout.engine.statistics import Ledger, ledger
 from autolayout.layers.steps.builder import Step
 from autolayout.program.operations import Copy
@@ -151,7 +150,7 @@ def spoil_lowerings(spoil, monkeypatch):
         return lambda slots: spoil(read(slots))
 
     monkeypatch.setitem(calls._BINDERS, Spoil, bind)
-    for name, lowering in LOWERINGS.items():
+    for name, lowering in list(HOST.lowerings[Step].items()):
 
         def emit(builder, step, variant, right=lowering.emit):
             view = right(builder, step, variant)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from autolayout.targets.cuda import steps
-from tests.contraction.random_calls import SMALL, assert_right, binder_of, random_call
+from tests.contraction.random_calls import SMALL, TRIES, assert_right, binder_of, random_call
 from tests.data_kinds import KINDS, assert_same_elements, like
 from tests.devices.kernels.forcing import CASES, JOINED, forced, moved, runner_of, stages_of
 
@@ -29,7 +29,7 @@ def test_random_calls(device, name, dtype):
     def pick(variants):
         return replace(rng.choice(variants), general=rng.random() < 0.5)
 
-    while count < CASES:
+    for _ in range(TRIES):
         equation, tensors = random_call(rng, dtype, **SHAPES[name], max_volume=60_000)
         there, layout = [moved(x, device) for x in tensors], rng.choice(("same", "contiguous"))
         runner = runner_of(name, equation, there, pick, layout=layout)
@@ -42,6 +42,9 @@ def test_random_calls(device, name, dtype):
             made = runner(there, flat.as_strided(result.shape, result.strides, 64))
             assert_right(made.cpu(), equation, tensors)
         assert torch.cat([flat[:64], flat[-64:]]).cpu().isnan().all(), equation
+        if count == CASES:
+            break
+    assert count == CASES, f"{name} suits too few calls"
 
 
 @pytest.mark.parametrize("name", ["product_sum", "transposing", "tiled"])
