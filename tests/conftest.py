@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,14 @@ from autolayout.functions.effects import threads
 from autolayout.hardware import load
 from autolayout.targets.runner import Runner
 from tests.program.plain_data import assert_plain_data
+
+
+def pytest_sessionstart():
+    gc.set_threshold(50_000)  # At the usual pace, collecting takes an eighth of the time.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
