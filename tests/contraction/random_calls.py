@@ -10,7 +10,7 @@ from autolayout.contraction.describe import describe, make_binder
 from autolayout.contraction.planning.equation import parse
 
 SMALL = (1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 17)
-TRIES = 5000  # A search for calls of some kind fails after so many.
+TRIES = 500  # A search for calls of some kind fails after so many.
 
 
 def strided(rng, shape, dtype):

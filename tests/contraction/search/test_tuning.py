@@ -150,7 +150,7 @@ def spoil_lowerings(spoil, monkeypatch):
         return lambda slots: spoil(read(slots))
 
     monkeypatch.setitem(calls._BINDERS, Spoil, bind)
-    for name, lowering in list(HOST.lowerings[Step].items()):
+    for name, lowering in HOST.lowerings[Step].items():
 
         def emit(builder, step, variant, right=lowering.emit):
             view = right(builder, step, variant)
